@@ -1,0 +1,1 @@
+"""Batch LLM generation: every row back exactly once."""

@@ -1,0 +1,1 @@
+"""What runs in a replica. Private: nothing here is public API."""
