@@ -1,6 +1,6 @@
 """One entry of the service config's `models` block."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -16,13 +16,37 @@ class Replicas(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("`min` is above `max`")
 
 
+class Delimiters(Struct, frozen=True, forbid_unknown_fields=True):
+    open: Name
+    close: Name | None = None
+
+
+class ProfileConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """Corrections to the profile that is derived from a model's files."""
+
+    extra_eos: list[Name | int] = []  # tokens that also end a turn, by spelling or id
+    not_eos: list[Name | int] = []  # tokens that do not, whatever the files say
+    stop: list[Name] = []  # stop strings for every row
+    tool_parser: Name | None = None  # "json", or the name of one of vLLM's tool parsers
+    tool_call: Delimiters | Literal[False] | None = None  # False: the model has no such format
+    reasoning: Delimiters | Literal[False] | None = None
+    chat_template: Name | None = None  # a Jinja file, or the template itself
+
+    def __post_init__(self) -> None:
+        if self.reasoning and not self.reasoning.close:
+            raise ValueError("`reasoning` needs `close`")
+
+
 class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     source: Name  # a hub name or a folder
     engine: dict[str, Any] = {}  # vLLM's engine arguments
     aliases: list[Name] = []
     replicas: Replicas = Replicas()
     defaults: dict[str, Any] = {}  # request fields for rows that omit them
+    adapters: dict[Name, Name] = {}  # LoRA adapters: the name that rows ask for, and its source
+    profile: ProfileConfig = ProfileConfig()
+    require: list[Literal["tools", "reasoning"]] = []  # refuse to start without these
 
     def names(self, name: str) -> list[str]:
         """Every name by which a row can ask for this model, its own first."""
-        return [name, *self.aliases]
+        return [name, *self.aliases, *self.adapters]
