@@ -1,0 +1,179 @@
+"""The client. `Client` runs this same code for programs without an event loop."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, suppress
+from datetime import date
+from itertools import islice
+from typing import Any, Self
+
+from batchmill.errors import InvalidInput, QueueUnavailable, RowFailed
+from batchmill.following import Pages, as_committed, in_input_order
+from batchmill.result import Result, result_of
+from batchmill.rows import Source, items_of
+from batchmill.settings import redis_url
+from batchmill.status import Status, status_of
+from batchmill.store import batches, fleet, ledger
+from batchmill.store.batches import Terms
+from batchmill.store.connection import Connection
+from batchmill.store.ledger import GROUPINGS, LedgerEntry
+from batchmill.submission import CHUNK_ROWS, Submission
+from batchmill.waiting import Endings
+
+DEFAULT_OWNER = "default"
+# How long the result of a `generate` call outlives a caller that died.
+ABANDONED_SECONDS = 600
+
+
+def chunks_of(source: Source) -> Iterator[list[object]]:
+    items = items_of(source)
+    while chunk := list(islice(items, CHUNK_ROWS)):
+        yield chunk
+
+
+class AsyncBatch:
+    """A handle on a batch. It holds no state, so any process can make one from the id."""
+
+    def __init__(self, connection: Connection, endings: Endings, id: str) -> None:
+        self._connection = connection
+        self._endings = endings
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"AsyncBatch({self.id!r})"
+
+    async def status(self) -> Status:
+        found = await batches.describe(self._connection, [self.id])
+        if not found:
+            raise batches.not_found(self.id)
+        return status_of(found[0], await fleet.look(self._connection))
+
+    async def wait(self, timeout: float | None = None) -> Status:
+        """Wait until the batch is completed or cancelled. A TimeoutError leaves it running."""
+        with self._endings.expect(self.id) as ended:
+            status = await self.status()
+            if status.done:
+                return status
+            await asyncio.wait([ended], timeout=timeout)
+        if ended.done() and (error := ended.result()):
+            raise error
+        status = await self.status()
+        if not status.done:
+            why = f": {status.waiting}" if status.waiting else ""
+            raise TimeoutError(f"{self.id} did not finish in {timeout} s{why}")
+        return status
+
+    def results(self, *, wait: bool = True) -> AsyncIterator[Result]:
+        """A result for every row, in input order. With `wait=False`, only those so far."""
+        return _results(in_input_order(self._pages(wait)))
+
+    def as_completed(self) -> AsyncIterator[Result]:
+        """A result for every row, as they finish."""
+        return _results(self._pages(wait=True))
+
+    async def cancel(self) -> Status:
+        """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
+        await batches.cancel(self._connection, self.id)
+        return await self.status()
+
+    async def delete(self) -> None:
+        """Stop the batch and remove it with its results. Its tokens stay in the ledger."""
+        await self.status()
+        await batches.delete(self._connection, self.id)
+
+    def _pages(self, wait: bool) -> Pages:
+        return as_committed(self._connection, self.id, self._endings if wait else None)
+
+
+async def _results(pages: Pages) -> AsyncIterator[Result]:
+    async with aclosing(pages):
+        async for page in pages:
+            for record in page:
+                yield result_of(record)
+
+
+class AsyncClient:
+    """A connection to the queue, to share between the tasks of one event loop."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._connection = Connection(redis_url(url))
+        self._endings = Endings(self._connection)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._endings.close()
+        await self._connection.close()
+
+    async def submit(
+        self,
+        rows: Source | AsyncIterable[Mapping[str, Any] | str],
+        *,
+        model: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        owner: str = DEFAULT_OWNER,
+        priority: int = 0,
+        key: str | None = None,
+        strict: bool = False,
+    ) -> AsyncBatch:
+        """Queue `rows`, an iterable or the path of a JSONL file, wholly or not at all.
+
+        `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
+        unless `strict`. With a `key`, submitting the same rows again gives the same batch.
+        """
+        terms = Terms(owner, priority, key)
+        async with Submission(
+            self._connection, terms, model=model, overrides=overrides, strict=strict
+        ) as submission:
+            if isinstance(rows, AsyncIterable):
+                async for row in rows:
+                    await submission.add([row])
+            else:
+                for chunk in chunks_of(rows):
+                    await submission.add(chunk)
+            return self.batch(await submission.publish())
+
+    async def generate(
+        self,
+        request: Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+        owner: str = DEFAULT_OWNER,
+        priority: int = 0,
+    ) -> Result:
+        """Run one row and return its completion, or raise RowFailed. Nothing is left behind."""
+        if not isinstance(request, Mapping):
+            raise InvalidInput('the request must be a mapping, such as {"messages": [...]}')
+        terms = Terms(owner, priority, keep_seconds=ABANDONED_SECONDS)
+        async with Submission(self._connection, terms) as submission:
+            await submission.add([request])
+            batch = self.batch(await submission.publish())
+        try:
+            await batch.wait(timeout)
+            (result,) = [result async for result in batch.as_completed()]
+        finally:
+            with suppress(QueueUnavailable, TimeoutError):  # then it expires by itself
+                await asyncio.wait_for(batches.delete(self._connection, batch.id), 5)
+        if result.error:
+            raise RowFailed(result)
+        return result
+
+    def batch(self, id: str) -> AsyncBatch:
+        return AsyncBatch(self._connection, self._endings, id)
+
+    async def batches(self, *, owner: str | None = None) -> AsyncIterator[Status]:
+        """The status of each batch, newest first."""
+        serving = await fleet.look(self._connection)
+        async for batch in batches.listed(self._connection):
+            if owner in (None, batch.fields["owner"]):
+                yield status_of(batch, serving)
+
+    async def usage(
+        self, *, by: Sequence[str] = GROUPINGS, since: date | None = None
+    ) -> list[LedgerEntry]:
+        """Token totals, grouped by any of "owner", "model" and "day"."""
+        return await ledger.totals(self._connection, [by] if isinstance(by, str) else by, since)

@@ -1,0 +1,50 @@
+"""The `batchmill` command."""
+
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from batchmill.cli import queue, run, serve
+from batchmill.errors import BatchmillError
+from batchmill.logs import configure_logging
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(run.run)
+app.command()(serve.serve)
+app.command()(queue.submit)
+app.command()(queue.status)
+app.command("list")(queue.list_batches)
+app.command()(queue.results)
+app.command()(queue.cancel)
+app.command()(queue.delete)
+app.command()(queue.usage)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(version("batchmill"))
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Batch LLM generation on your own GPUs: every row back exactly once."""
+
+
+def main() -> None:
+    configure_logging()
+    # Being told to stop unwinds the way Ctrl-C does, so that whatever was started is stopped.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # nohup
+            signal.signal(stop, signal.default_int_handler)
+    try:
+        app(prog_name="batchmill")
+    except BatchmillError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,103 @@
+"""Progress on standard error: a bar on a terminal, and log lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+import structlog
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from batchmill.cli.reports import pace, summary
+from batchmill.client import Batch
+from batchmill.status import Status
+from batchmill.submission import Submission
+
+REFRESH_SECONDS = 0.5
+LOG_SECONDS = 30
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+
+def _bar() -> Progress:
+    return Progress(
+        SpinnerColumn(),
+        BarColumn(bar_width=24),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+
+
+def counted(items: Iterable[T], label: str, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
+    """Pass items through while showing how many have gone by."""
+    with _bar() as bar:
+        task = bar.add_task(label, total=None)
+        count, shown = 0, time.monotonic()
+        for item in items:
+            yield item
+            count += size(item)
+            if time.monotonic() - shown > REFRESH_SECONDS:
+                shown = time.monotonic()
+                bar.update(task, description=f"{label}: {count:,}")
+
+
+def wait_for(finished: Callable[[], bool], doing: Callable[[], str]) -> None:
+    """Say what is being waited for, until `finished`, which does the waiting, is true."""
+    with _bar() as bar:
+        task, said = bar.add_task("", total=None), ""
+        while not finished():
+            if (now := doing()) and now != said:
+                said = now
+                bar.update(task, description=now)
+                if bar.disable:
+                    log.info("progress", waiting=now)
+
+
+def watch(batch: Batch, starting: Callable[[], str] = lambda: "") -> Status:
+    """Show progress until the batch ends. `starting` says what a local service is busy with."""
+    with _bar() as bar:
+        task = bar.add_task("")
+        logged_at, logged_waiting = -float("inf"), None
+        while not (status := batch.status()).done:
+            waiting = starting() or status.waiting
+            done = status.total - status.pending
+            text = f"{done:,}/{status.total:,} rows  {waiting or pace(status)}"
+            bar.update(task, completed=done, total=status.total, description=text)
+            overdue = time.monotonic() - logged_at > LOG_SECONDS
+            if bar.disable and (overdue or waiting != logged_waiting):
+                logged_at, logged_waiting = time.monotonic(), waiting
+                doing = {"waiting": waiting} if waiting else {"pace": pace(status)}
+                log.info("progress", done=done, total=status.total, **doing)
+            with suppress(TimeoutError):
+                batch.wait(REFRESH_SECONDS)
+    return status
+
+
+def tell(text: str, event: str, **fields: object) -> None:
+    """Say something to a person at a terminal, or log it for a program."""
+    if sys.stderr.isatty():
+        print(text, file=sys.stderr)
+    else:
+        log.info(event, **msgspec.to_builtins(fields))
+
+
+def tell_refusals(submission: Submission) -> None:
+    if submission.refused:
+        fields = {"rows": submission.refused, "first": submission.problems}
+        tell(submission.refusals(), "rows_refused", **fields)
+
+
+def tell_summary(status: Status, **more: object) -> None:
+    names = ("id", "state", "total", "succeeded", "failed", "cancelled", "usage", "flags")
+    more = {name: value for name, value in more.items() if value}
+    text = "\n".join([summary(status), *(f"{name:<8} {value}" for name, value in more.items())])
+    tell(text, "batch_ended", **{name: getattr(status, name) for name in names}, **more)

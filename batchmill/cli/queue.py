@@ -1,0 +1,174 @@
+"""The commands that work on a queue: they need only the light client."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec.structs import astuple
+
+from batchmill.async_client import DEFAULT_OWNER, chunks_of
+from batchmill.cli import options, progress
+from batchmill.cli.options import AsJson, BatchId, FailOn, Redis
+from batchmill.cli.output import STANDARD_OUTPUT, check_writable, is_stream, write_lines
+from batchmill.cli.reports import local_time, print_json, print_status, print_table
+from batchmill.client import Client
+from batchmill.result import output_line
+from batchmill.store.batches import Terms
+from batchmill.store.ledger import GROUPINGS
+from batchmill.submission import Submission
+
+
+def submit(
+    source: options.Input,
+    model: Annotated[str | None, typer.Option(help="Use this model for every row.")] = None,
+    settings: options.Settings = None,
+    owner: Annotated[str, typer.Option(help="Whose share and usage it is.")] = DEFAULT_OWNER,
+    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
+    key: Annotated[
+        str | None, typer.Option(help="The same key and rows give the same batch.")
+    ] = None,
+    strict: options.Strict = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Show progress until it ends.")] = False,
+    fail_on: FailOn = None,
+    redis: Redis = None,
+    as_json: AsJson = False,
+) -> None:
+    """Queue a batch and print its id."""
+    overrides = options.overrides_from(settings)
+    if fail_on and not wait:
+        raise typer.BadParameter("it needs --wait", param_hint="--fail-on")
+    with Client(redis) as client:
+        terms = Terms(owner, priority, key)
+        submission = Submission(
+            client._connection, terms, model=model, overrides=overrides, strict=strict
+        )
+        batch = client._upload(submission, progress.counted(chunks_of(source), "reading", len))
+        progress.tell_refusals(submission)
+        if not as_json:
+            print(batch.id, flush=True)
+        now = progress.watch(batch) if wait else batch.status()
+    if as_json:
+        print_json(now)
+    if wait:
+        progress.tell_summary(now)
+        raise options.exit_for(now, fail_on)
+
+
+def status(
+    id: BatchId,
+    watch: Annotated[bool, typer.Option("--watch", help="Show progress until it ends.")] = False,
+    fail_on: FailOn = None,
+    redis: Redis = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a batch's counts, tokens, flags and rate, and why it is waiting."""
+    if fail_on and not watch:
+        raise typer.BadParameter("it needs --watch", param_hint="--fail-on")
+    with Client(redis) as client:
+        now = progress.watch(client.batch(id)) if watch else client.batch(id).status()
+    print_status(now, as_json)
+    if watch:
+        raise options.exit_for(now, fail_on)
+
+
+def list_batches(
+    owner: Annotated[str | None, typer.Option(help="Only this owner's batches.")] = None,
+    redis: Redis = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the batches, newest first."""
+    with Client(redis) as client:
+        found = client.batches(owner=owner)
+        if as_json:
+            for batch in found:
+                print_json(batch)
+            return
+        print_table(
+            ["batch", "state", "owner", "created", "rows", "succeeded", "failed", "waiting"],
+            (
+                [
+                    b.id,
+                    b.state,
+                    b.owner,
+                    local_time(b.created_at),
+                    b.total,
+                    b.succeeded,
+                    b.failed,
+                    b.waiting or "",
+                ]
+                for b in found
+            ),
+        )
+
+
+def results(
+    id: BatchId,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write them.")
+    ] = STANDARD_OUTPUT,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Write rows as they finish, until the batch ends.")
+    ] = False,
+    raw: options.Raw = False,
+    redis: Redis = None,
+    _: Annotated[bool, typer.Option("--json", help="Results are always JSON lines.")] = False,
+) -> None:
+    """Write the results so far, in input order."""
+    check_writable(output)
+    with Client(redis) as client:
+        batch = client.batch(id)
+        before = batch.status()
+        records = batch._records(ordered=not follow, wait=follow)
+        lines = (output_line(record, raw) for record in records)
+        shown = lines if is_stream(output) else progress.counted(lines, "writing")
+        write_lines(output, shown, live=follow)
+        if follow:
+            raise options.exit_for(batch.status(), None)
+    if not before.done:
+        text = f"the batch has not ended: {before.pending:,} of {before.total:,} rows are pending"
+        progress.tell(text, "results_incomplete", pending=before.pending, total=before.total)
+
+
+def cancel(id: BatchId, redis: Redis = None, as_json: AsJson = False) -> None:
+    """Stop a batch and keep what has finished."""
+    with Client(redis) as client:
+        print_status(client.batch(id).cancel(), as_json)
+
+
+def delete(id: BatchId, redis: Redis = None, as_json: AsJson = False) -> None:
+    """Remove a batch and its results. Its tokens stay in `usage`."""
+    with Client(redis) as client:
+        client.batch(id).delete()
+    if as_json:
+        print_json({"id": id, "deleted": True})
+    else:
+        print(f"deleted {id}")
+
+
+def usage(
+    by: Annotated[str, typer.Option(help="What to group by.")] = ",".join(GROUPINGS),
+    since: Annotated[
+        datetime | None,
+        typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="The first day, in UTC."),
+    ] = None,
+    redis: Redis = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show token totals, those of deleted batches included."""
+    groupings = [name.strip() for name in by.split(",") if name.strip()]
+    if not set(groupings) <= set(GROUPINGS):
+        raise typer.BadParameter(f"choose among {', '.join(GROUPINGS)}", param_hint="--by")
+    with Client(redis) as client:
+        entries = client.usage(by=groupings, since=since.date() if since else None)
+    if as_json:
+        for entry in entries:
+            print_json(entry)
+        return
+    print_table(
+        [*groupings, "succeeded", "failed", "prompt", "cached", "completion", "reasoning"],
+        (
+            [*(getattr(e, name) for name in groupings), e.succeeded, e.failed, *astuple(e.usage)]
+            for e in entries
+        ),
+    )

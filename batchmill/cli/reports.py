@@ -1,0 +1,67 @@
+"""Statuses and tables as text for people, or as JSON for programs."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+
+import msgspec
+
+from batchmill.status import Status
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.encode(value).decode(), flush=True)
+
+
+def print_status(status: Status, as_json: bool) -> None:
+    if as_json:
+        print_json(status)
+    else:
+        print(f"batch    {status.id}\nstate    {status.state}")
+        print(f"owner    {status.owner}, priority {status.priority}\n{summary(status)}")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Numbers go to the right of their columns, and text to the left."""
+    table = [header, *rows]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligns = [">" if isinstance(cell, int) else "<" for cell in table[-1]]
+    for row in cells:
+        columns = zip(row, aligns, widths, strict=True)
+        print("  ".join(f"{cell:{align}{width}}" for cell, align, width in columns).rstrip())
+
+
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def pace(status: Status) -> str:
+    if not status.rows_per_second:
+        return ""
+    digits = 1 if status.rows_per_second >= 1 else 3
+    left = status.seconds_left
+    rate = f"{status.rows_per_second:,.{digits}f} rows/s"
+    return rate if left is None else f"{rate}, {timedelta(seconds=round(left))} left"
+
+
+def summary(status: Status) -> str:
+    usage = status.usage
+    outcomes = {"failed": status.failed, "cancelled": status.cancelled, "pending": status.pending}
+    others = "".join(f", {count:,} {name}" for name, count in outcomes.items() if count)
+    lines = {
+        "rows": f"{status.succeeded:,} of {status.total:,} succeeded{others}",
+        "tokens": f"{usage.prompt_tokens:,} prompt ({usage.cached_tokens:,} cached), "
+        f"{usage.completion_tokens:,} completion ({usage.reasoning_tokens:,} reasoning)",
+        "flags": ", ".join(f"{count:,} {flag}" for flag, count in status.flags.items()),
+        "rate": pace(status),
+        "waiting": status.waiting,
+        "warning": _mixed_fingerprints(status),
+    }
+    return "\n".join(f"{name:<8} {text}" for name, text in lines.items() if text)
+
+
+def _mixed_fingerprints(status: Status) -> str:
+    if len(status.fingerprints) < 2:
+        return ""
+    shares = ", ".join(f"{count:,} from {name}" for name, count in status.fingerprints.items())
+    return f"the rows come from more than one model, engine or profile: {shares}"

@@ -1,0 +1,131 @@
+"""The blocking client: `AsyncClient`, run on a thread of its own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
+from typing import Any, Self
+
+from batchmill.async_client import DEFAULT_OWNER, AsyncBatch, AsyncClient, chunks_of
+from batchmill.following import Pages, in_input_order
+from batchmill.loop_thread import LoopThread
+from batchmill.records import Record
+from batchmill.result import Result, result_of
+from batchmill.rows import Source
+from batchmill.status import Status
+from batchmill.store.batches import Terms
+from batchmill.store.ledger import GROUPINGS, LedgerEntry
+from batchmill.submission import Submission
+
+
+class Batch:
+    """A handle on a batch. It holds no state, so any process can make one from the id."""
+
+    def __init__(self, thread: LoopThread, batch: AsyncBatch) -> None:
+        self._thread = thread
+        self._batch = batch
+        self.id = batch.id
+
+    def __repr__(self) -> str:
+        return f"Batch({self.id!r})"
+
+    def status(self) -> Status:
+        return self._thread.run(self._batch.status())
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Wait until the batch is completed or cancelled. A TimeoutError leaves it running."""
+        return self._thread.run(self._batch.wait(timeout))
+
+    def results(self, *, wait: bool = True) -> Iterator[Result]:
+        """A result for every row, in input order. With `wait=False`, only those so far."""
+        return map(result_of, self._records(ordered=True, wait=wait))
+
+    def as_completed(self) -> Iterator[Result]:
+        """A result for every row, as they finish."""
+        return map(result_of, self._records(ordered=False, wait=True))
+
+    def cancel(self) -> Status:
+        """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
+        return self._thread.run(self._batch.cancel())
+
+    def delete(self) -> None:
+        """Stop the batch and remove it with its results. Its tokens stay in the ledger."""
+        self._thread.run(self._batch.delete())
+
+    def _records(self, ordered: bool, wait: bool) -> Iterator[Record]:
+        pages: Pages = self._batch._pages(wait)
+        for page in self._thread.iterate(in_input_order(pages) if ordered else pages):
+            yield from page
+
+
+class Client:
+    """A connection to the queue, to share between threads."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._client = AsyncClient(url)
+        self._connection = self._client._connection
+        self._thread = LoopThread()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._thread.closed:
+            self._thread.run(self._client.close())
+            self._thread.close()
+
+    def submit(
+        self,
+        rows: Source,
+        *,
+        model: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        owner: str = DEFAULT_OWNER,
+        priority: int = 0,
+        key: str | None = None,
+        strict: bool = False,
+    ) -> Batch:
+        """Queue `rows`, an iterable or the path of a JSONL file, wholly or not at all.
+
+        `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
+        unless `strict`. With a `key`, submitting the same rows again gives the same batch.
+        """
+        terms = Terms(owner, priority, key)
+        submission = Submission(
+            self._connection, terms, model=model, overrides=overrides, strict=strict
+        )
+        return self._upload(submission, chunks_of(rows))
+
+    def generate(
+        self,
+        request: Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+        owner: str = DEFAULT_OWNER,
+        priority: int = 0,
+    ) -> Result:
+        """Run one row and return its completion, or raise RowFailed. Nothing is left behind."""
+        return self._thread.run(
+            self._client.generate(request, timeout=timeout, owner=owner, priority=priority)
+        )
+
+    def batch(self, id: str) -> Batch:
+        return Batch(self._thread, self._client.batch(id))
+
+    def batches(self, *, owner: str | None = None) -> Iterator[Status]:
+        """The status of each batch, newest first."""
+        return self._thread.iterate(self._client.batches(owner=owner))
+
+    def usage(
+        self, *, by: Sequence[str] = GROUPINGS, since: date | None = None
+    ) -> list[LedgerEntry]:
+        """Token totals, grouped by any of "owner", "model" and "day"."""
+        return self._thread.run(self._client.usage(by=by, since=since))
+
+    def _upload(self, submission: Submission, chunks: Iterator[list[object]]) -> Batch:
+        # Rows are drawn on the caller's thread, as a database cursor may insist.
+        with self._thread.enter(submission):
+            for chunk in chunks:
+                self._thread.run(submission.add(chunk))
+            return self.batch(self._thread.run(submission.publish()))

@@ -1,0 +1,90 @@
+"""Carrying finished rows from a run's earlier batches into its next one."""
+
+import hashlib
+
+import msgspec
+from msgspec.structs import replace
+
+from batchmill.records import Record, Row
+from batchmill.scratch import scratch_database
+from batchmill.store import batches, reading
+from batchmill.store.connection import Connection
+
+SCHEMA = """
+CREATE TABLE finished (id TEXT UNIQUE, digest, age, line, batch, record);
+CREATE INDEX by_row ON finished (digest, age, line);
+"""
+
+
+def _digest(row: Row) -> bytes:
+    # An id made from the line number is left out, so that adding a line spoils no other row.
+    custom_id = None if row.custom_id == f"line-{row.line}" else row.custom_id
+    content = msgspec.msgpack.encode((custom_id, row.body, row.metadata))
+    return hashlib.blake2b(content, digest_size=16).digest()
+
+
+def _still_holds(record: Record, same_context: bool) -> bool:
+    """Whether running the row again would have the same chances."""
+    if record.completion:
+        return same_context or all(raw.ended_by != "context" for raw in record.completion.raw)
+    refused = record.error is not None and (record.error.status_code or 500) < 500
+    return refused and same_context and record.attempts > 0
+
+
+class EarlierResults:
+    """The results in a queue that has only ever served one model with one set of settings."""
+
+    def __init__(self, connection: Connection, max_model_len: object) -> None:
+        self._connection = connection
+        self._table = scratch_database(SCHEMA)
+        self._batches: list[str] = []
+        self.labels = {"max_model_len": str(max_model_len)}  # for the next batch
+        self.reused = 0
+
+    async def load(self) -> None:
+        """Stop the earlier batches and index their results."""
+        async for batch in batches.listed(self._connection):
+            await batches.cancel(self._connection, batch.id)
+            self._batches.append(batch.id)
+            age = len(self._batches)
+            same_context = msgspec.json.decode(batch.fields["labels"]) == self.labels
+            async for parcel in reading.parcels(self._connection, batch.id):
+                self._table.executemany(
+                    "INSERT OR IGNORE INTO finished VALUES (?, ?, ?, ?, ?, ?)",
+                    (
+                        (r.id, _digest(row), age, row.line, batch.id, msgspec.msgpack.encode(r))
+                        for row, r in parcel
+                        if r and _still_holds(r, same_context)
+                    ),
+                )
+
+    def take(self, row: Row) -> Record | None:
+        """A result for an identical row. Each is given once, so repeats keep their own samples."""
+        if not self._batches:
+            return None
+        found = self._table.execute(
+            "SELECT rowid, record FROM finished WHERE digest = ? ORDER BY age, line LIMIT 1",
+            (_digest(row),),
+        ).fetchone()
+        if found is None:
+            return None
+        self._table.execute("DELETE FROM finished WHERE rowid = ?", (found[0],))
+        self.reused += 1
+        old = msgspec.msgpack.decode(found[1], type=Record)
+        error = old.error
+        if error:
+            cause = error.message.removeprefix(f"line {old.line}: ")
+            error = replace(error, message=f"line {row.line}: {cause}")
+        return replace(old, index=row.index, line=row.line, custom_id=row.custom_id, error=error)
+
+    async def retire(self) -> None:
+        """Once the next batch is published, delete the earlier ones that it took everything from.
+
+        The others stay, so that a run on part of the input does not forfeit the rest.
+        """
+        keep = {batch for (batch,) in self._table.execute("SELECT DISTINCT batch FROM finished")}
+        for batch in set(self._batches) - keep:
+            await batches.delete(self._connection, batch)
+
+    def close(self) -> None:
+        self._table.close()

@@ -1,0 +1,133 @@
+"""Reading input rows: OpenAI Batch lines or bare request bodies, from a file or from Python."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from batchmill.errors import InvalidInput, Refusal
+from batchmill.request import overlay, parse_request
+
+CHAT_URL = "/v1/chat/completions"
+
+Source = Iterable[Mapping[str, Any] | str] | str | os.PathLike[str]
+
+_split_object = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class Entry(Struct):
+    """What could be read of one input row. Its id and metadata survive a bad request."""
+
+    custom_id: str | None = None
+    metadata: bytes = b"null"
+    body: bytes = b""
+    model: str | None = None
+    refusal: Refusal | None = None
+
+
+def items_of(source: Source) -> Iterator[object]:
+    """The lines of a file, or the items of anything else."""
+    if isinstance(source, str | os.PathLike):
+        return _lines(Path(source))
+    if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
+        raise InvalidInput(
+            f"rows must be a path or an iterable of rows, not a {type(source).__name__}"
+        )
+    return iter(source)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        # Bytes that are not UTF-8 pass as surrogates, so that they cost only their own row.
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            yield from file
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_entry(item: object, overrides: dict[str, Any]) -> Entry | None:
+    """Check one line of JSON or one mapping. A blank line gives None."""
+    entry = Entry()
+    try:
+        text = _as_text(item)
+        if not text:
+            return None
+        body = overlay(_unwrap(_fields(text), entry), overrides)
+        entry.model = parse_request(body).model
+        entry.body = msgspec.json.encode(body)
+    except Refusal as refusal:
+        entry.refusal = refusal
+    except RecursionError:
+        entry.refusal = Refusal("the row is nested too deeply", code="invalid_json_line")
+    except msgspec.DecodeError as error:
+        entry.refusal = Refusal(
+            f"{error}; each line must hold one whole JSON object", code="invalid_json_line"
+        )
+    return entry
+
+
+def _as_text(item: object) -> str:
+    if isinstance(item, str):
+        # Files joined with `cat` keep their byte-order marks in the middle.
+        return item.strip().removeprefix("\ufeff")
+    try:
+        # Unlike msgspec, json refuses bytes and NaN instead of turning them into something else.
+        row = dict(item) if isinstance(item, Mapping) else item
+        return json.dumps(row, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise Refusal(f"the row cannot be written as JSON: {error}") from error
+
+
+def _fields(text: str) -> dict[str, Raw]:
+    try:
+        return _split_object(text)
+    except UnicodeError as error:
+        raise Refusal(
+            "the text is not valid UTF-8; save the file as UTF-8", code="invalid_json_line"
+        ) from error
+
+
+def _unwrap(fields: dict[str, Raw], entry: Entry) -> dict[str, Any]:
+    """Move the row's id and metadata into `entry`, and return its request."""
+    _take_metadata(fields, entry)
+    custom_id = msgspec.json.decode(fields.pop("custom_id", b"null"))
+    if custom_id is not None and type(custom_id) not in (str, int):
+        raise Refusal("`custom_id` must be a string", param="custom_id")
+    entry.custom_id = None if custom_id in (None, "") else str(custom_id)
+
+    if "body" in fields:
+        fields = _open_envelope(fields)
+        _take_metadata(fields, entry)
+    return {name: msgspec.json.decode(value) for name, value in fields.items()}
+
+
+def _take_metadata(fields: dict[str, Raw], entry: Entry) -> None:
+    metadata = bytes(fields.pop("metadata", b"null"))
+    if msgspec.json.decode(metadata) is None:
+        return
+    if entry.metadata != b"null":
+        raise Refusal("`metadata` is both beside `body` and in it; keep one", param="metadata")
+    # A line break in JSON can only be spacing, and it would split the row's line of output.
+    entry.metadata = metadata.translate(None, b"\r\n")
+
+
+def _open_envelope(fields: dict[str, Raw]) -> dict[str, Raw]:
+    body = fields.pop("body")
+    for name, wanted in (("method", "POST"), ("url", CHAT_URL)):
+        given = msgspec.json.decode(fields.pop(name, b"null"))
+        if given is not None and str(given).lower() != wanted.lower():
+            raise Refusal(f"`{name}` must be {wanted!r}, not {given!r}", param=name)
+    for name in fields:
+        raise Refusal(
+            f"unknown field `{name}` beside `body`; request fields go in `body`, and your own "
+            "data in `metadata`",
+            param=name,
+        )
+    try:
+        return _split_object(body)
+    except msgspec.ValidationError as error:
+        raise Refusal("`body` must be a JSON object", param="body") from error

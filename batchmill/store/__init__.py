@@ -1,0 +1,1 @@
+"""Everything that Batchmill keeps in Redis. The layout is private; `lua/prelude.lua` lists it."""

@@ -1,0 +1,113 @@
+"""The connection to Redis: running scripts, riding out outages, and hearing announcements."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.commands.core import AsyncScript
+
+from batchmill.errors import InvalidInput, QueueUnavailable
+from batchmill.records import FORMAT
+
+OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
+
+
+@cache
+def script_source(name: str) -> str:
+    folder = files("batchmill.store") / "lua"
+    shebang, body = (folder / f"{name}.lua").read_text("utf-8").split("\n", 1)
+    return "\n".join([shebang, (folder / "prelude.lua").read_text("utf-8"), body])
+
+
+def without_secrets(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+class Connection:
+    """A small pool for one event loop.
+
+    A Redis that has never answered fails at once, because the address is probably wrong. One
+    that has answered gets `patience` seconds to come back, as every script is safe to repeat.
+    """
+
+    def __init__(self, url: str, patience: float = 60) -> None:
+        try:
+            pool = BlockingConnectionPool.from_url(
+                url, max_connections=8, timeout=None, socket_connect_timeout=5, socket_timeout=30
+            )
+        except ValueError:
+            # The cause would quote the URL, and with it any password.
+            raise InvalidInput(
+                "the Redis URL is not valid; write it as redis://HOST:PORT/DB, rediss://... or "
+                "unix:///PATH, with any special characters in a password percent-encoded"
+            ) from None
+        self._address = without_secrets(url)
+        self._redis = Redis.from_pool(pool)
+        self._patience = patience
+        self._has_answered = False
+        self._scripts: dict[str, AsyncScript] = {}
+
+    async def run(self, script: str, /, *payloads: bytes, **named: Any) -> Any:
+        """Run `lua/<script>.lua`. Named arguments that are None are left out."""
+        if script not in self._scripts:
+            self._scripts[script] = self._redis.register_script(script_source(script))
+        given = {name: value for name, value in named.items() if value is not None}
+        arguments = [msgspec.json.encode({"format": FORMAT, **given}), *payloads]
+        give_up = time.monotonic() + self._patience
+        pause = 0.05
+        while True:
+            try:
+                reply = await self._scripts[script](args=arguments)
+            except exceptions.RedisError as error:
+                passing = isinstance(error, exceptions.BusyLoadingError) or (
+                    self._has_answered
+                    and isinstance(error, OUTAGES)
+                    and not isinstance(error, exceptions.AuthenticationError)
+                )
+                if not passing or time.monotonic() >= give_up:
+                    raise QueueUnavailable(self._explain(error)) from error
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, 1)
+            else:
+                self._has_answered = True
+                return reply
+
+    async def listen(self, channel: str, heard: Callable[[str], None]) -> None:
+        """Pass each message to `heard` until cancelled. Outages lose messages, so also poll."""
+        while True:
+            try:
+                async with self._redis.pubsub(ignore_subscribe_messages=True) as subscription:
+                    await subscription.subscribe(f"batchmill:{channel}")
+                    while True:
+                        if message := await subscription.get_message(timeout=10):
+                            heard(message["data"].decode())
+            except exceptions.RedisError:
+                await asyncio.sleep(1)
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    def _explain(self, error: exceptions.RedisError) -> str:
+        where, cause = f"Redis at {self._address}", str(error).rstrip(".")
+        if cause.startswith("NEWER_FORMAT"):
+            return (
+                f"{where} holds data in format {cause.split()[1]}, and this release reads up to "
+                f"format {FORMAT}; upgrade Batchmill"
+            )
+        if isinstance(error, exceptions.OutOfMemoryError):
+            return f"{where} is full; delete finished batches or raise its maxmemory"
+        if isinstance(error, exceptions.AuthenticationError):
+            return f"{where} did not accept the user name and password in the URL"
+        if isinstance(error, OUTAGES):
+            return f"cannot reach {where}: {cause}"
+        if "unexpected symbol near '#'" in cause:
+            return f"{where} is too old; Batchmill needs Redis 7.0 or later"
+        return f"{where} refused a command: {cause}"

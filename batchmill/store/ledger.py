@@ -1,0 +1,49 @@
+"""Token totals by owner, model and day. Deleting a batch does not change them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from datetime import date, timedelta
+
+import msgspec
+from msgspec import Struct
+
+from batchmill.errors import InvalidInput
+from batchmill.records import Usage
+from batchmill.store.connection import Connection
+from batchmill.store.counters import usage_in
+
+EPOCH = date(1970, 1, 1)
+GROUPINGS = ("owner", "model", "day")
+
+
+class LedgerEntry(Struct, frozen=True):
+    """The totals of one group. What the report was not grouped by is None."""
+
+    owner: str | None
+    model: str | None
+    day: date | None  # in UTC
+    succeeded: int
+    failed: int
+    usage: Usage
+
+
+async def totals(
+    connection: Connection, by: Sequence[str], since: date | None
+) -> list[LedgerEntry]:
+    for grouping in by:
+        if grouping not in GROUPINGS:
+            raise InvalidInput(f"cannot group usage by {grouping!r}; use owner, model or day")
+    groups: dict[tuple[date | None, str | None, str | None], Counter[str]] = defaultdict(Counter)
+    number = since.toordinal() - EPOCH.toordinal() if since else 0
+    while reply := await connection.run("ledger", day=number):
+        number, flat = reply
+        day = EPOCH + timedelta(number) if "day" in by else None
+        for field, total in zip(flat[::2], flat[1::2], strict=True):
+            owner, model, counter = msgspec.json.decode(field)
+            group = (day, owner if "owner" in by else None, model if "model" in by else None)
+            groups[group][counter] += int(total)
+        number += 1
+    return [
+        LedgerEntry(owner, model, day, counts["succeeded"], counts["failed"], usage_in(counts))
+        for (day, owner, model), counts in sorted(groups.items())
+    ]

@@ -1,0 +1,75 @@
+#!lua flags=allow-oom
+-- Lease parcels to a replica until the next would not fit its capacity: by priority, then to the
+-- owner who has had the fewest rows, then to that owner's batches in turn.
+--
+-- args: names (a model's name and aliases), replica, capacity, token, lease_ms
+-- returns: a list of {batch, parcel, done, attempts, crashes, packed rows}
+
+local MOST_PARCELS = 64
+
+local function next_queue()
+  local best
+  for _, name in ipairs(args.names) do
+    local priority = redis.call('ZRANGE', key.priorities(name), -1, -1)[1]
+    if priority then
+      local rank, turn = tonumber(priority), tonumber(redis.call('HGET', SERVED, name)) or 0
+      if not best or rank > best.rank or (rank == best.rank and turn < best.turn) then
+        best = {name = name, priority = priority, rank = rank, turn = turn}
+      end
+    end
+  end
+  return best
+end
+
+-- Returns the rows leased, or nil if nothing waits or fits.
+local function lease_next(room)
+  local queue = next_queue()
+  if not queue then return nil end
+  local name, priority = queue.name, queue.priority
+  local owner = redis.call('ZRANGE', key.owners(name, priority), 0, 0)[1]
+  local batch = redis.call('ZRANGE', key.turns(name, priority, owner), 0, 0)[1]
+  local parcel, size = redis.call('LINDEX', key.todo(batch, name), 0):match('(%d+):(%d+)')
+  local work = key.work(batch, parcel)
+  local done = redis.call('HGET', work, 'done') or string.rep('0', size)
+  local rows = count_undone(done)
+  if rows > room then return nil end
+
+  local turn = redis.call('INCR', TURN)
+  redis.call('LPOP', key.todo(batch, name))
+  redis.call('ZINCRBY', key.owners(name, priority), rows, owner)
+  redis.call('ZADD', key.turns(name, priority, owner), turn, batch)
+  if redis.call('HEXISTS', SERVED, name) == 1 then redis.call('HSET', SERVED, name, turn) end
+  if redis.call('EXISTS', key.todo(batch, name)) == 0 then dequeue(batch, name) end
+
+  local lease = batch .. ':' .. parcel
+  redis.call('HSET', work, 'name', name, 'done', done, 'token', args.token, 'replica', args.replica)
+  redis.call('HINCRBY', work, 'attempts', 1)
+  redis.call('SADD', key.open(batch), parcel)
+  redis.call('HSETNX', key.batch(batch), 'started', now)
+  redis.call('ZADD', LEASES, now + args.lease_ms, lease)
+  redis.call('HSET', key.held(args.replica), lease, rows)
+  redis.call('RPUSH', key.claim(args.token), lease)
+  return rows
+end
+
+if redis.call('EXISTS', key.claim(args.token)) == 0 then
+  local room = args.capacity
+  for _, rows in ipairs(redis.call('HVALS', key.held(args.replica))) do room = room - rows end
+  for _ = 1, MOST_PARCELS do
+    local rows = lease_next(room)
+    if not rows then break end
+    room = room - rows
+  end
+  redis.call('PEXPIRE', key.claim(args.token), args.lease_ms)
+end
+
+local leases = {}
+for _, lease in ipairs(redis.call('LRANGE', key.claim(args.token), 0, -1)) do
+  local batch, parcel = lease:match('(.*):(%d+)')
+  local work = read_hash(key.work(batch, parcel))
+  if work.token == args.token then
+    leases[#leases + 1] = {batch, tonumber(parcel), work.done, tonumber(work.attempts),
+      tonumber(work.crashes) or 0, redis.call('HGET', key.parcels(batch), parcel)}
+  end
+end
+return leases

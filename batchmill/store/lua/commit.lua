@@ -1,0 +1,68 @@
+#!lua flags=allow-oom
+-- Store results and count them. A row's first result under the current lease wins; anything
+-- stale or repeated changes nothing.
+--
+-- args: model (for the ledger), groups (a list of {batch, parcel, token, results}), where a
+--       result is {slot, counts, payload}: its row's place in the parcel, from 0, what it adds to
+--       the counters, and its record's place among the payloads, from 0
+
+local LEDGER_COUNTERS = {'succeeded', 'failed', 'prompt_tokens', 'cached_tokens',
+  'completion_tokens', 'reasoning_tokens'}
+local RATE_WINDOW_MS = 30000
+
+local function add_to_ledger(owner, totals)
+  local day = math.floor(now / 86400000)
+  redis.call('ZADD', DAYS, day, day)
+  for _, counter in ipairs(LEDGER_COUNTERS) do
+    if totals[counter] then
+      local field = cjson.encode({owner, args.model, counter})
+      redis.call('HINCRBY', key.ledger(day), field, totals[counter])
+    end
+  end
+end
+
+-- Two marks of progress, a window apart, let a reader work out the recent rate.
+local function mark_progress(batch, done)
+  local started, settled, at, rows =
+    unpack(redis.call('HMGET', key.batch(batch), 'started', 'settled', 'mark_at', 'mark_rows'))
+  if now - (at or started) < RATE_WINDOW_MS then return end
+  redis.call('HSET', key.batch(batch), 'window_at', at or started, 'window_rows', rows or settled,
+    'mark_at', now, 'mark_rows', done)
+end
+
+local replica_with_room
+
+local function commit(group)
+  local batch, parcel = group.batch, group.parcel
+  local work = read_hash(key.work(batch, parcel))
+  local done, totals, fresh = work.done, {}, 0
+  for _, result in ipairs(group.results) do
+    if done:sub(result.slot + 1, result.slot + 1) == '0' then
+      done = done:sub(1, result.slot) .. '1' .. done:sub(result.slot + 2)
+      fresh = fresh + 1
+      redis.call('RPUSH', key.staged(batch, parcel), ARGV[result.payload + 2])
+      for counter, count in pairs(result.counts) do
+        totals[counter] = (totals[counter] or 0) + count
+      end
+    end
+  end
+  if fresh == 0 then return end
+
+  redis.call('HSET', key.work(batch, parcel), 'done', done)
+  redis.call('HSET', key.held(work.replica), batch .. ':' .. parcel, count_undone(done))
+  redis.call('HINCRBY', key.batch(batch), 'left:' .. work.name, -fresh)
+  add_backlog(work.name, -fresh)
+  replica_with_room = work.replica
+  for counter, count in pairs(totals) do redis.call('HINCRBY', key.batch(batch), counter, count) end
+
+  local owner, total = unpack(redis.call('HMGET', key.batch(batch), 'owner', 'total'))
+  add_to_ledger(owner, totals)
+  local rows = rows_done(batch)
+  mark_progress(batch, rows)
+  if rows == tonumber(total) then finish(batch, 'completed') end
+end
+
+for _, group in ipairs(args.groups) do
+  if holds(group) and state_of(group.batch) == 'running' then commit(group) end
+end
+if replica_with_room then wake_routers(replica_with_room) end

@@ -1,0 +1,6 @@
+#!lua flags=no-writes
+-- args: owner, key
+-- returns: {batch, digest}, or nil if the key is free
+
+local batch = redis.call('HGET', KEYED, quoted(args.owner) .. args.key)
+return batch and {batch, redis.call('HGET', key.batch(batch), 'digest')}

@@ -1,0 +1,35 @@
+#!lua flags=allow-oom
+-- Turn a draft into a batch, all at once.
+--
+-- args: batch, parcels, owner, priority, digest, labels, and optionally key and keep_ms (a batch
+--       with keep_ms is not listed, and is deleted that long after it ends)
+-- returns: {batch, digest} of the batch that has the key, which may be an earlier one;
+--          nil if the draft has expired or lost a parcel
+
+local fields = read_hash(key.batch(args.batch))
+if is_published(fields.state) then return {args.batch, fields.digest} end
+if fields.state ~= 'draft' or tonumber(fields.parcels) ~= args.parcels then return nil end
+
+if args.key then
+  local earlier = redis.call('HGET', KEYED, quoted(args.owner) .. args.key)
+  if earlier then return {earlier, redis.call('HGET', key.batch(earlier), 'digest')} end
+  redis.call('HSET', KEYED, quoted(args.owner) .. args.key, args.batch)
+  redis.call('HSET', key.batch(args.batch), 'key', args.key)
+end
+redis.call('HSET', key.batch(args.batch), 'state', 'running', 'created', now, 'owner', args.owner,
+  'priority', args.priority, 'digest', args.digest, 'labels', args.labels,
+  'settled', rows_done(args.batch))
+redis.call('ZREM', EXPIRY, args.batch)
+if args.keep_ms then
+  redis.call('HSET', key.batch(args.batch), 'keep_ms', args.keep_ms)
+else
+  redis.call('ZADD', LISTED, now, args.batch)
+end
+
+local left = rows_left(fields)
+for name, rows in pairs(left) do
+  add_backlog(name, rows)
+  enqueue(args.batch, name)
+end
+if next(left) then wake_routers() else finish(args.batch, 'completed') end
+return {args.batch, args.digest}

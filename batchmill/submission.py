@@ -1,0 +1,185 @@
+"""Turning a stream of input rows into a published batch."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from batchmill.errors import InvalidInput, KeyConflict, QueueUnavailable, Refusal, UnknownModel
+from batchmill.packing import Packer
+from batchmill.records import Record, Row, record_for
+from batchmill.request import check_fields
+from batchmill.rows import Entry, read_entry
+from batchmill.scratch import scratch_database
+from batchmill.store import batches, fleet
+from batchmill.store.batches import Draft, Terms
+from batchmill.store.connection import Connection
+
+CHUNK_ROWS = 256  # rows to pass to `add` at a time, which is how long it can hold an event loop
+MOST_MODELS = 64
+MOST_PRIORITY = 1_000_000
+PROBLEMS_SHOWN = 10
+
+
+class Submission:
+    """Checks rows as they come and uploads them. Nothing is queued until `publish`.
+
+    Use it as an async context manager, which removes the upload if it was not published.
+    `earlier` can supply a row's result from another batch, in which case the row does not run.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        terms: Terms,
+        *,
+        model: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        strict: bool = False,
+        earlier: Callable[[Row], Record | None] = lambda row: None,
+    ) -> None:
+        _check_terms(terms)
+        self._connection = connection
+        self._terms = terms
+        self._overrides = _checked({**(overrides or {}), **({"model": model} if model else {})})
+        self._strict = strict
+        self._earlier = earlier
+        self._draft = Draft(connection)
+        self._packer = Packer(self._draft)
+        self._ids = scratch_database("CREATE TABLE ids (id TEXT PRIMARY KEY, line) WITHOUT ROWID")
+        self._digest = hashlib.sha256()
+        self._known: dict[str, str] = {}
+        self._names: set[str] = set()
+        self._keyed: tuple[str, str] | None = None
+        self._published = False
+        self._line = 0
+        self.rows = 0
+        self.refused = 0
+        self.problems: list[str] = []  # the first few refusals
+
+    async def __aenter__(self) -> "Submission":
+        self._known = (await fleet.look(self._connection)).names
+        model = self._overrides.get("model")
+        if model and self._known and model not in self._known:
+            raise UnknownModel(str(fleet.refuse_model(model, self._known)))
+        if self._terms.key is not None:
+            self._keyed = await batches.find_key(
+                self._connection, self._terms.owner, self._terms.key
+            )
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._ids.close()
+        if not self._published:
+            with suppress(QueueUnavailable, TimeoutError):  # then the draft expires by itself
+                await asyncio.wait_for(self._draft.discard(), 5)
+
+    async def add(self, items: Iterable[object]) -> None:
+        for item in items:
+            self._line += 1
+            if entry := read_entry(item, self._overrides):
+                await self._add(entry)
+        await asyncio.sleep(0)
+
+    async def publish(self) -> str:
+        """Queue the batch and return its id, or that of the same batch under the same key."""
+        if not self.rows:
+            raise InvalidInput("the input has no rows")
+        if self._strict and self.refused:
+            raise InvalidInput(f"nothing was queued: {self.refusals()}")
+        digest = self._digest.hexdigest()
+        if self._keyed:
+            batch, its_digest = self._keyed
+        else:
+            await self._packer.flush()
+            batch, its_digest = await self._draft.publish(self._terms, digest)
+        if its_digest != digest:
+            raise KeyConflict(
+                f"the key {self._terms.key!r} belongs to {batch}, which has other rows or "
+                "settings; use another key, or delete that batch"
+            )
+        self._published = batch == self._draft.id
+        return batch
+
+    def refusals(self) -> str:
+        more = self.refused - len(self.problems)
+        lines = [*self.problems, *([f"and {more:,} more"] if more else [])]
+        return "\n  ".join([f"{self.refused:,} of {self.rows:,} rows cannot run", *lines])
+
+    async def _add(self, entry: Entry) -> None:
+        content = (entry.custom_id, entry.body, entry.metadata, str(entry.refusal))
+        self._digest.update(msgspec.msgpack.encode(content))
+        row = Row(self.rows, self._line, self._unique_id(entry), entry.body, entry.metadata)
+        self.rows += 1
+
+        queue = entry.refusal or self._queue_for(entry.model)
+        if isinstance(queue, Refusal):
+            self.refused += 1
+            if len(self.problems) < PROBLEMS_SHOWN:
+                self.problems.append(f"line {row.line}: {queue}")
+        if self._keyed or (self._strict and self.refused):
+            return  # this upload will not be published
+        if isinstance(queue, Refusal):
+            await self._packer.add_settled(row, record_for(row, queue, attempts=0))
+        elif record := self._earlier(row):
+            await self._packer.add_settled(row, record)
+        else:
+            await self._packer.add_waiting(queue, row)
+
+    def _unique_id(self, entry: Entry) -> str:
+        """The row's own id, or else `line-N`. A repeated id makes the entry a refusal."""
+        if entry.custom_id is not None:
+            if self._take_id(entry.custom_id):
+                return entry.custom_id
+            query = self._ids.execute("SELECT line FROM ids WHERE id = ?", (entry.custom_id,))
+            entry.refusal = Refusal(
+                f"`custom_id` {entry.custom_id!r} is already the id of line {query.fetchone()[0]}",
+                param="custom_id",
+                code="duplicate_custom_id",
+            )
+        custom_id = f"line-{self._line}"
+        while not self._take_id(custom_id):
+            custom_id += "+"
+        return custom_id
+
+    def _take_id(self, custom_id: str) -> bool:
+        insert = "INSERT OR IGNORE INTO ids VALUES (?, ?)"
+        return self._ids.execute(insert, (custom_id, self._line)).rowcount == 1
+
+    def _queue_for(self, name: str | None) -> str | Refusal:
+        if not name:
+            models = set(self._known.values())
+            if len(models) != 1:
+                return Refusal(
+                    "the row names no `model`; add one, or give one for the whole batch",
+                    param="model",
+                )
+            (name,) = models
+        if self._known and name not in self._known:
+            return fleet.refuse_model(name, self._known)
+        if name not in self._names and len(self._names) == MOST_MODELS:
+            return Refusal(f"a batch can name at most {MOST_MODELS} models", param="model")
+        self._names.add(name)
+        return name
+
+
+def _check_terms(terms: Terms) -> None:
+    if not isinstance(terms.owner, str) or not terms.owner:
+        raise InvalidInput("the owner must be a string that is not empty")
+    if terms.key is not None and not (isinstance(terms.key, str) and terms.key):
+        raise InvalidInput("the key must be a string that is not empty")
+    if type(terms.priority) is not int or abs(terms.priority) > MOST_PRIORITY:
+        raise InvalidInput(
+            f"the priority must be a whole number from -{MOST_PRIORITY} to {MOST_PRIORITY}"
+        )
+
+
+def _checked(overrides: dict[str, Any]) -> dict[str, Any]:
+    try:
+        check_fields(overrides)
+    except Refusal as refusal:
+        raise InvalidInput(f"cannot set this on every row: {refusal}") from None
+    return overrides

@@ -1,0 +1,118 @@
+"""The router's job: keep each ready replica supplied with parcels, and keep the queue tidy."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import structlog
+
+from batchmill.errors import QueueUnavailable
+from batchmill.packing import PARCEL_ROWS
+from batchmill.records import record_for
+from batchmill.store import fleet, leases
+from batchmill.store.connection import Connection
+from batchmill.store.fleet import Replica, Service
+from batchmill.store.leases import Parcel
+
+LOOK_SECONDS = 0.5
+# Spaces out the claims for one replica, so that a flood of single jobs travels in groups.
+CLAIM_PAUSE_SECONDS = 0.01
+SEND_SECONDS = 10
+# Services that start together get this long to name their models before rows are refused.
+GRACE_SECONDS = 20.0
+
+log = structlog.get_logger()
+
+Send = Callable[[Replica, list[Parcel]], Awaitable[bool]]
+
+
+class Dispatcher:
+    def __init__(self, connection: Connection, service: Service, send: Send) -> None:
+        self._connection = connection
+        self._service = service
+        self._send = send
+        self._feeders: dict[str, asyncio.Event] = {}
+
+    async def run(self) -> None:
+        """Dispatch until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._connection.listen("wake", self._wake))
+                tasks.create_task(_repeat(lambda: self._look(tasks), LOOK_SECONDS))
+                tasks.create_task(_repeat(self._sweep, 1))
+                await asyncio.sleep(GRACE_SECONDS)
+                await _repeat(self._refuse_unknown_names, 1)
+        finally:
+            with suppress(QueueUnavailable, TimeoutError):
+                await asyncio.wait_for(fleet.announce(self._connection, self._service, 0), 2)
+
+    def _wake(self, replica: str = "") -> None:
+        for name, wanted in self._feeders.items():
+            if replica in ("", name):
+                wanted.set()
+
+    async def _look(self, tasks: asyncio.TaskGroup) -> None:
+        await fleet.announce(self._connection, self._service)
+        seen = await fleet.look(self._connection)
+        ready = {
+            r.id: r for r in seen.replicas if (r.service, r.state) == (self._service.id, "ready")
+        }
+        for gone in self._feeders.keys() - ready.keys():
+            self._feeders.pop(gone).set()
+        for new in ready.keys() - self._feeders.keys():
+            self._feeders[new] = asyncio.Event()
+            tasks.create_task(self._feed(ready[new], self._feeders[new]))
+        if seen.backlog:
+            self._wake()
+
+    async def _feed(self, replica: Replica, wanted: asyncio.Event) -> None:
+        names = [name for name, model in self._service.names.items() if model == replica.model]
+        while await wanted.wait() and self._feeders.get(replica.id) is wanted:
+            wanted.clear()
+            try:
+                parcels = await leases.claim(self._connection, names, replica.id, replica.capacity)
+                if parcels and await self._delivered(replica, parcels):
+                    wanted.set()  # a claim is bounded, so there may be room for more
+                elif parcels:
+                    await leases.release(self._connection, [p.lease for p in parcels])
+                    await asyncio.sleep(LOOK_SECONDS)
+            except QueueUnavailable as error:
+                log.warning("claim_failed", cause=str(error))
+            await asyncio.sleep(CLAIM_PAUSE_SECONDS)
+
+    async def _delivered(self, replica: Replica, parcels: list[Parcel]) -> bool:
+        try:
+            return await asyncio.wait_for(self._send(replica, parcels), SEND_SECONDS)
+        except Exception as error:
+            # If the parcels did arrive, releasing them voids their tokens, so nothing counts twice.
+            log.warning("send_failed", replica=replica.id, cause=repr(error))
+            return False
+
+    async def _sweep(self) -> None:
+        if expired := await leases.sweep(self._connection):
+            log.warning("leases_expired", parcels=expired)
+
+    async def _refuse_unknown_names(self) -> None:
+        """Fail rows that were queued, before any service ran, for a name that none knows.
+
+        A name that was served before keeps its rows, because its service may come back.
+        """
+        seen = await fleet.look(self._connection)
+        for name in seen.never_served:
+            refusal = fleet.refuse_model(name, seen.names)
+            while parcels := await leases.claim(
+                self._connection, [name], self._service.id, 4 * PARCEL_ROWS
+            ):
+                for parcel in parcels:
+                    records = {s: record_for(r, refusal, 0) for s, r in parcel.undone().items()}
+                    await leases.commit(self._connection, name, {parcel.lease: records})
+                    await leases.seal(self._connection, parcel.lease)
+
+
+async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        try:
+            await step()
+        except QueueUnavailable as error:
+            log.warning("queue_unavailable", cause=str(error))
+        await asyncio.sleep(seconds)

@@ -1,0 +1,90 @@
+"""The class that Serve runs for each replica of a model."""
+
+import asyncio
+import pkgutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import ray
+import structlog
+from msgspec.structs import replace
+from ray import serve
+
+from batchmill.errors import BatchmillError, QueueUnavailable
+from batchmill.logs import configure_logging
+from batchmill.model_config import ModelConfig
+from batchmill.store import fleet
+from batchmill.store.connection import Connection
+from batchmill.store.leases import Parcel
+from batchmill_workers.engine import EngineDead
+from batchmill_workers.responder import Responder
+from batchmill_workers.shift import BEAT_SECONDS, Shift
+
+LOADING_SHOWN_SECONDS = 120  # imports can hold the event loop for much longer than a beat
+FAILURE_SHOWN_SECONDS = 900
+
+log = structlog.get_logger()
+
+
+def service_id() -> str:
+    """Tells this Ray cluster's router and replicas from others on the same queue."""
+    return str(ray.get_runtime_context().get_session_name())
+
+
+@asynccontextmanager
+async def _shown_loading(connection: Connection, me: fleet.Replica) -> AsyncIterator[None]:
+    """Let `status` say that the model is loading, and then why it failed to, if it does."""
+    ended = asyncio.Event()
+
+    async def repeat() -> None:
+        while not ended.is_set():
+            with suppress(QueueUnavailable):
+                await fleet.announce(connection, me, LOADING_SHOWN_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), BEAT_SECONDS)
+
+    await fleet.announce(connection, me, LOADING_SHOWN_SECONDS)
+    repeating = asyncio.create_task(repeat())
+    try:
+        try:
+            yield
+        finally:
+            ended.set()
+            await repeating
+    except Exception as error:
+        known = isinstance(error, BatchmillError)
+        failure = str(error) if known else f"the model {me.model} did not load: {error!r}"
+        failed = replace(me, state="failed", failure=failure)
+        await fleet.announce(connection, failed, FAILURE_SHOWN_SECONDS)
+        raise
+
+
+class Replica:
+    _shift: Shift | None = None
+
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, redis: str, model: str, config: ModelConfig, engine: str | None
+    ) -> None:
+        """`engine` is the import path of an engine factory; None means vLLM."""
+        configure_logging()
+        self._id = serve.get_replica_context().replica_id.unique_id
+        connection = Connection(redis)
+        me = fleet.Replica(self._id, service_id(), model, "loading")
+        async with _shown_loading(connection, me):
+            factory = pkgutil.resolve_name(engine) if engine else None
+            self._responder = await Responder.start(model, config, factory)
+        self._shift = Shift(connection, self._responder, me)
+        log.info("replica_ready", model=model, replica=self._id)
+
+    async def take(self, replica: str, parcels: list[Parcel]) -> bool:
+        """Accept or refuse at once, because an open call keeps a replica from draining."""
+        return replica == self._id and self._shift is not None and self._shift.accept(parcels)
+
+    async def check_health(self) -> None:
+        if self._shift and not self._shift.working:
+            raise EngineDead("the engine has stopped")
+
+    async def __del__(self) -> None:
+        if self._shift:
+            await self._shift.stop()
+            await self._responder.close()
