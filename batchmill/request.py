@@ -198,8 +198,8 @@ def _convert(body: dict[str, Any]) -> ChatRequest:
         elif name not in REFUSED:
             raise Refusal(_unknown(str(name), _FIELDS | HARMLESS), param=str(name))
         elif value != NEUTRAL.get(name):
-            message = f"`{name}` is not supported: {REFUSED[name]}"
-            raise Refusal(message, param=name, code="unsupported_parameter")
+            problem = f"`{name}` is not supported: {REFUSED[name]}"
+            raise Refusal(problem, param=name, code="unsupported_parameter")
     if isinstance(fields.get("messages"), list):
         fields["messages"] = [_without_nulls(message) for message in fields["messages"]]
     try:

@@ -21,6 +21,7 @@ class EngineInfo(Struct, frozen=True):
     vocab_size: int
     identity: str  # the engine's version and the settings that can change its output
     defaults: dict[str, Any] = {}  # the model's generation defaults, as request fields
+    tokenizer: Any = None  # its Hugging Face tokenizer; None means the model's tokenizer.json
 
 
 class Sampling(Struct, frozen=True):

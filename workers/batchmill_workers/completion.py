@@ -1,0 +1,138 @@
+"""Writes a row's generations out as OpenAI's chat.completion."""
+
+import json
+import secrets
+import time
+from typing import Any
+
+import msgspec
+
+from batchmill.records import Completion, RawChoice, Usage
+from batchmill.request import ChatRequest
+from batchmill_workers.engine import Candidates
+from batchmill_workers.finish import Finished, finish
+from batchmill_workers.generation import Generation
+from batchmill_workers.history import call_id
+from batchmill_workers.model import Model
+from batchmill_workers.plan import Plan
+from batchmill_workers.spelling import unshield
+from batchmill_workers.tokenizer import Tokenizer
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def message_of(model: Model, request: ChatRequest, finished: Finished) -> dict[str, Any]:
+    message: dict[str, Any] = {
+        "role": "assistant",
+        "content": finished.content,
+        "reasoning": finished.reasoning,
+        "refusal": None,
+        "tool_calls": [],
+    }
+    before = sum(len(past.tool_calls or ()) for past in request.messages) if finished.calls else 0
+    for number, call in enumerate(finished.calls, start=before):
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        function = {"name": _encodable(call.name), "arguments": _encodable(arguments)}
+        own_id = call_id(model.dialect.ids, function["name"], number, secrets.token_hex())
+        message["tool_calls"].append({"id": own_id, "type": "function", "function": function})
+    return message
+
+
+def completion_of(
+    model: Model, tokenizer: Tokenizer, plan: Plan, generations: list[Generation], fingerprint: str
+) -> Completion:
+    request = plan.request
+    choices: list[dict[str, Any]] = []
+    raw = []
+    reasoning_tokens = 0
+    for index, generation in enumerate(generations):
+        ids, ended_by = generation.token_ids, generation.ended_by
+        if ended_by == "length" and plan.limited_by_context:
+            ended_by = "context"
+        said = ids[:-1] if ids and ids[-1] in plan.sampling.stop_token_ids else ids
+        text, tokens_before = tokenizer.spell(said)
+        floor = len(tokenizer.spell(said[: request.min_tokens])[0]) if request.min_tokens else 0
+        finished = finish(model, request, text, ended_by, plan.reasoning_open, floor)
+        reasoning_tokens += sum(
+            tokens_before(span.end) - tokens_before(span.start) for span in finished.thoughts
+        )
+        whole = unshield(text) + (tokenizer.decode(ids[-1:]) if said is not ids else "")
+        raw.append(RawChoice(ids, whole, ended_by, plan.reasoning_open))
+        choice = {
+            "index": index,
+            "message": message_of(model, request, finished),
+            "finish_reason": finished.finish_reason,
+            "flags": finished.flags,
+            "logprobs": None,
+        }
+        if request.logprobs:
+            choice |= _logprobs(tokenizer, generation.logprobs, request.top_logprobs)
+        if request.return_token_ids:
+            choice["token_ids"] = ids
+        choices.append(choice)
+
+    written = sum(len(generation.token_ids) for generation in generations)
+    # Later choices find the prompt that the first one cached, but it is counted only once.
+    cached = min(generation.cached_tokens for generation in generations)
+    usage = Usage(len(plan.prompt), cached, written, reasoning_tokens)
+    body = {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": request.model,
+        "system_fingerprint": fingerprint,
+        "choices": choices,
+        "usage": {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": written,
+            "total_tokens": usage.prompt_tokens + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        },
+    }
+    if request.return_token_ids:
+        body["prompt_token_ids"] = plan.prompt
+    if request.prompt_logprobs is not None:
+        body["prompt_logprobs"] = _prompt_logprobs(tokenizer, generations[0].prompt_logprobs)
+    flags = tuple(sorted({flag for choice in choices for flag in choice["flags"]}))
+    return Completion(msgspec.json.encode(body), usage, flags, tuple(raw), fingerprint)
+
+
+def _logprobs(tokenizer: Tokenizer, positions: list[Candidates], top: int) -> dict[str, Any]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        own = tokenizer.token_bytes(token)
+        return {"token": own.decode(errors="replace"), "logprob": _finite(logprob), "bytes": [*own]}
+
+    content = []
+    for candidates in positions:
+        likeliest = sorted(candidates, key=lambda candidate: candidate[2])[:top]
+        others = [entry(token, logprob) for token, logprob, _ in likeliest]
+        content.append(entry(*candidates[0][:2]) | {"top_logprobs": others})
+    return {
+        "logprobs": {"content": content, "refusal": None},
+        "cumulative_logprob": sum(position["logprob"] for position in content),
+    }
+
+
+def _prompt_logprobs(tokenizer: Tokenizer, positions: list[Candidates]) -> list[Any]:
+    """In vLLM's shape. Nothing predicts the first token."""
+    return [None] + [
+        {
+            token: {
+                "logprob": _finite(logprob),
+                "rank": rank,
+                "decoded_token": tokenizer.decode([token]),
+            }
+            for token, logprob, rank in candidates
+        }
+        for candidates in positions
+    ]
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+def _encodable(text: str) -> str:
+    """A lone surrogate, which only unsanitized JSON can hold, goes back to being an escape."""
+    return text.encode(errors="backslashreplace").decode()

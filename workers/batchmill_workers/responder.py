@@ -1,0 +1,152 @@
+"""Answers requests with one model: render, generate, then stop, parse and sanitize."""
+
+import asyncio
+import hashlib
+from pathlib import Path
+from typing import Any, Self
+
+import structlog
+from msgspec import structs
+
+from batchmill.errors import Refusal, ServiceError
+from batchmill.model_config import ModelConfig
+from batchmill.records import Completion
+from batchmill.request import ChatRequest, check_fields, overlay, parse_request
+from batchmill_workers import vllm_engine
+from batchmill_workers.completion import completion_of
+from batchmill_workers.engine import Engine, EngineFactory
+from batchmill_workers.generation import Generation, Watch, generate
+from batchmill_workers.model import Model
+from batchmill_workers.plan import Plan, plan_for
+from batchmill_workers.source import locate, revision_of
+from batchmill_workers.tokenizer import Tokenizer
+
+log = structlog.get_logger()
+
+# Below these sizes, the trip to a thread costs more than the work.
+_INLINE_CHARACTERS = 4000
+_INLINE_MESSAGES = 16
+_INLINE_TOKENS = 1000
+
+
+class Responder:
+    def __init__(self, name: str, config: ModelConfig, model: Model, engine: Engine) -> None:
+        """Use `start`. This blocks while it reads the tokenizer."""
+        self._name = name
+        self._config = config
+        self._model = model
+        self._engine = engine
+        self._tokenizer = Tokenizer(
+            model.files.tokenizer_folder, engine.info.tokenizer, model.markup
+        )
+        self._fingerprint = _fingerprint(config, model, engine)
+        self.seats = engine.info.seats
+
+    @classmethod
+    async def start(
+        cls, name: str, config: ModelConfig, engine_factory: EngineFactory | None = None
+    ) -> Self:
+        """Load the model, or raise `ServiceError`. Without a factory, vLLM runs it."""
+        model = await asyncio.to_thread(load_model, config)
+        for warning in model.files.warnings:
+            log.warning("profile_warning", model=name, warning=warning)
+        engine = await (engine_factory or vllm_engine.start)(config)
+        try:
+            return await asyncio.to_thread(cls, name, config, model, engine)
+        except BaseException:
+            await engine.close()
+            raise
+
+    async def respond(self, body: dict[str, Any]) -> Completion:
+        """Raises `Refusal` for a bad row, and `EngineDead`. Cancelling aborts the generation."""
+        request = parse_request(overlay(self._config.defaults, body))
+        if request.model is None:
+            request = structs.replace(request, model=self._name)
+        adapter = request.model if request.model in self._config.adapters else None
+        planning = (self._model, self._tokenizer, self._engine.info, request, adapter)
+        elaborate = bool(request.tools or request.structure or request.prompt_logprobs is not None)
+        if elaborate or _is_long(request):
+            plan = await asyncio.to_thread(plan_for, *planning)
+        else:
+            plan = plan_for(*planning)
+        generations = await self._choices(plan)
+        writing = (self._model, self._tokenizer, plan, generations, self._fingerprint)
+        tokens = sum(len(each.token_ids) for each in generations) * (1 + request.top_logprobs)
+        if elaborate or tokens > _INLINE_TOKENS:
+            return await asyncio.to_thread(completion_of, *writing)
+        return completion_of(*writing)
+
+    def check(self) -> None:
+        """Raise `EngineDead` if the engine is gone."""
+        self._engine.check()
+
+    async def close(self) -> None:
+        await self._engine.close()
+
+    async def _choices(self, plan: Plan) -> list[Generation]:
+        if plan.request.n == 1:
+            return [await self._choice(plan, 0)]
+        tasks = [asyncio.create_task(self._choice(plan, index)) for index in range(plan.request.n)]
+        try:
+            return await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            raise
+
+    async def _choice(self, plan: Plan, index: int) -> Generation:
+        request = plan.request
+        watch = Watch(self._model, self._tokenizer, request, plan.reasoning_open)
+        # As in vLLM, -1 is no seed, and each choice takes the next one.
+        seed = None if request.seed is None or request.seed == -1 else request.seed + index
+        sampling = structs.replace(
+            plan.sampling,
+            seed=seed if seed is None or 0 <= seed < 2**63 else seed % 2**63,
+            prompt_logprobs=None if index else request.prompt_logprobs,
+            stream=watch.needed,
+        )
+        return await generate(self._engine, plan.prompt, sampling, watch if watch.needed else None)
+
+
+def load_model(config: ModelConfig) -> Model:
+    """Read a model's metadata and check its config, which takes no weights and no engine."""
+    try:
+        check_fields(config.defaults)
+    except Refusal as refusal:
+        raise ServiceError(f"`defaults`: {refusal}") from None
+    folder = locate(config.source, config.engine.get("revision"))
+    model = Model(folder, config.profile, _tokenizer_folder(config))
+    model.require(config.require)
+    model.digest()  # which finds the tool format, and fails on a parser that does not fit
+    return model
+
+
+def _tokenizer_folder(config: ModelConfig) -> Path | None:
+    source, revision = (config.engine.get(key) for key in ("tokenizer", "tokenizer_revision"))
+    if not source and not revision:
+        return None
+    return locate(str(source or config.source), revision)
+
+
+def _fingerprint(config: ModelConfig, model: Model, engine: Engine) -> str:
+    """One part each for the weights, the engine and the profile, to show which of them differs."""
+    weights = revision_of(model.files.folder)
+    if config.adapters:
+        adapters = [revision_of(locate(source)) for _, source in sorted(config.adapters.items())]
+        weights = _short(weights + "".join(adapters))
+    settings = f"{engine.info.identity} {sorted(engine.info.defaults.items())}"
+    return f"fp_{weights[:8]}_{_short(settings)}_{model.digest()[:8]}"
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _is_long(request: ChatRequest) -> bool:
+    return (
+        len(request.messages) > _INLINE_MESSAGES
+        or len(request.prompt_token_ids) > _INLINE_TOKENS
+        or any(message.tool_calls or message.reasoning for message in request.messages)
+        or sum(len(message.text) for message in request.messages) > _INLINE_CHARACTERS
+    )

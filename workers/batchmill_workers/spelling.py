@@ -1,0 +1,69 @@
+"""Finds tokens by their spelling, and tells a token from text that only looks like one.
+
+Text that merely spells a token carries a shield after its first character. Nothing that looks for
+the token finds it there, be it a template, a tokenizer or a parser, and the shield comes off last.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterable
+from typing import Any
+
+# Digits pass unchanged through JSON, `repr` and changes of case. Nobody can guess these.
+SHIELD = str(10**29 + secrets.randbelow(9 * 10**29))
+
+_Trie = dict[str, "_Trie"]
+
+
+class Spellings:
+    """A set of spellings. Searching takes the same time for ten as for ten thousand."""
+
+    def __init__(self, spellings: Iterable[str]) -> None:
+        self.all = frozenset(filter(None, spellings))
+        trie: _Trie = {}
+        for spelling in self.all:
+            node = trie
+            for character in spelling:
+                node = node.setdefault(character, {})
+            node[""] = {}
+        self.pattern = re.compile(_expression(trie) if trie else "(?!)")
+        starts = [
+            f"{re.escape(first)}(?={_expression(rest)})"
+            for first, rest in trie.items()
+            if "" not in rest
+        ]
+        self._starts = re.compile("|".join(starts) or "(?!)")
+
+    def shield(self, text: str) -> str:
+        return self._starts.sub(rf"\g<0>{SHIELD}", text)
+
+    def shield_within(self, value: Any) -> Any:
+        """Shield every string of a JSON value."""
+        return map_strings(value, self.shield)
+
+
+def unshield(text: str) -> str:
+    return text.replace(SHIELD, "")
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A JSON value with every string changed, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    if isinstance(value, dict):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    return value
+
+
+def _expression(node: _Trie) -> str:
+    """A pattern for the longest spelling below this node."""
+    stem = ""
+    while len(node) == 1 and "" not in node:
+        ((character, node),) = node.items()
+        stem += re.escape(character)
+    branches = [re.escape(first) + _expression(rest) for first, rest in node.items() if first]
+    if not branches:
+        return stem
+    return f"{stem}(?:{'|'.join(branches)}){'?' if '' in node else ''}"

@@ -1,0 +1,91 @@
+"""Finds a model's tool-call format by round trip: a reader must get the template's calls back."""
+
+import re
+from collections.abc import Iterator
+
+from batchmill.errors import ServiceError
+from batchmill.messages import Function
+from batchmill.model_config import ProfileConfig
+from batchmill_workers import vllm_engine
+from batchmill_workers.calls import Call, JsonFormat, ToolFormat
+from batchmill_workers.channel_calls import ChannelFormat
+from batchmill_workers.parsed_calls import ParsedFormat, python_calls
+from batchmill_workers.probe import ARGUMENTS, FUNCTION, TOOL, VALUE
+from batchmill_workers.profile import Pair, Profile
+
+_CALL = Call(FUNCTION, ARGUMENTS)
+_TOOLS = [Function(**TOOL["function"])]  # type: ignore[arg-type]
+
+
+def find_tool_format(
+    profile: Profile,
+    config: ProfileConfig,
+    token_ids: dict[str, int],
+    samples: list[str],
+    described: str,
+) -> ToolFormat | None:
+    """`samples` hold one call and two, and `described` is a prompt that offers a tool."""
+    pair, sample = profile.tool_call, samples[0]
+    evidence = profile.evidence.get("tool_call")
+    example = described.rpartition(pair.open)[2] if pair and evidence == "system prompt" else ""
+    own = _json_format(pair, sample, example)
+    if config.tool_parser == "json":
+        return own
+    if config.tool_parser:
+        for candidate in _parsed_formats(pair, token_ids, sample, [config.tool_parser]):
+            return candidate
+        raise ServiceError(f"`profile.tool_parser`: {config.tool_parser} does not fit this model")
+    if config.tool_call is False:
+        return None
+    if profile.channels and pair:
+        return ChannelFormat(pair, token_ids)
+    if sample:
+        if pair is None and evidence is None and not described:
+            return None
+        if _returns(own, sample):
+            return own
+        found = [f for f in _parsed_formats(pair, token_ids, sample) if _returns(f, sample)]
+        # The best also reads two calls, and then has a grammar for calls that it can read.
+        found.sort(key=lambda f: (not _returns(f, samples[1]), not f.fits_grammar(_TOOLS)))
+        return found[0] if found else own if evidence == "the config" else None
+    if pair is None:
+        return None
+    if evidence == "system prompt":
+        return own if '"name"' in example or "json" in described.lower() else None
+    if evidence == "vocabulary":
+        # Nothing shows the body. It is JSON, unless a parser knows these very delimiters.
+        body = python_calls([_CALL])
+        sample = pair.open + body + (pair.close or "")
+        for parsed in _parsed_formats(pair, token_ids, sample):
+            if _returns(parsed, sample) and not parsed.parse(body, _TOOLS):
+                return parsed
+    return own
+
+
+def _json_format(pair: Pair | None, sample: str, example: str) -> JsonFormat:
+    bare = pair is None or (bool(sample) and pair.open not in sample)
+    body = example or (sample.partition(pair.open)[2] if pair and not bare else sample)
+    key = re.search(r'"(arguments|parameters|args)"', body)
+    return JsonFormat(
+        pair,
+        bare=bare,
+        listed=body.lstrip().startswith("[") or not (body or bare),
+        arguments_key=key[1] if key else "arguments",
+        padding=body[: len(body) - len(body.lstrip())],
+    )
+
+
+def _parsed_formats(
+    pair: Pair | None, token_ids: dict[str, int], sample: str, names: list[str] | None = None
+) -> Iterator[ParsedFormat]:
+    vllm_engine.load("tool_parsers")
+    from batchmill_workers.vllm_engine.tool_parsers import tool_parsers
+
+    for parser in tool_parsers(token_ids, sample, pair, names):
+        yield ParsedFormat(parser, pair, sample)
+
+
+def _returns(candidate: ToolFormat, sample: str) -> bool:
+    blocks = candidate.read(sample, _TOOLS, cut=False)
+    calls = [call for block in blocks for call in block.calls]
+    return bool(calls) and calls == [_CALL] * sample.count(VALUE)
