@@ -1,0 +1,64 @@
+import pytest
+import redis
+
+import batchmill
+from batchmill.store.connection import Connection
+from batchmill_router import dispatch
+from batchmill_router.private_redis import private_redis
+from batchmill_workers import shift
+from tests.spine.support import Rig
+
+# What may outlive every batch. A claim's key expires by itself.
+LASTING = {"format", "turn", "services", "replicas", "served", "days", "ledger", "claim"}
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with private_redis(tmp_path_factory.mktemp("redis")) as url:
+        yield url
+
+
+@pytest.fixture
+def raw(redis_server):
+    with redis.Redis.from_url(redis_server, decode_responses=True) as plain:
+        yield plain
+
+
+@pytest.fixture
+def url(redis_server, raw):
+    """An empty queue. A test fails if deleting its batches leaves any key behind."""
+    raw.flushall()
+    yield redis_server
+    with batchmill.Client(redis_server) as cleaner:
+        for status in list(cleaner.batches()):
+            cleaner.batch(status.id).delete()
+    assert [key for key in raw.keys() if key.split(":")[1] not in LASTING] == []  # noqa: SIM118
+
+
+@pytest.fixture
+def client(url):
+    with batchmill.Client(url) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def connection(url):
+    opened = Connection(url)
+    yield opened
+    await opened.close()
+
+
+@pytest.fixture
+def rig(url, monkeypatch):
+    """A running service that knows the model "m", also as "alias", and has no replica yet."""
+    monkeypatch.setattr(shift, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(dispatch, "LOOK_SECONDS", 0.05)
+    service = Rig(url)
+    yield service
+    service.close()
+
+
+@pytest.fixture
+def served(rig, client):
+    rig.add_replica()
+    return client

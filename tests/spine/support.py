@@ -1,0 +1,108 @@
+"""What the tests share: rows, waiting, and a service without Ray."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from batchmill.loop_thread import LoopThread
+from batchmill.model_config import ModelConfig
+from batchmill.store import fleet
+from batchmill.store.connection import Connection
+from batchmill_router.dispatch import Dispatcher
+from batchmill_workers.responder import Responder
+from batchmill_workers.shift import Shift
+from tests.simulated import SimulatedEngine
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[2]
+BATCHMILL = str(Path(sys.executable).with_name("batchmill"))
+
+
+def row(text, **fields):
+    return {"messages": [{"role": "user", "content": text}], **fields}
+
+
+def numbered(count, **fields):
+    return [row(f"row {n}", custom_id=f"r{n}", **fields) for n in range(count)]
+
+
+def write_rows(path, rows):
+    lines = (r if isinstance(r, str) else json.dumps(r) for r in rows)
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return path
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.split("\n") if line]
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [BATCHMILL, *map(str, arguments)], capture_output=True, text=True, timeout=500, **options
+    )
+
+
+def until(condition, seconds=60):
+    """Return the first true value of `condition`. The limit only keeps a failure from hanging."""
+    give_up = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+class Rig:
+    """The real dispatcher and replica code on one thread, with calls in place of Serve."""
+
+    def __init__(self, url, names=None, id="service"):
+        self.thread = LoopThread()
+        self.connection = Connection(url)
+        self.service = fleet.Service(id, names or {"m": "m", "alias": "m"})
+        self.shifts, self.engines = {}, {}
+        self.dispatching = None
+        self.thread.run(self._start())
+
+    def add_replica(self, model="m", **engine):
+        return self.thread.run(self._add_replica(model, engine))
+
+    def stop_replica(self, id):
+        self.thread.run(self._stop_replica(id))
+
+    def close(self):
+        for id in self.shifts:
+            self.stop_replica(id)
+        self.thread.run(self._close())
+        self.thread.close()
+
+    async def _start(self):
+        await fleet.announce(self.connection, self.service)
+        dispatcher = Dispatcher(self.connection, self.service, self._send)
+        self.dispatching = asyncio.create_task(dispatcher.run())
+
+    async def _send(self, replica, parcels):
+        return self.shifts[replica.id].accept(parcels)
+
+    async def _add_replica(self, model, arguments):
+        id = f"{self.service.id}-replica-{len(self.shifts)}"
+
+        async def factory(config):
+            self.engines[id] = SimulatedEngine(config)
+            return self.engines[id]
+
+        aliases = [name for name, its in self.service.names.items() if its == model != name]
+        config = ModelConfig(MODEL, engine=arguments, aliases=aliases)
+        responder = await Responder.start(model, config, factory)
+        me = fleet.Replica(id, self.service.id, model, "loading")
+        self.shifts[id] = Shift(self.connection, responder, me)
+        return id
+
+    async def _stop_replica(self, id):
+        await self.shifts[id].stop()
+
+    async def _close(self):
+        self.dispatching.cancel()
+        await asyncio.wait([self.dispatching])
+        await self.connection.close()

@@ -1,0 +1,107 @@
+"""What `run` reuses. Redis is real; the simulated engine stands in to keep these quick."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+from typer.testing import CliRunner
+
+from batchmill import ServiceError
+from batchmill.cli import app
+from batchmill_router import launcher
+from batchmill_router.state_dir import locked
+from batchmill_workers.source import locate
+from tests.spine.support import MODEL, Rig, json_lines, numbered, row, write_rows
+
+
+class RigService:
+    def __init__(self, starts, config, url, folder):
+        starts.append(folder)
+        self.rig = Rig(url, config.names)
+        for name, model in config.models.items():
+            self.rig.add_replica(name, **model.engine)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.rig.close()
+
+    def doing(self):
+        return ""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs rows and returns the results. A result's `id` tells whether it was reused."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(rows, *options, model=MODEL):
+        write_rows(tmp_path / "in.jsonl", rows)
+        arguments = ["run", "in.jsonl", "-o", "out.jsonl", "--model", model, *options]
+        done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert done.exit_code in (0, 3), done.output
+        return json_lines((tmp_path / "out.jsonl").read_text())
+
+    run.starts = []
+    monkeypatch.setattr(launcher, "LocalService", partial(RigService, run.starts))
+    return run
+
+
+def reused(before, after):
+    ids = {line["id"] for line in before}
+    return [line["id"] in ids for line in after]
+
+
+def test_a_finished_run_is_written_again_without_starting_a_model(run):
+    rows = [*numbered(100), row("same"), row("same"), row("long " * 3000)]
+    assert run(rows) == run(rows)
+    assert len(run.starts) == 1
+
+
+def test_only_changed_and_new_rows_run(run):
+    first = run([row("a"), row("b", custom_id="b"), "{broken", row("long " * 3000)])
+    second = run([row("new"), row("a"), row("B", custom_id="b"), row("a"), row("long " * 3000)])
+    assert reused(first, second) == [False, True, False, False, True]
+    assert (second[1]["custom_id"], second[1]["batchmill"]["line"]) == ("line-2", 2)
+    assert second[4]["response"]["body"]["error"]["message"].startswith("line 5: ")
+
+
+def test_a_run_on_part_of_the_input_does_not_forfeit_the_rest(run):
+    whole = run(numbered(5))
+    run(numbered(2))
+    assert run(numbered(5)) == whole
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        (["--set", "temperature=0.5"], False),
+        (["--engine-args", '{"dtype": "float32"}'], False),
+        (["--engine-args", '{"max_num_seqs": 3, "kv_cache_memory_bytes": 1000000}'], True),
+    ],
+)
+def test_sampling_and_numerics_change_results_but_capacity_does_not(run, options, kept):
+    assert reused(run(numbered(2)), run(numbered(2), *options)) == [kept, kept]
+
+
+def test_a_longer_context_reruns_only_the_rows_that_the_shorter_one_spoilt(run):
+    rows = [row("short"), row("cut " * 40), row("refused " * 200)]
+    first = run(rows, "--engine-args", json.dumps({"max_model_len": 100}))
+    assert [line["response"]["status_code"] for line in first] == [200, 200, 400]
+    assert reused(first, run(rows)) == [True, False, False]
+
+
+def test_new_weights_in_the_same_folder_are_another_model(run, tmp_path):
+    shutil.copytree(locate(MODEL), tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / "m/model.safetensors").write_text("epoch 1")
+    first = run(numbered(1), model="./m")
+    (tmp_path / "m/model.safetensors").write_text("epoch 22")
+    assert reused(first, run(numbered(1), model="./m")) == [False]
+
+
+def test_the_same_run_twice_at_once_is_refused(run):
+    run(numbered(1))
+    with locked(run.starts[0]), pytest.raises(ServiceError, match="another Batchmill process"):
+        run(numbered(1))
