@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from batchmill.request import FLAGS, ChatRequest
 from batchmill_workers import schemas
-from batchmill_workers.calls import Block, Call, JsonFormat, as_arguments
+from batchmill_workers.calls import Block, Call, as_arguments
+from batchmill_workers.json_calls import JsonFormat
 from batchmill_workers.model import Model
 from batchmill_workers.repetition import is_looping
 from batchmill_workers.sanitize import sanitize
@@ -98,14 +99,17 @@ def _take_calls(
     """Move an answer's calls to `calls`, and return the text that is left."""
     tools = request.callable_tools
     if not tools or model.tool_format is None:
+        if span.recipient:
+            flags.add("invalid_tool_call")  # its header, which names the function, is lost
         return answer
     if span.recipient:
         arguments = None if cut and not answer.strip() else as_arguments(answer)
         name = span.recipient.removeprefix("functions.")
         blocks = [Block(0, len(answer), [] if arguments is None else [Call(name, arguments)])]
-    elif request.must_call:
-        answer = unshield(answer)  # a grammar can lead the model to spell a delimiter out
-        blocks = FORCED.read(answer, tools, cut) if answer.lstrip().startswith("[{") else []
+    elif request.must_call or request.structure:
+        if request.must_call:
+            answer = unshield(answer)  # a grammar can lead the model to spell a delimiter out
+        blocks = FORCED.read(answer, tools, cut) if answer.startswith('[{"name"') else []
         blocks = blocks or model.tool_format.read(answer, tools, cut)
     else:
         blocks = model.tool_format.read(answer, tools, cut)

@@ -1,5 +1,6 @@
 """The pieces from which grammars are built, as xgrammar's structural tags write them."""
 
+import json
 from typing import Any
 
 from batchmill.messages import Function
@@ -11,6 +12,15 @@ SPACE: Format = {"type": "regex", "pattern": r"[ \n]{0,4}"}
 NEWLINES: Format = {"type": "regex", "pattern": r"\n{0,2}"}
 _MAX_INDENT = 64
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+
+def structural_tag(whole: Format) -> dict[str, str]:
+    """A format as vLLM's `structured_outputs` takes it."""
+    return {"structural_tag": json.dumps({"type": "structural_tag", "format": whole})}
+
+
+def text_without(*spellings: str) -> Format:
+    return {"type": "any_text", "excludes": list(spellings)}
 
 
 def text(value: str) -> Format:
@@ -25,8 +35,7 @@ def token(spelling: str, token_id: int | None) -> Format:
 def until(spelling: str, token_id: int | None) -> Format:
     """Anything, and then this delimiter."""
     if token_id is None:
-        anything = {"type": "any_text"}
-        return {"type": "tag", "begin": "", "content": anything, "end": spelling}
+        return series(text_without(spelling), text(spelling))
     return series({"type": "any_tokens", "exclude_tokens": [token_id]}, token(spelling, token_id))
 
 
@@ -50,5 +59,20 @@ def json_of(schema: Any) -> Format:
     return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": _MAX_INDENT}
 
 
+def bounded(node: Any) -> Any:
+    """A format from elsewhere, with a bound on the white space in its JSON."""
+    if isinstance(node, list):
+        return [bounded(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if node.get("type") == "json_schema":
+        return node | {"max_whitespace_cnt": _MAX_INDENT}
+    return {key: bounded(value) for key, value in node.items()}
+
+
+def schema_of(tool: Function) -> dict[str, Any]:
+    return {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
+
+
 def arguments_of(tool: Function) -> Format:
-    return json_of({"type": "object"} | (tool.parameters or _NO_PARAMETERS))
+    return json_of(schema_of(tool))

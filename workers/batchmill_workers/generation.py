@@ -65,6 +65,8 @@ class Watch:
         return verdict
 
     def _stopped(self, ids: list[int]) -> bool:
+        if len(ids) <= self._request.min_tokens:
+            return False
         profile = self._model.profile
         text, _ = self._tokenizer.spell(ids)
         floor = len(self._tokenizer.spell(ids[: self._request.min_tokens])[0])

@@ -25,29 +25,40 @@ def structure_for(model: Model, request: ChatRequest, opening: Opening) -> dict[
     for number, tool in enumerate(request.tools):
         if tool.function.parameters:
             check_schema(tool.function.parameters, f"tools[{number}].function.parameters")
-    if tools and model.tool_format is None:
-        raise Refusal(f"`tools`: {model.why_no_tools()}", param="tools")
-    if wanted is None and not request.must_call:
+    # A free choice of tools needs a grammar only to keep a promise about the calls.
+    promised = tools and (not request.parallel_tool_calls or any(tool.strict for tool in tools))
+    if not (wanted or request.must_call or promised):
         return None
 
     may_reason = model.profile.reasoning and (opening.reasoning_open or not opening.begun)
     if wanted and not tools and not may_reason:
-        return {
-            key: v for key, v in msgspec.structs.asdict(wanted).items() if v not in (None, False)
-        }
-    choices = []
-    if tools and model.tool_format:
-        several = request.parallel_tool_calls and isinstance(request.tool_choice, str)
-        choices.append(model.tool_format.grammar(tools, several) or FORCED.grammar(tools, several))
-    if wanted and not request.must_call:
-        answer = _answer(wanted)
-        choices.append(
-            formats.series(_header(model, "final"), answer) if model.profile.channels else answer
-        )
-    turn = formats.either(*choices)
-    if may_reason:
+        fields = msgspec.structs.asdict(wanted)
+        return {key: value for key, value in fields.items() if value not in (None, False)}
+    turn = _turn(model, request)
+    if turn and may_reason:
         turn = formats.series(_reasoning(model, opening.reasoning_open), turn)
-    return {"structural_tag": json.dumps({"type": "structural_tag", "format": turn})}
+    return formats.structural_tag(turn) if turn else None
+
+
+def _turn(model: Model, request: ChatRequest) -> Format | None:
+    """What follows the reasoning."""
+    wanted, tools = request.structure, request.callable_tools
+    final = [_header(model, "final")] if model.profile.channels else []
+    answer = formats.series(*final, _answer(wanted)) if wanted else None
+    if not tools or model.tool_format is None:
+        return answer
+    several = request.parallel_tool_calls and isinstance(request.tool_choice, str)
+    calls = model.tool_format.grammar(tools, several)
+    if request.must_call:
+        return calls or FORCED.grammar(tools, several)
+    if answer:
+        return formats.either(calls or FORCED.grammar(tools, several), answer)
+    if calls and final:
+        return formats.either(calls, formats.series(*final, formats.text_without(CHANNEL)))
+    pair = model.profile.tool_call
+    if calls and pair and model.profile.evidence["tool_call"] != "vocabulary":
+        return formats.series(formats.text_without(pair.open), formats.optional(calls))
+    return None  # nothing marks the start of a call for certain, so calls are only checked
 
 
 def _answer(wanted: StructuredOutputs) -> Format:

@@ -51,14 +51,15 @@ class Model:
             turns = set(reading.markers.within(probe.roles + probe.answer))
             calls = set(reading.markers.within(self._sample(probe.call)))
             roles = (turns | set(reading.markers.within(probe.tool_round))) - delimiters - calls
+        ends = files.special | set(profile.eos_texts)
+        reserved = ends | (roles & files.added)
         own = set() if profile.channels else delimiters | (calls - turns)
-        reserved = files.special | set(profile.eos_texts) | (roles & files.added)
-        self.special = Spellings(files.special | set(profile.eos_texts) & files.added)
+        self.special = Spellings(ends & files.added)
         self.eos = Spellings(profile.eos_texts)
         self.roles = Spellings(roles)
         self.not_for_users = Spellings(reserved)
         # The assistant's past turns, and instructions about them, hold its own delimiters.
-        self.not_for_assistant = Spellings(reserved - own)
+        self.not_for_assistant = Spellings((ends | (turns & files.added)) - own)
         self.markup = Spellings(reserved | delimiters | calls)
 
     @cached_property

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from batchmill.messages import Function
 from batchmill_workers.calls import MAX_FAILURES, Block, Call, as_arguments
+from batchmill_workers.json_calls import JsonFormat
 from batchmill_workers.markers import SHAPE, closer_among
 from batchmill_workers.profile import Pair
 
@@ -105,7 +106,9 @@ class ParsedFormat:
         for candidate in dict.fromkeys((last, end)):
             if calls := self.parse(answer[start:candidate], tools):
                 return [Block(start, candidate, calls)]
-        return [Block(start, end)]
+        # Models of every format sometimes write plain JSON between their delimiters.
+        read = JsonFormat(pair).read(answer[start:end], tools, cut)
+        return [Block(start, end, read[0].calls if len(read) == 1 else [])]
 
     def _ends_well(self, text: str) -> bool:
         """Whether a block lacks nothing but its closing delimiter."""

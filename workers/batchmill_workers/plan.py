@@ -44,7 +44,7 @@ def plan_for(
             message = f"`{param}`: {max(ids)} is outside the vocabulary of {info.vocab_size} tokens"
             raise Refusal(message, param=param)
     try:
-        prompt, opening = _prompt(model, tokenizer, request, info.max_model_len)
+        prompt, opening = _prompt(model, tokenizer, request, info)
         structure = structure_for(model, request, opening)
     except RecursionError:
         raise Refusal("the request is nested too deeply") from None
@@ -76,8 +76,9 @@ def plan_for(
 
 
 def _prompt(
-    model: Model, tokenizer: Tokenizer, request: ChatRequest, context: int
+    model: Model, tokenizer: Tokenizer, request: ChatRequest, info: EngineInfo
 ) -> tuple[list[int], Opening]:
+    context = info.max_model_len
     if prompt := request.prompt_token_ids:
         text = tokenizer.spell(prompt[-context:])[0] if model.profile.reasoning else ""
         return prompt, opening_of(model, text, len(text))
@@ -86,6 +87,10 @@ def _prompt(
         raise _too_long(request, f"{len(text)} characters", context)
     if not (prompt := tokenizer.encode(text)):
         raise Refusal("the chat template makes an empty prompt of `messages`", param="messages")
+    if max(prompt) >= info.vocab_size:
+        token = tokenizer.decode([max(prompt)])
+        message = f"`messages` hold {token}, a token that the model's weights lack"
+        raise Refusal(message, param="messages")
     return prompt, opening
 
 

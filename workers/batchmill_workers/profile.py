@@ -131,9 +131,12 @@ def _settle_eos(
             eos.pop(_configured_id(files, token, "not_eos"), None)
     for token_id, origins in eos.items():
         eos[token_id] = list(dict.fromkeys(origins))
-    for text in sorted(without_id):
-        files.warn(f"{text} ends a turn but has no known id, so it is matched as text")
-    return sorted({*filter(None, map(files.spelling_of, eos)), *without_id}), sorted(without_id)
+    if files.token_ids():
+        for text in sorted(without_id):
+            files.warn(f"{text} ends a turn but has no known id, so it is matched as text")
+    # An ordinary word of the vocabulary ends a turn by its id alone.
+    spellings = {text for text in map(files.spelling_of, eos) if text and text in files.added}
+    return sorted(spellings | without_id), sorted(without_id)
 
 
 def _configured_id(files: ModelFiles, token: str | int, key: str) -> int:

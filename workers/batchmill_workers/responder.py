@@ -48,6 +48,7 @@ class Responder:
     ) -> Self:
         """Load the model, or raise `ServiceError`. Without a factory, vLLM runs it."""
         model = await asyncio.to_thread(load_model, config)
+        await asyncio.to_thread(model.digest)  # a `tool_parser` that does not fit fails here
         for warning in model.files.warnings:
             log.warning("profile_warning", model=name, warning=warning)
         engine = await (engine_factory or vllm_engine.start)(config)
@@ -118,7 +119,6 @@ def load_model(config: ModelConfig) -> Model:
     folder = locate(config.source, config.engine.get("revision"))
     model = Model(folder, config.profile, _tokenizer_folder(config))
     model.require(config.require)
-    model.digest()  # which finds the tool format, and fails on a parser that does not fit
     return model
 
 

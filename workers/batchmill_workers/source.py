@@ -8,8 +8,21 @@ from huggingface_hub import errors, snapshot_download
 
 from batchmill.errors import ServiceError
 
-_METADATA = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
+_METADATA = (
+    "*config.json",
+    "params.json",
+    "tokenizer*",
+    "*tokens*.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "*.model",
+    "*.tiktoken",
+)
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
+_READ_WHOLE = 1 << 30
+_SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -44,12 +57,10 @@ def revision_of(folder: Path) -> str:
         return folder.name
     digest = hashlib.sha256()
     try:
-        for file in _files(folder, _METADATA):
-            digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
-        for file in _files(folder, _WEIGHTS):
-            # Reading all of a large model would take minutes, so its time of writing stands in.
-            stat = file.stat()
-            digest.update(f"{file.name} {stat.st_size} {stat.st_mtime_ns}".encode())
+        weights = _files(folder, _WEIGHTS)
+        large = sum(file.stat().st_size for file in weights) > _READ_WHOLE
+        for file in _files(folder, _METADATA) + weights:
+            digest.update(file.name.encode() + _digest(file, sampled=large and file in weights))
     except OSError as error:
         raise ServiceError(f"cannot read {error.filename}: {error.strerror}") from None
     return digest.hexdigest()[:40]
@@ -57,3 +68,16 @@ def revision_of(folder: Path) -> str:
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+
+
+def _digest(file: Path, sampled: bool) -> bytes:
+    """Reading all of a large model takes minutes, and training changes it all over."""
+    with file.open("rb") as opened:
+        if not sampled:
+            return hashlib.file_digest(opened, "sha256").digest()
+        size = file.stat().st_size
+        digest = hashlib.sha256(str(size).encode())
+        for number in range(_SAMPLES):
+            opened.seek(size * number // _SAMPLES)
+            digest.update(opened.read(_SAMPLE_BYTES))
+        return digest.digest()

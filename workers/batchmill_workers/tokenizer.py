@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +37,7 @@ class Tokenizer:
         if self._python is None:
             self._compiled.no_truncation()
             self._compiled.no_padding()
+            self._shielded = _shield_aware(self._compiled, markup)
         encoded = {text: self.encode(text) for text in markup.all}
         self._markup_ids = {ids[0] for ids in encoded.values() if len(ids) == 1}
         self._tokens = Spellings(text for text, ids in encoded.items() if len(ids) == 1)
@@ -89,13 +89,16 @@ class Tokenizer:
     def _decode(self, ids: list[int]) -> str:
         return str((self._python or self._compiled).decode(ids, skip_special_tokens=False))
 
-    @cached_property
-    def _shielded(self) -> Any:
-        """A copy that takes shields off after it has picked out the added tokens."""
-        state = json.loads(self._compiled.to_str())
+
+def _shield_aware(compiled: Any, markup: Spellings) -> Any:
+    """A tokenizer that takes shields off after it has picked out the added tokens."""
+    added = compiled.get_added_tokens_decoder().values()
+    if any(token.normalized and token.content in markup.all for token in added):
+        # Such tokens are picked out after normalizing, when the shields are already off.
+        state = json.loads(compiled.to_str())
         for token in state["added_tokens"]:
-            token["normalized"] = token["normalized"] and token["content"] not in self._markup.all
-        copy = tokenizers.Tokenizer.from_str(json.dumps(state))
-        steps = [normalizers.Replace(SHIELD, ""), copy.normalizer]
-        copy.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        return copy
+            token["normalized"] = token["normalized"] and token["content"] not in markup.all
+        compiled = tokenizers.Tokenizer.from_str(json.dumps(state))
+    steps = [normalizers.Replace(SHIELD, ""), compiled.normalizer]
+    compiled.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    return compiled

@@ -7,8 +7,9 @@ from batchmill.errors import ServiceError
 from batchmill.messages import Function
 from batchmill.model_config import ProfileConfig
 from batchmill_workers import vllm_engine
-from batchmill_workers.calls import Call, JsonFormat, ToolFormat
+from batchmill_workers.calls import Call, ToolFormat
 from batchmill_workers.channel_calls import ChannelFormat
+from batchmill_workers.json_calls import JsonFormat
 from batchmill_workers.parsed_calls import ParsedFormat, python_calls
 from batchmill_workers.probe import ARGUMENTS, FUNCTION, TOOL, VALUE
 from batchmill_workers.profile import Pair, Profile
@@ -65,11 +66,13 @@ def find_tool_format(
 def _json_format(pair: Pair | None, sample: str, example: str) -> JsonFormat:
     bare = pair is None or (bool(sample) and pair.open not in sample)
     body = example or (sample.partition(pair.open)[2] if pair and not bare else sample)
+    # With no example, go by convention: `<name>` holds one call, and `<|name|>` a list.
+    listed = body.lstrip().startswith("[") if body or not pair else "|" in pair.open
     key = re.search(r'"(arguments|parameters|args)"', body)
     return JsonFormat(
         pair,
         bare=bare,
-        listed=body.lstrip().startswith("[") or not (body or bare),
+        listed=listed,
         arguments_key=key[1] if key else "arguments",
         padding=body[: len(body) - len(body.lstrip())],
     )

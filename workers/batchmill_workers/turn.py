@@ -13,7 +13,10 @@ _SPACE = re.compile(r"\s*")
 _NEWLINES = re.compile(r"[\r\n]*")
 _MARKUP = re.compile("|".join(map(re.escape, (CHANNEL, MESSAGE, START, END))))
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
-_ADDRESS = re.compile(r"\s*(?:to=[^\s<]*\s*)?")
+_HEADER = re.compile(
+    r"(?s)(?!.{200})\s*\w*(?:\s+to?|\s*to=[^\s<]*)?(?:\s*<\|constrain\|>\s*\w*|\s+json|\s+code)?\s*"
+)
+_ADDRESS = re.compile(r"\s*+(?:to=[^\s<]*\s*)?")
 
 
 class Span(Struct, frozen=True):
@@ -91,12 +94,16 @@ def _channels(text: str, reasoning_open: bool) -> list[Span]:
             recipient = _RECIPIENT.search(header)
             if recipient:
                 spans.append(Span("answer", at, end, recipient=recipient[1]))
-            elif header.split()[-1:] == ["analysis"]:
+            elif "analysis" in header.split():
                 spans.append(Span("reasoning", at, end, closed=mark is not None))
             else:
                 spans.append(Span("answer", at, end))
             header = None
-        elif pending is not None and (mark is None or mark[0] in (CHANNEL, MESSAGE)):
+        elif (
+            pending is not None
+            and _HEADER.fullmatch(text, at, end)
+            and not (mark and mark[0] == END)
+        ):
             pending += f" {text[at:end]}"
         elif _ADDRESS.fullmatch(text, at, end):
             pending = text[at:end]
@@ -107,7 +114,7 @@ def _channels(text: str, reasoning_open: bool) -> list[Span]:
         if mark[0] == MESSAGE:
             header, pending = pending or "", None
         else:
-            pending = None if mark[0] == END else (pending or "")
+            pending = {END: None, START: "", CHANNEL: pending or ""}[mark[0]]
         at = mark.end()
     return spans
 

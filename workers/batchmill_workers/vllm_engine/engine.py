@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 from collections.abc import AsyncGenerator
 from typing import Any, Self
 
@@ -13,9 +14,11 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
+from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
 
 from batchmill.errors import Refusal, ServiceError
 from batchmill.model_config import ModelConfig
+from batchmill_workers import formats
 from batchmill_workers.engine import Candidates, EngineDead, EngineInfo, Output, Sampling
 from batchmill_workers.source import locate
 from batchmill_workers.vllm_engine.launch import launch, sentence
@@ -128,6 +131,13 @@ def _parameters(sampling: Sampling, vocab_size: int) -> Any:
         message = f"`min_tokens` works with at most {_MAX_STOP_IDS} stop tokens"
         raise Refusal(message, param="stop_token_ids")
     structure = sampling.structure
+    if structure and "json" in structure:
+        schema = structure["json"]
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        # vLLM refuses a schema with a keyword that xgrammar cannot enforce, but not inside a tag.
+        # The rest is then enforced, and output that breaks the keyword is flagged.
+        if not schema or has_xgrammar_unsupported_json_features(schema):
+            structure = formats.structural_tag(formats.json_of(schema))
     return SamplingParams(
         max_tokens=sampling.max_tokens,
         min_tokens=sampling.min_tokens,

@@ -19,6 +19,7 @@ from xgrammar.testing import _is_grammar_accept_string
 
 from batchmill.errors import ServiceError
 from batchmill.messages import Function
+from batchmill_workers import formats
 from batchmill_workers.markers import SHAPE
 from batchmill_workers.profile import Pair
 
@@ -45,13 +46,14 @@ class VllmParser:
     def grammar(self, tools: list[Function], several: bool) -> dict[str, Any] | None:
         if self._kind.structural_tag_model is None:
             return None
-        request = _request(tools, "required")
+        closed = [msgspec.structs.replace(t, parameters=formats.schema_of(t)) for t in tools]
+        request = _request(closed, "required")
         tag = get_model_structural_tag(
             self._kind.structural_tag_model, request.tools, "required", reasoning=False
         )
         if not several:
             tag = limit_to_single_tool_call(tag)
-        return dict(tag.model_dump(by_alias=True)["format"])
+        return dict(formats.bounded(tag.model_dump(by_alias=True)["format"]))
 
     def allows(self, text: str, tools: list[Function]) -> bool:
         with contextlib.suppress(Exception):

@@ -1,0 +1,125 @@
+"""What the tests of output handling share."""
+
+import functools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer
+
+from batchmill_workers.engine import EngineInfo, Output
+from batchmill_workers.model import Model
+from batchmill_workers.raw_text import finish_line
+
+OWN = Path(__file__).parent / "models"
+SHARED = Path(__file__).parents[3] / "shared"
+HELLO = [{"role": "user", "content": "Hello"}]
+HARBOUR = {
+    "type": "object",
+    "properties": {"harbour": {"type": "string"}},
+    "required": ["harbour"],
+}
+TIDES = {"type": "function", "function": {"name": "tides", "parameters": HARBOUR}}
+BINS = {"type": "function", "function": {"name": "bins"}}
+CALL = '<tool_call>\n{"name": "tides", "arguments": {"harbour": "North"}}\n</tool_call>'
+NORTH = ("tides", {"harbour": "North"})
+
+# Their tool formats need vLLM's parsers.
+NEED_VLLM = (
+    *("deepseek-r1", "deepseek-v3.1", "gemma-4-e2b", "glm-4.5", "kimi-k2", "lfm2-2.6b"),
+    *("phi-4-mini", "qwen3-coder", "tagged"),
+)
+
+
+def shared(*parts):
+    """A path among other people's files, which are not part of the project."""
+    if not SHARED.exists():
+        reason = "the model metadata and specs beside the checkout are absent"
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    return SHARED.joinpath(*parts)
+
+
+def family(name, *values, id=None):
+    marks = [pytest.mark.slow] if name in NEED_VLLM else []
+    return pytest.param(name, *values, marks=marks, id=id or name)
+
+
+@functools.cache
+def model_named(name):
+    return Model(OWN / name if (OWN / name).exists() else shared("models", name))
+
+
+def altered(name, out, **files):
+    """A copy of one of our folders. Each keyword names a JSON file, and gives keys to set in it."""
+    folder = shutil.copytree(OWN / name, out / name)
+    for stem, changes in files.items():
+        file = folder / f"{stem}.json"
+        old = json.loads(file.read_text()) if file.exists() else {}
+        file.write_text(json.dumps(old | changes))
+    return folder
+
+
+def parsed(model, raw, ended_by="eos", **request):
+    line = {"model": "m", "raw": raw, "ended_by": ended_by, "request": request}
+    found = model_named(model) if isinstance(model, str) else model
+    return flat(finish_line(json.dumps(line).encode(), lambda _: found))
+
+
+def flat(choice):
+    """A choice with its message's fields beside its own, and each call as (name, arguments)."""
+    functions = [call["function"] for call in choice["message"]["tool_calls"]]
+    calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
+    return choice | choice["message"] | {"calls": calls}
+
+
+async def ask(responder, **fields):
+    """The first choice, flat, with the fields of the body."""
+    body = {} if "prompt_token_ids" in fields else {"messages": HELLO}
+    completion = await responder.respond(body | {"return_token_ids": True} | fields)
+    body = json.loads(completion.body)
+    return body | flat(body["choices"][0]) | {"raw": completion.raw[0], "body": body}
+
+
+class Parrot:
+    """An engine that says `script`: a text, or pieces that are encoded one by one."""
+
+    def __init__(self, folder):
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        size = self.tokenizer.get_vocab_size()
+        self.info = EngineInfo(8, 4096, size, "parrot", {"top_k": 7, "temperature": 0.25})
+        self.script = "Hi"
+        self.stride = 1
+        self.samplings = []
+        self.sent = 0
+
+    async def ask(self, script="Hi", **fields):
+        self.script = script
+        return await ask(self.responder, **fields)
+
+    async def prompt(self, messages, **fields):
+        """The prompt's text, and the added tokens in it."""
+        ids = (await self.ask(messages=messages, **fields))["prompt_token_ids"]
+        added = self.tokenizer.get_added_tokens_decoder()
+        tokens = [added[i].content for i in ids if i in added]
+        return self.tokenizer.decode(ids, skip_special_tokens=False), tokens
+
+    async def generate(self, prompt, sampling):
+        self.samplings.append(sampling)
+        pieces = [self.script] if isinstance(self.script, str) else self.script
+        ids = [i for piece in pieces for i in self.tokenizer.encode(piece).ids]
+        stops = [at for at, i in enumerate(ids) if i in sampling.stop_token_ids]
+        ids = ids[: stops[0] + 1] if stops else ids
+        ended_by = "length" if len(ids) > sampling.max_tokens else "stop"
+        ids = ids[: sampling.max_tokens]
+        stride = self.stride if sampling.stream else len(ids) + 1
+        for at in range(0, len(ids) or 1, stride):
+            self.sent = min(at + stride, len(ids))
+            yield Output(ids[at : at + stride], ended_by if self.sent == len(ids) else None)
+
+    def check(self):
+        pass
+
+    async def close(self):
+        pass
