@@ -1,5 +1,6 @@
 """What the tests of output handling share."""
 
+import contextlib
 import functools
 import json
 import os
@@ -9,12 +10,15 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
+from batchmill.model_config import ModelConfig
 from batchmill_workers.engine import EngineInfo, Output
 from batchmill_workers.model import Model
 from batchmill_workers.raw_text import finish_line
+from batchmill_workers.responder import Responder
 
 OWN = Path(__file__).parent / "models"
 SHARED = Path(__file__).parents[3] / "shared"
+SMALL = {"kv_cache_memory_bytes": 1 << 26}
 HELLO = [{"role": "user", "content": "Hello"}]
 HARBOUR = {
     "type": "object",
@@ -123,3 +127,25 @@ class Parrot:
 
     async def close(self):
         pass
+
+
+class Scripted:
+    """A scripted model in real vLLM."""
+
+    def __init__(self, folder, responder):
+        self.responder = responder
+        self.biases = json.loads((folder / "scripts.json").read_text())
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    async def say(self, script, **fields):
+        fields = {"logit_bias": self.biases[script], "temperature": 0} | fields
+        return await ask(self.responder, **fields)
+
+
+@contextlib.asynccontextmanager
+async def running(folder, **config):
+    responder = await Responder.start("m", ModelConfig(str(folder), SMALL, **config))
+    try:
+        yield Scripted(folder, responder)
+    finally:
+        await responder.close()

@@ -37,7 +37,8 @@ class Wanderer:
         self.markers = {
             vocabulary[t] for t in engine.responder._model.markup.all if t in vocabulary
         }
-        self.letters = [token for word, token in vocabulary.items() if len(word) == 1]
+        self.letters = sorted(token for word, token in vocabulary.items() if len(word) == 1)
+        self.spaces = set(engine.tokenizer.encode(" \t\r\n").ids)
         info = xgrammar.TokenizerInfo(words, xgrammar.VocabType.BYTE_LEVEL, stop_token_ids=[0])
         self.compiler = xgrammar.GrammarCompiler(info)
         self.rng = random.Random(0)
@@ -48,17 +49,22 @@ class Wanderer:
         ends = sampling.stop_token_ids
         matcher = self.xgrammar.GrammarMatcher(grammar, override_stop_tokens=ends)
         markers = sorted(self.markers - set(ends))
+        mask = self.xgrammar.allocate_token_bitmask(1, self.engine.info.vocab_size)
         ids = []
         while not matcher.is_terminated():
             assert len(ids) < 2000, self.engine.tokenizer.decode(ids, skip_special_tokens=False)
-            groups = [
-                ends,
-                self.rng.sample(markers, len(markers)),
-                self.rng.sample(self.letters, 256),
+            matcher.fill_next_token_bitmask(mask)
+            bits = mask.numpy()[0]
+            allowed = [
+                [token for token in group if bits[token // 32] >> token % 32 & 1]
+                for group in (ends, markers, self.letters)
             ]
-            if self.rng.random() < 0.3 and ids:
-                groups.reverse()
-            ids.append(next(t for group in groups for t in group if matcher.accept_token(t)))
+            if ids and self.rng.random() < 0.3:
+                allowed.reverse()
+            # vLLM's grammars for XML allow white space that its parsers take as part of a value.
+            allowed = [[t for t in group if t not in self.spaces] for group in allowed] + allowed
+            ids.append(self.rng.choice(next(filter(None, allowed))))
+            assert matcher.accept_token(ids[-1])
         yield Output(ids, "stop")
 
 

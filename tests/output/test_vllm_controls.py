@@ -90,17 +90,11 @@ async def test_each_filter_at_its_tightest_makes_sampling_greedy(tell):
     assert tokens(free) != tokens(greedy)
 
 
-async def test_each_penalty_cuts_repetition(tell):
-    echo = {"messages": [*STORY, {"role": "assistant", "content": "one two " * 4 + "one"}]}
-    penalties = ({"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 2})
-    free, *penalized = await asyncio.gather(
-        *(
-            tell(**echo, **penalty, continue_final_message=True, logprobs=True)
-            for penalty in ({}, *penalties)
-        )
-    )
-    for result in penalized:
-        assert len(set(result["token_ids"])) > len(set(free["token_ids"])), result["content"]
+async def test_each_penalty_turned_into_a_reward_repeats_tokens(tell):
+    rewards = ({"presence_penalty": -2}, {"frequency_penalty": -2}, {"repetition_penalty": 0.3})
+    free, *rewarded = await asyncio.gather(*(tell(max_tokens=24, **one) for one in ({}, *rewards)))
+    for result in rewarded:
+        assert len(set(result["token_ids"])) < len(set(free["token_ids"])), result["content"]
 
 
 async def test_tokens_can_be_banned_forced_or_made_to_stop(tell):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import shutil
 
 import numpy as np
 import psutil
@@ -12,16 +11,13 @@ import pytest_asyncio
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
-from batchmill.errors import Refusal, ServiceError
-from batchmill.model_config import ModelConfig
+from batchmill.errors import Refusal
 from batchmill_workers.engine import EngineDead
-from batchmill_workers.responder import Responder
 from tests.output import scripted_model
-from tests.output.kit import BINS, HELLO, NORTH, OWN, TIDES, altered, ask, shared
+from tests.output.kit import BINS, NORTH, TIDES, altered, ask, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
-SMALL = {"kv_cache_memory_bytes": 1 << 26}
 BODY = '\n{"name": "tides", "arguments": {"harbour": "North"}}\n'
 SCRIPTS = {
     "ends": ["Hello", " there.", "<|done|>", " More", " again"],
@@ -33,32 +29,12 @@ SCRIPTS = {
         "<tool_call>",
         BODY,
         "</tool_call>",
-        "<|done|>",
+        "<|eos|>",
     ],
     "stops": ["<think>", "Task: add.", "</think>", "13 Ta", "sk: next", " and on"],
-    "dirty": ["Tea\x1c", " is \x1b[1mup", "<|spare|>", "\x07.", "<|done|>"],
-    "json": ["<think>", "Not JSON.", "</think>", '{"harbour": "North"}', "<|done|>"],
+    "dirty": ["Tea\x1c", " is \x1b[1mup", "<|spare|>", "\x07.", "<|eos|>"],
+    "json": ["<think>", "Not JSON.", "</think>", '{"harbour": "North"}', "<|eos|>"],
 }
-
-
-class Scripted:
-    def __init__(self, folder, responder):
-        self.responder = responder
-        self.biases = json.loads((folder / "scripts.json").read_text())
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-
-    async def say(self, script, **fields):
-        fields = {"logit_bias": self.biases[script], "temperature": 0} | fields
-        return await ask(self.responder, **fields)
-
-
-@contextlib.asynccontextmanager
-async def running(folder, **config):
-    responder = await Responder.start("m", ModelConfig(str(folder), SMALL, **config))
-    try:
-        yield Scripted(folder, responder)
-    finally:
-        await responder.close()
 
 
 def write_adapter(model, out):
@@ -78,209 +54,159 @@ def write_adapter(model, out):
     (out / "adapter_config.json").write_text(json.dumps(config))
 
 
-class TestThinker:
-    @pytest_asyncio.fixture(scope="class", loop_scope="module")
-    @staticmethod
-    async def model(tmp_path_factory):
-        root = tmp_path_factory.mktemp("thinker")
-        # vLLM would index its logits with the id that is out of range.
-        metadata = altered("thinker", root, generation_config={"eos_token_id": [1, 10**6]})
-        scripted_model.build(metadata, root / "model", SCRIPTS)
-        write_adapter(root / "model", root / "adapter")
-        async with running(root / "model", adapters={"tuned": str(root / "adapter")}) as model:
-            yield model
-
-    async def test_a_turn_ends_on_an_eos_that_only_the_template_reveals(self, model):
-        result = await model.say("ends", min_tokens=1)
-        assert (result["content"], result["finish_reason"]) == ("Hello there.", "stop")
-        assert (result["token_ids"][-1], result["flags"]) == (3, [])
-
-    async def test_ignore_eos_lifts_every_eos_and_leaves_the_rows_own_stops(self, model):
-        result = await model.say("ends", ignore_eos=True, max_tokens=5)
-        assert (result["content"], result["finish_reason"]) == ("Hello there. More again", "length")
-        again = result["token_ids"][-1]
-        for own in ({"stop": " again"}, {"stop_token_ids": [again]}):
-            result = await model.say("ends", ignore_eos=True, **own)
-            assert (result["content"], result["finish_reason"]) == ("Hello there. More", "stop")
-
-    async def test_the_models_own_default_limit_applies(self, model):
-        result = await model.say("stops")
-        assert result["usage"]["completion_tokens"] == 200
-        assert result["flags"] == ["truncated", "repetition"]
-
-    async def test_a_loop_is_ended_early(self, model):
-        result = await model.say("stops", stop_on_repetition=True, max_tokens=4000)
-        assert (result["finish_reason"], result["flags"]) == ("length", ["truncated", "repetition"])
-        assert result["usage"]["completion_tokens"] < 100
-
-    @pytest.mark.parametrize(
-        "fields",
-        [
-            {},
-            {"tool_choice": "required"},
-            {"tool_choice": {"type": "function", "function": {"name": "tides"}}},
-            {"parallel_tool_calls": False},
-        ],
-    )
-    async def test_reasoning_and_then_a_tool_call(self, model, fields):
-        result = await model.say("calls", tools=[TIDES, BINS], **fields)
-        assert (result["reasoning"], result["content"]) == ("Look it up.", None)
-        assert (result["calls"], result["finish_reason"]) == ([NORTH], "tool_calls")
-        assert result["usage"]["completion_tokens_details"]["reasoning_tokens"] == 1
-
-    async def test_tool_choice_decides_whatever_the_model_would_say(self, model):
-        unwanted = await model.say("calls", tools=[TIDES], tool_choice="none")
-        assert (unwanted["calls"], unwanted["content"]) == ([], f"<tool_call>{BODY}</tool_call>")
-        off = {"chat_template_kwargs": {"thinking": False}}
-        forced = await model.say("ends", tools=[BINS], tool_choice="required", **off)
-        assert (forced["calls"][0], forced["flags"]) == (("bins", {}), [])
-
-    async def test_structure_starts_after_reasoning(self, model):
-        wanted = {"type": "json_schema", "json_schema": {"schema": TIDES["function"]["parameters"]}}
-        result = await model.say("json", response_format=wanted)
-        assert (result["reasoning"], result["content"]) == ("Not JSON.", '{"harbour": "North"}')
-        result = await model.say("json", structured_outputs={"choice": ["yes"]})
-        assert (result["reasoning"], result["content"]) == ("Not JSON.", "yes")
-
-    async def test_template_arguments_can_open_reasoning(self, model):
-        result = await model.say("json", chat_template_kwargs={"thinking": True})
-        assert result["prompt_token_ids"][-1] == 4
-        assert (result["reasoning"], result["raw"].reasoning_open) == ("Not JSON.", True)
-
-    async def test_a_stop_is_spared_in_reasoning_and_then_ends_generation(self, model):
-        result = await model.say("stops", stop="Task:", max_tokens=4000)
-        assert (result["reasoning"], result["content"]) == ("Task: add.", "13 ")
-        assert (result["finish_reason"], result["usage"]["completion_tokens"]) == ("stop", 5)
-        assert model.responder._engine._llm.get_num_unfinished_requests() == 0
-
-    async def test_control_characters_are_gone(self, model):
-        result = await model.say("dirty")
-        assert (result["content"], result["flags"]) == ("Tea is up.", ["sanitized"])
-        assert (await model.say("dirty", sanitize=False))["content"] == "".join(
-            SCRIPTS["dirty"][:4]
-        )
-
-    async def test_an_adapter_is_chosen_by_name_and_changes_the_output(self, model):
-        fields = {"temperature": 0, "max_tokens": 1}
-        base, tuned = await asyncio.gather(
-            ask(model.responder, **fields), ask(model.responder, model="tuned", **fields)
-        )
-        assert (tuned["model"], tuned["content"]) == ("tuned", " More")
-        assert base["content"] != " More"
-
-    async def test_cancelling_aborts_the_generation(self, model):
-        llm = model.responder._engine._llm
-        row = asyncio.create_task(model.say("stops", max_tokens=4000, n=2))
-        while llm.get_num_unfinished_requests() < 2:
-            await model.say("ends")
-        row.cancel()
-        await asyncio.wait([row])
-        assert (row.cancelled(), llm.get_num_unfinished_requests()) == (True, 0)
-
-    @pytest.mark.parametrize(
-        "fields",
-        [
-            {"seed": 2**63 - 1, "n": 2},
-            {"seed": -(2**63), "top_k": 2**31 - 1, "top_p": 1e-300},
-            {"temperature": 1e-300, "repetition_penalty": 0.01},
-            {"min_p": 1, "repetition_penalty": 100},
-            {"min_tokens": 3, "structured_outputs": {"choice": ["a"]}},
-            {"bad_words": ["a"], "structured_outputs": {"choice": ["a"]}},
-            {"ignore_eos": True, "structured_outputs": {"choice": ["a"]}},
-            {"bad_words": [" "]},
-            {"bad_words": ["x" * 4000]},
-            {"logit_bias": dict.fromkeys(map(str, range(1100)), 1)},
-            {"min_tokens": 1, "stop_token_ids": list(range(200))},
-            {"logprobs": True, "top_logprobs": 10**6},
-            {"prompt_logprobs": 10**6},
-            {"prompt_token_ids": [0], "prompt_logprobs": 1},
-            {"structured_outputs": {"regex": "(\x00"}},
-            {"structured_outputs": {"regex": r"(?<=a)\1"}},
-            {"structured_outputs": {"grammar": "root ::= missing"}},
-            {
-                "structured_outputs": {
-                    "structural_tag": '{"format": {"type": "token", "token": 99999}}'
-                }
-            },
-            {"structured_outputs": {"json": {"$ref": "#/nowhere"}}},
-            {"structured_outputs": {"json": {"$ref": "#"}}},
-            {"structured_outputs": {"json": {"enum": []}}},
-            {"structured_outputs": {"json": {}}},
-            {"structured_outputs": {"json": {"type": "integer", "minimum": 5, "maximum": 1}}},
-        ],
-        ids=lambda fields: str(fields)[:70],
-    )
-    async def test_no_row_kills_the_engine(self, model, fields):
-        modes = [{"chat_template_kwargs": {"thinking": on}} for on in (False, None)]
-        for mode in [{}] if "prompt_token_ids" in fields else modes:
-            with contextlib.suppress(Refusal):
-                await ask(model.responder, max_tokens=6, **fields, **mode)
-        assert (await model.say("ends"))["content"] == "Hello there."
-
-    async def test_the_engines_death_is_reported(self, model):
-        row = asyncio.create_task(model.say("stops", max_tokens=4000))
-        await model.say("ends")
-        (core,) = model.responder._engine._llm.engine_core.resources.engine_manager.processes
-        psutil.Process(core.pid).kill()
-        with pytest.raises(EngineDead):
-            await row
-        with pytest.raises(EngineDead):
-            model.responder.check()
-        with pytest.raises(EngineDead):
-            await model.say("ends")
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def model(tmp_path_factory):
+    root = tmp_path_factory.mktemp("thinker")
+    # vLLM would index its logits with the id that is out of range.
+    metadata = altered("thinker", root, generation_config={"eos_token_id": [1, 10**6]})
+    scripted_model.build(metadata, root / "model", SCRIPTS)
+    write_adapter(root / "model", root / "adapter")
+    async with running(root / "model", adapters={"tuned": str(root / "adapter")}) as model:
+        yield model
 
 
-async def test_both_orders_of_an_eos_list_give_the_same_second_turn(tmp_path):
-    metadata = shared("models", "phi-3.5-mini")
-    scripts = {"hi": ["Hello", " there.\x1c", "<|end|>", " More"]}
-    seen = []
-    for order in ([32007, 32001, 32000], [32000, 32001, 32007]):
-        folder = tmp_path / str(order[0])
-        scripted_model.build(metadata, folder, scripts)
-        for name in ("generation_config.json", "genai_config.json"):
-            content = json.loads((folder / name).read_text())
-            content.get("model", content)["eos_token_id"] = order
-            (folder / name).write_text(json.dumps(content))
-        async with running(folder) as model:
-            first = await model.say("hi")
-            second = await model.say("hi", messages=[*HELLO, first["message"], *HELLO])
-        prompt = model.tokenizer.decode(second["prompt_token_ids"], skip_special_tokens=False)
-        seen.append((prompt, second["token_ids"], second["message"], second["finish_reason"]))
-    assert seen[0] == seen[1]
-    assert "<|assistant|>\nHello there.<|end|>\n<|user|>" in seen[0][0]
+async def test_a_turn_ends_on_an_eos_that_only_the_template_reveals(model):
+    result = await model.say("ends", min_tokens=1)
+    assert (result["content"], result["finish_reason"]) == ("Hello there.", "stop")
+    assert (result["token_ids"][-1], result["flags"]) == (3, [])
 
 
-async def test_speculative_decoding_is_an_engine_argument(tmp_path):
-    scripted_model.build(OWN / "thinker", tmp_path / "m", {"only": ["Say", " it", "<|done|>"]})
-    draft = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
-    config = ModelConfig(str(tmp_path / "m"), SMALL | {"speculative_config": draft})
-    responder = await Responder.start("m", config)
-    try:
-        said = (await ask(responder, temperature=0))["token_ids"]
-        # The prompt now offers a draft that runs on past the end of the turn.
-        result = await ask(responder, temperature=0, prompt_token_ids=[*said, *said, 1000])
-        assert (result["content"], result["token_ids"]) == ("Say it", said)
-        with pytest.raises(Refusal, match=r"logit_bias.*speculative"):
-            await ask(responder, logit_bias={"5": 1})
-    finally:
-        await responder.close()
+async def test_ignore_eos_lifts_every_eos_and_leaves_the_rows_own_stops(model):
+    result = await model.say("ends", ignore_eos=True, max_tokens=5)
+    assert (result["content"], result["finish_reason"]) == ("Hello there. More again", "length")
+    again = result["token_ids"][-1]
+    for own in ({"stop": " again"}, {"stop_token_ids": [again]}):
+        result = await model.say("ends", ignore_eos=True, **own)
+        assert (result["content"], result["finish_reason"]) == ("Hello there. More", "stop")
+
+
+async def test_the_models_own_default_limit_applies(model):
+    result = await model.say("stops")
+    assert result["usage"]["completion_tokens"] == 200
+    assert result["flags"] == ["truncated", "repetition"]
+
+
+async def test_a_loop_is_ended_early(model):
+    result = await model.say("stops", stop_on_repetition=True, max_tokens=4000)
+    assert (result["finish_reason"], result["flags"]) == ("length", ["truncated", "repetition"])
+    assert result["usage"]["completion_tokens"] < 100
 
 
 @pytest.mark.parametrize(
-    ("engine", "says"),
+    "fields",
     [
-        ({"max_model_length": 9}, "`max_model_length`; did you mean `max_model_len`"),
-        ({"max_num_seqs": "many"}, "`max_num_seqs` is wrong"),
-        ({"structured_outputs_config": {"bakend": "x"}}, "is wrong at `bakend`"),
-        ({"revision": 5}, "`revision` is wrong"),
-        ({"distributed_executor_backend": "ray"}, "must be mp or uni"),
-        ({"max_model_len": 10**7}, "cannot load.*max_model_len"),
-        ({}, "cannot load.*header"),
+        {},
+        {"tool_choice": "required"},
+        {"tool_choice": {"type": "function", "function": {"name": "tides"}}},
+        {"parallel_tool_calls": False},
     ],
 )
-async def test_a_model_that_cannot_load_says_why_in_one_line(tmp_path, engine, says):
-    scripted_model.build(OWN / "plain", tmp_path / "m", {"only": ["Hi"]})
-    shutil.copy(__file__, tmp_path / "m/model.safetensors")
-    with pytest.raises(ServiceError, match=says) as caught:
-        await Responder.start("m", ModelConfig(str(tmp_path / "m"), SMALL | engine))
-    assert "\n" not in str(caught.value)
+async def test_reasoning_and_then_a_tool_call(model, fields):
+    result = await model.say("calls", tools=[TIDES, BINS], **fields)
+    assert (result["reasoning"], result["content"]) == ("Look it up.", None)
+    assert (result["calls"], result["finish_reason"]) == ([NORTH], "tool_calls")
+    assert result["usage"]["completion_tokens_details"]["reasoning_tokens"] == 1
+
+
+async def test_tool_choice_decides_whatever_the_model_would_say(model):
+    unwanted = await model.say("calls", tools=[TIDES], tool_choice="none")
+    assert (unwanted["calls"], unwanted["content"]) == ([], f"<tool_call>{BODY}</tool_call>")
+    off = {"chat_template_kwargs": {"thinking": False}}
+    forced = await model.say("ends", tools=[BINS], tool_choice="required", **off)
+    assert (forced["calls"][0], forced["flags"]) == (("bins", {}), [])
+
+
+async def test_structure_starts_after_reasoning(model):
+    wanted = {"type": "json_schema", "json_schema": {"schema": TIDES["function"]["parameters"]}}
+    result = await model.say("json", response_format=wanted)
+    assert (result["reasoning"], result["content"]) == ("Not JSON.", '{"harbour": "North"}')
+    result = await model.say("json", structured_outputs={"choice": ["yes"]})
+    assert (result["reasoning"], result["content"]) == ("Not JSON.", "yes")
+
+
+async def test_template_arguments_can_open_reasoning(model):
+    result = await model.say("json", chat_template_kwargs={"thinking": True})
+    assert result["prompt_token_ids"][-1] == 4
+    assert (result["reasoning"], result["raw"].reasoning_open) == ("Not JSON.", True)
+
+
+async def test_a_stop_is_spared_in_reasoning_and_then_ends_generation(model):
+    result = await model.say("stops", stop="Task:", max_tokens=4000)
+    assert (result["reasoning"], result["content"]) == ("Task: add.", "13 ")
+    assert (result["finish_reason"], result["usage"]["completion_tokens"]) == ("stop", 5)
+    assert model.responder._engine._llm.get_num_unfinished_requests() == 0
+
+
+async def test_control_characters_are_gone(model):
+    result = await model.say("dirty")
+    assert (result["content"], result["flags"]) == ("Tea is up.", ["sanitized"])
+    assert (await model.say("dirty", sanitize=False))["content"] == "".join(SCRIPTS["dirty"][:4])
+
+
+async def test_an_adapter_is_chosen_by_name_and_changes_the_output(model):
+    fields = {"temperature": 0, "max_tokens": 1}
+    base, tuned = await asyncio.gather(
+        ask(model.responder, **fields), ask(model.responder, model="tuned", **fields)
+    )
+    assert (tuned["model"], tuned["content"]) == ("tuned", " More")
+    assert base["content"] != " More"
+
+
+async def test_cancelling_aborts_the_generation(model):
+    llm = model.responder._engine._llm
+    row = asyncio.create_task(model.say("stops", max_tokens=4000, n=2))
+    while llm.get_num_unfinished_requests() < 2:
+        await model.say("ends")
+    row.cancel()
+    await asyncio.wait([row])
+    assert (row.cancelled(), llm.get_num_unfinished_requests()) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"seed": 2**63 - 1, "n": 2},
+        {"seed": -(2**63), "top_k": 2**31 - 1, "top_p": 1e-300},
+        {"temperature": 1e-300, "repetition_penalty": 0.01},
+        {"min_p": 1, "repetition_penalty": 100},
+        {"min_tokens": 3, "structured_outputs": {"choice": ["a"]}},
+        {"bad_words": ["a"], "structured_outputs": {"choice": ["a"]}},
+        {"ignore_eos": True, "structured_outputs": {"choice": ["a"]}},
+        {"bad_words": [" "]},
+        {"bad_words": ["x" * 4000]},
+        {"logit_bias": dict.fromkeys(map(str, range(1100)), 1)},
+        {"min_tokens": 1, "stop_token_ids": list(range(200))},
+        {"logprobs": True, "top_logprobs": 10**6},
+        {"prompt_logprobs": 10**6},
+        {"prompt_token_ids": [0], "prompt_logprobs": 1},
+        {"structured_outputs": {"regex": "(\x00"}},
+        {"structured_outputs": {"regex": r"(?<=a)\1"}},
+        {"structured_outputs": {"grammar": "root ::= missing"}},
+        {"structured_outputs": {"structural_tag": '{"format": {"type": "token", "token": 99999}}'}},
+        {"structured_outputs": {"json": {"$ref": "#/nowhere"}}},
+        {"structured_outputs": {"json": {"$ref": "#"}}},
+        {"structured_outputs": {"json": {"enum": []}}},
+        {"structured_outputs": {"json": {}}},
+        {"structured_outputs": {"json": {"type": "integer", "minimum": 5, "maximum": 1}}},
+    ],
+    ids=lambda fields: str(fields)[:70],
+)
+async def test_no_row_kills_the_engine(model, fields):
+    modes = [{"chat_template_kwargs": {"thinking": on}} for on in (False, None)]
+    for mode in [{}] if "prompt_token_ids" in fields else modes:
+        with contextlib.suppress(Refusal):
+            await ask(model.responder, max_tokens=6, **fields, **mode)
+    assert (await model.say("ends"))["content"] == "Hello there."
+
+
+async def test_the_engines_death_is_reported(model):
+    row = asyncio.create_task(model.say("stops", max_tokens=4000))
+    await model.say("ends")
+    (core,) = model.responder._engine._llm.engine_core.resources.engine_manager.processes
+    psutil.Process(core.pid).kill()
+    with pytest.raises(EngineDead):
+        await row
+    with pytest.raises(EngineDead):
+        model.responder.check()
+    with pytest.raises(EngineDead):
+        await model.say("ends")

@@ -3,22 +3,15 @@
 import json
 from typing import Any
 
-from msgspec import Struct
-
 from batchmill.messages import Function
 from batchmill_workers import formats
 from batchmill_workers.calls import Block, Call
-from batchmill_workers.formats import Format
 from batchmill_workers.markers import CHANNEL, MESSAGE, RECIPIENT
-from batchmill_workers.profile import Pair
 
-_CONSTRAIN = "<|constrain|>"
+_KINDS = ("", " json", " <|constrain|>json")
 
 
-class ChannelFormat(Struct, frozen=True):
-    pair: Pair
-    token_ids: dict[str, int]
-
+class ChannelFormat:
     @property
     def name(self) -> str:
         return "channels"
@@ -36,21 +29,13 @@ class ChannelFormat(Struct, frozen=True):
 
     def grammar(self, tools: list[Function], several: bool) -> dict[str, Any]:
         """One call, since its closing token ends the turn. Models address it in two ways."""
-        channel = formats.series(self._token(CHANNEL), formats.text("commentary"))
-        kind = formats.optional(
-            formats.series(
-                formats.text(" "), formats.optional(self._token(_CONSTRAIN)), formats.text("json")
-            )
-        )
+        channel = f"{CHANNEL}commentary"
+        kind = formats.either(*(formats.text(f"{kind}{MESSAGE}") for kind in _KINDS))
         calls = []
         for tool in tools:
-            address = formats.text(RECIPIENT + tool.name)
+            address = RECIPIENT + tool.name
             header = formats.either(
-                formats.series(channel, address), formats.series(address, channel)
+                formats.text(channel + address), formats.text(address + channel)
             )
-            body = formats.arguments_of(tool)
-            calls.append(formats.series(header, kind, self._token(MESSAGE), body))
+            calls.append(formats.series(header, kind, formats.arguments_of(tool)))
         return formats.either(*calls)
-
-    def _token(self, spelling: str) -> Format:
-        return formats.token(spelling, self.token_ids.get(spelling))

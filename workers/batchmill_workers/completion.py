@@ -50,8 +50,8 @@ def completion_of(
         if ended_by == "length" and plan.limited_by_context:
             ended_by = "context"
         said = ids[:-1] if ids and ids[-1] in plan.sampling.stop_token_ids else ids
-        text, tokens_before = tokenizer.spell(said)
-        floor = len(tokenizer.spell(said[: request.min_tokens])[0]) if request.min_tokens else 0
+        text, tokens_before = tokenizer.spell(said, plan.guided)
+        floor = len(tokenizer.spell(said[: request.min_tokens], plan.guided)[0])
         finished = finish(model, request, text, ended_by, plan.reasoning_open, floor)
         reasoning_tokens += sum(
             tokens_before(span.end) - tokens_before(span.start) for span in finished.thoughts

@@ -107,8 +107,6 @@ def _take_calls(
         name = span.recipient.removeprefix("functions.")
         blocks = [Block(0, len(answer), [] if arguments is None else [Call(name, arguments)])]
     elif request.must_call or request.structure:
-        if request.must_call:
-            answer = unshield(answer)  # a grammar can lead the model to spell a delimiter out
         blocks = FORCED.read(answer, tools, cut) if answer.startswith('[{"name"') else []
         blocks = blocks or model.tool_format.read(answer, tools, cut)
     else:

@@ -1,4 +1,8 @@
-"""The pieces from which grammars are built, as xgrammar's structural tags write them."""
+"""The pieces from which grammars are built, as xgrammar's structural tags write them.
+
+Delimiters are given as text. xgrammar can also name a token by its id, but it then confuses the
+cached masks of grammars that differ only in those ids.
+"""
 
 import json
 from typing import Any
@@ -25,18 +29,6 @@ def text_without(*spellings: str) -> Format:
 
 def text(value: str) -> Format:
     return {"type": "const_string", "value": value}
-
-
-def token(spelling: str, token_id: int | None) -> Format:
-    """The token itself if it is one, so that the model cannot spell it out instead."""
-    return text(spelling) if token_id is None else {"type": "token", "token": token_id}
-
-
-def until(spelling: str, token_id: int | None) -> Format:
-    """Anything, and then this delimiter."""
-    if token_id is None:
-        return series(text_without(spelling), text(spelling))
-    return series({"type": "any_tokens", "exclude_tokens": [token_id]}, token(spelling, token_id))
 
 
 def series(*elements: Format) -> Format:

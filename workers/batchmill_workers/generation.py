@@ -6,9 +6,9 @@ import contextlib
 from msgspec import Struct
 
 from batchmill.errors import Refusal
-from batchmill.request import ChatRequest
 from batchmill_workers.engine import Candidates, Engine, Sampling
 from batchmill_workers.model import Model
+from batchmill_workers.plan import Plan
 from batchmill_workers.repetition import is_looping
 from batchmill_workers.tokenizer import Tokenizer
 from batchmill_workers.turn import find_stop, split
@@ -28,13 +28,11 @@ class Generation(Struct):
 class Watch:
     """Reads along with one generation. Its verdict does not depend on how the tokens arrive."""
 
-    def __init__(
-        self, model: Model, tokenizer: Tokenizer, request: ChatRequest, reasoning_open: bool
-    ) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, plan: Plan) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._request = request
-        self._reasoning_open = reasoning_open
+        self._plan = plan
+        self._request = request = plan.request
         self._stops = [*request.stops, *model.profile.stop]
         self._ends = [] if request.ignore_eos else model.profile.eos_without_id
         # Stop strings sleep during reasoning, so only its end is worth a closer look.
@@ -68,11 +66,11 @@ class Watch:
         if len(ids) <= self._request.min_tokens:
             return False
         profile = self._model.profile
-        text, _ = self._tokenizer.spell(ids)
-        floor = len(self._tokenizer.spell(ids[: self._request.min_tokens])[0])
+        text, _ = self._tokenizer.spell(ids, self._plan.guided)
+        floor = len(self._tokenizer.spell(ids[: self._request.min_tokens], self._plan.guided)[0])
         if any(end in text[floor:] for end in self._ends):
             return True
-        spans = split(profile, text, self._reasoning_open)
+        spans = split(profile, text, self._plan.reasoning_open)
         self._awaited = [*self._stops, *self._ends]
         if (pair := profile.reasoning) and pair.close:
             if spans and not spans[-1].closed:

@@ -43,7 +43,7 @@ def structure_for(model: Model, request: ChatRequest, opening: Opening) -> dict[
 def _turn(model: Model, request: ChatRequest) -> Format | None:
     """What follows the reasoning."""
     wanted, tools = request.structure, request.callable_tools
-    final = [_header(model, "final")] if model.profile.channels else []
+    final = [formats.text(f"{CHANNEL}final{MESSAGE}")] if model.profile.channels else []
     answer = formats.series(*final, _answer(wanted)) if wanted else None
     if not tools or model.tool_format is None:
         return answer
@@ -86,18 +86,10 @@ def _reasoning(model: Model, already_open: bool) -> Format:
     pair = model.profile.reasoning
     assert pair is not None and pair.close is not None
     if model.profile.channels:
-        start = _header(model, "analysis")
-        ending = formats.until(END, model.token_ids.get(END))
-        rest = formats.series(ending, _token(model, START), formats.text("assistant"))
+        start, gap = formats.text(pair.open), formats.text(f"{START}assistant")
+        thought = formats.text_without(END, START, CHANNEL, MESSAGE)
     else:
-        start = formats.series(formats.NEWLINES, formats.token(pair.open, pair.open_id))
-        rest = formats.series(formats.until(pair.close, pair.close_id), formats.NEWLINES)
+        start, gap = formats.series(formats.NEWLINES, formats.text(pair.open)), formats.NEWLINES
+        thought = formats.text_without(pair.close)
+    rest = formats.series(thought, formats.text(pair.close), gap)
     return rest if already_open else formats.optional(formats.series(start, rest))
-
-
-def _header(model: Model, channel: str) -> Format:
-    return formats.series(_token(model, CHANNEL), formats.text(channel), _token(model, MESSAGE))
-
-
-def _token(model: Model, spelling: str) -> Format:
-    return formats.token(spelling, model.token_ids.get(spelling))

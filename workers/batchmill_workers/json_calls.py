@@ -61,9 +61,9 @@ class JsonFormat(Struct, frozen=True):
             call = formats.series(formats.text("["), listing, formats.text("]"))
         if self.pair is None or self.bare:
             return call  # templates that write a bare call take one in a message
-        parts = [formats.token(self.pair.open, self.pair.open_id), formats.SPACE, call]
+        parts = [formats.text(self.pair.open), formats.SPACE, call]
         if self.pair.close:
-            parts += [formats.SPACE, formats.token(self.pair.close, self.pair.close_id)]
+            parts += [formats.SPACE, formats.text(self.pair.close)]
         block = formats.series(*parts)
         return formats.repeated(block, formats.SPACE) if several and not self.listed else block
 

@@ -12,6 +12,7 @@ from batchmill.errors import ServiceError
 from batchmill.model_config import ProfileConfig
 from batchmill_workers.calls import ToolFormat
 from batchmill_workers.delimiters import Reading
+from batchmill_workers.markers import CHANNEL, MESSAGE, START
 from batchmill_workers.model_files import ModelFiles, read_text
 from batchmill_workers.probe import QUESTION, Dialect, Probe
 from batchmill_workers.profile import derive_profile
@@ -60,7 +61,10 @@ class Model:
         self.not_for_users = Spellings(reserved)
         # The assistant's past turns, and instructions about them, hold its own delimiters.
         self.not_for_assistant = Spellings((ends | (turns & files.added)) - own)
-        self.markup = Spellings(reserved | delimiters | calls)
+        self.delimiters = (
+            delimiters | calls | ({CHANNEL, MESSAGE, START} if profile.channels else set())
+        )
+        self.markup = Spellings(reserved | self.delimiters)
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:

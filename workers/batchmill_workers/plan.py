@@ -29,6 +29,11 @@ class Plan(Struct, frozen=True):
     sampling: Sampling
     limited_by_context: bool  # whether `max_model_len` comes before the row's own limit
 
+    @property
+    def guided(self) -> bool:
+        """Whether a grammar governs the turn's delimiters."""
+        return "structural_tag" in (self.sampling.structure or ())
+
 
 def plan_for(
     model: Model, tokenizer: Tokenizer, info: EngineInfo, request: ChatRequest, adapter: str | None
@@ -66,7 +71,7 @@ def plan_for(
         stop_token_ids=sorted({*eos, *request.stop_token_ids}),
         min_tokens=request.min_tokens,
         logit_bias=bias,
-        bad_words=request.bad_words,
+        banned=_banned(tokenizer, request.bad_words, info.vocab_size),
         structure=structure,
         logprobs=request.top_logprobs if request.logprobs else None,
         adapter=adapter,
@@ -92,6 +97,13 @@ def _prompt(
         message = f"`messages` hold {token}, a token that the model's weights lack"
         raise Refusal(message, param="messages")
     return prompt, opening
+
+
+def _banned(tokenizer: Tokenizer, words: list[str], vocab_size: int) -> list[list[int]]:
+    """Each word as it starts a text, and after a space. vLLM often leaves the second out."""
+    forms = (form for word in words for form in (word.lstrip() or word, f" {word.lstrip()}"))
+    unique = dict.fromkeys(tuple(tokenizer.encode(form)) for form in forms)
+    return [list(ids) for ids in unique if ids and max(ids) < vocab_size]
 
 
 def _too_long(request: ChatRequest, size: str, context: int) -> Refusal:

@@ -36,9 +36,7 @@ class Responder:
         self._config = config
         self._model = model
         self._engine = engine
-        self._tokenizer = Tokenizer(
-            model.files.tokenizer_folder, engine.info.tokenizer, model.markup
-        )
+        self._tokenizer = Tokenizer(model, engine.info.tokenizer)
         self._fingerprint = _fingerprint(config, model, engine)
         self.seats = engine.info.seats
 
@@ -98,7 +96,7 @@ class Responder:
 
     async def _choice(self, plan: Plan, index: int) -> Generation:
         request = plan.request
-        watch = Watch(self._model, self._tokenizer, request, plan.reasoning_open)
+        watch = Watch(self._model, self._tokenizer, plan)
         # As in vLLM, -1 is no seed, and each choice takes the next one.
         seed = None if request.seed is None or request.seed == -1 else request.seed + index
         sampling = structs.replace(
@@ -146,6 +144,7 @@ def _short(text: str) -> str:
 def _is_long(request: ChatRequest) -> bool:
     return (
         len(request.messages) > _INLINE_MESSAGES
+        or sum(map(len, request.bad_words)) > _INLINE_CHARACTERS
         or len(request.prompt_token_ids) > _INLINE_TOKENS
         or any(message.tool_calls or message.reasoning for message in request.messages)
         or sum(len(message.text) for message in request.messages) > _INLINE_CHARACTERS

@@ -5,13 +5,13 @@ import itertools
 import json
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import normalizers
 
 from batchmill.errors import ServiceError
+from batchmill_workers.model import Model
 from batchmill_workers.spelling import SHIELD, Spellings
 
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 and up.
@@ -21,9 +21,9 @@ _BYTES = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerat
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, loaded: Any, markup: Spellings) -> None:
-        """`loaded` is the engine's own tokenizer, or None. `markup` may need a shield."""
-        self._markup = markup
+    def __init__(self, model: Model, loaded: Any = None) -> None:
+        """`loaded` is the engine's own tokenizer, if it has one."""
+        folder, markup = model.files.tokenizer_folder, model.markup
         self._python = None  # one that the model brings as code has no compiled form
         if loaded is None:
             try:
@@ -41,6 +41,7 @@ class Tokenizer:
         encoded = {text: self.encode(text) for text in markup.all}
         self._markup_ids = {ids[0] for ids in encoded.values() if len(ids) == 1}
         self._tokens = Spellings(text for text, ids in encoded.items() if len(ids) == 1)
+        self._not_delimiters = Spellings(self._tokens.all - model.delimiters)
         self._anchor = self.encode("a")[-1:]
         self._anchor_length = len(self._decode(self._anchor))
 
@@ -56,13 +57,17 @@ class Tokenizer:
         """The text as it continues other text: a decoder may drop a space at the very start."""
         return self._decode(self._anchor + ids)[self._anchor_length :]
 
-    def spell(self, ids: list[int]) -> tuple[str, Callable[[int], int]]:
-        """The text with its look-alikes shielded, and how many tokens come before an offset."""
+    def spell(self, ids: list[int], guided: bool = False) -> tuple[str, Callable[[int], int]]:
+        """The text with its look-alikes shielded, and how many tokens come before an offset.
+
+        A grammar takes a delimiter by its spelling, so in text that one `guided`, so must we.
+        """
+        guard = self._not_delimiters if guided else self._tokens
         pieces, counts, length, start = [], {0: 0}, 0, 0
         marks = [at for at, token in enumerate(ids) if token in self._markup_ids]
         for end in sorted({*marks, *(at + 1 for at in marks), len(ids)} - {0}):
             piece = self.decode(ids[start:end])
-            pieces.append(piece if ids[start] in self._markup_ids else self._tokens.shield(piece))
+            pieces.append(piece if ids[start] in self._markup_ids else guard.shield(piece))
             length += len(pieces[-1])
             counts[length] = start = end
 
@@ -70,7 +75,7 @@ class Tokenizer:
             if offset in counts:
                 return counts[offset]
             return bisect.bisect_left(
-                range(len(ids)), offset, key=lambda count: len(self.spell(ids[:count])[0])
+                range(len(ids)), offset, key=lambda count: len(self.spell(ids[:count], guided)[0])
             )
 
         return "".join(pieces), tokens_before

@@ -39,7 +39,7 @@ def find_tool_format(
     if config.tool_call is False:
         return None
     if profile.channels and pair:
-        return ChannelFormat(pair, token_ids)
+        return ChannelFormat()
     if sample:
         if pair is None and evidence is None and not described:
             return None

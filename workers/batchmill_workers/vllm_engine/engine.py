@@ -70,8 +70,6 @@ class VllmEngine:
     async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         try:
             parameters = _parameters(sampling, self.info.vocab_size)
-            if sampling.bad_words:
-                self._check_bad_words(parameters)
             outputs = self._llm.generate(
                 tokens_input(prompt),
                 parameters,
@@ -99,12 +97,6 @@ class VllmEngine:
             reader.cancel()  # or it would log the shutdown as a crash
         await asyncio.to_thread(self._llm.shutdown)
 
-    def _check_bad_words(self, parameters: Any) -> None:
-        parameters.update_from_tokenizer(self.info.tokenizer)
-        limit = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
-        if sum(map(len, parameters.bad_words_token_ids)) > limit:
-            raise Refusal(f"`bad_words` come to more than {limit} tokens", param="bad_words")
-
     def _output(self, output: Any) -> Output:
         sequence = output.outputs[0]
         if sequence.finish_reason not in (None, "stop", "length"):
@@ -130,6 +122,10 @@ def _parameters(sampling: Sampling, vocab_size: int) -> Any:
     if sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_STOP_IDS:
         message = f"`min_tokens` works with at most {_MAX_STOP_IDS} stop tokens"
         raise Refusal(message, param="stop_token_ids")
+    forms, tokens = envs.VLLM_MAX_NUM_BAD_WORDS, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
+    if len(sampling.banned) > forms or sum(map(len, sampling.banned)) > tokens:
+        message = f"`bad_words` takes at most {forms // 2} words, of {tokens // 2} tokens in all"
+        raise Refusal(message, param="bad_words")
     structure = sampling.structure
     if structure and "json" in structure:
         schema = structure["json"]
@@ -152,7 +148,7 @@ def _parameters(sampling: Sampling, vocab_size: int) -> Any:
         frequency_penalty=sampling.frequency_penalty,
         repetition_penalty=sampling.repetition_penalty,
         logit_bias=sampling.logit_bias or None,
-        bad_words=sampling.bad_words,
+        _bad_words_token_ids=sampling.banned or None,
         structured_outputs=StructuredOutputsParams(**structure) if structure else None,
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
