@@ -2,16 +2,16 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 READY := .venv/.ready
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-fast lint check-install model
+.PHONY: demo test test-fast lint chaos scale check-install fixtures
 
 demo: $(READY)
 	.venv/bin/batchmill run examples/questions.jsonl -o answers.jsonl --model $(MODEL)
 	@.venv/bin/python examples/show_answers.py answers.jsonl
 
-test: model
+test: fixtures
 	.venv/bin/pytest
 
-test-fast: model
+test-fast: fixtures
 	.venv/bin/pytest -m "not slow"
 
 lint: $(READY)
@@ -20,12 +20,19 @@ lint: $(READY)
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-check-install: model
+chaos: fixtures
+	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.harness --rows 100000 --faults 50 --seed 1
+
+scale: $(READY)
+	.venv/bin/python -m benchmarks.scale 100000 1000000
+
+check-install: fixtures
 	.venv/bin/python scripts/check_gpu_extra.py
 	scripts/check_install $(MODEL)
 
-# Tests reach nothing but loopback, so their model is fetched first.
-model: $(READY)
+# Tests reach nothing but loopback, so their servers and model are fetched first.
+fixtures: $(READY)
+	scripts/setup_test_servers
 	.venv/bin/python -c 'from batchmill_workers.source import locate; locate("$(MODEL)", weights=True)'
 
 $(READY): pyproject.toml scripts/setup $(wildcard requirements/*)

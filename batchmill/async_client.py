@@ -9,15 +9,16 @@ from typing import Any, Self
 
 from batchmill.errors import InvalidInput, QueueUnavailable, RowFailed
 from batchmill.following import Pages, as_committed, in_input_order
+from batchmill.request import FLAGS
 from batchmill.result import Result, result_of
 from batchmill.rows import Source, items_of
 from batchmill.settings import redis_url
 from batchmill.status import Status, status_of
-from batchmill.store import batches, fleet, ledger
-from batchmill.store.batches import Terms
+from batchmill.store import batches, fleet, ledger, retries
 from batchmill.store.connection import Connection
+from batchmill.store.drafts import Terms
 from batchmill.store.ledger import GROUPINGS, LedgerEntry
-from batchmill.submission import CHUNK_ROWS, Submission
+from batchmill.submission import CHUNK_ROWS, Submission, checked_overrides
 from batchmill.waiting import Endings
 
 DEFAULT_OWNER = "default"
@@ -49,7 +50,7 @@ class AsyncBatch:
         return status_of(found[0], await fleet.look(self._connection))
 
     async def wait(self, timeout: float | None = None) -> Status:
-        """Wait until the batch is completed or cancelled. A TimeoutError leaves it running."""
+        """Wait until the batch has ended. A TimeoutError leaves it running."""
         with self._endings.expect(self.id) as ended:
             status = await self.status()
             if status.done:
@@ -74,6 +75,24 @@ class AsyncBatch:
     async def cancel(self) -> Status:
         """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
         await batches.cancel(self._connection, self.id)
+        return await self.status()
+
+    async def retry(
+        self, *, flags: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+    ) -> Status:
+        """Rerun the failed rows, or with `flags` only the choices that have one of them.
+
+        Rows that never finished run too, so this also resumes a paused, cancelled or expired
+        batch. `overrides` apply to all that run.
+        """
+        wanted = [flags] if isinstance(flags, str) else list(flags) or [retries.FAILED]
+        for flag in wanted:
+            if flag not in (*FLAGS, retries.FAILED):
+                raise InvalidInput(f"{flag!r} is not one of {', '.join(FLAGS)} or {retries.FAILED}")
+        changes = checked_overrides(dict(overrides or {}))
+        if "model" in changes:
+            raise InvalidInput("a retry cannot change the model; submit the rows again")
+        await retries.retry(self._connection, self.id, wanted, changes)
         return await self.status()
 
     async def delete(self) -> None:
@@ -118,14 +137,16 @@ class AsyncClient:
         owner: str = DEFAULT_OWNER,
         priority: int = 0,
         key: str | None = None,
+        deadline: float | None = None,
         strict: bool = False,
     ) -> AsyncBatch:
         """Queue `rows`, an iterable or the path of a JSONL file, wholly or not at all.
 
         `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
         unless `strict`. With a `key`, submitting the same rows again gives the same batch.
+        Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         """
-        terms = Terms(owner, priority, key)
+        terms = Terms(owner, priority, key, deadline)
         async with Submission(
             self._connection, terms, model=model, overrides=overrides, strict=strict
         ) as submission:
@@ -157,7 +178,8 @@ class AsyncClient:
             (result,) = [result async for result in batch.as_completed()]
         finally:
             with suppress(QueueUnavailable, TimeoutError):  # then it expires by itself
-                await asyncio.wait_for(batches.delete(self._connection, batch.id), 5)
+                async with asyncio.timeout(5):
+                    await batches.delete(self._connection, batch.id)
         if result.error:
             raise RowFailed(result)
         return result

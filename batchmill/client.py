@@ -11,7 +11,8 @@ from batchmill.records import Record
 from batchmill.result import Result, result_of
 from batchmill.rows import Source
 from batchmill.status import Status
-from batchmill.store.batches import Terms
+from batchmill.store.bodies import choose_storage
+from batchmill.store.drafts import Terms
 from batchmill.store.ledger import GROUPINGS, LedgerEntry
 from batchmill.submission import Submission
 
@@ -31,7 +32,7 @@ class Batch:
         return self._thread.run(self._batch.status())
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Wait until the batch is completed or cancelled. A TimeoutError leaves it running."""
+        """Wait until the batch has ended. A TimeoutError leaves it running."""
         return self._thread.run(self._batch.wait(timeout))
 
     def results(self, *, wait: bool = True) -> Iterator[Result]:
@@ -45,6 +46,16 @@ class Batch:
     def cancel(self) -> Status:
         """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
         return self._thread.run(self._batch.cancel())
+
+    def retry(
+        self, *, flags: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+    ) -> Status:
+        """Rerun the failed rows, or with `flags` only the choices that have one of them.
+
+        Rows that never finished run too, so this also resumes a paused, cancelled or expired
+        batch. `overrides` apply to all that run.
+        """
+        return self._thread.run(self._batch.retry(flags=flags, overrides=overrides))
 
     def delete(self) -> None:
         """Stop the batch and remove it with its results. Its tokens stay in the ledger."""
@@ -84,14 +95,16 @@ class Client:
         owner: str = DEFAULT_OWNER,
         priority: int = 0,
         key: str | None = None,
+        deadline: float | None = None,
         strict: bool = False,
     ) -> Batch:
         """Queue `rows`, an iterable or the path of a JSONL file, wholly or not at all.
 
         `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
         unless `strict`. With a `key`, submitting the same rows again gives the same batch.
+        Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         """
-        terms = Terms(owner, priority, key)
+        terms = Terms(owner, priority, key, deadline)
         submission = Submission(
             self._connection, terms, model=model, overrides=overrides, strict=strict
         )
@@ -122,6 +135,9 @@ class Client:
     ) -> list[LedgerEntry]:
         """Token totals, grouped by any of "owner", "model" and "day"."""
         return self._thread.run(self._client.usage(by=by, since=since))
+
+    def _use_storage(self, url: str | None, id: str | None = None) -> None:
+        self._thread.run(choose_storage(self._connection, url, id))
 
     def _upload(self, submission: Submission, chunks: Iterator[list[object]]) -> Batch:
         # Rows are drawn on the caller's thread, as a database cursor may insist.

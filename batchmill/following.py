@@ -24,15 +24,17 @@ async def as_committed(connection: Connection, batch: str, endings: Endings | No
     while True:
         async for page in cursor.catch_up():
             yield page
-        if cursor.state != "running" or endings is None:
-            break
+        if cursor.state != "running":
+            async for page in cursor.rest():
+                yield page
+            if cursor.complete:  # it is not if a retry has just reopened the batch
+                return
+        if endings is None:
+            return
         with endings.expect(batch) as ended:
             await asyncio.wait([ended], timeout=POLL_SECONDS)
         if ended.done() and (error := ended.result()):
             raise error
-    if cursor.state == "cancelled":
-        async for page in reading.cancellations(connection, batch):
-            yield page
 
 
 async def in_input_order(pages: Pages) -> Pages:
@@ -54,9 +56,14 @@ async def in_input_order(pages: Pages) -> Pages:
         given = 0
         async with aclosing(pages):
             async for arrived in pages:
+                arrived.sort(key=lambda record: record.index)
+                due = sum(record.index == given + n for n, record in enumerate(arrived))
+                if due:
+                    given += due
+                    yield arrived[:due]
                 early.executemany(
-                    "INSERT OR IGNORE INTO early VALUES (?, ?)",
-                    ((r.index, msgspec.msgpack.encode(r)) for r in arrived if r.index >= given),
+                    "INSERT INTO early VALUES (?, ?)",
+                    ((record.index, msgspec.msgpack.encode(record)) for record in arrived[due:]),
                 )
                 while page := take(given):
                     given += len(page)

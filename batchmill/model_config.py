@@ -43,6 +43,8 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     aliases: list[Name] = []
     replicas: Replicas = Replicas()
     defaults: dict[str, Any] = {}  # request fields for rows that omit them
+    # Too short replaces an engine that is only compiling; too long idles its GPUs after a hang.
+    stall_seconds: Annotated[float, Meta(gt=0)] = 300
     adapters: dict[Name, Name] = {}  # LoRA adapters: the name that rows ask for, and its source
     profile: ProfileConfig = ProfileConfig()
     require: list[Literal["tools", "reasoning"]] = []  # refuse to start without these

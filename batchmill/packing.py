@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from batchmill.records import Record, Row
-from batchmill.store.batches import Draft
+from batchmill.store.drafts import Draft
 
 # Fewer rows make Serve's cost per call the limit; more leave one replica with a long tail.
 PARCEL_ROWS = 64
@@ -20,33 +20,24 @@ class Filling:
 
 
 class Packer:
-    """Fills one parcel for each model, and one with rows whose results are already known."""
+    """Keeps models apart, and rows that have a result already apart from those that wait."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._filling: defaultdict[str | None, Filling] = defaultdict(Filling)
+        self._filling: defaultdict[tuple[str | None, bool], Filling] = defaultdict(Filling)
 
-    async def add_waiting(self, name: str, row: Row) -> None:
-        await self._add(name, row)
-
-    async def add_settled(self, row: Row, record: Record) -> None:
-        self._filling[None].records.append(record)
-        await self._add(None, row)
-
-    async def flush(self) -> None:
-        for name in list(self._filling):
-            await self._upload(name)
-
-    async def _add(self, name: str | None, row: Row) -> None:
-        parcel = self._filling[name]
+    async def add(self, name: str | None, row: Row, record: Record | None) -> None:
+        kind = (name, record is None)
+        parcel = self._filling[kind]
         parcel.rows.append(row)
+        if record:
+            parcel.records.append(record)
         parcel.size += len(row.body) + len(row.metadata)
         if len(parcel.rows) == PARCEL_ROWS or parcel.size >= PARCEL_BYTES:
-            await self._upload(name)
+            del self._filling[kind]
+            await self._draft.add(name, parcel.rows, parcel.records)
 
-    async def _upload(self, name: str | None) -> None:
-        parcel = self._filling.pop(name)
-        if name is None:
-            await self._draft.add_settled(parcel.rows, parcel.records)
-        else:
-            await self._draft.add_waiting(name, parcel.rows)
+    async def flush(self) -> None:
+        for (name, _), parcel in self._filling.items():
+            await self._draft.add(name, parcel.rows, parcel.records)
+        self._filling.clear()

@@ -57,6 +57,8 @@ def local(
             state_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="batchmill-"))
         folder = stack.enter_context(locked(Path(state_dir)))
         url = stack.enter_context(private_redis(folder))
+        with Client(url) as setting_up:
+            setting_up._use_storage(settings.storage)
         service = stack.enter_context(LocalService(settings, url, folder))
         service.wait_until_ready()
         client = _OwningClient(url, stack.pop_all())

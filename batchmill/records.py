@@ -9,6 +9,7 @@ import secrets
 import msgspec
 import zstandard
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchmill.errors import Refusal
 
@@ -31,13 +32,8 @@ class Usage(Struct, frozen=True):
             self.reasoning_tokens + other.reasoning_tokens,
         )
 
-
-class Row(Struct, frozen=True):
-    index: int  # position in the batch, from 0 and without gaps
-    line: int  # position in the input, from 1; blank lines count
-    custom_id: str
-    body: bytes  # the request as JSON; empty if the row was refused at submit
-    metadata: bytes = b"null"  # JSON, byte for byte as it came
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self + Usage(*(-count for count in msgspec.structs.astuple(other)))
 
 
 class RawChoice(Struct, frozen=True):
@@ -47,6 +43,7 @@ class RawChoice(Struct, frozen=True):
     text: str  # the tokens spelled out, for clients, which have no tokenizer
     ended_by: str  # "stop", "length" (max_tokens), "context" (max_model_len) or "repetition"
     reasoning_open: bool = False  # whether the prompt ended inside reasoning
+    reasoning_tokens: int = 0
 
 
 class Completion(Struct, frozen=True):
@@ -55,6 +52,7 @@ class Completion(Struct, frozen=True):
     flags: tuple[str, ...] = ()  # the sorted union over the choices
     raw: tuple[RawChoice, ...] = ()
     fingerprint: str = ""
+    kept: Usage = Usage()  # the part of `usage` that came from earlier attempts
 
 
 class RowError(Struct, frozen=True):
@@ -77,22 +75,31 @@ class Record(Struct, frozen=True, omit_defaults=True):
     attempts: int
     completion: Completion | None = None
     error: RowError | None = None
+    retry_error: RowError | None = None  # why a retry left `completion` as it was
 
 
-def record_for(row: Row, outcome: Completion | RowError | Refusal, attempts: int) -> Record:
-    if isinstance(outcome, Refusal):
-        message = f"line {row.line}: {outcome}"
-        outcome = RowError(outcome.code, message, outcome.param, outcome.status)
-    return Record(
-        secrets.token_hex(12),
-        row.index,
-        row.line,
-        row.custom_id,
-        row.metadata,
-        attempts,
-        outcome if isinstance(outcome, Completion) else None,
-        outcome if isinstance(outcome, RowError) else None,
+class Row(Struct, frozen=True, omit_defaults=True):
+    index: int  # position in the batch, from 0 and without gaps
+    line: int  # position in the input, from 1; blank lines count
+    custom_id: str
+    body: bytes  # the request as JSON; empty if the row was refused at submit
+    metadata: bytes = b"null"  # JSON, byte for byte as it came
+    changes: bytes = b"{}"  # the fields that retries have set, as JSON
+    earlier: Record | None = None  # the result that a retry replaces
+    redo: tuple[int, ...] = ()  # the choices of `earlier` to run again; none means all
+
+
+def record_for(row: Row, outcome: Completion | Refusal, attempts: int) -> Record:
+    attempts += row.earlier.attempts if row.earlier else 0
+    record = Record(
+        secrets.token_hex(12), row.index, row.line, row.custom_id, row.metadata, attempts
     )
+    if isinstance(outcome, Completion):
+        return replace(record, completion=outcome)
+    error = RowError(outcome.code, f"line {row.line}: {outcome}", outcome.param, outcome.status)
+    if row.earlier and (before := row.earlier.completion):
+        return replace(record, completion=replace(before, kept=before.usage), retry_error=error)
+    return replace(record, error=error)
 
 
 def pack(items: list[Row] | list[Record]) -> bytes:

@@ -96,6 +96,8 @@ def output_line(record: Record, raw: bool = False) -> bytes:
         "flags": completion.flags if completion else (),
         "metadata": Raw(record.metadata),
     }
+    if record.retry_error:
+        extra["retry_error"] = record.retry_error.message
     if raw:
         extra["raw"] = [choice.text for choice in completion.raw] if completion else []
 

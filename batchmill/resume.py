@@ -3,6 +3,7 @@
 import hashlib
 
 import msgspec
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from batchmill.records import Record, Row
@@ -11,7 +12,7 @@ from batchmill.store import batches, reading
 from batchmill.store.connection import Connection
 
 SCHEMA = """
-CREATE TABLE finished (id TEXT UNIQUE, digest, age, line, batch, record);
+CREATE TABLE finished (id TEXT UNIQUE, digest, age, line, batch, changes, record);
 CREATE INDEX by_row ON finished (digest, age, line);
 """
 
@@ -19,7 +20,7 @@ CREATE INDEX by_row ON finished (digest, age, line);
 def _digest(row: Row) -> bytes:
     # An id made from the line number is left out, so that adding a line spoils no other row.
     custom_id = None if row.custom_id == f"line-{row.line}" else row.custom_id
-    content = msgspec.msgpack.encode((custom_id, row.body, row.metadata))
+    content = encode((custom_id, row.body, row.metadata))
     return hashlib.blake2b(content, digest_size=16).digest()
 
 
@@ -50,24 +51,25 @@ class EarlierResults:
             same_context = msgspec.json.decode(batch.fields["labels"]) == self.labels
             async for parcel in reading.parcels(self._connection, batch.id):
                 self._table.executemany(
-                    "INSERT OR IGNORE INTO finished VALUES (?, ?, ?, ?, ?, ?)",
+                    "INSERT OR IGNORE INTO finished VALUES (?, ?, ?, ?, ?, ?, ?)",
                     (
-                        (r.id, _digest(row), age, row.line, batch.id, msgspec.msgpack.encode(r))
-                        for row, r in parcel
-                        if r and _still_holds(r, same_context)
+                        (r.id, _digest(row), age, row.line, batch.id, row.changes, encode(r))
+                        for row, record in parcel.rows
+                        if (r := record or row.earlier) and _still_holds(r, same_context)
                     ),
                 )
 
-    def take(self, row: Row) -> Record | None:
+    def take(self, row: Row) -> tuple[Row, Record | None]:
         """A result for an identical row. Each is given once, so repeats keep their own samples."""
         if not self._batches:
-            return None
+            return row, None
         found = self._table.execute(
-            "SELECT rowid, record FROM finished WHERE digest = ? ORDER BY age, line LIMIT 1",
+            "SELECT rowid, record, changes FROM finished WHERE digest = ? "
+            "ORDER BY age, line LIMIT 1",
             (_digest(row),),
         ).fetchone()
         if found is None:
-            return None
+            return row, None
         self._table.execute("DELETE FROM finished WHERE rowid = ?", (found[0],))
         self.reused += 1
         old = msgspec.msgpack.decode(found[1], type=Record)
@@ -75,7 +77,8 @@ class EarlierResults:
         if error:
             cause = error.message.removeprefix(f"line {old.line}: ")
             error = replace(error, message=f"line {row.line}: {cause}")
-        return replace(old, index=row.index, line=row.line, custom_id=row.custom_id, error=error)
+        record = replace(old, index=row.index, line=row.line, custom_id=row.custom_id, error=error)
+        return replace(row, changes=found[2]), record
 
     async def retire(self) -> None:
         """Once the next batch is published, delete the earlier ones that it took everything from.

@@ -13,6 +13,8 @@ from batchmill.errors import InvalidInput, Refusal
 from batchmill.request import overlay, parse_request
 
 CHAT_URL = "/v1/chat/completions"
+MOST_CHARACTERS = 32 << 20  # in a row; several times the longest context there is
+MOST_DEPTH = 128
 
 Source = Iterable[Mapping[str, Any] | str] | str | os.PathLike[str]
 
@@ -44,7 +46,10 @@ def _lines(path: Path) -> Iterator[str]:
     try:
         # Bytes that are not UTF-8 pass as surrogates, so that they cost only their own row.
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            yield from file
+            while line := file.readline(MOST_CHARACTERS + 1):
+                yield line
+                while line and not line.endswith("\n"):  # the rest of an overlong one
+                    line = file.readline(MOST_CHARACTERS)
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
 
@@ -54,15 +59,24 @@ def read_entry(item: object, overrides: dict[str, Any]) -> Entry | None:
     entry = Entry()
     try:
         text = _as_text(item)
-        if not text:
+        if len(text) > MOST_CHARACTERS:
+            raise Refusal(f"the row is over {MOST_CHARACTERS:,} characters", status=413)
+        # Files joined with `cat` keep their byte-order marks in the middle.
+        if not (text := text.strip().removeprefix("\ufeff")):
             return None
-        body = overlay(_unwrap(_fields(text), entry), overrides)
+        if text.count("[") + text.count("{") > MOST_DEPTH:
+            _check_depth(text)
+        body = overlay(_unwrap(_split_object(text), entry), overrides)
         entry.model = parse_request(body).model
         entry.body = msgspec.json.encode(body)
     except Refusal as refusal:
         entry.refusal = refusal
     except RecursionError:
-        entry.refusal = Refusal("the row is nested too deeply", code="invalid_json_line")
+        entry.refusal = Refusal(f"the row is nested more than {MOST_DEPTH} levels deep")
+    except UnicodeError:
+        entry.refusal = Refusal(
+            "the text is not valid UTF-8; save the file as UTF-8", code="invalid_json_line"
+        )
     except msgspec.DecodeError as error:
         entry.refusal = Refusal(
             f"{error}; each line must hold one whole JSON object", code="invalid_json_line"
@@ -72,8 +86,7 @@ def read_entry(item: object, overrides: dict[str, Any]) -> Entry | None:
 
 def _as_text(item: object) -> str:
     if isinstance(item, str):
-        # Files joined with `cat` keep their byte-order marks in the middle.
-        return item.strip().removeprefix("\ufeff")
+        return item
     try:
         # Unlike msgspec, json refuses bytes and NaN instead of turning them into something else.
         row = dict(item) if isinstance(item, Mapping) else item
@@ -82,13 +95,14 @@ def _as_text(item: object) -> str:
         raise Refusal(f"the row cannot be written as JSON: {error}") from error
 
 
-def _fields(text: str) -> dict[str, Raw]:
-    try:
-        return _split_object(text)
-    except UnicodeError as error:
-        raise Refusal(
-            "the text is not valid UTF-8; save the file as UTF-8", code="invalid_json_line"
-        ) from error
+def _check_depth(text: str) -> None:
+    level = [msgspec.json.decode(text)]
+    for _ in range(MOST_DEPTH + 1):
+        nests = [value for value in level if isinstance(value, dict | list)]
+        if not nests:
+            return
+        level = [v for nest in nests for v in (nest.values() if isinstance(nest, dict) else nest)]
+    raise RecursionError
 
 
 def _unwrap(fields: dict[str, Raw], entry: Entry) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
+from batchmill.durations import seconds_in
 from batchmill.errors import InvalidInput, QueueUnavailable, Refusal
 from batchmill.model_config import ModelConfig, Name
 from batchmill.request import check_fields
@@ -20,8 +21,12 @@ SOCKET_NAME = "redis.sock"
 class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
     models: Annotated[dict[Name, ModelConfig], Meta(min_length=1)]
     redis: str | None = None
+    storage: Name | None = None  # a folder or an fsspec URL
+    retention: str | None = None  # how long to keep a batch after its end; None: until deleted
 
     def __post_init__(self) -> None:
+        if self.retention is not None:
+            seconds_in(self.retention)
         taken: set[str] = set()
         for model, config in self.models.items():
             for name in config.names(model):
@@ -80,7 +85,7 @@ def service_config(
         name: msgspec.structs.replace(entry, engine=entry.engine | (engine_args or {}))
         for name, entry in models.items()
     }
-    return ServiceConfig(models, config.redis)
+    return msgspec.structs.replace(config, models=models)
 
 
 def _converted(document: object, where: str) -> ServiceConfig:

@@ -1,7 +1,7 @@
 """A batch's status, worked out from its stored fields and from who is serving."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 
@@ -10,7 +10,9 @@ from batchmill.store.batches import Description
 from batchmill.store.counters import family, usage_in
 from batchmill.store.fleet import Fleet, refuse_model
 
-State = Literal["queued", "running", "completed", "cancelled"]
+State = Literal["queued", "running", "paused", "completed", "cancelled", "expired"]
+ENDED = ("completed", "cancelled", "expired")
+RETRYING = "a retry is choosing its rows; if that was interrupted, retry again"
 
 
 class Status(Struct, frozen=True):
@@ -24,9 +26,10 @@ class Status(Struct, frozen=True):
     total: int
     succeeded: int
     failed: int
-    cancelled: int
+    cancelled: int  # rows that a cancel or the deadline left unfinished
     pending: int
     usage: Usage
+    replaced_usage: Usage  # what results that retries replaced had used
     flags: dict[str, int]  # rows that have each flag
     fingerprints: dict[str, int]  # rows made by each `system_fingerprint`
     created_at: datetime
@@ -38,17 +41,20 @@ class Status(Struct, frozen=True):
 
     @property
     def done(self) -> bool:
-        return self.state in ("completed", "cancelled")
+        return self.state in ENDED
 
 
 def status_of(batch: Description, fleet: Fleet) -> Status:
     fields = batch.fields
     total, succeeded, failed = (int(fields.get(n, 0)) for n in ("total", "succeeded", "failed"))
-    left = total - succeeded - failed
     state = _state(fields)
-    active = state in ("queued", "running")
+    active = state not in ENDED
+    if not active:  # rows that a retry did not get to keep their earlier results
+        succeeded += int(fields.get("redo:succeeded", 0))
+        failed += int(fields.get("redo:failed", 0))
+    left = total - succeeded - failed
     waiting = _why_waiting(fields, fleet) if active else None
-    rate = _rate(batch, succeeded + failed)
+    rate = _rate(batch)
     return Status(
         id=batch.id,
         state=state,
@@ -61,6 +67,7 @@ def status_of(batch: Description, fleet: Fleet) -> Status:
         cancelled=0 if active else left,
         pending=left if active else 0,
         usage=usage_in(fields),
+        replaced_usage=usage_in(family(fields, "replaced")),
         flags=family(fields, "flag"),
         fingerprints=family(fields, "fingerprint"),
         created_at=_moment(fields["created"]),
@@ -73,16 +80,16 @@ def status_of(batch: Description, fleet: Fleet) -> Status:
 
 
 def _state(fields: dict[str, str]) -> State:
-    if fields["state"] == "running":
-        return "running" if "started" in fields else "queued"
-    return "completed" if fields["state"] == "completed" else "cancelled"
+    if fields["state"] in ENDED:
+        return cast(State, fields["state"])
+    return "paused" if "paused" in fields else "running" if "started" in fields else "queued"
 
 
 def _moment(milliseconds: str) -> datetime:
     return datetime.fromtimestamp(int(milliseconds) / 1000, UTC)
 
 
-def _rate(batch: Description, done: int) -> float | None:
+def _rate(batch: Description) -> float | None:
     """Rows a second: lately for a batch that is running, overall for one that has ended."""
     fields = batch.fields
     if "started" not in fields:
@@ -90,11 +97,19 @@ def _rate(batch: Description, done: int) -> float | None:
     since, before = fields["started"], fields["settled"]
     if "finished" not in fields and "window_at" in fields:
         since, before = fields["window_at"], fields["window_rows"]
+    done = int(fields.get("succeeded", 0)) + int(fields.get("failed", 0))
     elapsed = int(fields.get("finished", batch.now)) - int(since)
     return (done - int(before)) * 1000 / elapsed if elapsed > 0 else None
 
 
 def _why_waiting(fields: dict[str, str], fleet: Fleet) -> str | None:
+    if "retry" in fields:
+        return RETRYING
+    if "paused" in fields:
+        return (
+            f"paused, because engines died or hung {fields['restarts']} times with its rows in "
+            "them; see the failed rows and the service's log, then retry to resume"
+        )
     if not fleet.services:
         return "no service is running on this queue; start one with `batchmill serve`"
     reasons = [reason for name in family(fields, "left") if (reason := _obstacle(name, fleet))]

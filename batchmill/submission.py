@@ -15,12 +15,13 @@ from batchmill.request import check_fields
 from batchmill.rows import Entry, read_entry
 from batchmill.scratch import scratch_database
 from batchmill.store import batches, fleet
-from batchmill.store.batches import Draft, Terms
 from batchmill.store.connection import Connection
+from batchmill.store.drafts import Draft, Terms
 
 CHUNK_ROWS = 256  # rows to pass to `add` at a time, which is how long it can hold an event loop
 MOST_MODELS = 64
 MOST_PRIORITY = 1_000_000
+MOST_DEADLINE_SECONDS = 366 * 86400
 PROBLEMS_SHOWN = 10
 
 
@@ -29,6 +30,7 @@ class Submission:
 
     Use it as an async context manager, which removes the upload if it was not published.
     `earlier` can supply a row's result from another batch, in which case the row does not run.
+    `check` can raise a `Refusal` for a request that the usual checks passed.
     """
 
     def __init__(
@@ -39,15 +41,19 @@ class Submission:
         model: str | None = None,
         overrides: Mapping[str, Any] | None = None,
         strict: bool = False,
-        earlier: Callable[[Row], Record | None] = lambda row: None,
+        earlier: Callable[[Row], tuple[Row, Record | None]] = lambda row: (row, None),
+        check: Callable[[bytes], None] | None = None,
     ) -> None:
         _check_terms(terms)
         self._connection = connection
         self._terms = terms
-        self._overrides = _checked({**(overrides or {}), **({"model": model} if model else {})})
+        self._overrides = checked_overrides(
+            {**(overrides or {}), **({"model": model} if model else {})}
+        )
         self._strict = strict
         self._earlier = earlier
-        self._draft = Draft(connection)
+        self._check = check
+        self._draft = Draft(connection, terms)
         self._packer = Packer(self._draft)
         self._ids = scratch_database("CREATE TABLE ids (id TEXT PRIMARY KEY, line) WITHOUT ROWID")
         self._digest = hashlib.sha256()
@@ -75,7 +81,8 @@ class Submission:
         self._ids.close()
         if not self._published:
             with suppress(QueueUnavailable, TimeoutError):  # then the draft expires by itself
-                await asyncio.wait_for(self._draft.discard(), 5)
+                async with asyncio.timeout(5):
+                    await self._draft.discard()
 
     async def add(self, items: Iterable[object]) -> None:
         for item in items:
@@ -95,7 +102,7 @@ class Submission:
             batch, its_digest = self._keyed
         else:
             await self._packer.flush()
-            batch, its_digest = await self._draft.publish(self._terms, digest)
+            batch, its_digest = await self._draft.publish(digest)
         if its_digest != digest:
             raise KeyConflict(
                 f"the key {self._terms.key!r} belongs to {batch}, which has other rows or "
@@ -115,7 +122,7 @@ class Submission:
         row = Row(self.rows, self._line, self._unique_id(entry), entry.body, entry.metadata)
         self.rows += 1
 
-        queue = entry.refusal or self._queue_for(entry.model)
+        queue = entry.refusal or self._objection(row) or self._queue_for(entry.model)
         if isinstance(queue, Refusal):
             self.refused += 1
             if len(self.problems) < PROBLEMS_SHOWN:
@@ -123,11 +130,17 @@ class Submission:
         if self._keyed or (self._strict and self.refused):
             return  # this upload will not be published
         if isinstance(queue, Refusal):
-            await self._packer.add_settled(row, record_for(row, queue, attempts=0))
-        elif record := self._earlier(row):
-            await self._packer.add_settled(row, record)
+            await self._packer.add(None, row, record_for(row, queue, attempts=0))
         else:
-            await self._packer.add_waiting(queue, row)
+            await self._packer.add(queue, *self._earlier(row))
+
+    def _objection(self, row: Row) -> Refusal | None:
+        try:
+            if self._check:
+                self._check(row.body)
+        except Refusal as refusal:
+            return refusal
+        return None
 
     def _unique_id(self, entry: Entry) -> str:
         """The row's own id, or else `line-N`. A repeated id makes the entry a refusal."""
@@ -175,9 +188,13 @@ def _check_terms(terms: Terms) -> None:
         raise InvalidInput(
             f"the priority must be a whole number from -{MOST_PRIORITY} to {MOST_PRIORITY}"
         )
+    if terms.deadline is not None and not (
+        type(terms.deadline) in (int, float) and 0 < terms.deadline <= MOST_DEADLINE_SECONDS
+    ):
+        raise InvalidInput("the deadline must be a number of seconds above 0, and at most a year")
 
 
-def _checked(overrides: dict[str, Any]) -> dict[str, Any]:
+def checked_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
     try:
         check_fields(overrides)
     except Refusal as refusal:

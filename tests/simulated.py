@@ -1,18 +1,24 @@
 """An engine for load and fault tests. It repeats the last user message.
 
-A message of "hold PATH" first waits for that file, "die" kills the engine, "die-once PATH" does so
-unless the file exists, and "raise" raises. Its engine arguments are `seats` and `seconds` (a row).
+Some messages are orders. "hold PATH" generates until that file exists, "hang" stops the whole
+engine, "die" kills it, "die-once PATH" does so unless the file exists, and "raise" raises.
+
+Its engine arguments are `seats`, `seconds` (for a row) and `process`. With `process`, it lives
+and runs only while a child process does, which a test can kill or freeze.
 """
 
 import asyncio
+import subprocess
 from pathlib import Path
 
+import psutil
 from tokenizers import Tokenizer
 
 from batchmill_workers.engine import EngineDead, EngineInfo, Output
+from batchmill_workers.responder import Responder
 from batchmill_workers.source import locate
 
-FACTORY = "tests.simulated:start"
+RESPONDER = "tests.simulated:responder"
 
 
 class SimulatedEngine:
@@ -26,43 +32,60 @@ class SimulatedEngine:
             identity="simulated",
         )
         self.seats = asyncio.Semaphore(self.info.seats)
-        self.running = 0
-        self.dead = False
+        self.process = None
+        if config.engine.get("process"):
+            self.process = psutil.Popen(["cat"], stdin=subprocess.PIPE)
+        self.running = self.steps = self.sequences = 0
+        self.dead = self.hung = False
 
     async def generate(self, prompt, sampling):
         text = self.tokenizer.decode(prompt, skip_special_tokens=False)
         said = text.rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
         async with self.seats:
             self.running += 1
+            self.sequences += 1
             try:
                 await self.obey(*said.partition(" ")[::2])
             finally:
                 self.running -= 1
+        if said == "count to the seed":
+            said = " ".join(["one"] * sampling.seed)
         tokens = self.tokenizer.encode(said + "<|im_end|>").ids
         cut = len(tokens) > sampling.max_tokens
         yield Output(tokens[: sampling.max_tokens], "length" if cut else "stop", cached_tokens=3)
 
-    async def obey(self, command, path):
+    async def obey(self, order, path):
         exists = Path(path).exists
         await asyncio.sleep(self.seconds)
-        if command == "raise":
+        if order == "raise":
             raise RuntimeError("simulated fault")
-        if command == "die" or (command == "die-once" and not exists()):
+        self.hung |= order == "hang"
+        if order == "die" or (order == "die-once" and not exists()):
             self.dead = True
             if path:
                 await asyncio.to_thread(Path(path).touch)
-        while command == "hold" and not exists():
-            self.check()
+        while not self.step() or (order == "hold" and not exists()):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
+
+    def step(self):
         self.check()
+        if self.hung or (self.process and self.process.status() == psutil.STATUS_STOPPED):
+            return False
+        self.steps += 1
+        return True
 
     def check(self):
-        if self.dead:
+        if self.dead or (self.process and self.process.poll() is not None):
             raise EngineDead("simulated death")
 
     async def close(self):
         self.dead = True
+        if self.process and self.process.poll() is None:
+            self.process.kill()
 
 
-async def start(config):
-    return SimulatedEngine(config)
+async def responder(name, config):
+    async def start(config):
+        return SimulatedEngine(config)
+
+    return await Responder.start(name, config, start)

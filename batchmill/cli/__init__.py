@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from batchmill.cli import queue, run, serve
+from batchmill.cli import models, queue, run, serve
 from batchmill.errors import BatchmillError
 from batchmill.logs import configure_logging
 
@@ -20,7 +20,10 @@ app.command("list")(queue.list_batches)
 app.command()(queue.results)
 app.command()(queue.cancel)
 app.command()(queue.delete)
+app.command()(queue.retry)
 app.command()(queue.usage)
+app.command()(models.inspect)
+app.command()(models.parse)
 
 
 def _show_version(wanted: bool) -> None:

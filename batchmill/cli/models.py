@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-import os
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -75,7 +75,7 @@ def _lines(file: str) -> Iterator[tuple[int, bytes]]:
 
 
 def _loader(config: Path | None) -> Callable[[str], "Model"]:
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # some formats need vLLM's parsers
+    logging.getLogger("vllm").setLevel(logging.ERROR)  # some formats need vLLM's parsers
     try:
         from batchmill_workers.responder import load_model
     except ImportError as error:

@@ -1,25 +1,34 @@
 """Options that several commands take."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
+from batchmill.durations import seconds_in
 from batchmill.errors import Refusal
 from batchmill.request import FLAGS, check_fields
 from batchmill.settings import REDIS_VARIABLE
 from batchmill.status import Status
+from batchmill.store.retries import FAILED
 
 ROWS_FAILED = 3
 
 
-def _known_flags(flags: list[str] | None) -> list[str]:
-    named = [flag.strip() for given in flags or [] for flag in given.split(",")]
-    for flag in named:
-        if flag not in FLAGS:
-            raise typer.BadParameter(f"{flag!r} is not one of {', '.join(FLAGS)}")
-    return named
+def _among(*known: str) -> Callable[[list[str] | None], list[str]]:
+    def check(values: list[str] | None) -> list[str]:
+        named = [name.strip() for value in values or [] for name in value.split(",")]
+        for name in named:
+            if name not in known:
+                raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}")
+        return named
+
+    return check
+
+
+flags_or_failed = _among(*FLAGS, FAILED)
 
 
 BatchId = Annotated[str, typer.Argument(metavar="ID", help="The batch's id.")]
@@ -37,10 +46,13 @@ Settings = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Set a request field on every row."),
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Queue nothing if any row is bad.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it ends.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Add each choice's raw text.")]
 FailOn = Annotated[
     list[str] | None,
-    typer.Option(metavar="FLAG", callback=_known_flags, help="Exit with 3 if a row has this flag."),
+    typer.Option(
+        metavar="FLAG", callback=_among(*FLAGS), help="Exit with 3 if a row has this flag."
+    ),
 ]
 
 
@@ -59,6 +71,13 @@ def overrides_from(settings: list[str] | None) -> dict[str, Any]:
     except Refusal as refusal:
         raise typer.BadParameter(str(refusal), param_hint="--set") from None
     return overrides
+
+
+def deadline_from(text: str | None) -> float | None:
+    try:
+        return None if text is None else seconds_in(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--deadline") from None
 
 
 def engine_args_from(text: str | None) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from batchmill.cli.reports import pace, summary
 from batchmill.client import Batch
-from batchmill.status import Status
+from batchmill.errors import BatchmillError
+from batchmill.records import Usage
+from batchmill.status import RETRYING, Status
 from batchmill.submission import Submission
 
 REFRESH_SECONDS = 0.5
@@ -63,11 +65,16 @@ def wait_for(finished: Callable[[], bool], doing: Callable[[], str]) -> None:
 
 
 def watch(batch: Batch, starting: Callable[[], str] = lambda: "") -> Status:
-    """Show progress until the batch ends. `starting` says what a local service is busy with."""
+    """Show progress until the batch ends. `starting` says what a local service is busy with.
+
+    A pause is an error, because only a person can end it.
+    """
     with _bar() as bar:
         task = bar.add_task("")
         logged_at, logged_waiting = -float("inf"), None
         while not (status := batch.status()).done:
+            if status.state == "paused" and status.waiting != RETRYING:
+                raise BatchmillError(f"{batch.id} is {status.waiting}")
             waiting = starting() or status.waiting
             done = status.total - status.pending
             text = f"{done:,}/{status.total:,} rows  {waiting or pace(status)}"
@@ -100,4 +107,8 @@ def tell_summary(status: Status, **more: object) -> None:
     names = ("id", "state", "total", "succeeded", "failed", "cancelled", "usage", "flags")
     more = {name: value for name, value in more.items() if value}
     text = "\n".join([summary(status), *(f"{name:<8} {value}" for name, value in more.items())])
+    if len(status.fingerprints) > 1:
+        more["fingerprints"] = status.fingerprints
+    if status.replaced_usage != Usage():
+        more["replaced_usage"] = status.replaced_usage
     tell(text, "batch_ended", **{name: getattr(status, name) for name in names}, **more)

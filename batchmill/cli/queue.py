@@ -14,7 +14,7 @@ from batchmill.cli.output import STANDARD_OUTPUT, check_writable, is_stream, wri
 from batchmill.cli.reports import local_time, print_json, print_status, print_table
 from batchmill.client import Client
 from batchmill.result import output_line
-from batchmill.store.batches import Terms
+from batchmill.store.drafts import Terms
 from batchmill.store.ledger import GROUPINGS
 from batchmill.submission import Submission
 
@@ -28,18 +28,21 @@ def submit(
     key: Annotated[
         str | None, typer.Option(help="The same key and rows give the same batch.")
     ] = None,
+    deadline: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Expire unfinished rows after, say, 12h.")
+    ] = None,
     strict: options.Strict = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Show progress until it ends.")] = False,
+    wait: options.Wait = False,
     fail_on: FailOn = None,
     redis: Redis = None,
     as_json: AsJson = False,
 ) -> None:
     """Queue a batch and print its id."""
     overrides = options.overrides_from(settings)
+    terms = Terms(owner, priority, key, options.deadline_from(deadline))
     if fail_on and not wait:
         raise typer.BadParameter("it needs --wait", param_hint="--fail-on")
     with Client(redis) as client:
-        terms = Terms(owner, priority, key)
         submission = Submission(
             client._connection, terms, model=model, overrides=overrides, strict=strict
         )
@@ -134,6 +137,28 @@ def cancel(id: BatchId, redis: Redis = None, as_json: AsJson = False) -> None:
     """Stop a batch and keep what has finished."""
     with Client(redis) as client:
         print_status(client.batch(id).cancel(), as_json)
+
+
+def retry(
+    id: BatchId,
+    flag: Annotated[
+        list[str] | None,
+        typer.Option(callback=options.flags_or_failed, help="Rerun the choices with this flag."),
+    ] = None,
+    settings: options.Settings = None,
+    wait: options.Wait = False,
+    redis: Redis = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rerun the failed rows or flagged choices, and resume any that never finished."""
+    overrides = options.overrides_from(settings)
+    with Client(redis) as client:
+        now = client.batch(id).retry(flags=flag or (), overrides=overrides)
+        if wait:
+            now = progress.watch(client.batch(id))
+    print_status(now, as_json)
+    if wait:
+        raise options.exit_for(now, None)
 
 
 def delete(id: BatchId, redis: Redis = None, as_json: AsJson = False) -> None:

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 import msgspec
 
+from batchmill.records import Usage
 from batchmill.status import Status
 
 
@@ -45,19 +46,26 @@ def pace(status: Status) -> str:
 
 
 def summary(status: Status) -> str:
-    usage = status.usage
-    outcomes = {"failed": status.failed, "cancelled": status.cancelled, "pending": status.pending}
+    unfinished = "expired" if status.state == "expired" else "cancelled"
+    outcomes = {"failed": status.failed, unfinished: status.cancelled, "pending": status.pending}
     others = "".join(f", {count:,} {name}" for name, count in outcomes.items() if count)
     lines = {
         "rows": f"{status.succeeded:,} of {status.total:,} succeeded{others}",
-        "tokens": f"{usage.prompt_tokens:,} prompt ({usage.cached_tokens:,} cached), "
-        f"{usage.completion_tokens:,} completion ({usage.reasoning_tokens:,} reasoning)",
+        "tokens": _tokens(status.usage),
+        "replaced": _tokens(status.replaced_usage) if status.replaced_usage != Usage() else "",
         "flags": ", ".join(f"{count:,} {flag}" for flag, count in status.flags.items()),
         "rate": pace(status),
         "waiting": status.waiting,
         "warning": _mixed_fingerprints(status),
     }
     return "\n".join(f"{name:<8} {text}" for name, text in lines.items() if text)
+
+
+def _tokens(usage: Usage) -> str:
+    return (
+        f"{usage.prompt_tokens:,} prompt ({usage.cached_tokens:,} cached), "
+        f"{usage.completion_tokens:,} completion ({usage.reasoning_tokens:,} reasoning)"
+    )
 
 
 def _mixed_fingerprints(status: Status) -> str:

@@ -15,12 +15,15 @@ from batchmill.cli.output import check_writable, is_stream, write_lines
 from batchmill.cli.reports import print_json
 from batchmill.client import Batch, Client
 from batchmill.errors import InvalidInput
+from batchmill.model_config import ModelConfig
 from batchmill.private_service import require_servers
 from batchmill.result import output_line
 from batchmill.resume import EarlierResults
-from batchmill.settings import service_config
-from batchmill.store.batches import Terms
+from batchmill.settings import ServiceConfig, service_config
+from batchmill.store.drafts import Terms
 from batchmill.submission import Submission
+
+LAST_USED = "last-used"
 
 
 def run(
@@ -40,6 +43,14 @@ def run(
         typer.Option(metavar="DIR", help="For the queue and the log. Default: FILE.batchmill."),
     ] = None,
     strict: options.Strict = False,
+    retry: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FLAG",
+            callback=options.flags_or_failed,
+            help="Rerun the last run's choices with this flag, or its `failed` rows, with --set.",
+        ),
+    ] = None,
     fail_on: options.FailOn = None,
     raw: options.Raw = False,
     as_json: options.AsJson = False,
@@ -62,18 +73,22 @@ def run(
     from batchmill_router.state_dir import locked
 
     root = state_dir or Path(f"{source.name if is_stream(output) else output}.batchmill")
-    job = [os.path.relpath(source, root), identity_of(entry), overrides]
-    digest = hashlib.sha256(msgspec.json.encode(job, order="sorted")).hexdigest()
+    job = f"run-{_digest([os.path.relpath(source, root), identity_of(entry)])}"
+    folder = _last_used(root, job) if retry else root / f"{job}-{_digest(overrides)}"
     with ExitStack() as stack:
-        folder = stack.enter_context(locked(root / f"run-{digest[:16]}"))
+        folder = stack.enter_context(locked(folder))
         url = stack.enter_context(private_redis(folder))
         client = stack.enter_context(Client(url))
-        overrides["model"] = model or name
-        context = entry.engine.get("max_model_len")
-        batch, reused = _submit(client, source, overrides, strict, context)
+        client._use_storage(str(folder / "storage"), id="state folder")
+        if retry:
+            batch, reused = _retry(client, retry, overrides), 0
+        else:
+            overrides["model"] = model or name
+            batch, reused = _submit(client, source, entry, overrides, strict)
+        (folder / LAST_USED).touch()
         status = batch.status()
         if not status.done:
-            with LocalService(service, url, folder) as local:
+            with LocalService(ServiceConfig(service.models), url, folder) as local:
                 try:
                     status = progress.watch(batch, local.doing)
                 except KeyboardInterrupt:
@@ -95,11 +110,33 @@ def _check_paths(source: Path, output: Path) -> None:
         raise InvalidInput(f"cannot write {output}: it is the input")
 
 
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:12]
+
+
+def _last_used(root: Path, job: str) -> Path:
+    marks = list(root.glob(f"{job}-*/{LAST_USED}"))
+    if not marks:
+        raise InvalidInput(f"{root} has no run of this input and model to retry")
+    return max(marks, key=lambda mark: mark.stat().st_mtime_ns).parent
+
+
+def _retry(client: Client, flags: list[str], overrides: dict[str, Any]) -> Batch:
+    """Reopen the last batch. If it was interrupted, its unfinished rows run as well."""
+    batch = client.batch(next(client.batches()).id)
+    batch.cancel()
+    batch.retry(flags=flags, overrides=overrides)
+    return batch
+
+
 def _submit(
-    client: Client, source: Path, overrides: dict[str, Any], strict: bool, max_model_len: object
+    client: Client, source: Path, model: ModelConfig, overrides: dict[str, Any], strict: bool
 ) -> tuple[Batch, int]:
     """Queue the rows that have no result yet. Also return how many had one."""
-    with closing(EarlierResults(client._connection, max_model_len)) as earlier:
+    from batchmill_workers.preflight import checker_for
+
+    context = model.engine.get("max_model_len")
+    with closing(EarlierResults(client._connection, context)) as earlier:
         client._thread.run(earlier.load())
         submission = Submission(
             client._connection,
@@ -107,6 +144,7 @@ def _submit(
             overrides=overrides,
             strict=strict,
             earlier=earlier.take,
+            check=checker_for(model) if strict else None,
         )
         batch = client._upload(submission, progress.counted(chunks_of(source), "reading", len))
         client._thread.run(earlier.retire())

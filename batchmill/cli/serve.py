@@ -43,12 +43,14 @@ def serve(
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         url = redis or os.environ.get(REDIS_VARIABLE) or settings.redis
         if url:
-            with Client(url) as client:
-                next(client.batches(), None)  # an unusable queue should not cost the start of Ray
             folder = prepared(folder)
         else:
             folder = stack.enter_context(locked(folder))
             url = stack.enter_context(private_redis(folder))
+        with Client(url) as client:  # an unusable queue should not cost the start of Ray
+            client._use_storage(settings.storage)
+            for warning in client._thread.run(client._connection.warnings()):
+                log.warning("redis_can_lose_rows", advice=warning)
         service = stack.enter_context(LocalService(settings, url, folder))
         log.info("service_starting", redis=without_secrets(url), log=str(service.log))
         progress.wait_for(lambda: service.wait_until_ready(0.5), service.doing)

@@ -1,7 +1,5 @@
-"""A batch's life in the store: drafted, published, described, cancelled, deleted."""
+"""Published batches: finding, describing, cancelling and deleting them."""
 
-import secrets
-import time
 from collections.abc import AsyncIterator, Sequence
 from itertools import count as count_from
 from typing import Literal
@@ -9,24 +7,11 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from batchmill.errors import BatchNotFound, QueueUnavailable
-from batchmill.records import Record, Row, pack
-from batchmill.store import counters
-from batchmill.store.connection import Connection
+from batchmill.errors import BatchNotFound
+from batchmill.store.bodies import Bodies, StorageUnavailable
+from batchmill.store.connection import Connection, milliseconds
 
-# A draft that gets no parcel for this long is taken to have lost its client.
-DRAFT_SECONDS = 6 * 3600
 PAGE = 200
-
-
-class Terms(Struct, frozen=True):
-    """How a batch is queued and kept."""
-
-    owner: str
-    priority: int = 0
-    key: str | None = None
-    keep_seconds: float | None = None  # if set, it is unlisted, and deleted this long after its end
-    labels: dict[str, str] = {}  # notes for the program that submitted it
 
 
 class Description(Struct, frozen=True):
@@ -39,59 +24,6 @@ class Description(Struct, frozen=True):
 
 def not_found(batch: str) -> BatchNotFound:
     return BatchNotFound(f"there is no batch {batch!r}; `batchmill list` shows those that exist")
-
-
-class Draft:
-    """A batch that is being uploaded. Nothing else sees it until `publish`."""
-
-    def __init__(self, connection: Connection) -> None:
-        # The time comes first so that batches of one millisecond still list in order.
-        self.id = f"batch_{time.time_ns() // 1000:013x}{secrets.token_hex(6)}"
-        self._connection = connection
-        self._parcels = 0
-
-    async def add_waiting(self, name: str, rows: list[Row]) -> None:
-        """Add a parcel of rows for the model called `name`."""
-        await self._stage(pack(rows), rows=len(rows), name=name)
-
-    async def add_settled(self, rows: list[Row], records: list[Record]) -> None:
-        """Add a parcel whose results are known already. They do not enter the ledger."""
-        await self._stage(pack(rows), pack(records), rows=len(rows), counts=counters.count(records))
-
-    async def publish(self, terms: Terms, digest: str) -> tuple[str, str]:
-        """Return the id and digest of this batch, or of an earlier one that has its key."""
-        reply = await self._connection.run(
-            "publish",
-            batch=self.id,
-            parcels=self._parcels,
-            owner=terms.owner,
-            priority=terms.priority,
-            key=terms.key,
-            keep_ms=None if terms.keep_seconds is None else round(terms.keep_seconds * 1000),
-            labels=msgspec.json.encode(terms.labels).decode(),
-            digest=digest,
-        )
-        if reply is None:
-            raise self._lost()
-        return reply[0].decode(), reply[1].decode()
-
-    async def discard(self) -> None:
-        if self._parcels:
-            await delete(self._connection, self.id, only="draft")
-
-    async def _stage(self, *payloads: bytes, **named: object) -> None:
-        parcel = self._parcels
-        self._parcels += 1
-        if not await self._connection.run(
-            "stage", *payloads, batch=self.id, parcel=parcel, draft_ms=DRAFT_SECONDS * 1000, **named
-        ):
-            raise self._lost()
-
-    def _lost(self) -> QueueUnavailable:
-        return QueueUnavailable(
-            "Redis no longer has the rows uploaded so far, because it restarted or the input "
-            f"stalled for {DRAFT_SECONDS // 3600} hours; nothing was queued, so submit again"
-        )
 
 
 async def find_key(connection: Connection, owner: str, key: str) -> tuple[str, str] | None:
@@ -132,7 +64,25 @@ async def cancel(connection: Connection, batch: str) -> None:
 
 
 async def delete(
-    connection: Connection, batch: str, only: Literal["draft", "expired"] | None = None
+    connection: Connection, batch: str, only: Literal["draft", "due"] | None = None
 ) -> None:
-    while not await connection.run("delete", batch=batch, only=only):
-        pass
+    """Objects go before the keys that name them, so an interrupted delete can be finished."""
+    more, purged = True, False
+    while more:
+        more, storage = await connection.run("delete", batch=batch, only=only, purged=purged)
+        if storage:
+            await Bodies(storage.decode(), batch).purge()
+            purged = True
+
+
+async def delete_due(connection: Connection, retention_seconds: float | None = None) -> None:
+    """Delete abandoned drafts, half-deleted batches, and batches past their time."""
+    due = await connection.run("due", retention_ms=milliseconds(retention_seconds))
+    failure = None
+    for batch in due:
+        try:
+            await delete(connection, batch.decode(), only="due")
+        except StorageUnavailable as error:  # the others may have another storage
+            failure = error
+    if failure:
+        raise failure

@@ -16,6 +16,7 @@ from redis.commands.core import AsyncScript
 from batchmill.errors import InvalidInput, QueueUnavailable
 from batchmill.records import FORMAT
 
+REPLY_SECONDS = 30
 OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
 
 
@@ -24,6 +25,10 @@ def script_source(name: str) -> str:
     folder = files("batchmill.store") / "lua"
     shebang, body = (folder / f"{name}.lua").read_text("utf-8").split("\n", 1)
     return "\n".join([shebang, (folder / "prelude.lua").read_text("utf-8"), body])
+
+
+def milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)
 
 
 def without_secrets(url: str) -> str:
@@ -40,8 +45,10 @@ class Connection:
 
     def __init__(self, url: str, patience: float = 60) -> None:
         try:
+            # With a socket timeout, redis-py uses `asyncio.wait_for`, which on Python 3.11 can
+            # swallow a cancellation. `_reply` sets the limit instead.
             pool = BlockingConnectionPool.from_url(
-                url, max_connections=8, timeout=None, socket_connect_timeout=5, socket_timeout=30
+                url, max_connections=8, timeout=None, socket_connect_timeout=5, socket_timeout=None
             )
         except ValueError:
             # The cause would quote the URL, and with it any password.
@@ -65,7 +72,7 @@ class Connection:
         pause = 0.05
         while True:
             try:
-                reply = await self._scripts[script](args=arguments)
+                reply = await self._reply(script, arguments)
             except exceptions.RedisError as error:
                 passing = isinstance(error, exceptions.BusyLoadingError) or (
                     self._has_answered
@@ -92,8 +99,30 @@ class Connection:
             except exceptions.RedisError:
                 await asyncio.sleep(1)
 
+    async def warnings(self) -> list[str]:
+        """How this Redis is set up to lose rows."""
+        try:
+            info = await self._redis.info()
+        except exceptions.RedisError as error:
+            return [f"cannot check Redis's eviction policy and persistence: {error}"]
+        found = []
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            found.append(f"Redis's maxmemory-policy {policy} can evict rows; set it to noeviction")
+        if not info.get("aof_enabled"):
+            found.append(
+                "Redis has no append-only file, so a restart loses rows; set appendonly yes"
+            )
+        return found
+
     async def close(self) -> None:
         await self._redis.aclose()
+
+    async def _reply(self, script: str, arguments: list[bytes]) -> Any:
+        try:
+            async with asyncio.timeout(REPLY_SECONDS):
+                return await self._scripts[script](args=arguments)
+        except TimeoutError:
+            raise exceptions.TimeoutError(f"no reply in {REPLY_SECONDS} s") from None
 
     def _explain(self, error: exceptions.RedisError) -> str:
         where, cause = f"Redis at {self._address}", str(error).rstrip(".")

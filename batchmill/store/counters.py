@@ -8,19 +8,38 @@ from msgspec.structs import asdict
 from batchmill.records import Record, Usage
 
 
+def counts_of(record: Record) -> dict[str, int]:
+    completion = record.completion
+    if completion is None:
+        return {"failed": 1}
+    counts = asdict(completion.usage)
+    counts["succeeded"] = 1
+    for flag in completion.flags:
+        counts[f"flag:{flag}"] = 1
+    if completion.fingerprint:
+        counts[f"fingerprint:{completion.fingerprint}"] = 1
+    return counts
+
+
 def count(records: Iterable[Record]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for record in records:
-        completion = record.completion
-        if completion is None:
-            counts["failed"] += 1
-            continue
-        counts["succeeded"] += 1
-        counts.update(asdict(completion.usage))
-        counts.update(f"flag:{flag}" for flag in completion.flags)
-        if completion.fingerprint:
-            counts[f"fingerprint:{completion.fingerprint}"] += 1
+        counts.update(counts_of(record))
     return counts
+
+
+def count_retry(earlier: Record, record: Record) -> tuple[Counter[str], Counter[str]]:
+    """What a result that replaces another adds to the batch's counters, and to the ledger."""
+    counts, spent, before = count([record]), count([record]), count([earlier])
+    for outcome in ("succeeded", "failed"):  # reopening moved these aside
+        before[f"redo:{outcome}"] = before.pop(outcome, 0)
+    counts.subtract(before)
+    kept = record.completion.kept if record.completion else Usage()
+    spent.subtract(asdict(kept))
+    if earlier.completion:
+        replaced = asdict(earlier.completion.usage - kept)
+        counts.update({f"replaced:{name}": tokens for name, tokens in replaced.items()})
+    return counts, spent
 
 
 def usage_in(counters: Mapping[str, str | int]) -> Usage:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.errors import Refusal
-from batchmill.store.connection import Connection
+from batchmill.store.connection import Connection, milliseconds
 
 ALIVE_SECONDS = 15
 
@@ -44,7 +44,7 @@ async def announce(
         "announce",
         msgspec.json.encode(member),
         id=member.id,
-        alive_ms=round(seconds * 1000),
+        alive_ms=milliseconds(seconds),
         names=list(member.names) if isinstance(member, Service) else None,
     )
 

@@ -2,16 +2,23 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from batchmill.records import Record, Row, pack, unpack_rows
-from batchmill.store import batches, counters
-from batchmill.store.connection import Connection
+from batchmill.records import Record, Row, pack, unpack_records, unpack_rows
+from batchmill.store import counters
+from batchmill.store.bodies import Bodies
+from batchmill.store.connection import Connection, milliseconds
 
 # Longer delays the rows of a dead replica; shorter takes rows from one that merely stalled.
-LEASE_SECONDS = 30.0
+LEASE_SECONDS = 20.0
+# A batch pauses once it has been in more engine restarts than this, plus one for each so many
+# rows that succeeded. Finding one engine-killing row takes about seven.
+RESTARTS = 30
+ROWS_A_RESTART = 10_000
 
 
 class Lease(Struct, frozen=True):
@@ -22,27 +29,44 @@ class Lease(Struct, frozen=True):
     token: str
 
 
+class Suspicion(Struct, frozen=True):
+    """What is held against a row that was in an engine when it died."""
+
+    company: int  # the most rows, itself included, that it may now run with
+    kills: int = 0  # deaths with nothing else in the engine
+
+
 class Parcel(Struct, frozen=True):
     """A leased parcel, as it travels from the router to a replica."""
 
     lease: Lease
     done: str  # a 0 or 1 for each row
     attempts: int
-    crashes: int  # how often an engine has died while holding it
-    packed: bytes
+    suspects: dict[int, Suspicion]  # by slot
+    rows: bytes
+    storage: str
 
-    def undone(self) -> dict[int, Row]:
+    @property
+    def bodies(self) -> Bodies:
+        return Bodies(self.storage, self.lease.batch)
+
+    async def undone(self) -> dict[int, Row]:
         """The rows without a result, by their slot in the parcel."""
-        rows = unpack_rows(self.packed)
+        rows = unpack_rows(await self.bodies.get(self.rows))
         return {slot: row for slot, row in enumerate(rows) if self.done[slot] == "0"}
 
 
+class Entry(Struct, frozen=True):
+    """A result on its way to the store."""
+
+    lease: Lease
+    slot: int
+    record: Record
+    earlier: Record | None = None  # the one that it replaces
+
+
 async def claim(
-    connection: Connection,
-    names: Sequence[str],
-    replica: str,
-    capacity: int,
-    seconds: float = LEASE_SECONDS,
+    connection: Connection, names: Sequence[str], replica: str, capacity: int
 ) -> list[Parcel]:
     """Lease parcels for any of `names` until the replica holds up to `capacity` rows."""
     token = secrets.token_hex(12)
@@ -52,52 +76,77 @@ async def claim(
         replica=replica,
         capacity=capacity,
         token=token,
-        lease_ms=round(seconds * 1000),
+        lease_ms=milliseconds(LEASE_SECONDS),
     )
     return [
-        Parcel(Lease(batch.decode(), parcel, token), done.decode(), attempts, crashes, packed)
-        for batch, parcel, done, attempts, crashes, packed in reply
+        Parcel(
+            Lease(batch.decode(), parcel, token),
+            done.decode(),
+            attempts,
+            msgspec.json.decode(suspects or b"{}", type=dict[int, Suspicion]),
+            rows,
+            storage.decode(),
+        )
+        for batch, parcel, done, attempts, suspects, rows, storage in reply
     ]
 
 
 async def renew(connection: Connection, leases: Sequence[Lease]) -> list[Lease]:
     """Extend the leases, and return those that are lost."""
-    kept = await connection.run("renew", leases=leases, lease_ms=round(LEASE_SECONDS * 1000))
+    kept = await connection.run("renew", leases=leases, lease_ms=milliseconds(LEASE_SECONDS))
     return [lease for lease, holds in zip(leases, kept, strict=True) if not holds]
 
 
-async def commit(
-    connection: Connection, model: str, results: Mapping[Lease, Mapping[int, Record]]
-) -> None:
-    """Store records, given by lease and slot. Those under a lost lease are dropped."""
-    payloads: list[bytes] = []
-    groups = []
-    for lease, records in results.items():
-        entries = []
-        for slot, record in records.items():
-            counts = counters.count([record])
-            entries.append({"slot": slot, "counts": counts, "payload": len(payloads)})
-            payloads.append(msgspec.msgpack.encode(record))
-        groups.append({**msgspec.structs.asdict(lease), "results": entries})
-    await connection.run("commit", *payloads, model=model, groups=groups)
+async def commit(connection: Connection, model: str, entries: Sequence[Entry]) -> None:
+    """Store results. Those under a lost lease are dropped."""
+    results: dict[Lease, list[dict[str, Any]]] = {}
+    for place, entry in enumerate(entries):
+        result: dict[str, Any] = {"slot": entry.slot, "payload": place}
+        if entry.earlier:
+            result["counts"], result["spent"] = counters.count_retry(entry.earlier, entry.record)
+        else:
+            result["counts"] = counters.counts_of(entry.record)
+        results.setdefault(entry.lease, []).append(result)
+    await connection.run(
+        "commit",
+        *(msgspec.msgpack.encode(entry.record) for entry in entries),
+        model=model,
+        groups=[{**asdict(lease), "results": its} for lease, its in results.items()],
+    )
 
 
-async def seal(connection: Connection, lease: Lease) -> bool:
+async def seal(connection: Connection, parcel: Parcel) -> bool:
     """Compress a full parcel's records and end its lease. False if that was not possible."""
-    staged = await connection.run("staged", batch=lease.batch, parcel=lease.parcel)
-    packed = pack([msgspec.msgpack.decode(record, type=Record) for record in staged])
-    named = msgspec.structs.asdict(lease)
-    return bool(await connection.run("seal", packed, records=len(staged), **named))
+    lease, bodies = parcel.lease, parcel.bodies
+    kept, staged = await connection.run("staged", batch=lease.batch, parcel=lease.parcel)
+    records = unpack_records(await bodies.get(kept)) if kept else []
+    records += (msgspec.msgpack.decode(record, type=Record) for record in staged)
+    if len(records) != len(parcel.done):
+        return False
+    held = await bodies.put(f"results-{lease.parcel}", pack(records))
+    outcome = await connection.run("seal", held, records=len(records), **asdict(lease))
+    if outcome < 0:
+        await bodies.purge()  # the batch was deleted, perhaps before the object was written
+    return bool(outcome > 0)
 
 
-async def release(connection: Connection, leases: Iterable[Lease], crashed: bool = False) -> None:
-    if held := list(leases):
-        await connection.run("release", leases=held, crashed=crashed)
+async def release(
+    connection: Connection,
+    leases: Iterable[Lease],
+    suspects: Mapping[Lease, Mapping[int, Suspicion]] = {},
+) -> None:
+    """Hand leases back. `suspects` is for the parcels that had rows in an engine that died."""
+    entries = [
+        asdict(lease)
+        | ({"suspects": msgspec.json.encode(suspects[lease]).decode()} if lease in suspects else {})
+        for lease in leases
+    ]
+    if entries:
+        await connection.run(
+            "release", leases=entries, restarts=RESTARTS, rows_a_restart=ROWS_A_RESTART
+        )
 
 
 async def sweep(connection: Connection) -> int:
-    """Requeue expired leases and delete expired batches. Return how many leases had expired."""
-    expired, due = await connection.run("sweep")
-    for batch in due:
-        await batches.delete(connection, batch.decode(), only="expired")
-    return int(expired)
+    """Enforce deadlines and requeue expired leases. Return how many leases had expired."""
+    return int(await connection.run("sweep"))

@@ -1,27 +1,43 @@
 """Reading a batch's results, a bounded page at a time."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from batchmill.records import Record, Row, RowError, unpack_records, unpack_rows
-from batchmill.store.batches import not_found
+from batchmill.store import batches
+from batchmill.store.bodies import Bodies, StorageUnavailable
 from batchmill.store.connection import Connection
 
 PARCELS_A_PAGE = 16
-CANCELLED = RowError("batch_cancelled", "the batch was cancelled before this row finished")
+NEVER_RAN = {
+    "cancelled": RowError("batch_cancelled", "the batch was cancelled before this row finished"),
+    "expired": RowError("batch_expired", "the batch's deadline passed before this row finished"),
+}
 
 _decode_record = msgspec.msgpack.Decoder(Record).decode
 
 
+class StoredParcel(Struct, frozen=True):
+    number: int
+    name: str | None  # its model's; None if its rows can never run
+    rows: list[tuple[Row, Record | None]]
+
+
 class Cursor:
-    """A reader's place in a batch's results, in the order of their commits."""
+    """A reader's place in a batch's results. It gives each row once, at the cost of a bit a row."""
 
     def __init__(self, connection: Connection, batch: str) -> None:
         self._connection = connection
         self._batch = batch
         self._position = 0
-        self._seen: dict[int, int] = {}
+        self._staged: dict[int, int] = {}
+        self._given = bytearray()
+        self._count = 0
+        self._total = 0
         self.state = "running"  # the batch's, as of the last page
 
     async def catch_up(self) -> AsyncIterator[list[Record]]:
@@ -29,58 +45,88 @@ class Cursor:
         more = True
         while more:
             reply = await self._connection.run(
-                "read", batch=self._batch, position=self._position, seen=self._seen
+                "read", batch=self._batch, position=self._position, seen=self._staged
             )
             if reply is None:
-                raise not_found(self._batch)
-            state, more, sealed, staged = reply
+                raise batches.not_found(self._batch)
+            (state, self._total, storage), more, sealed, staged = reply
             self.state = state.decode()
             self._position += len(sealed)
-            page: list[Record] = []
-            for parcel, packed in sealed:
-                page += unpack_records(packed)[self._seen.pop(parcel, 0) :]
-            for parcel, records in staged:
-                self._seen[parcel] = self._seen.get(parcel, 0) + len(records)
-                page += map(_decode_record, records)
-            if page:
+            records: list[Record] = []
+            fetched = await _fetch(self._connection, self._batch, storage, (s[1] for s in sealed))
+            for (parcel, _), packed in zip(sealed, fetched, strict=True):
+                self._staged.pop(parcel, None)
+                records += unpack_records(packed)
+            for parcel, encoded in staged:
+                self._staged[parcel] = self._staged.get(parcel, 0) + len(encoded)
+                records += map(_decode_record, encoded)
+            if page := self._new(records):
                 yield page
+
+    async def rest(self) -> AsyncIterator[list[Record]]:
+        """Once the batch has ended, yield a record for each row that has had none.
+
+        Errors for rows that never ran are made here, so that cancelling is one small write.
+        """
+        # The second pass is for results that a restart of Redis moved behind the cursor.
+        for skip_sealed in (True, False):
+            if self._count < self._total:
+                async for parcel in parcels(self._connection, self._batch, skip_sealed):
+                    final = (record or self._stand_in(row) for row, record in parcel.rows)
+                    if page := self._new(record for record in final if record):
+                        yield page
+
+    @property
+    def complete(self) -> bool:
+        return self._count == self._total
+
+    def _stand_in(self, row: Row) -> Record | None:
+        if self.state not in NEVER_RAN:
+            return None
+        id = f"{self._batch.removeprefix('batch_')}{row.index:x}"
+        place = (row.index, row.line, row.custom_id, row.metadata)
+        return row.earlier or Record(id, *place, attempts=0, error=NEVER_RAN[self.state])
+
+    def _new(self, records: Iterable[Record]) -> list[Record]:
+        self._given = self._given or bytearray(self._total // 8 + 1)
+        page = []
+        for record in records:
+            byte, bit = record.index // 8, 1 << record.index % 8
+            if not self._given[byte] & bit:
+                self._given[byte] |= bit
+                page.append(record)
+        self._count += len(page)
+        return page
 
 
 async def parcels(
     connection: Connection, batch: str, skip_sealed: bool = False
-) -> AsyncIterator[list[tuple[Row, Record | None]]]:
-    """Yield each parcel's rows beside their records."""
+) -> AsyncIterator[StoredParcel]:
     start, total = 0, 1
     while start < total:
         reply = await connection.run(
             "parcels", batch=batch, start=start, count=PARCELS_A_PAGE, skip_sealed=skip_sealed
         )
         if reply is None:
-            raise not_found(batch)
-        total, found = reply
+            raise batches.not_found(batch)
+        total, storage, found = reply
         start += PARCELS_A_PAGE
-        for rows, sealed, staged in found:
-            records = unpack_records(sealed) if sealed else map(_decode_record, staged)
+        fetched = await _fetch(connection, batch, storage, (h for each in found for h in each[2:4]))
+        for (number, name, _, _, staged), rows, sealed in zip(
+            found, fetched[::2], fetched[1::2], strict=True
+        ):
+            records = [*(unpack_records(sealed) if sealed else ()), *map(_decode_record, staged)]
             by_index = {record.index: record for record in records}
-            yield [(row, by_index.get(row.index)) for row in unpack_rows(rows)]
+            beside = [(row, by_index.get(row.index)) for row in unpack_rows(rows)]
+            yield StoredParcel(number, name.decode() or None, beside)
 
 
-async def cancellations(connection: Connection, batch: str) -> AsyncIterator[list[Record]]:
-    """Yield an error for each row that a cancelled batch left without a result.
-
-    They are made on reading, so that cancelling ten million rows is one small write.
-    """
-    async for parcel in parcels(connection, batch, skip_sealed=True):
-        yield [
-            Record(
-                f"{batch.removeprefix('batch_')}{row.index:x}",
-                row.index,
-                row.line,
-                row.custom_id,
-                row.metadata,
-                attempts=0,
-                error=CANCELLED,
-            )
-            for row, record in parcel
-            if record is None
-        ]
+async def _fetch(
+    connection: Connection, batch: str, storage: bytes, held: Iterable[Any]
+) -> list[bytes]:
+    try:
+        return await asyncio.gather(*map(Bodies(storage.decode(), batch).get, held))
+    except StorageUnavailable:
+        if not await batches.describe(connection, [batch]):
+            raise batches.not_found(batch) from None
+        raise

@@ -7,6 +7,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
+from batchmill.durations import seconds_in
 from batchmill.logs import configure_logging
 from batchmill.settings import ServiceConfig
 from batchmill.store import fleet
@@ -18,7 +19,8 @@ from batchmill_workers.replica import Replica, service_id
 
 _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.1,
-    "health_check_period_s": 2,
+    "health_check_period_s": 1,
+    "health_check_timeout_s": 10,  # three in a row replace a frozen replica or router
     "logging_config": {"enable_access_log": False},
     "max_constructor_retry_count": 1,  # a model that did not load will not load next time either
 }
@@ -26,14 +28,16 @@ _COMMON: dict[str, Any] = {
 
 class Router:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, redis: str, names: dict[str, str], handles: dict[str, Any]
+        self, redis: str, config: ServiceConfig, handles: dict[str, Any]
     ) -> None:
         configure_logging()
         self._handles = handles
-        service = fleet.Service(service_id(), names)
+        service = fleet.Service(service_id(), config.names)
         connection = Connection(redis)
         await fleet.announce(connection, service)
-        self._running = asyncio.create_task(Dispatcher(connection, service, self._send).run())
+        retention = seconds_in(config.retention) if config.retention else None
+        dispatcher = Dispatcher(connection, service, self._send, retention)
+        self._running = asyncio.create_task(dispatcher.run())
 
     async def _send(self, replica: fleet.Replica, parcels: list[Parcel]) -> bool:
         response = self._handles[replica.model].take.remote(replica.id, parcels)
@@ -54,7 +58,10 @@ class Router:
 
 
 def build(
-    config: ServiceConfig, redis: str, placements: dict[str, Placement], engine: str | None = None
+    config: ServiceConfig,
+    redis: str,
+    placements: dict[str, Placement],
+    responder: str | None = None,
 ) -> Any:
     handles = {}
     for number, (name, model) in enumerate(config.models.items()):
@@ -69,6 +76,6 @@ def build(
             ),
             **_COMMON,
         )
-        handles[name] = deployment.bind(redis, name, model, engine)
+        handles[name] = deployment.bind(redis, name, model, responder)
     router = serve.deployment(Router, name="router", ray_actor_options={"num_cpus": 0}, **_COMMON)
-    return router.bind(redis, config.names, handles)
+    return router.bind(redis, config, handles)

@@ -9,10 +9,10 @@ import structlog
 from batchmill.errors import QueueUnavailable
 from batchmill.packing import PARCEL_ROWS
 from batchmill.records import record_for
-from batchmill.store import fleet, leases
+from batchmill.store import batches, fleet, leases
 from batchmill.store.connection import Connection
 from batchmill.store.fleet import Replica, Service
-from batchmill.store.leases import Parcel
+from batchmill.store.leases import Entry, Parcel
 
 LOOK_SECONDS = 0.5
 # Spaces out the claims for one replica, so that a flood of single jobs travels in groups.
@@ -27,10 +27,13 @@ Send = Callable[[Replica, list[Parcel]], Awaitable[bool]]
 
 
 class Dispatcher:
-    def __init__(self, connection: Connection, service: Service, send: Send) -> None:
+    def __init__(
+        self, connection: Connection, service: Service, send: Send, retention: float | None = None
+    ) -> None:
         self._connection = connection
         self._service = service
         self._send = send
+        self._retention = retention
         self._feeders: dict[str, asyncio.Event] = {}
 
     async def run(self) -> None:
@@ -40,11 +43,13 @@ class Dispatcher:
                 tasks.create_task(self._connection.listen("wake", self._wake))
                 tasks.create_task(_repeat(lambda: self._look(tasks), LOOK_SECONDS))
                 tasks.create_task(_repeat(self._sweep, 1))
+                tasks.create_task(_repeat(self._delete_due, 1))
                 await asyncio.sleep(GRACE_SECONDS)
                 await _repeat(self._refuse_unknown_names, 1)
         finally:
             with suppress(QueueUnavailable, TimeoutError):
-                await asyncio.wait_for(fleet.announce(self._connection, self._service, 0), 2)
+                async with asyncio.timeout(2):
+                    await fleet.announce(self._connection, self._service, seconds=0)
 
     def _wake(self, replica: str = "") -> None:
         for name, wanted in self._feeders.items():
@@ -82,7 +87,8 @@ class Dispatcher:
 
     async def _delivered(self, replica: Replica, parcels: list[Parcel]) -> bool:
         try:
-            return await asyncio.wait_for(self._send(replica, parcels), SEND_SECONDS)
+            async with asyncio.timeout(SEND_SECONDS):
+                return await self._send(replica, parcels)
         except Exception as error:
             # If the parcels did arrive, releasing them voids their tokens, so nothing counts twice.
             log.warning("send_failed", replica=replica.id, cause=repr(error))
@@ -91,6 +97,9 @@ class Dispatcher:
     async def _sweep(self) -> None:
         if expired := await leases.sweep(self._connection):
             log.warning("leases_expired", parcels=expired)
+
+    async def _delete_due(self) -> None:
+        await batches.delete_due(self._connection, self._retention)
 
     async def _refuse_unknown_names(self) -> None:
         """Fail rows that were queued, before any service ran, for a name that none knows.
@@ -104,9 +113,12 @@ class Dispatcher:
                 self._connection, [name], self._service.id, 4 * PARCEL_ROWS
             ):
                 for parcel in parcels:
-                    records = {s: record_for(r, refusal, 0) for s, r in parcel.undone().items()}
-                    await leases.commit(self._connection, name, {parcel.lease: records})
-                    await leases.seal(self._connection, parcel.lease)
+                    entries = [
+                        Entry(parcel.lease, slot, record_for(row, refusal, 0), row.earlier)
+                        for slot, row in (await parcel.undone()).items()
+                    ]
+                    await leases.commit(self._connection, name, entries)
+                    await leases.seal(self._connection, parcel)
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:

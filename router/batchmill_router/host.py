@@ -9,10 +9,12 @@ import os
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
+import psutil
 import structlog
 
 from batchmill.errors import BatchmillError, QueueUnavailable, ServiceError
@@ -20,9 +22,11 @@ from batchmill.logs import configure_logging
 from batchmill.store import fleet
 from batchmill.store.connection import Connection
 from batchmill_router.launcher import STOP_SECONDS, Orders, Report
+from batchmill_router.loopback import WORKER_HOOK
 from batchmill_router.placement import place, vllm_is_cpu_build
-from batchmill_router.processes import end_session
+from batchmill_router.processes import end_session, is_alive
 
+APPLICATION = "batchmill"
 OBJECT_STORE_BYTES = 256 << 20  # only parcels pass through it
 MOST_FAILED_RELOADS = 3
 
@@ -42,7 +46,7 @@ def start(orders: Orders, report: Callable[[Report], None]) -> None:
         include_dashboard=False,
         object_store_memory=OBJECT_STORE_BYTES,
         # Replicas get the real home back, with its model cache, tokens and credentials.
-        runtime_env={"env_vars": {"HOME": orders.home}},
+        runtime_env={"env_vars": {"HOME": orders.home}, "worker_process_setup_hook": WORKER_HOOK},
         _temp_dir=orders.scratch,
     )
     on_cpu = orders.gpus is None and vllm_is_cpu_build()
@@ -50,13 +54,29 @@ def start(orders: Orders, report: Callable[[Report], None]) -> None:
     placements = place(orders.config.models, gpus)
     serve.start(proxy_location="Disabled")
     report(Report(f"loading {', '.join(placements)} on {'the CPU' if on_cpu else 'the GPUs'}"))
-    application = build(orders.config, orders.redis, placements, orders.engine)
-    try:
-        serve.run(application, name="batchmill", route_prefix=None)
-    except RuntimeError as error:
-        failed = [r.failure for r in asyncio.run(own_replicas(orders)) if r.failure]
-        died = "a process died while the model loaded, perhaps for lack of memory"
-        raise ServiceError(failed[0] if failed else died) from error
+    application = build(orders.config, orders.redis, placements, orders.responder)
+    # Serve's own wait would fail if a row killed one replica while another was still loading.
+    target = serve.RunTarget(application, name=APPLICATION, route_prefix=None)
+    serve.run_many([target], wait_for_applications_running=False)
+
+
+def wait_until_each_has_run(orders: Orders, core: list[psutil.Process]) -> None:
+    from ray import serve
+
+    have_run: set[str] = set()
+    while len(have_run) <= len(orders.config.models):  # the models and the router
+        time.sleep(0.2)
+        check_ray(core)
+        for name, status in serve.status().applications[APPLICATION].deployments.items():
+            if (
+                status.replica_states.get("RUNNING")
+                or status.status_trigger == "HEALTH_CHECK_FAILED"
+            ):
+                have_run.add(name)
+            elif name not in have_run and status.status == "DEPLOY_FAILED":
+                failures = [r.failure for r in asyncio.run(own_replicas(orders)) if r.failure]
+                died = "a process died while the model loaded, perhaps for lack of memory"
+                raise ServiceError(failures[0] if failures else died)
 
 
 async def own_replicas(orders: Orders) -> list[fleet.Replica]:
@@ -69,13 +89,20 @@ async def own_replicas(orders: Orders) -> list[fleet.Replica]:
         await connection.close()
 
 
-def watch(orders: Orders, stopping: threading.Event) -> None:
-    """Raise when Ray has gone or a model no longer loads; Serve alone would try for ever."""
-    import ray
+def core_of_ray() -> list[psutil.Process]:
+    return [p for p in psutil.Process().children() if p.name() in ("gcs_server", "raylet")]
 
+
+def check_ray(core: list[psutil.Process]) -> None:
+    """Ray itself takes a minute to notice that these are gone."""
+    if not all(map(is_alive, core)):
+        raise ServiceError("Ray has stopped")
+
+
+def watch(orders: Orders, core: list[psutil.Process], stopping: threading.Event) -> None:
+    """Raise when Ray has gone or a model no longer loads; Serve alone would try for ever."""
     while not stopping.wait(2):
-        if not any(node["Alive"] for node in ray.nodes()):
-            raise ServiceError("Ray has stopped")
+        check_ray(core)
         with suppress(QueueUnavailable):
             replicas = asyncio.run(own_replicas(orders))
             for model in orders.config.models:
@@ -89,15 +116,16 @@ def stop_when_told(orders: Orders, ready: threading.Event, stopping: threading.E
     sys.stdin.buffer.readline()
     stopping.set()
     try:
-        if ready.is_set():  # before that, no replica has rows to hand back
+        if ready.is_set():  # before that, it would wait for models to finish loading
             from ray import serve
 
-            draining = threading.Thread(target=serve.delete, args=["batchmill"], daemon=True)
+            draining = threading.Thread(target=serve.delete, args=[APPLICATION], daemon=True)
             draining.start()
             draining.join(STOP_SECONDS / 2)
     finally:
-        end_session(os.getpid())
+        # The launcher does this too, unless it was killed. Ray may end us once its raylet is gone.
         shutil.rmtree(orders.scratch, ignore_errors=True)
+        end_session(os.getpid())
         os._exit(0)
 
 
@@ -116,9 +144,11 @@ def main() -> None:
     stopper.start()
     try:
         start(orders, report)
+        core = core_of_ray()
+        wait_until_each_has_run(orders, core)
         ready.set()
         report(Report(ready=True))
-        watch(orders, stopping)
+        watch(orders, core, stopping)
     except BaseException as error:  # Ray turns SIGTERM into SystemExit
         log.exception("service_failed")
         known = isinstance(error, BatchmillError)

@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict
 
-from batchmill.model_config import ModelConfig
+from batchmill.model_config import ModelConfig, ProfileConfig
 from batchmill_workers.source import locate, revision_of
 
 # Any other engine argument is taken to change results, which at worst costs a rerun.
@@ -43,21 +44,25 @@ CAPACITY_ARGUMENTS = frozenset(
 
 def identity_of(model: ModelConfig) -> str:
     """A digest that changes with the model's files and settings, but not with its capacity."""
-    settings = msgspec.to_builtins(model)
-    for unrelated in ("replicas", "aliases", "require"):
-        settings.pop(unrelated, None)
+    # Only what is set counts, so that a release with a new setting still resumes old runs.
+    unset = asdict(ProfileConfig())
     engine = {name: v for name, v in model.engine.items() if name not in CAPACITY_ARGUMENTS}
-    settings["engine"] = {name: [value, _contents(value)] for name, value in engine.items()}
-    settings["source"] = revision_of(locate(model.source, model.engine.get("revision")))
-    settings["adapters"] = {
-        n: revision_of(locate(s)) for n, s in settings.get("adapters", {}).items()
+    settings = {
+        "source": revision_of(locate(model.source, model.engine.get("revision"))),
+        "adapters": {name: revision_of(locate(at)) for name, at in model.adapters.items()},
+        "engine": {name: [value, _contents(value)] for name, value in engine.items()},
+        "profile": {
+            n: [v, _contents(v)] for n, v in asdict(model.profile).items() if v != unset[n]
+        },
+        "defaults": model.defaults,
     }
     return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()
 
 
 def _contents(value: object) -> str | None:
-    """The state of the file or folder that an engine argument names, if it names one."""
-    if not isinstance(value, str) or not value or not os.path.exists(value):  # noqa: PTH110
+    """The state of the file or folder that a setting names, if it names one."""
+    # Unlike pathlib, os.path takes any text, such as a whole template, without raising.
+    if not isinstance(value, str) or not os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111
         return None
-    path = Path(value)
+    path = Path(value).expanduser()
     return revision_of(path) if path.is_dir() else hashlib.sha256(path.read_bytes()).hexdigest()

@@ -5,13 +5,12 @@ caller, which may be a notebook.
 """
 
 import os
-import secrets
 import shutil
-import site
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -21,11 +20,13 @@ from msgspec import Struct
 
 from batchmill.errors import ServiceError
 from batchmill.settings import ServiceConfig
+from batchmill_router.loopback import private_ray_environment
 from batchmill_router.private_redis import short_temp_dir
 from batchmill_router.processes import end_session
 from batchmill_workers.source import locate
 
 STOP_SECONDS = 30
+RESTARTS_IN_A_ROW = 3
 
 
 class Orders(Struct, frozen=True):
@@ -35,7 +36,7 @@ class Orders(Struct, frozen=True):
     redis: str
     scratch: str
     home: str
-    engine: str | None
+    responder: str | None
     gpus: int | None
 
 
@@ -47,28 +48,51 @@ class Report(Struct, frozen=True):
     failure: str = ""
 
 
-def private_ray_environment(home: Path) -> dict[str, str]:
-    """Variables under which a Ray head listens on loopback only and calls nobody."""
-    # Without this file in HOME, Ray asks cloud metadata addresses where it is running.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {
-        "HOME": str(home),
-        "TMPDIR": str(home),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_DEDUP_LOGS": "0",
-        "RAY_COLOR_PREFIX": "0",
-    }
+class Host:
+    """One life of the child process, with a scratch folder of its own."""
+
+    def __init__(self, orders: Orders, log: Path) -> None:
+        self._scratch = tempfile.mkdtemp(prefix="bm-", dir=short_temp_dir())
+        with log.open("ab") as stderr:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "batchmill_router.host"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                bufsize=0,
+                env=os.environ | private_ray_environment(Path(self._scratch)),
+                start_new_session=True,
+            )
+        self._tell(msgspec.json.encode(msgspec.structs.replace(orders, scratch=self._scratch)))
+
+    def reports(self) -> Iterator[Report]:
+        assert self._child.stdout
+        with self._child.stdout as lines:
+            yield from (msgspec.json.decode(line, type=Report) for line in lines)
+
+    def ask_to_stop(self) -> None:
+        self._tell(b"stop")
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(STOP_SECONDS)
+
+    def end(self) -> None:
+        end_session(self._child.pid)
+        self._child.wait()
+        assert self._child.stdin
+        self._child.stdin.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _tell(self, line: bytes) -> None:
+        assert self._child.stdin
+        with suppress(BrokenPipeError):  # the end of its reports shows a child that has gone
+            self._child.stdin.write(line + b"\n")
 
 
 class LocalService:
     """A context manager that returns at once; the model loads in the background.
 
-    `engine` and `gpus` let tests swap in another engine factory and logical GPUs.
+    A service that has been ready is started again if its Ray is lost. `responder` and `gpus` let
+    tests swap in a simulated engine and logical GPUs.
     """
 
     def __init__(
@@ -77,45 +101,30 @@ class LocalService:
         redis: str,
         folder: Path,
         *,
-        engine: str | None = None,
+        responder: str | None = None,
         gpus: int | None = None,
     ) -> None:
         for model in config.models.values():  # a wrong name should not cost the start of Ray
             locate(model.source, model.engine.get("revision"))
         self.log = folder / "service.log"
         self._latest = Report("starting Ray")
-        self._orders = Orders(config, redis, "", str(Path.home()), engine, gpus)
+        self._orders = Orders(config, redis, "", str(Path.home()), responder, gpus)
         self._settled = threading.Event()
+        self._changing = threading.Lock()
+        self._stopping = False
 
     def __enter__(self) -> Self:
-        self._scratch = tempfile.mkdtemp(prefix="bm-", dir=short_temp_dir())
-        with self.log.open("ab") as log:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "batchmill_router.host"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                bufsize=0,
-                env=os.environ | private_ray_environment(Path(self._scratch)),
-                start_new_session=True,
-            )
-        threading.Thread(target=self._listen, daemon=True).start()
-        self._tell(
-            msgspec.json.encode(msgspec.structs.replace(self._orders, scratch=self._scratch))
-        )
+        self._host = Host(self._orders, self.log)
+        threading.Thread(target=self._supervise, daemon=True).start()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        with self._changing:
+            self._stopping = True
         try:
-            self._tell(b"stop")
-            with suppress(subprocess.TimeoutExpired):
-                self._child.wait(STOP_SECONDS)
+            self._host.ask_to_stop()
         finally:  # a second Ctrl-C skips the wait, not this
-            end_session(self._child.pid)
-            self._child.wait()
-            assert self._child.stdin
-            self._child.stdin.close()
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._host.end()
 
     def check(self) -> None:
         if self._latest.failure:
@@ -127,26 +136,30 @@ class LocalService:
         return self._latest.doing
 
     def wait_until_ready(self, timeout: float | None = None) -> bool:
-        self._settled.wait(timeout)
+        settled = self._settled.wait(timeout)
         self.check()
-        return self._latest.ready
+        return settled
 
-    def _tell(self, line: bytes) -> None:
-        assert self._child.stdin
-        with suppress(BrokenPipeError):  # `_listen` reports a child that has gone
-            self._child.stdin.write(line + b"\n")
-
-    def _listen(self) -> None:
-        assert self._child.stdout
+    def _supervise(self) -> None:
+        restarts_left = 0  # what fails at its first start would fail again
         failure = "the service stopped unexpectedly"
-        with self._child.stdout as reports:
-            for line in reports:
-                report = msgspec.json.decode(line, type=Report)
-                if report.failure:
-                    failure = report.failure
-                    break
-                self._latest = report
-                if report.ready:
-                    self._settled.set()
-        self._latest = Report(failure=f"{failure} (log: {self.log})")
-        self._settled.set()
+        try:
+            while True:
+                for report in self._host.reports():
+                    if report.failure:
+                        failure = report.failure
+                        break
+                    self._latest = report
+                    if report.ready:
+                        restarts_left = RESTARTS_IN_A_ROW
+                        self._settled.set()
+                with self._changing:
+                    if self._stopping or not restarts_left:
+                        return
+                    restarts_left -= 1
+                    self._latest = Report("starting Ray again")
+                    self._host.end()
+                    self._host = Host(self._orders, self.log)
+        finally:
+            self._latest = Report(failure=f"{failure} (log: {self.log})")
+            self._settled.set()

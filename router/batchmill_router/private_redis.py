@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -17,9 +19,10 @@ from batchmill.settings import SOCKET_NAME, socket_url
 from batchmill_router.state_dir import acquire
 
 LONGEST_SOCKET_PATH = 100
+RESTARTS_IN_A_ROW = 3
 # Redis takes the shell's place, and a subshell stops it when our end of its input closes. The
 # kernel closes that even if we are killed outright.
-TIED_TO_INPUT = 'exec 3<&0; (read _ <&3; kill $$) & exec "$@"'
+TIED_TO_INPUT = 'exec 3<&0; (read _ <&3; kill 0) & exec "$@"'
 
 
 def short_temp_dir() -> str:
@@ -57,26 +60,66 @@ def private_redis(folder: Path) -> Iterator[str]:
             socket = real
         options = ["--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "600"]
         options += ["--appendonly", "yes", "--save", "", "--maxmemory-policy", "noeviction"]
-        process = subprocess.Popen(
-            ["sh", "-c", TIED_TO_INPUT, "sh", program, *options],
-            cwd=folder,
-            stdin=subprocess.PIPE,
-            stdout=stack.enter_context(log.open("w")),
-            stderr=subprocess.STDOUT,
-            pass_fds=[lock.fileno()],
-            start_new_session=True,  # so that Ctrl-C leaves it up while replicas commit
-        )
-        stack.callback(process.communicate, b"\n")
-        _wait_for(process, socket, log)
+        output = stack.enter_context(log.open("w"))
+
+        def start() -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                ["sh", "-c", TIED_TO_INPUT, "sh", program, *options],
+                cwd=folder,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,  # so that Ctrl-C leaves it up while replicas commit
+            )
+
+        server = _Server(start, socket)
+        stack.callback(server.stop)
+        if not server.answers():
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise ServiceError(f"redis-server did not start: {last} (see {log})")
+        threading.Thread(target=server.keep_up, daemon=True).start()
         yield socket_url(socket)
 
 
-def _wait_for(process: subprocess.Popen[bytes], socket: Path, log: Path) -> None:
-    with redis.Redis.from_url(socket_url(socket)) as client:
-        while process.poll() is None:
-            with suppress(redis.ConnectionError, redis.TimeoutError):  # also while it loads
-                client.ping()
-                return
-            time.sleep(0.02)
-    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    raise ServiceError(f"redis-server did not start: {last} (see {log})")
+class _Server:
+    def __init__(self, start: Callable[[], subprocess.Popen[bytes]], socket: Path) -> None:
+        self._start = start
+        self._socket = socket
+        self._process = start()
+        self._changing = threading.Lock()
+        self._stopped = False
+
+    def answers(self) -> bool:
+        """Wait until it has loaded its data, or has exited."""
+        with redis.Redis.from_url(socket_url(self._socket)) as client:
+            while self._process.poll() is None:
+                with suppress(redis.ConnectionError, redis.TimeoutError):
+                    return bool(client.ping())
+                time.sleep(0.02)
+        return False
+
+    def keep_up(self) -> None:
+        """Start it again from its append-only file if it dies, unless that keeps failing."""
+        failures = 0
+        while failures < RESTARTS_IN_A_ROW:
+            self._process.wait()
+            with self._changing:
+                if self._stopped:
+                    return
+                self._end()
+                self._process = self._start()
+            failures = 0 if self.answers() else failures + 1
+
+    def stop(self) -> None:
+        with self._changing:
+            self._stopped = True
+            self._end()
+
+    def _end(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+        with suppress(ProcessLookupError):  # the subshell, and any child that Redis forked
+            os.killpg(self._process.pid, signal.SIGKILL)
+        assert self._process.stdin
+        self._process.stdin.close()

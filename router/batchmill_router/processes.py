@@ -7,12 +7,18 @@ from contextlib import suppress
 import psutil
 
 
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def members(session: int) -> list[psutil.Process]:
     """The live processes of a session. Ray and vLLM make process groups, but no sessions."""
     found = []
     for process in psutil.process_iter():
-        with suppress(OSError, psutil.Error):
-            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
+        with suppress(OSError):
+            if os.getsid(process.pid) == session and is_alive(process):
                 found.append(process)
     return found
 

@@ -199,3 +199,37 @@ def test_a_folders_revision_follows_its_content_alone(tmp_path):
     before = revision_of(one)
     (one / "chat_template.jinja").write_text("{{ messages }}")
     assert revision_of(one) != before
+
+
+def thinker_with(*changes):
+    template = (OWN / "thinker/chat_template.jinja").read_text()
+    for old, new in changes:
+        assert old in template
+        template = template.replace(old, new)
+    return Model(OWN / "thinker", ProfileConfig(chat_template=template))
+
+
+def test_reasoning_is_found_when_the_default_prompt_turns_it_off():
+    model = thinker_with(("thinking is false", "true"))
+    assert model.profile.reasoning == Pair("<think>", "</think>", 4, 5)
+
+
+def test_a_token_that_also_ends_the_reasoning_does_not_end_the_turn():
+    model = thinker_with(
+        (
+            "</think>\\n' }}{% endif %}\n  {{- message.content }}",
+            "<|spare|>' }}{% endif %}{{ message.content }}<|spare|>",
+        )
+    )
+    assert list(model.profile.eos) == [1, 3]
+    result = parsed(model, "<think>a<|spare|>b<|spare|><|done|>")
+    assert (result["reasoning"], result["content"], result["flags"]) == ("a", "b", [])
+
+
+def test_tokens_around_every_answer_are_markup():
+    reply = "'<reply>\n%s\n</reply>' % message.content"
+    wrapped = "{{- " + reply + " if message.role == 'assistant' else message.content }}"
+    model = thinker_with(("{{- message.content }}", wrapped))
+    assert model.profile.turn_end_token == "<|done|>"
+    for raw in ("<reply>\nb\n</reply>", "<think>a</think>\n<reply>\nb\n</reply><|done|>", "b"):
+        assert parsed(model, raw)["content"] == "b"

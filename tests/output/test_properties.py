@@ -145,6 +145,13 @@ def test_text_that_would_take_a_quadratic_method_hours_is_finished(name, raw):
     )
 
 
+@pytest.mark.slow
+def test_a_web_page_as_an_argument_is_read_in_one_pass():
+    page = "<b>x</b>" * 20_000
+    raw = f"<tool_call>\n{XML[0]}\n{XML[2]}\n{page}\n{XML[3]}\n{XML[1]}\n</tool_call>"
+    assert parsed("tagged", raw, tools=[TIDES])["calls"] == [("tides", {"harbour": page})]
+
+
 def test_a_flood_of_malformed_calls_is_read_a_bounded_number_of_times():
     raw = '<tool_call>{"name": "' * 50_000
     assert len(model_named("thinker").tool_format.read(raw, [], False)) == calls.MAX_FAILURES

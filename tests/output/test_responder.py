@@ -142,6 +142,7 @@ async def test_the_fingerprint_follows_the_profile_and_not_the_name(parrot):
         ("thinker", {"structured_outputs": {"json": REMOTE}}, "structured_outputs", "127.0.0.1"),
         ("thinker", {"structured_outputs": {"json": "{"}}, "structured_outputs", "not a JSON"),
         ("thinker", {"structured_outputs": {"json": {"type": "x"}}}, "structured_outputs", "valid"),
+        ("thinker", {"messages": [{"role": "user", "content": "\ud83d"}]}, "messages", "surrogate"),
         ("plain", {"tools": [TIDES]}, "tools", "profile.chat_template"),
         ("plain", {"messages": [{"role": "tool", "content": "x"}]}, "messages[0]", "drops a tool"),
         ("llama-2-7b-base", {}, "messages", "profile.chat_template"),

@@ -92,7 +92,7 @@ async def test_each_filter_at_its_tightest_makes_sampling_greedy(tell):
 
 async def test_each_penalty_turned_into_a_reward_repeats_tokens(tell):
     rewards = ({"presence_penalty": -2}, {"frequency_penalty": -2}, {"repetition_penalty": 0.3})
-    free, *rewarded = await asyncio.gather(*(tell(max_tokens=24, **one) for one in ({}, *rewards)))
+    free, *rewarded = await asyncio.gather(*(tell(max_tokens=48, **one) for one in ({}, *rewards)))
     for result in rewarded:
         assert len(set(result["token_ids"])) < len(set(free["token_ids"])), result["content"]
 

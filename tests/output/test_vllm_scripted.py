@@ -81,7 +81,9 @@ async def test_ignore_eos_lifts_every_eos_and_leaves_the_rows_own_stops(model):
 
 
 async def test_the_models_own_default_limit_applies(model):
+    before = model.responder.steps
     result = await model.say("stops")
+    assert model.responder.steps >= before + 199
     assert result["usage"]["completion_tokens"] == 200
     assert result["flags"] == ["truncated", "repetition"]
 

@@ -31,7 +31,7 @@ async def test_both_orders_of_an_eos_list_give_the_same_second_turn(tmp_path):
         prompt = model.tokenizer.decode(second["prompt_token_ids"], skip_special_tokens=False)
         seen.append((prompt, second["token_ids"], second["message"], second["finish_reason"]))
     assert seen[0] == seen[1]
-    assert "<|assistant|>\nHello there.<|end|>\n<|user|>" in seen[0][0]
+    assert "<|assistant|>Hello there.<|end|><|user|>" in seen[0][0]
 
 
 async def test_speculative_decoding_is_an_engine_argument(tmp_path):

@@ -6,10 +6,7 @@ from batchmill.store.connection import Connection
 from batchmill_router import dispatch
 from batchmill_router.private_redis import private_redis
 from batchmill_workers import shift
-from tests.spine.support import Rig
-
-# What may outlive every batch. A claim's key expires by itself.
-LASTING = {"format", "turn", "services", "replicas", "served", "days", "ledger", "claim"}
+from tests.spine.support import Rig, leftover_keys
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +29,7 @@ def url(redis_server, raw):
     with batchmill.Client(redis_server) as cleaner:
         for status in list(cleaner.batches()):
             cleaner.batch(status.id).delete()
-    assert [key for key in raw.keys() if key.split(":")[1] not in LASTING] == []  # noqa: SIM118
+    assert leftover_keys(raw) == []
 
 
 @pytest.fixture

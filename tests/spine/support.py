@@ -12,13 +12,21 @@ from batchmill.model_config import ModelConfig
 from batchmill.store import fleet
 from batchmill.store.connection import Connection
 from batchmill_router.dispatch import Dispatcher
-from batchmill_workers.responder import Responder
 from batchmill_workers.shift import Shift
-from tests.simulated import SimulatedEngine
+from tests import simulated
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
 BATCHMILL = str(Path(sys.executable).with_name("batchmill"))
+# What may outlive every batch. A claim's key expires by itself.
+LASTING = {
+    *("format", "turn", "services", "replicas", "served"),
+    *("storage", "storages", "days", "ledger", "claim"),
+}
+
+
+def leftover_keys(raw):
+    return [key for key in raw.scan_iter() if key.split(":")[1] not in LASTING]
 
 
 def row(text, **fields):
@@ -57,52 +65,63 @@ def until(condition, seconds=60):
 class Rig:
     """The real dispatcher and replica code on one thread, with calls in place of Serve."""
 
-    def __init__(self, url, names=None, id="service"):
+    def __init__(self, url, names=None, id="service", retention=None):
         self.thread = LoopThread()
         self.connection = Connection(url)
         self.service = fleet.Service(id, names or {"m": "m", "alias": "m"})
         self.shifts, self.engines = {}, {}
-        self.dispatching = None
+        self.retention = retention
+        self.tasks = []
         self.thread.run(self._start())
 
-    def add_replica(self, model="m", **engine):
-        return self.thread.run(self._add_replica(model, engine))
+    def add_replica(self, model="m", replaced=False, **engine):
+        """With `replaced`, another takes its place whenever it stops, as under Serve."""
+        id = self.thread.run(self._add_replica(model, engine))
+        if replaced:
+            self.thread.run(self._spawn(self._replace(id, model, engine)))
+        return id
 
     def stop_replica(self, id):
         self.thread.run(self._stop_replica(id))
 
     def close(self):
-        for id in self.shifts:
-            self.stop_replica(id)
         self.thread.run(self._close())
         self.thread.close()
 
     async def _start(self):
         await fleet.announce(self.connection, self.service)
-        dispatcher = Dispatcher(self.connection, self.service, self._send)
-        self.dispatching = asyncio.create_task(dispatcher.run())
+        dispatcher = Dispatcher(self.connection, self.service, self._send, self.retention)
+        await self._spawn(dispatcher.run())
+
+    async def _spawn(self, work):
+        self.tasks.append(asyncio.create_task(work))
+
+    async def _replace(self, id, model, engine):
+        while True:
+            if not self.shifts[id].working:
+                id = await self._add_replica(model, engine)
+            await asyncio.sleep(0.01)
 
     async def _send(self, replica, parcels):
         return self.shifts[replica.id].accept(parcels)
 
     async def _add_replica(self, model, arguments):
         id = f"{self.service.id}-replica-{len(self.shifts)}"
-
-        async def factory(config):
-            self.engines[id] = SimulatedEngine(config)
-            return self.engines[id]
-
         aliases = [name for name, its in self.service.names.items() if its == model != name]
-        config = ModelConfig(MODEL, engine=arguments, aliases=aliases)
-        responder = await Responder.start(model, config, factory)
+        config = ModelConfig(MODEL, engine=arguments, aliases=aliases, stall_seconds=1)
+        responder = await simulated.responder(model, config)
+        self.engines[id] = responder._engine
         me = fleet.Replica(id, self.service.id, model, "loading")
-        self.shifts[id] = Shift(self.connection, responder, me)
+        self.shifts[id] = Shift(self.connection, responder, config, me)
         return id
 
     async def _stop_replica(self, id):
         await self.shifts[id].stop()
 
     async def _close(self):
-        self.dispatching.cancel()
-        await asyncio.wait([self.dispatching])
+        for task in self.tasks:
+            task.cancel()
+        await asyncio.wait(self.tasks)
+        for id in self.shifts:
+            await self._stop_replica(id)
         await self.connection.close()

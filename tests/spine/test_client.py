@@ -129,6 +129,7 @@ def test_generate_raises_for_a_bad_row_and_for_a_timeout(served, tmp_path):
         served.generate(row(f"hold {tmp_path}/never"), timeout=0.1)
 
 
+@pytest.mark.slow
 async def test_thousands_of_waiters_share_one_listener(rig, url, raw):
     async with batchmill.AsyncClient(url) as client:
         before = len(raw.client_list())

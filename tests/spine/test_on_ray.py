@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 
-import psutil
 import pytest
 
 import batchmill
@@ -12,8 +11,8 @@ from batchmill.model_config import ModelConfig
 from batchmill.settings import ServiceConfig, socket_url
 from batchmill.store import fleet
 from batchmill_router.launcher import LocalService
-from tests.simulated import FACTORY
-from tests.spine.support import MODEL, ROOT, json_lines, numbered, row, until, write_rows
+from tests.simulated import RESPONDER
+from tests.spine.support import MODEL, json_lines, numbered, row, until, write_rows
 from tests.spine.watching import Watched
 
 pytestmark = pytest.mark.slow
@@ -22,14 +21,9 @@ SIMULATED_COMMAND = f"""
 from functools import partial
 from batchmill.cli import main
 from batchmill_router import launcher
-launcher.LocalService = partial(launcher.LocalService, engine={FACTORY!r})
+launcher.LocalService = partial(launcher.LocalService, responder={RESPONDER!r})
 main()
 """
-
-
-@pytest.fixture(autouse=True)
-def importable_tests(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
 def test_replicas_take_their_gpus_share_the_work_and_are_replaced(client, url, raw, tmp_path):
@@ -42,7 +36,7 @@ def test_replicas_take_their_gpus_share_the_work_and_are_replaced(client, url, r
         seen = client._thread.run(fleet.look(client._connection))
         return sorted(r.model for r in seen.replicas if r.state == "ready")
 
-    with LocalService(ServiceConfig(models), url, tmp_path, engine=FACTORY, gpus=4) as service:
+    with LocalService(ServiceConfig(models), url, tmp_path, responder=RESPONDER, gpus=4) as service:
         service.wait_until_ready()
         assert until(lambda: len(ready()) == 3 and ready()) == ["narrow", "narrow", "wide/model"]
 
@@ -97,15 +91,3 @@ def test_two_runs_at_once_stop_without_a_trace_and_resume(tmp_path):
         )
         assert before["id"] in ids
         assert before["choices"][0]["message"]["content"] == name
-
-
-def test_a_run_whose_ray_dies_says_so_and_stops(tmp_path):
-    write_rows(tmp_path / "in.jsonl", [row(f"hold {tmp_path}/never")])
-    arguments = ["run", "in.jsonl", "-o", "out.jsonl", "--model", MODEL]
-    program = [sys.executable, "-c", SIMULATED_COMMAND, *arguments]
-    with Watched(program, tmp_path / "log", cwd=tmp_path) as run:
-        until(lambda: run.alive() and '"pace"' in run.log.read_text(), seconds=300)
-        psutil.Process(next(p.pid for p in run.alive() if p.name() == "raylet")).kill()
-        assert run.process.wait() == 1
-        assert run.alive() == []
-    assert run.log.read_text().splitlines()[-1].startswith("error: ")

@@ -14,7 +14,7 @@ import pytest
 
 import batchmill
 from batchmill_workers.source import locate
-from tests.spine.support import BATCHMILL, MODEL, ROOT, command, json_lines, row, write_rows
+from tests.spine.support import BATCHMILL, MODEL, ROOT, command, json_lines, row, until, write_rows
 from tests.spine.watching import Watched
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,20 @@ def is_loopback(host):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def test_served_greedy_rows_give_the_same_tokens_as_vllm_called_directly(tmp_path, monkeypatch):
+def survive_the_death_of_the_engine(service):
+    with batchmill.Client() as client:
+        rows = [row(f"Count from {n}.", max_tokens=4 + n, ignore_eos=True) for n in range(40)]
+        batch = client.submit(rows)
+        until(lambda: batch.status().succeeded)
+        (engine,) = [p for p in service.alive() if "EngineCore" in p.name()]
+        engine.kill()
+        results = list(batch.results())
+    assert [r.usage.completion_tokens for r in results] == list(range(4, 44))
+    assert {r.attempts for r in results} == {1, 2}
+    service.alive()
+
+
+def test_a_service_gives_vllms_own_greedy_tokens_and_outlives_its_engine(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     greedy = {"temperature": 0, "max_tokens": 40, "return_token_ids": True}
     rows = write_rows(tmp_path / "in.jsonl", [chat | greedy for chat in CHATS])
@@ -60,6 +73,7 @@ def test_served_greedy_rows_give_the_same_tokens_as_vllm_called_directly(tmp_pat
         (router,) = [p for p in service.alive() if ":router" in " ".join(p.cmdline())]
         assert not [m for m in router.memory_maps() if "/vllm/" in m.path or "/torch/" in m.path]
 
+        survive_the_death_of_the_engine(service)
         os.killpg(service.process.pid, signal.SIGINT)
         assert service.process.wait() == 0
         assert service.alive() == []
@@ -104,6 +118,16 @@ def test_run_answers_the_example_and_refuses_only_the_bad_rows(tmp_path):
     again = command(*arguments, "--engine-args", '{"max_num_seqs": 4}')
     assert [line["event"] for line in json_lines(again.stderr)] == ["rows_refused", "batch_ended"]
     assert json_lines((tmp_path / "out.jsonl").read_text())[:6] == json_lines(written)[:6]
+
+
+def test_a_strict_run_finds_a_prompt_that_is_too_long_before_anything_starts(tmp_path):
+    rows = write_rows(tmp_path / "in.jsonl", [row("fine"), row("long " * 9000)])
+    done = command("run", rows, "-o", tmp_path / "out.jsonl", "--model", MODEL, "--strict")
+    first, cause = done.stderr.splitlines()
+    assert (done.returncode, first) == (1, "error: nothing was queued: 1 of 2 rows cannot run")
+    assert cause.startswith("  line 2: the prompt is too long")
+    assert "8192 tokens" in cause
+    assert list(tmp_path.glob("**/service.log")) == []
 
 
 def test_a_model_that_cannot_load_gives_one_message(tmp_path):

@@ -105,3 +105,18 @@ def test_the_same_run_twice_at_once_is_refused(run):
     run(numbered(1))
     with locked(run.starts[0]), pytest.raises(ServiceError, match="another Batchmill process"):
         run(numbered(1))
+
+
+def test_retry_changes_only_flagged_rows_and_a_later_resume_keeps_them(run):
+    rows = [row("one"), row("one two three four")]
+    first = run(rows, "--set", "max_tokens=3")
+    second = run(rows, "--retry", "truncated", "--set", "max_tokens=9")
+    assert reused(first, second) == [True, False]
+    assert [line["batchmill"]["flags"] for line in first + second] == [[], ["truncated"], [], []]
+    assert run(rows, "--set", "max_tokens=3") == second
+
+
+def test_a_run_resumes_after_its_folder_has_moved(run, tmp_path):
+    first = run(numbered(100), "--state-dir", "here")
+    (tmp_path / "here").rename(tmp_path / "there")
+    assert run(numbered(100), "--state-dir", "there") == first

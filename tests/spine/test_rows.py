@@ -22,8 +22,11 @@ def outcomes(batch):
         ('{"messages": [', "one whole JSON object"),
         ("[1, 2]", "got `array`"),
         (GOOD + GOOD, "trailing characters"),
-        ("[" * 100_000, "one whole JSON object"),
-        ('{"metadata": ' + "[" * 100_000, "nested too deeply"),
+        ("[" * 100_000, "nested more than 128"),
+        (row("x", metadata=json.loads("[" * 200 + "]" * 200)), "nested more than 128"),
+        (row("x" * (33 << 20)), "over 33,554,432 characters"),
+        (row("x", n=10**6), "`n`"),
+        (row("x", stop=["s"] * 10**4), "`stop`"),
         (row("x", custom_id="first"), "already the id of line 1"),
         (row("x", custom_id=["a"]), "`custom_id` must be a string"),
         (row("x", temprature=0), "did you mean `temperature`"),
@@ -37,7 +40,7 @@ def outcomes(batch):
         (ENVELOPE | {"body": "text"}, "`body` must be a JSON object"),
         (ENVELOPE | {"metadata": 1, "body": row("x", metadata=2)}, "keep one"),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=lambda value: value[:30] if isinstance(value, str) else "row",
 )
 def test_a_bad_row_costs_only_itself(served, tmp_path, bad, cause):
     path = write_rows(tmp_path / "in.jsonl", [row("a", custom_id="first"), "", bad, row("b")])

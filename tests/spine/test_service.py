@@ -70,9 +70,11 @@ def test_a_long_row_keeps_its_lease(rig, client, raw, tmp_path):
     assert [r.attempts for r in batch.results()] == [1]
 
 
-def test_parcels_that_a_router_claimed_and_never_sent_come_back(rig, client):
+def test_parcels_that_a_router_claimed_and_never_sent_come_back(rig, client, monkeypatch):
     batch = client.submit(numbered(100))
-    assert rig.thread.run(leases.claim(rig.connection, ["m"], "lost", 200, seconds=0.2))
+    with monkeypatch.context() as briefly:
+        briefly.setattr(leases, "LEASE_SECONDS", 0.1)
+        assert rig.thread.run(leases.claim(rig.connection, ["m"], "lost", 200))
     rig.add_replica()
     assert [r.attempts for r in batch.results()] == [2] * 100
 
@@ -85,13 +87,46 @@ def test_rows_survive_the_death_of_an_engine(rig, client, tmp_path):
     assert sorted(shift.working for shift in rig.shifts.values()) == [False, True]
 
 
-def test_a_row_that_always_kills_the_engine_ends_in_an_error(rig, client):
-    for _ in range(4):
-        rig.add_replica()
-    (result,) = client.submit([row("die")]).results()
-    assert (result.error.code, result.error.status_code, result.attempts) == ("engine_died", 500, 4)
-
-
 def test_a_fault_in_one_row_costs_that_row(served):
     results = served.submit([row("a"), row("raise"), row("b")]).results()
     assert [r.content or r.error.code for r in results] == ["a", "internal_error", "b"]
+
+
+def test_two_routers_on_one_queue_run_each_row_once(rig, client, url):
+    other = Rig(url, id="other")
+    engines = [each.engines[each.add_replica(seconds=0.01)] for each in (rig, other)]
+    assert [r.content for r in client.submit(numbered(1000)).results()] == [
+        f"row {n}" for n in range(1000)
+    ]
+    assert all(engine.sequences for engine in engines)
+    assert sum(engine.sequences for engine in engines) == 1000
+    other.close()
+
+
+def test_a_small_batch_behind_a_large_one_starts_within_a_round(rig, client):
+    large, small = client.submit(numbered(5000)), client.submit(numbered(10))
+    claimed = rig.thread.run(leases.claim(rig.connection, ["m"], "replica", 100))
+    assert [parcel.lease.batch for parcel in claimed] == [large.id, small.id]
+
+
+def test_a_deadline_keeps_finished_rows_and_a_retry_runs_the_rest(served, raw, tmp_path):
+    batch = served.submit([row("quick"), row(f"hold {tmp_path}/go")], deadline=3600)
+    until(lambda: batch.status().succeeded)
+    raw.zadd("batchmill:deadlines", {batch.id: 0}, xx=True)
+    assert [r.content or r.error.code for r in batch.results()] == ["quick", "batch_expired"]
+    assert batch.status().state == "expired"
+    (tmp_path / "go").touch()
+    batch.retry()
+    assert batch.wait().succeeded == 2
+
+
+def test_a_waiter_sees_a_deadline_pass_while_no_service_runs(client):
+    assert client.submit(numbered(1), model="m", deadline=0.05).wait().state == "expired"
+
+
+def test_retention_deletes_only_batches_that_have_ended(client, url):
+    waiting, ended = (client.submit(numbered(1), model="m") for _ in range(2))
+    ended.cancel()
+    rig = Rig(url, retention=0.001)
+    until(lambda: [status.id for status in client.batches()] == [waiting.id])
+    rig.close()

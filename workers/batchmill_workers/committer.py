@@ -6,10 +6,9 @@ from itertools import islice
 import structlog
 
 from batchmill.errors import QueueUnavailable
-from batchmill.records import Record
 from batchmill.store import leases
 from batchmill.store.connection import Connection
-from batchmill.store.leases import Lease
+from batchmill.store.leases import Entry
 
 # A longer wait makes fewer calls, and a crash then repeats more rows.
 GATHER_SECONDS = 0.02
@@ -22,13 +21,13 @@ class Committer:
     def __init__(self, connection: Connection, model: str) -> None:
         self._connection = connection
         self._model = model
-        self._pending: dict[asyncio.Future[None], tuple[Lease, int, Record]] = {}
+        self._pending: dict[asyncio.Future[None], Entry] = {}
         self._writing: asyncio.Task[None] | None = None
 
-    def commit(self, lease: Lease, slot: int, record: Record) -> asyncio.Future[None]:
+    def commit(self, entry: Entry) -> asyncio.Future[None]:
         """Return a future for the write. The write goes ahead even if that is cancelled."""
         written = asyncio.get_running_loop().create_future()
-        self._pending[written] = (lease, slot, record)
+        self._pending[written] = entry
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write())
         return written
@@ -42,11 +41,8 @@ class Committer:
             if len(self._pending) < GROUP_ROWS:
                 await asyncio.sleep(GATHER_SECONDS)
             group = dict(islice(self._pending.items(), GROUP_ROWS))
-            results: dict[Lease, dict[int, Record]] = {}
-            for lease, slot, record in group.values():
-                results.setdefault(lease, {})[slot] = record
             try:
-                await leases.commit(self._connection, self._model, results)
+                await leases.commit(self._connection, self._model, list(group.values()))
             except QueueUnavailable as error:
                 log.warning("commit_delayed", rows=len(self._pending), cause=str(error))
                 await asyncio.sleep(1)

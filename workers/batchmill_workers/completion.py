@@ -38,13 +38,22 @@ def message_of(model: Model, request: ChatRequest, finished: Finished) -> dict[s
     return message
 
 
+def usage_object(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
 def completion_of(
     model: Model, tokenizer: Tokenizer, plan: Plan, generations: list[Generation], fingerprint: str
 ) -> Completion:
     request = plan.request
     choices: list[dict[str, Any]] = []
     raw = []
-    reasoning_tokens = 0
     for index, generation in enumerate(generations):
         ids, ended_by = generation.token_ids, generation.ended_by
         if ended_by == "length" and plan.limited_by_context:
@@ -53,11 +62,11 @@ def completion_of(
         text, tokens_before = tokenizer.spell(said, plan.guided)
         floor = len(tokenizer.spell(said[: request.min_tokens], plan.guided)[0])
         finished = finish(model, request, text, ended_by, plan.reasoning_open, floor)
-        reasoning_tokens += sum(
+        thought = sum(
             tokens_before(span.end) - tokens_before(span.start) for span in finished.thoughts
         )
         whole = unshield(text) + (tokenizer.decode(ids[-1:]) if said is not ids else "")
-        raw.append(RawChoice(ids, whole, ended_by, plan.reasoning_open))
+        raw.append(RawChoice(ids, whole, ended_by, plan.reasoning_open, thought))
         choice = {
             "index": index,
             "message": message_of(model, request, finished),
@@ -72,6 +81,7 @@ def completion_of(
         choices.append(choice)
 
     written = sum(len(generation.token_ids) for generation in generations)
+    reasoning_tokens = sum(choice.reasoning_tokens for choice in raw)
     # Later choices find the prompt that the first one cached, but it is counted only once.
     cached = min(generation.cached_tokens for generation in generations)
     usage = Usage(len(plan.prompt), cached, written, reasoning_tokens)
@@ -82,13 +92,7 @@ def completion_of(
         "model": request.model,
         "system_fingerprint": fingerprint,
         "choices": choices,
-        "usage": {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": written,
-            "total_tokens": usage.prompt_tokens + written,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
-        },
+        "usage": usage_object(usage),
     }
     if request.return_token_ids:
         body["prompt_token_ids"] = plan.prompt

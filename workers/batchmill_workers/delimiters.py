@@ -35,12 +35,11 @@ class Reading:
         if self.channels:
             return Found(known.ANALYSIS, known.END, "template")
         before, shown, after = self._probe.thought.partition(THOUGHT)
-        if shown:
-            before = self._probe.prompt.rpartition(QUESTION)[2] + before
-            opener, closer = self.markers.within(before)[-1:], self.markers.leading(after)
-            if opener and closer and closer != self.turn_end:
-                label = before.rpartition(opener[0])[2].strip()
-                return Found(opener[0], closer, "template", label)
+        opener, closer = self.markers.within(before)[-1:], self.markers.leading(after)
+        # What also comes right before an answer does not mark reasoning.
+        answering = self.markers.within(self._probe.answer.partition(ANSWER)[0])[-1:]
+        if shown and opener and opener != answering and closer and closer != self.turn_end:
+            return Found(opener[0], closer, "template", before.rpartition(opener[0])[2].strip())
         mentioned = set(self.markers.within(self._source))
         # A template that only cuts old reasoning out of the history names only the closer.
         unnamed = {text.replace("/", "", 1) for text in mentioned}
@@ -60,7 +59,7 @@ class Reading:
             return Found(known.RECIPIENT, self.call_end, "template")
         sample = self.bare_call(probe.call, reasoning.close if reasoning else None)
         before, _, after = sample.partition(FUNCTION)
-        plain = self.markers.within(probe.answer)
+        plain = self.markers.within(probe.answer + probe.chat)
         if openers := [text for text in self.markers.within(before) if text not in plain]:
             if not probe.dialect.tools_in and self._lacks_token(openers[0]):
                 return None  # the template was written for another model's vocabulary
@@ -69,7 +68,7 @@ class Reading:
             if closer is None and later and after.rstrip().endswith(later[-1]):
                 closer = later[-1]
             return Found(openers[0], closer, "template")
-        if not probe.dialect.tools_in:
+        if not probe.dialect.tools_in or sample[:1] not in ("", "{", "["):
             return None
         described = [] if probe.call else self.markers.within(probe.tools_prompt)
         for text in known.call_openers(described):
@@ -77,6 +76,18 @@ class Reading:
         for text in known.call_openers(self._files.added):
             return Found(text, closer_among(text, self._files.added), "vocabulary")
         return None
+
+    def wrapping(self, thought_end: str | None) -> tuple[list[str], str]:
+        """The markup that can stand before an answer, and that which stands after it."""
+        if self.channels or ANSWER not in self._probe.answer:
+            return [], ""
+        before, _, after = self._probe.answer.partition(ANSWER)
+        starts = [before]
+        if thought_end:
+            bridge, answered, _ = self._probe.thought.partition(THOUGHT)[2].partition(ANSWER)
+            starts = [text.rpartition(thought_end)[2] for text in (bridge * bool(answered), before)]
+        end = after.partition(self.turn_end)[0].strip() if self.turn_end else ""
+        return [text.strip() for text in starts if self.markers.within(text)], end
 
     def bare_call(self, sample: str, thought_end: str | None) -> str:
         """A sample call as the model would write it, between its reasoning and its turn's end."""
@@ -94,10 +105,19 @@ class Reading:
 
     def _turn_end(self) -> str | None:
         before, _, after = self._probe.answer.partition(ANSWER)
+        if not self.markers.leading(after):
+            return None
+        files, later = self._files, self.markers.within(after)
+        declared = {*files.eos_spellings}
+        declared |= {files.spelling_of(i) or "" for i, _ in files.declared("eos_token_id")}
+        # Stopping at a token that also ends the reasoning would cut every answer off.
+        bridge, answered, _ = self._probe.thought.partition(THOUGHT)[2].partition(ANSWER)
+        inner = self.markers.within(bridge) if answered else []
         wrappers = [closer for text in self.markers.within(before) for closer in closers_of(text)]
-        while marker := self.markers.leading(after):
-            after = after.lstrip().removeprefix(marker)
-            if marker not in wrappers or not self.markers.leading(after):
+        for marker in later:
+            if marker in declared:
+                return marker
+            if marker not in inner and (marker not in wrappers or marker == later[-1]):
                 return marker
         return None
 

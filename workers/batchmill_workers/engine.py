@@ -61,6 +61,10 @@ class Engine(Protocol):
     @property
     def info(self) -> EngineInfo: ...
 
+    @property
+    def steps(self) -> int:
+        """A count that rises while the engine works. It tells a hang from a long generation."""
+
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         """Run one sequence. Closing or cancelling the generator aborts it.
 

@@ -22,7 +22,7 @@ _CALL_WORDS = (
     r"tool_use|action",
     r"python_tag",
 )
-_THOUGHT_WORDS = (r"think|thinking", r"thoughts?|reasoning|reason")
+_THOUGHT_WORDS = (r"think|thinking", r"thoughts?|reasoning|reason|inner")
 
 
 class Markers:

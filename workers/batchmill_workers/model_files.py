@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -75,11 +76,12 @@ class ModelFiles:
         return self._ids.get(text, self._words.get(text))
 
     def spelling_of(self, token_id: int) -> str | None:
-        for table in (self._ids, self._words):
-            for text, known in table.items():
-                if known == token_id and text not in self._doubts:
-                    return text
-        return None
+        text = self._spellings.get(token_id)
+        return None if text in self._doubts else text
+
+    @cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {known: text for table in (self._words, self._ids) for text, known in table.items()}
 
     def token_ids(self) -> dict[str, int]:
         """Every added token whose id is beyond doubt."""

@@ -6,15 +6,18 @@ time, and its result counts only if every word of the block is accounted for.
 
 import json
 import re
+from functools import cached_property
 from typing import Any, Protocol
 
 from batchmill.messages import Function
 from batchmill_workers.calls import MAX_FAILURES, Block, Call, as_arguments
 from batchmill_workers.json_calls import JsonFormat
 from batchmill_workers.markers import SHAPE, closer_among
+from batchmill_workers.probe import FUNCTION, TOOLS
 from batchmill_workers.profile import Pair
 
 _TYPE_WORDS = "true false null none string integer number boolean array object functions json"
+_SHORTEST_LEAD = 4
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|.)")
 
@@ -37,6 +40,9 @@ class ParsedFormat:
         self._parser = parser
         self._sample = sample
         self._pair = pair if pair and (not sample or pair.open in sample) else None
+        lead = sample.partition(FUNCTION)[0].partition("\n")[0]
+        if self._pair is None and len(lead) >= _SHORTEST_LEAD:
+            self._pair = Pair(lead, None, None, None)  # not a marker, but every call starts so
         self._markup = _words(f"{sample} {_TYPE_WORDS}") if sample else None
         self._inner: tuple[str, str] | None = None  # what encloses one call within a section
         if self._pair and (first := SHAPE.match(sample.partition(self._pair.open)[2])):
@@ -79,10 +85,12 @@ class ParsedFormat:
         return pair.open + python_calls(calls) + (pair.close or "") if pair else python_calls(calls)
 
     def grammar(self, tools: list[Function], several: bool) -> dict[str, Any] | None:
-        return self._parser.grammar(tools, several)
+        return self._parser.grammar(tools, several) if self.has_grammar else None
 
-    def fits_grammar(self, tools: list[Function]) -> bool:
-        return self._parser.allows(self._sample, tools)
+    @cached_property
+    def has_grammar(self) -> bool:
+        """A parser may read this model's calls and yet have a grammar for another model's."""
+        return not self._sample or self._parser.allows(self._sample, TOOLS)
 
     def _read_from(
         self, pair: Pair, answer: str, start: int, tools: list[Function], cut: bool

@@ -1,5 +1,7 @@
 """Decides how a request runs on one model: its prompt and its sampling. No engine is needed."""
 
+import re
+
 from msgspec import Struct
 
 from batchmill.errors import Refusal
@@ -19,6 +21,7 @@ _DEFAULTED = (
     "frequency_penalty",
     "repetition_penalty",
 )
+_SURROGATE = re.compile("[\\ud800-\\udfff]")
 _LONGEST_TOKEN = 256  # in characters; it spares tokenizing a prompt that cannot fit
 
 
@@ -90,6 +93,8 @@ def _prompt(
     text, opening = render(model, request)
     if len(text) > context * _LONGEST_TOKEN:
         raise _too_long(request, f"{len(text)} characters", context)
+    if not text.isascii() and _SURROGATE.search(text):
+        raise Refusal("`messages` hold a lone surrogate, which is not text", param="messages")
     if not (prompt := tokenizer.encode(text)):
         raise Refusal("the chat template makes an empty prompt of `messages`", param="messages")
     if max(prompt) >= info.vocab_size:

@@ -5,8 +5,10 @@ import json
 import os
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct, structs
 
+from batchmill.messages import Function
 from batchmill_workers.template import ChatTemplate, TemplateRefused, Turn
 
 SYSTEM, QUESTION, THOUGHT, ANSWER, RESULT = (f"Probe{word}" for word in "VWXYZ")
@@ -27,6 +29,7 @@ TOOL = {
         },
     },
 }
+TOOLS = [msgspec.convert(TOOL["function"], Function)]
 THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 # "long" is OpenAI's kind, "short" has nine characters, and "named" holds the function's name.
@@ -68,9 +71,9 @@ class Probe:
         self.two_calls = self._reply(self._calling(2), TOOL) if self.call else ""
 
         thinking = dict.fromkeys(THOUGHT_KEYS, THOUGHT)
-        self.thought = self._reply(_turn("assistant", ANSWER) | thinking)
+        self.thought = self._after_question(_turn("assistant", ANSWER) | thinking)
         if self.call and THOUGHT not in self.thought:
-            self.thought = self._reply(self._calling() | thinking, TOOL)
+            self.thought = self._after_question(self._calling() | thinking, TOOL)
         both = self._reply(self._calling() | thinking | {"content": ANSWER}, TOOL)
 
         chat = [*asking, _turn("assistant", ANSWER), *asking]
@@ -137,13 +140,16 @@ class Probe:
 
     def _reply(self, reply: Turn, tool: dict[str, Any] | None = None) -> str:
         """What a final assistant message adds to the prompt that asked for it."""
-        asking = [_turn("user", QUESTION)]
-        prompt = self._render(asking, tool, generate=True).rpartition(QUESTION)[2]
-        whole = self._render([*asking, reply], tool, generate=False).rpartition(QUESTION)[2]
+        prompt = self._render([_turn("user", QUESTION)], tool, generate=True)
+        prompt, whole = prompt.rpartition(QUESTION)[2], self._after_question(reply, tool)
         shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 (these are not paths)
         if shared != prompt and shared.rfind("<") > shared.rfind(">"):
             shared = shared[: shared.rfind("<")]  # the two part ways inside a marker
         return whole[len(shared) :]
+
+    def _after_question(self, reply: Turn, tool: dict[str, Any] | None = None) -> str:
+        whole = self._render([_turn("user", QUESTION), reply], tool, generate=False)
+        return whole.rpartition(QUESTION)[2]
 
     def _render(
         self, turns: list[Turn], tool: dict[str, Any] | None = None, *, generate: bool

@@ -11,7 +11,7 @@ from batchmill.errors import ServiceError
 from batchmill.model_config import Delimiters, ProfileConfig
 from batchmill_workers.delimiters import Found, Reading
 from batchmill_workers.model_files import ModelFiles
-from batchmill_workers.probe import ANSWER, QUESTION, Probe
+from batchmill_workers.probe import ANSWER, QUESTION, THOUGHT, Probe
 
 
 class Pair(Struct, frozen=True):
@@ -32,6 +32,8 @@ class Profile(Struct, frozen=True):
     tool_call: Pair | None
     reasoning: Pair | None
     reasoning_label: str  # words that follow the opening delimiter and are markup too
+    answer_starts: list[str]  # markup that may stand before the answer
+    answer_end: str  # and after it
     channels: bool  # whether a turn is a series of messages on named channels
     evidence: dict[str, str]  # where `tool_call` and `reasoning` came from
 
@@ -62,6 +64,9 @@ def derive_profile(
     if reasoning and not reasoning.close:
         files.warn(f"reasoning is not split off: nothing is known to close {reasoning.open}")
         reasoning = thought = None
+    elif probe and THOUGHT in probe.thought and not reasoning and config.reasoning is None:
+        files.warn("the template shows reasoning but no delimiters for it; set `profile.reasoning`")
+    starts, end = reading.wrapping(reasoning.close if reasoning else None) if reading else ([], "")
 
     if not eos_texts and not eos:
         files.warn("nothing ends a turn; set `profile.extra_eos`")
@@ -81,6 +86,8 @@ def derive_profile(
         tool_call=tool_call,
         reasoning=reasoning,
         reasoning_label=thought.label if thought else "",
+        answer_starts=starts,
+        answer_end=end,
         channels=channels,
         evidence={
             name: found.evidence

@@ -63,17 +63,17 @@ class Replica:
     _shift: Shift | None = None
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, redis: str, model: str, config: ModelConfig, engine: str | None
+        self, redis: str, model: str, config: ModelConfig, responder: str | None
     ) -> None:
-        """`engine` is the import path of an engine factory; None means vLLM."""
+        """`responder` is for tests: the import path of a stand-in for `Responder.start`."""
         configure_logging()
         self._id = serve.get_replica_context().replica_id.unique_id
         connection = Connection(redis)
         me = fleet.Replica(self._id, service_id(), model, "loading")
         async with _shown_loading(connection, me):
-            factory = pkgutil.resolve_name(engine) if engine else None
-            self._responder = await Responder.start(model, config, factory)
-        self._shift = Shift(connection, self._responder, me)
+            start = pkgutil.resolve_name(responder) if responder else Responder.start
+            self._responder: Responder = await start(model, config)
+        self._shift = Shift(connection, self._responder, config, me)
         log.info("replica_ready", model=model, replica=self._id)
 
     async def take(self, replica: str, parcels: list[Parcel]) -> bool:

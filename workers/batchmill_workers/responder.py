@@ -75,6 +75,11 @@ class Responder:
             return await asyncio.to_thread(completion_of, *writing)
         return completion_of(*writing)
 
+    @property
+    def steps(self) -> int:
+        """A count that rises while the engine works."""
+        return self._engine.steps
+
     def check(self) -> None:
         """Raise `EngineDead` if the engine is gone."""
         self._engine.check()
@@ -144,7 +149,7 @@ def _short(text: str) -> str:
 def _is_long(request: ChatRequest) -> bool:
     return (
         len(request.messages) > _INLINE_MESSAGES
-        or sum(map(len, request.bad_words)) > _INLINE_CHARACTERS
+        or len(str((request.bad_words, request.chat_template_kwargs))) > _INLINE_CHARACTERS
         or len(request.prompt_token_ids) > _INLINE_TOKENS
         or any(message.tool_calls or message.reasoning for message in request.messages)
         or sum(len(message.text) for message in request.messages) > _INLINE_CHARACTERS

@@ -38,7 +38,7 @@ class Tokenizer:
             self._compiled.no_truncation()
             self._compiled.no_padding()
             self._shielded = _shield_aware(self._compiled, markup)
-        encoded = {text: self.encode(text) for text in markup.all}
+        encoded = {text: self.encode(text) for text in markup.all & model.files.added}
         self._markup_ids = {ids[0] for ids in encoded.values() if len(ids) == 1}
         self._tokens = Spellings(text for text, ids in encoded.items() if len(ids) == 1)
         self._not_delimiters = Spellings(self._tokens.all - model.delimiters)

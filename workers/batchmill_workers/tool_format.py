@@ -4,18 +4,16 @@ import re
 from collections.abc import Iterator
 
 from batchmill.errors import ServiceError
-from batchmill.messages import Function
 from batchmill.model_config import ProfileConfig
 from batchmill_workers import vllm_engine
 from batchmill_workers.calls import Call, ToolFormat
 from batchmill_workers.channel_calls import ChannelFormat
 from batchmill_workers.json_calls import JsonFormat
 from batchmill_workers.parsed_calls import ParsedFormat, python_calls
-from batchmill_workers.probe import ARGUMENTS, FUNCTION, TOOL, VALUE
+from batchmill_workers.probe import ARGUMENTS, FUNCTION, TOOLS, VALUE
 from batchmill_workers.profile import Pair, Profile
 
 _CALL = Call(FUNCTION, ARGUMENTS)
-_TOOLS = [Function(**TOOL["function"])]  # type: ignore[arg-type]
 
 
 def find_tool_format(
@@ -47,7 +45,7 @@ def find_tool_format(
             return own
         found = [f for f in _parsed_formats(pair, token_ids, sample) if _returns(f, sample)]
         # The best also reads two calls, and then has a grammar for calls that it can read.
-        found.sort(key=lambda f: (not _returns(f, samples[1]), not f.fits_grammar(_TOOLS)))
+        found.sort(key=lambda f: (not _returns(f, samples[1]), not f.has_grammar))
         return found[0] if found else own if evidence == "the config" else None
     if pair is None:
         return None
@@ -58,7 +56,7 @@ def find_tool_format(
         body = python_calls([_CALL])
         sample = pair.open + body + (pair.close or "")
         for parsed in _parsed_formats(pair, token_ids, sample):
-            if _returns(parsed, sample) and not parsed.parse(body, _TOOLS):
+            if _returns(parsed, sample) and not parsed.parse(body, TOOLS):
                 return parsed
     return own
 
@@ -89,6 +87,6 @@ def _parsed_formats(
 
 
 def _returns(candidate: ToolFormat, sample: str) -> bool:
-    blocks = candidate.read(sample, _TOOLS, cut=False)
+    blocks = candidate.read(sample, TOOLS, cut=False)
     calls = [call for block in blocks for call in block.calls]
     return bool(calls) and calls == [_CALL] * sample.count(VALUE)

@@ -42,7 +42,7 @@ def split(profile: Profile, text: str, reasoning_open: bool) -> list[Span]:
         return _channels(text, reasoning_open)
     pair = profile.reasoning
     if pair is None or pair.close is None:
-        return [Span("answer", 0, len(text))]
+        return [_answer(profile, text, 0)]
     start = _skip(_SPACE, text, 0)
     if text.startswith(pair.open, start):
         start += len(pair.open)
@@ -51,12 +51,12 @@ def split(profile: Profile, text: str, reasoning_open: bool) -> list[Span]:
     elif reasoning_open:
         start = 0
     else:
-        return [Span("answer", 0, len(text))]
+        return [_answer(profile, text, 0)]
     end = text.find(pair.close, start)
     if end < 0:
         return [Span("reasoning", start, len(text), closed=False)]
     answer = _skip(_NEWLINES, text, end + len(pair.close))
-    return [Span("reasoning", start, end), Span("answer", answer, len(text))]
+    return [Span("reasoning", start, end), _answer(profile, text, answer)]
 
 
 def find_stop(text: str, spans: list[Span], stops: list[str], floor: int = 0) -> int | None:
@@ -71,6 +71,18 @@ def find_stop(text: str, spans: list[Span], stops: list[str], floor: int = 0) ->
         if hits := [at for at in found if at >= 0]:
             return span.start + _with_shields(shielded, min(hits))
     return None
+
+
+def _answer(profile: Profile, text: str, start: int) -> Span:
+    """The rest of the text, without the markup that the template wraps an answer in."""
+    end = len(text)
+    for markup in profile.answer_starts:
+        if text.startswith(markup, at := _skip(_SPACE, text, start)):
+            start = _skip(_NEWLINES, text, at + len(markup))
+            break
+    if profile.answer_end and (rest := text[start:].rstrip()).endswith(profile.answer_end):
+        end = start + len(rest.removesuffix(profile.answer_end).rstrip("\n"))
+    return Span("answer", start, end)
 
 
 def _with_shields(shielded: str, offset: int) -> int:

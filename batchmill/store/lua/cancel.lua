@@ -4,10 +4,7 @@
 -- args: batch
 -- returns: 1, or 0 if there is no such batch
 
-local fields = read_hash(key.batch(args.batch))
-if not is_published(fields.state) then return 0 end
-if fields.state == 'running' then
-  withdraw(args.batch, fields)
-  finish(args.batch, 'cancelled')
-end
+local state = state_of(args.batch)
+if not is_published(state) then return 0 end
+if state == 'running' then finish(args.batch, 'cancelled') end
 return 1

@@ -3,7 +3,7 @@
 -- owner who has had the fewest rows, then to that owner's batches in turn.
 --
 -- args: names (a model's name and aliases), replica, capacity, token, lease_ms
--- returns: a list of {batch, parcel, done, attempts, crashes, packed rows}
+-- returns: a list of {batch, parcel, done, attempts, suspects, rows, storage}
 
 local MOST_PARCELS = 64
 
@@ -30,7 +30,8 @@ local function lease_next(room)
   local batch = redis.call('ZRANGE', key.turns(name, priority, owner), 0, 0)[1]
   local parcel, size = redis.call('LINDEX', key.todo(batch, name), 0):match('(%d+):(%d+)')
   local work = key.work(batch, parcel)
-  local done = redis.call('HGET', work, 'done') or string.rep('0', size)
+  local done = redis.call('HGET', work, 'done')
+    or redis.call('HGET', key.parcels(batch), parcel .. ':done') or string.rep('0', size)
   local rows = count_undone(done)
   if rows > room then return nil end
 
@@ -69,7 +70,7 @@ for _, lease in ipairs(redis.call('LRANGE', key.claim(args.token), 0, -1)) do
   local work = read_hash(key.work(batch, parcel))
   if work.token == args.token then
     leases[#leases + 1] = {batch, tonumber(parcel), work.done, tonumber(work.attempts),
-      tonumber(work.crashes) or 0, redis.call('HGET', key.parcels(batch), parcel)}
+      work.suspects or '', redis.call('HGET', key.parcels(batch), parcel), storage_of(batch)}
   end
 end
 return leases

@@ -3,12 +3,17 @@
 -- stale or repeated changes nothing.
 --
 -- args: model (for the ledger), groups (a list of {batch, parcel, token, results}), where a
---       result is {slot, counts, payload}: its row's place in the parcel, from 0, what it adds to
---       the counters, and its record's place among the payloads, from 0
+--       result is {slot, payload, counts, and optionally spent}: its places, from 0, in the parcel
+--       and among the payloads, what it adds to the batch's counters, and what it adds to the
+--       ledger if that differs
 
 local LEDGER_COUNTERS = {'succeeded', 'failed', 'prompt_tokens', 'cached_tokens',
   'completion_tokens', 'reasoning_tokens'}
 local RATE_WINDOW_MS = 30000
+
+local function add(totals, counts)
+  for counter, count in pairs(counts) do totals[counter] = (totals[counter] or 0) + count end
+end
 
 local function add_to_ledger(owner, totals)
   local day = math.floor(now / 86400000)
@@ -25,7 +30,7 @@ end
 local function mark_progress(batch, done)
   local started, settled, at, rows =
     unpack(redis.call('HMGET', key.batch(batch), 'started', 'settled', 'mark_at', 'mark_rows'))
-  if now - (at or started) < RATE_WINDOW_MS then return end
+  if not started or now - (at or started) < RATE_WINDOW_MS then return end
   redis.call('HSET', key.batch(batch), 'window_at', at or started, 'window_rows', rows or settled,
     'mark_at', now, 'mark_rows', done)
 end
@@ -35,15 +40,14 @@ local replica_with_room
 local function commit(group)
   local batch, parcel = group.batch, group.parcel
   local work = read_hash(key.work(batch, parcel))
-  local done, totals, fresh = work.done, {}, 0
+  local done, totals, spent, fresh = work.done, {}, {}, 0
   for _, result in ipairs(group.results) do
     if done:sub(result.slot + 1, result.slot + 1) == '0' then
       done = done:sub(1, result.slot) .. '1' .. done:sub(result.slot + 2)
       fresh = fresh + 1
       redis.call('RPUSH', key.staged(batch, parcel), ARGV[result.payload + 2])
-      for counter, count in pairs(result.counts) do
-        totals[counter] = (totals[counter] or 0) + count
-      end
+      add(totals, result.counts)
+      add(spent, result.spent or result.counts)
     end
   end
   if fresh == 0 then return end
@@ -51,18 +55,20 @@ local function commit(group)
   redis.call('HSET', key.work(batch, parcel), 'done', done)
   redis.call('HSET', key.held(work.replica), batch .. ':' .. parcel, count_undone(done))
   redis.call('HINCRBY', key.batch(batch), 'left:' .. work.name, -fresh)
-  add_backlog(work.name, -fresh)
   replica_with_room = work.replica
   for counter, count in pairs(totals) do redis.call('HINCRBY', key.batch(batch), counter, count) end
 
-  local owner, total = unpack(redis.call('HMGET', key.batch(batch), 'owner', 'total'))
-  add_to_ledger(owner, totals)
+  local owner, total, paused =
+    unpack(redis.call('HMGET', key.batch(batch), 'owner', 'total', 'paused'))
+  if not paused then add_backlog(work.name, -fresh) end
+  add_to_ledger(owner, spent)
   local rows = rows_done(batch)
   mark_progress(batch, rows)
   if rows == tonumber(total) then finish(batch, 'completed') end
 end
 
 for _, group in ipairs(args.groups) do
-  if holds(group) and state_of(group.batch) == 'running' then commit(group) end
+  local state, retry = unpack(redis.call('HMGET', key.batch(group.batch), 'state', 'retry'))
+  if holds(group) and state == 'running' and not retry then commit(group) end
 end
 if replica_with_room then wake_routers(replica_with_room) end

@@ -12,6 +12,10 @@ local function quoted(text) return #text .. ':' .. text end
 local FORMAT = 'batchmill:format'     -- string: the version of this layout and of the records
 local LISTED = 'batchmill:batches'    -- zset: batch -> when it was published
 local EXPIRY = 'batchmill:expiry'     -- zset: batch -> when the sweep deletes it
+local DEADLINES = 'batchmill:deadlines' -- zset: running batch -> when it expires
+local ENDED = 'batchmill:ended'       -- zset: listed batch -> when it ended
+local STORAGE = 'batchmill:storage'   -- string: the id of the storage for new batches, if any
+local STORAGES = 'batchmill:storages' -- hash: a storage's id -> its URL
 local KEYED = 'batchmill:keys'        -- hash: owner and key -> batch
 local BACKLOG = 'batchmill:backlog'   -- hash: model name -> rows without a result
 local LEASES = 'batchmill:leases'     -- zset: "batch:parcel" -> deadline
@@ -21,20 +25,23 @@ local REPLICAS = 'batchmill:replicas' -- hash: replica -> JSON, with a deadline
 local SERVED = 'batchmill:served'     -- hash: each model name ever served -> its last turn
 local DAYS = 'batchmill:days'         -- zset: the days that have a ledger
 
+-- Rows and records are stored packed, or as a reference to an object in the batch's storage.
 local key = {
   -- hash: state, settings and counters; "left:NAME" counts a model's rows without a result
   batch = function(batch) return 'batchmill:batch:' .. batch end,
-  -- hash: parcel -> packed rows
+  -- hash: parcel -> its rows; "parcel:name" -> its model's name; and while a retry has it
+  -- reopened, "parcel:done" -> a 0 or 1 for each row
   parcels = function(batch) return 'batchmill:parcels:' .. batch end,
-  -- hash: parcel -> packed records, in the order of their commits
+  -- hash: parcel -> its records; of a reopened parcel, those that were kept
   results = function(batch) return 'batchmill:results:' .. batch end,
-  -- list: parcels, in the order of their sealing
+  -- list: a parcel for each write to the results
   sealed = function(batch) return 'batchmill:sealed:' .. batch end,
   -- list: "parcel:rows" waiting for a lease
   todo = function(batch, name) return 'batchmill:todo:' .. batch .. ':' .. name end,
   -- set: parcels that have been claimed and are not sealed
   open = function(batch) return 'batchmill:open:' .. batch end,
-  -- hash for an open parcel: name, done (a 0 or 1 for each row), attempts, crashes, token, replica
+  -- hash for an open parcel: name, done (a 0 or 1 for each row), attempts, token, replica,
+  -- suspects (opaque)
   work = function(batch, parcel) return 'batchmill:work:' .. batch .. ':' .. parcel end,
   -- list for an open parcel: its records so far
   staged = function(batch, parcel) return 'batchmill:staged:' .. batch .. ':' .. parcel end,
@@ -72,7 +79,17 @@ end
 local function state_of(batch) return redis.call('HGET', key.batch(batch), 'state') end
 
 local function is_published(state)
-  return state == 'running' or state == 'completed' or state == 'cancelled'
+  return state == 'running' or state == 'completed' or state == 'cancelled' or state == 'expired'
+end
+
+local function storage_of(batch)
+  local id = redis.call('HGET', key.batch(batch), 'storage')
+  return id and redis.call('HGET', STORAGES, id) or ''
+end
+
+local function is_sealed(batch, parcel)
+  return redis.call('HEXISTS', key.results(batch), parcel) == 1
+    and redis.call('HEXISTS', key.parcels(batch), parcel .. ':done') == 0
 end
 
 local function rows_left(fields)
@@ -125,34 +142,69 @@ local function drop_lease(batch, parcel)
   redis.call('ZREM', LEASES, batch .. ':' .. parcel)
 end
 
+local function close_parcel(batch, parcel)
+  drop_lease(batch, parcel)
+  redis.call('SREM', key.open(batch), parcel)
+  redis.call('UNLINK', key.work(batch, parcel), key.staged(batch, parcel))
+end
+
 -- End a lease and put its parcel at the front of its batch. A parcel whose rows are all done
 -- goes back too, because its next holder seals it.
 local function requeue(batch, parcel)
   drop_lease(batch, parcel)
-  local state = state_of(batch)
-  if state ~= 'running' and state ~= 'completed' then return end
+  local state, paused = unpack(redis.call('HMGET', key.batch(batch), 'state', 'paused'))
+  if not is_published(state) then return end
   local name, done = unpack(redis.call('HMGET', key.work(batch, parcel), 'name', 'done'))
   redis.call('LPUSH', key.todo(batch, name), parcel .. ':' .. #done)
-  enqueue(batch, name)
+  if (state == 'running' or state == 'completed') and not paused then enqueue(batch, name) end
 end
 
--- Take all of a batch's waiting parcels out of the queues.
-local function withdraw(batch, fields)
+-- Put a running batch into the queues and the backlog.
+local function admit(batch)
+  for name, rows in pairs(rows_left(read_hash(key.batch(batch)))) do
+    add_backlog(name, rows)
+    if redis.call('EXISTS', key.todo(batch, name)) == 1 then enqueue(batch, name) end
+  end
+  wake_routers()
+end
+
+-- The reverse. Its waiting parcels stay on their lists, for a retry.
+local function withdraw(batch)
+  local fields = read_hash(key.batch(batch))
+  if not is_published(fields.state) then return end
   for name, rows in pairs(rows_left(fields)) do
-    if is_published(fields.state) then dequeue(batch, name) end
-    if fields.state == 'running' then add_backlog(name, -rows) end
-    redis.call('UNLINK', key.todo(batch, name))
+    dequeue(batch, name)
+    if fields.state == 'running' and not fields.paused then add_backlog(name, -rows) end
   end
 end
 
 local function finish(batch, state)
+  withdraw(batch)
   redis.call('HSET', key.batch(batch), 'state', state, 'finished', now)
+  redis.call('HDEL', key.batch(batch), 'paused', 'retry')
+  redis.call('ZREM', DEADLINES, batch)
   local keep_ms = redis.call('HGET', key.batch(batch), 'keep_ms')
-  if keep_ms then redis.call('ZADD', EXPIRY, now + keep_ms, batch) end
+  redis.call('ZADD', keep_ms and EXPIRY or ENDED, now + (keep_ms or 0), batch)
   announce_end(batch)
+end
+
+-- Readers call this as well as the sweep, so that a deadline holds while no service runs.
+local function enforce_deadline(batch)
+  local deadline = tonumber(redis.call('ZSCORE', DEADLINES, batch))
+  if deadline and deadline <= now then finish(batch, 'expired') end
 end
 
 local function rows_done(batch)
   local succeeded, failed = unpack(redis.call('HMGET', key.batch(batch), 'succeeded', 'failed'))
   return (succeeded or 0) + (failed or 0)
+end
+
+-- Admit a batch, or complete it if it has nothing to do. Its rate is measured from here.
+local function set_going(batch)
+  redis.call('HSET', key.batch(batch), 'state', 'running', 'settled', rows_done(batch))
+  redis.call('HDEL', key.batch(batch), 'paused', 'retry', 'restarts', 'started', 'mark_at',
+    'mark_rows', 'window_at', 'window_rows')
+  admit(batch)
+  local total = tonumber(redis.call('HGET', key.batch(batch), 'total'))
+  if rows_done(batch) == total then finish(batch, 'completed') end
 end

@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
 -- Turn a draft into a batch, all at once.
 --
--- args: batch, parcels, owner, priority, digest, labels, and optionally key and keep_ms (a batch
---       with keep_ms is not listed, and is deleted that long after it ends)
+-- args: batch, parcels, owner, priority, digest, labels, and optionally key, deadline_ms and keep_ms
+--       (a batch with keep_ms is not listed, and is deleted that long after it ends)
 -- returns: {batch, digest} of the batch that has the key, which may be an earlier one;
 --          nil if the draft has expired or lost a parcel
 
@@ -16,20 +16,14 @@ if args.key then
   redis.call('HSET', KEYED, quoted(args.owner) .. args.key, args.batch)
   redis.call('HSET', key.batch(args.batch), 'key', args.key)
 end
-redis.call('HSET', key.batch(args.batch), 'state', 'running', 'created', now, 'owner', args.owner,
-  'priority', args.priority, 'digest', args.digest, 'labels', args.labels,
-  'settled', rows_done(args.batch))
+redis.call('HSET', key.batch(args.batch), 'created', now, 'owner', args.owner,
+  'priority', args.priority, 'digest', args.digest, 'labels', args.labels)
 redis.call('ZREM', EXPIRY, args.batch)
 if args.keep_ms then
   redis.call('HSET', key.batch(args.batch), 'keep_ms', args.keep_ms)
 else
   redis.call('ZADD', LISTED, now, args.batch)
 end
-
-local left = rows_left(fields)
-for name, rows in pairs(left) do
-  add_backlog(name, rows)
-  enqueue(args.batch, name)
-end
-if next(left) then wake_routers() else finish(args.batch, 'completed') end
+if args.deadline_ms then redis.call('ZADD', DEADLINES, now + args.deadline_ms, args.batch) end
+set_going(args.batch)
 return {args.batch, args.digest}

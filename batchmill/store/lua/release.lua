@@ -1,14 +1,30 @@
 #!lua flags=allow-oom
--- Hand leases back. After an engine's crash the attempt counts; otherwise it costs nothing.
+-- Hand leases back. That costs nothing, unless the parcel had rows in an engine that died: then
+-- the attempt counts, and so does a restart against its batch, which pauses if it has had too many.
 --
--- args: leases (a list of {batch, parcel, token}), crashed
+-- args: leases (a list of {batch, parcel, token, and after a death suspects}), restarts (how many
+--       a batch may cause), rows_a_restart (each so many successes allow one more)
+
+local charged = {}
+
+local function charge(batch)
+  if charged[batch] or state_of(batch) ~= 'running' then return end
+  charged[batch] = true
+  local restarts = redis.call('HINCRBY', key.batch(batch), 'restarts', 1)
+  local succeeded = redis.call('HGET', key.batch(batch), 'succeeded') or 0
+  if restarts > args.restarts + succeeded / args.rows_a_restart then
+    withdraw(batch)
+    redis.call('HSETNX', key.batch(batch), 'paused', 'restarts')
+  end
+end
 
 for i = #args.leases, 1, -1 do -- last first, so that they come out in their old order
   local lease = args.leases[i]
   if holds(lease) then
     local work = key.work(lease.batch, lease.parcel)
-    if args.crashed then
-      redis.call('HINCRBY', work, 'crashes', 1)
+    if lease.suspects then
+      redis.call('HSET', work, 'suspects', lease.suspects)
+      charge(lease.batch)
     else
       redis.call('HINCRBY', work, 'attempts', -1)
     end

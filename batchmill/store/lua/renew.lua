@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Extend leases, and end those whose batch has been cancelled or deleted.
+-- Extend leases, and end those whose batch has been cancelled, has expired or is being deleted.
 --
 -- args: leases (a list of {batch, parcel, token}), lease_ms
 -- returns: for each lease, 1 if it still holds, else 0
@@ -13,7 +13,7 @@ for i, lease in ipairs(args.leases) do
       redis.call('ZADD', LEASES, now + args.lease_ms, lease.batch .. ':' .. lease.parcel)
       kept[i] = 1
     else
-      drop_lease(lease.batch, lease.parcel)
+      requeue(lease.batch, lease.parcel)
     end
   end
 end

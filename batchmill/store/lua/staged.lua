@@ -1,5 +1,8 @@
 #!lua flags=no-writes
 -- args: batch, parcel
--- returns: the parcel's records so far, in the order of their commits
+-- returns: {the records that a retry kept, or "", the staged records}
 
-return redis.call('LRANGE', key.staged(args.batch, args.parcel), 0, -1)
+return {
+  redis.call('HGET', key.results(args.batch), args.parcel) or '',
+  redis.call('LRANGE', key.staged(args.batch, args.parcel), 0, -1),
+}

@@ -47,7 +47,9 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
     }
     if current_platform.is_cpu():
         defaults["enforce_eager"] = True
-        if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if not (
+            torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        ):
             defaults["dtype"] = "float32"  # emulated half precision is many times slower
         if "gpu_memory_utilization" not in given:
             defaults["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES

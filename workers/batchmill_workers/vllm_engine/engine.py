@@ -21,7 +21,7 @@ from batchmill.model_config import ModelConfig
 from batchmill_workers import formats
 from batchmill_workers.engine import Candidates, EngineDead, EngineInfo, Output, Sampling
 from batchmill_workers.source import locate
-from batchmill_workers.vllm_engine.launch import launch, sentence
+from batchmill_workers.vllm_engine.launch import StepCounter, launch, sentence
 
 # vLLM's GPU sampler has tables of these sizes, and dies on a request that overflows one.
 _MAX_BIASES = 1024
@@ -29,7 +29,8 @@ _MAX_STOP_IDS = 127  # it adds the tokenizer's EOS
 
 
 class VllmEngine:
-    def __init__(self, llm: Any, adapters: dict[str, Any]) -> None:
+    def __init__(self, llm: Any, adapters: dict[str, Any], counter: StepCounter) -> None:
+        self._counter = counter
         self._llm = llm
         self._adapters = adapters
         self._ids = map(str, itertools.count())
@@ -57,15 +58,21 @@ class VllmEngine:
             name: LoRARequest(name, number, str(folder))
             for number, (name, folder) in enumerate(folders.items(), start=1)
         }
-        engine = cls(await asyncio.to_thread(launch, config, list(folders.values())), adapters)
+        counter = StepCounter()
+        llm = await asyncio.to_thread(launch, config, list(folders.values()), counter)
+        engine = cls(llm, adapters, counter)
         for name, adapter in adapters.items():
             # An adapter that first failed to load for a row would take the engine with it.
             try:
-                await engine._llm.add_lora(adapter)
+                await llm.add_lora(adapter)
             except Exception as error:
                 await engine.close()
                 raise ServiceError(f"the adapter {name} cannot load: {sentence(error)}") from error
         return engine
+
+    @property
+    def steps(self) -> int:
+        return self._counter.steps
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         try:

@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
 
 from batchmill.errors import ServiceError
 from batchmill.model_config import ModelConfig
@@ -24,7 +25,22 @@ from batchmill_workers.vllm_engine.arguments import engine_arguments
 _RECORD = "\x1e"
 
 
-def launch(config: ModelConfig, adapters: list[Path]) -> Any:
+class StepCounter(StatLoggerBase):  # type: ignore[misc]
+    """Counts the steps in which a sequence ran, also those that only read part of a prompt."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        self.steps += bool(
+            iteration_stats or (scheduler_stats and scheduler_stats.num_running_reqs)
+        )
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+def launch(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> Any:
     """Blocks until the model has loaded."""
     with tempfile.TemporaryDirectory(prefix="batchmill-") as scratch:
         errors = Path(scratch, "errors.log")
@@ -41,7 +57,9 @@ def launch(config: ModelConfig, adapters: list[Path]) -> Any:
                     raise ValueError("it is not a model that generates text")
                 with _cpu_threads(settings):
                     return AsyncLLM.from_vllm_config(
-                        settings, disable_log_stats=arguments.disable_log_stats
+                        settings,
+                        stat_loggers=[lambda *_, **__: counter],
+                        disable_log_stats=arguments.disable_log_stats,
                     )
         except ServiceError:
             raise

@@ -38,7 +38,11 @@ class VllmParser:
         try:
             request = _request(tools, "auto")
             # Parsers keep state, and take the types of arguments from the tools.
-            found = self._kind(self._tokenizer, request.tools).extract_tool_calls(text, request)
+            parser = self._kind(self._tokenizer, request.tools)
+            if engine := getattr(parser, "_parser_engine", None):
+                # Or it reads the arguments afresh at each bracket in them, as if streaming.
+                engine._stream_arg_deltas = False
+            found = parser.extract_tool_calls(text, request)
             return [(call.function.name, call.function.arguments) for call in found.tool_calls]
         except Exception:  # each of some fifty parsers fails in its own way
             return []

@@ -1,0 +1,107 @@
+"""Uploading a batch, parcel by parcel, and then publishing it all at once."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from batchmill.errors import QueueUnavailable
+from batchmill.records import Record, Row, pack
+from batchmill.store import batches, counters
+from batchmill.store.bodies import Bodies
+from batchmill.store.connection import Connection, milliseconds
+
+# A draft that gets no parcel for this long is taken to have lost its client.
+DRAFT_SECONDS = 6 * 3600
+UPLOADS_AT_ONCE = 16  # an object store takes tens of milliseconds for each
+
+
+class Terms(Struct, frozen=True):
+    """How a batch is queued and kept."""
+
+    owner: str
+    priority: int = 0
+    key: str | None = None
+    deadline: float | None = None  # seconds from publishing
+    # If set, it is unlisted, stays in Redis, and is deleted this long after its end.
+    keep_seconds: float | None = None
+    labels: dict[str, str] = {}  # notes for the program that submitted it
+
+
+class Draft:
+    """Nothing else sees a draft until `publish`."""
+
+    def __init__(self, connection: Connection, terms: Terms) -> None:
+        # The time comes first so that batches of one millisecond still list in order.
+        self.id = f"batch_{time.time_ns() // 1000:013x}{secrets.token_hex(6)}"
+        self._connection = connection
+        self._terms = terms
+        self._bodies: Bodies | None = None
+        self._uploads: deque[tuple[asyncio.Future[list[bytes]], dict[str, Any]]] = deque()
+        self._parcels = 0
+
+    async def add(self, name: str | None, rows: list[Row], records: list[Record]) -> None:
+        """Add a parcel for the model called `name`, or with no name, of rows that can never run.
+
+        If `records` are given they are its results, and they do not enter the ledger.
+        """
+        if self._bodies is None:
+            storage = await self._connection.run(
+                "draft",
+                batch=self.id,
+                draft_ms=milliseconds(DRAFT_SECONDS),
+                inline=self._terms.keep_seconds is not None,
+            )
+            self._bodies = Bodies(storage.decode(), self.id)
+        puts = [self._bodies.put(f"rows-{self._parcels}", pack(rows))]
+        about: dict[str, Any] = {"parcel": self._parcels, "rows": len(rows), "name": name}
+        if records:
+            puts.append(self._bodies.put(f"results-{self._parcels}", pack(records)))
+            about["counts"] = counters.count(records)
+        self._parcels += 1
+        self._uploads.append((asyncio.gather(*puts), about))
+        await self._stage(leaving=UPLOADS_AT_ONCE)
+
+    async def publish(self, digest: str) -> tuple[str, str]:
+        """Return the id and digest of this batch, or of an earlier one that has its key."""
+        await self._stage(leaving=0)
+        terms = self._terms
+        reply = await self._connection.run(
+            "publish",
+            batch=self.id,
+            parcels=self._parcels,
+            owner=terms.owner,
+            priority=terms.priority,
+            key=terms.key,
+            deadline_ms=milliseconds(terms.deadline),
+            keep_ms=milliseconds(terms.keep_seconds),
+            labels=msgspec.json.encode(terms.labels).decode(),
+            digest=digest,
+        )
+        if reply is None:
+            raise _lost()
+        return reply[0].decode(), reply[1].decode()
+
+    async def discard(self) -> None:
+        if self._bodies:
+            await asyncio.gather(*(upload for upload, _ in self._uploads), return_exceptions=True)
+            await batches.delete(self._connection, self.id, only="draft")
+
+    async def _stage(self, leaving: int) -> None:
+        while len(self._uploads) > leaving:
+            upload, about = self._uploads.popleft()
+            if not await self._connection.run(
+                "stage", *await upload, batch=self.id, draft_ms=milliseconds(DRAFT_SECONDS), **about
+            ):
+                raise _lost()
+
+
+def _lost() -> QueueUnavailable:
+    return QueueUnavailable(
+        "Redis no longer has the rows uploaded so far, because it restarted or the input "
+        f"stalled for {DRAFT_SECONDS // 3600} hours; nothing was queued, so submit again"
+    )

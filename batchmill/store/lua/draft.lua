@@ -1,0 +1,15 @@
+#!lua
+-- Start a draft, which nothing else can see until it is published. This comes before any object
+-- is written, so that the sweep can find them all. A full Redis refuses this and `stage`.
+--
+-- args: batch, draft_ms, inline (true to keep its rows and records in Redis in any case)
+-- returns: the URL of its storage, or ""
+
+if not state_of(args.batch) then
+  redis.call('SET', FORMAT, args.format, 'NX')
+  redis.call('HSET', key.batch(args.batch), 'state', 'draft', 'format', args.format)
+  redis.call('ZADD', EXPIRY, now + args.draft_ms, args.batch)
+  local storage = not args.inline and redis.call('GET', STORAGE)
+  if storage then redis.call('HSET', key.batch(args.batch), 'storage', storage) end
+end
+return storage_of(args.batch)

@@ -1,0 +1,30 @@
+#!lua
+-- Give a parcel new rows and take some of its results away, so that those rows run again. Their
+-- tokens and flags stay counted until new results replace them.
+--
+-- args: batch, token, parcel, done (a 0 or 1 for each row), succeeded and failed (results taken)
+-- payloads: the rows, and the records that are kept
+-- returns: 1, or 0 if another retry, a cancel or a delete has come in between
+
+local batch, parcel = args.batch, args.parcel
+local state, retry = unpack(redis.call('HMGET', key.batch(batch), 'state', 'retry'))
+if state ~= 'running' or retry ~= args.token then return 0 end
+if redis.call('HGET', key.batch(batch), 'reopened') == args.token .. parcel then return 1 end
+
+local name = redis.call('HGET', key.parcels(batch), parcel .. ':name')
+local leased = redis.call('HEXISTS', key.work(batch, parcel), 'token') == 1
+if leased or is_sealed(batch, parcel) then -- any other is on the list already
+  redis.call('RPUSH', key.todo(batch, name), parcel .. ':' .. #args.done)
+end
+close_parcel(batch, parcel)
+redis.call('HSET', key.parcels(batch), parcel, ARGV[2], parcel .. ':done', args.done)
+redis.call('HSET', key.results(batch), parcel, ARGV[3])
+redis.call('RPUSH', key.sealed(batch), parcel)
+
+redis.call('HSET', key.batch(batch), 'reopened', args.token .. parcel)
+redis.call('HINCRBY', key.batch(batch), 'left:' .. name, args.succeeded + args.failed)
+for _, outcome in ipairs({'succeeded', 'failed'}) do
+  redis.call('HINCRBY', key.batch(batch), outcome, 0 - args[outcome])
+  redis.call('HINCRBY', key.batch(batch), 'redo:' .. outcome, args[outcome])
+end
+return 1

@@ -1,0 +1,19 @@
+#!lua flags=allow-oom
+-- Hold a batch that has ended or paused still, so that its parcels can be reopened. It takes no
+-- commits until `retry_end`. A later retry takes over from one that was interrupted.
+--
+-- args: batch, token
+-- returns: {what it was: "running", "restarts", "retry" or "ended", its storage};
+--          nil if there is no such batch
+
+local batch = args.batch
+local fields = read_hash(key.batch(batch))
+if not is_published(fields.state) then return nil end
+if fields.state == 'running' and not fields.paused then return {'running', ''} end
+
+withdraw(batch)
+redis.call('HSET', key.batch(batch), 'state', 'running', 'retry', args.token)
+redis.call('HSETNX', key.batch(batch), 'paused', 'retry')
+redis.call('HDEL', key.batch(batch), 'finished')
+for _, index in ipairs({ENDED, EXPIRY, DEADLINES}) do redis.call('ZREM', index, batch) end
+return {fields.paused or 'ended', storage_of(batch)}

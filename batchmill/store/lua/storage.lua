@@ -1,0 +1,12 @@
+#!lua flags=allow-oom
+-- Choose where new batches keep their rows and records. Batches refer to a storage by its id, so
+-- giving an id a new URL moves them all.
+--
+-- args: id and url, or neither to keep them in Redis
+
+if args.id then
+  redis.call('HSET', STORAGES, args.id, args.url)
+  redis.call('SET', STORAGE, args.id)
+else
+  redis.call('DEL', STORAGE)
+end

@@ -1,0 +1,78 @@
+"""Reopening a batch so that chosen rows run again."""
+
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from batchmill.errors import InvalidInput
+from batchmill.records import Record, Row, pack
+from batchmill.request import overlay
+from batchmill.store import batches, counters, reading
+from batchmill.store.bodies import Bodies
+from batchmill.store.connection import Connection
+
+FAILED = "failed"
+
+
+def choices_to_redo(record: Record, wanted: Collection[str]) -> tuple[int, ...] | None:
+    """None if the result stays. Otherwise the choices to run again, where none means all."""
+    if record.completion is None:
+        return () if FAILED in wanted else None
+    if not any(flag in wanted for flag in record.completion.flags):
+        return None
+    choices = msgspec.json.decode(record.completion.body)["choices"]
+    flagged = tuple(c["index"] for c in choices if any(flag in wanted for flag in c["flags"]))
+    return flagged if len(flagged) < len(choices) else ()
+
+
+async def retry(
+    connection: Connection, batch: str, wanted: Collection[str], changes: dict[str, Any]
+) -> None:
+    """Queue the rows that are `wanted` (flags, or FAILED), and any that never finished."""
+    token = secrets.token_hex(12)
+    reply = await connection.run("retry_begin", batch=batch, token=token)
+    if reply is None:
+        raise batches.not_found(batch)
+    was, bodies = reply[0].decode(), Bodies(reply[1].decode(), batch)
+    if was == "running":
+        raise InvalidInput(f"{batch} is still running; wait for its end, or cancel it first")
+    if was == "restarts":
+        wanted = set(wanted) - {FAILED}  # those rows are what paused it
+
+    async for parcel in reading.parcels(connection, batch, skip_sealed=not wanted):
+        if parcel.name is None:
+            continue
+        after = [_reopened(row, record, wanted, changes) for row, record in parcel.rows]
+        if after == parcel.rows:
+            continue
+        kept = [record for _, record in after if record]
+        before = [record for _, record in parcel.rows if record]
+        taken = counters.count(before) - counters.count(kept)
+        if not await connection.run(
+            "reopen",
+            await bodies.put(f"rows-{parcel.number}", pack([row for row, _ in after])),
+            await bodies.put(f"results-{parcel.number}", pack(kept)),
+            batch=batch,
+            token=token,
+            parcel=parcel.number,
+            done="".join("1" if record else "0" for _, record in after),
+            succeeded=taken["succeeded"],
+            failed=taken["failed"],
+        ):
+            raise InvalidInput(f"{batch} was cancelled, deleted or retried again in the meantime")
+    await connection.run("retry_end", batch=batch, token=token)
+
+
+def _reopened(
+    row: Row, record: Record | None, wanted: Collection[str], changes: dict[str, Any]
+) -> tuple[Row, Record | None]:
+    if record:
+        redo = choices_to_redo(record, wanted)
+        if redo is None:
+            return row, record
+        row = replace(row, earlier=record, redo=redo)
+    merged = msgspec.json.encode(overlay(msgspec.json.decode(row.changes), changes))
+    return replace(row, changes=merged, redo=() if "n" in changes else row.redo), None

@@ -1,0 +1,43 @@
+"""A stand-in for the model that answers at once, with no template or tokenizer.
+
+What is left to measure is the queue, the router, the replica's bookkeeping and the client.
+"""
+
+import secrets
+from typing import Any
+
+import msgspec
+
+from batchmill.model_config import ModelConfig
+from batchmill.records import Completion, RawChoice, Usage
+from batchmill_workers import committer
+
+RESPONDER = "benchmarks.instant:start"
+ANSWER_CHARACTERS = 200
+
+
+class Instant:
+    seats = 1024  # vLLM's default on a large GPU
+    steps = 0
+
+    async def respond(self, body: dict[str, Any]) -> Completion:
+        self.steps += 1
+        text = body["messages"][-1]["content"][:ANSWER_CHARACTERS]
+        tokens = list(text[::4].encode())
+        message = {"role": "assistant", "content": text}
+        choice = {"index": 0, "message": message, "finish_reason": "stop", "flags": []}
+        answer = msgspec.json.encode({"id": secrets.token_hex(12), "choices": [choice]})
+        usage = Usage(250, 0, len(tokens))
+        return Completion(answer, usage, raw=(RawChoice(tokens, text, "stop"),), fingerprint="fp")
+
+    def check(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+
+async def start(name: str, config: ModelConfig) -> Instant:
+    if config.engine.get("commit_singly"):
+        committer.GROUP_ROWS = 1
+    return Instant()

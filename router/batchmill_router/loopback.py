@@ -1,0 +1,39 @@
+"""Keeps a private Ray on this machine: it listens on loopback only, and calls nobody."""
+
+import secrets
+import site
+from pathlib import Path
+from typing import Any
+
+WORKER_HOOK = f"{__name__}.confine_worker"
+
+
+def private_ray_environment(home: Path) -> dict[str, str]:
+    """Variables for the process that starts Ray, given an empty folder to use as its home."""
+    # Without this file in HOME, Ray asks cloud metadata addresses where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
+        "RAY_DEDUP_LOGS": "0",
+        "RAY_COLOR_PREFIX": "0",
+    }
+
+
+def confine_worker() -> None:
+    """Each Serve replica opens a gRPC port on every interface, and has no setting against it."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+
+    def add_loopback_port(server: Any, address: str) -> Any:
+        return add_port(server, address.replace("[::]", "127.0.0.1"))
+
+    replica.add_port_to_grpc_server = add_loopback_port

@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+import batchmill
+from batchmill.store import retries
+from tests.spine.support import command, numbered, row, until
+
+COUNTING = row("count to the seed", seed=2, n=3, max_tokens=4)  # 2, 3 and 4 words, then an EOS
+
+
+def total(results):
+    return sum((result.usage for result in results), batchmill.Usage())
+
+
+def test_only_flagged_choices_run_again_and_every_token_is_accounted_for(rig, client):
+    engine = rig.engines[rig.add_replica()]
+    batch = client.submit([COUNTING, row("whole"), row("a b c d e f", max_tokens=2)])
+    before = list(batch.results())
+    assert [choice.flags for choice in before[0].choices] == [(), (), ("truncated",)]
+
+    assert batch.retry(flags=["truncated"], overrides={"max_tokens": 50}).total == 3
+    counted, whole, longer = after = list(batch.results())
+    assert engine.sequences == 5 + 2
+    assert counted.choices[:2] == before[0].choices[:2]
+    assert (counted.choices[2].index, counted.choices[2].content) == (2, "one one one one")
+    assert counted.usage.completion_tokens == counted.body["usage"]["completion_tokens"] == 12
+    assert (whole, longer.content, longer.attempts) == (before[1], "a b c d e f", 2)
+
+    status = batch.status()
+    assert (status.flags, status.usage) == ({}, total(after))
+    assert status.replaced_usage.completion_tokens == 4 + 2
+    assert client.usage(by=[])[0].usage == status.usage + status.replaced_usage
+
+
+def test_failed_rows_run_again_but_malformed_ones_cannot(served, url):
+    batch = served.submit([row("fine"), row("mend me", stop_token_ids=[10**8]), "{oops"])
+    fine = next(batch.results())
+    batch.wait()
+    done = command(
+        "retry", batch.id, "--set", "stop_token_ids=[]", "--wait", "--json", "--redis", url
+    )
+    assert (done.returncode, json.loads(done.stdout)["failed"]) == (3, 1)
+    first, second, third = batch.results()
+    assert (first, second.content, third.error.code) == (fine, "mend me", "invalid_json_line")
+
+
+def test_a_retry_that_is_refused_keeps_the_earlier_answer(served, url):
+    batch = served.submit([row("a b c", max_tokens=1)])
+    before = batch.wait()
+    batch.retry(flags=["truncated"], overrides={"stop_token_ids": [10**8]})
+    assert [result.content for result in batch.results()] == ["a"]
+    assert (
+        "stop_token_ids"
+        in json.loads(command("results", batch.id, "--redis", url).stdout)["batchmill"][
+            "retry_error"
+        ]
+    )
+    assert batch.status().usage == before.usage == served.usage(by=[])[0].usage
+
+
+def test_a_cancelled_retry_keeps_the_earlier_answers(rig, client):
+    replica = rig.add_replica()
+    batch = client.submit(numbered(100, max_tokens=1))
+    before = list(batch.results())
+    rig.stop_replica(replica)
+    assert batch.retry(flags=["truncated"]).pending == 100
+    status = batch.cancel()
+    assert (status.succeeded, status.cancelled, status.usage) == (100, 0, total(before))
+    assert list(batch.results()) == before
+
+
+def test_a_retry_resumes_a_cancelled_batch(rig, client, tmp_path):
+    engine = rig.engines[rig.add_replica()]
+    batch = client.submit([row("quick"), *[row(f"hold {tmp_path}/go")] * 200])
+    until(lambda: batch.status().succeeded)
+    with pytest.raises(batchmill.InvalidInput, match="still running"):
+        batch.retry()
+    batch.cancel()
+    batch.retry(overrides={"max_tokens": 1})
+    (tmp_path / "go").touch()
+    assert [result.content for result in batch.results()] == ["quick"] + ["hold"] * 200
+    until(lambda: engine.running == 0)
+
+
+def test_an_interrupted_retry_says_so_and_the_next_completes_it(served, monkeypatch):
+    batch = served.submit(numbered(200, max_tokens=1))
+    batch.wait()
+    choose = retries.choices_to_redo
+    with monkeypatch.context() as broken:
+        broken.setattr(
+            retries, "choices_to_redo", lambda r, w: choose(r, w) if r.index < 99 else 1 / 0
+        )
+        with pytest.raises(ZeroDivisionError):
+            batch.retry(flags=["truncated"], overrides={"max_tokens": 9})
+    assert "retry again" in batch.status().waiting
+    batch.retry(flags=["truncated"], overrides={"max_tokens": 9})
+    assert [result.content for result in batch.results()] == [f"row {n}" for n in range(200)]

@@ -1,0 +1,143 @@
+"""Other servers than the private Redis: an S3 store, Valkey, TLS, passwords, unsafe settings."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import fsspec
+import pytest
+
+import batchmill
+from batchmill.store import bodies
+from batchmill_router.private_redis import find_redis_server
+from tests.spine.support import Rig, command, numbered, row, until
+
+pytestmark = pytest.mark.slow
+
+
+def program(name):
+    found = shutil.which(name, path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    if not found and not os.environ.get("CI"):
+        pytest.skip(f"{name} is not installed; `make test` fetches it if there is a conda")
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def server(arguments, port, folder):
+    def listening():
+        assert process.poll() is None
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    process = subprocess.Popen(list(map(str, arguments)), cwd=folder)
+    try:
+        until(listening)
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(params=["folder", "s3"])
+def storage(request, tmp_path, monkeypatch):
+    """Yields its URL. Either way, the objects end up as files under tmp_path/bucket."""
+    (tmp_path / "bucket").mkdir()
+    if request.param == "folder":
+        yield str(tmp_path / "bucket")
+        return
+    port = free_port()
+    arguments = [program("rclone"), "serve", "s3", tmp_path, "--addr", f"127.0.0.1:{port}"]
+    settings = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "key", "secret": "secret"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with server([*arguments, "--auth-key", "key,secret", "--config", ""], port, tmp_path):
+        yield "s3://bucket/batchmill"
+
+
+def objects(tmp_path):
+    return [path for path in (tmp_path / "bucket").rglob("*") if path.is_file()]
+
+
+def test_bodies_live_in_the_storage_and_delete_leaves_nothing(served, storage, raw, tmp_path):
+    served._use_storage(storage)
+    batch = served.submit([*numbered(200), row("a b c", max_tokens=1), "{oops"])
+    assert batch.wait().succeeded == 201
+    batch.retry(flags=["truncated"], overrides={"max_tokens": 9})
+    assert [r.content for r in batch.results()] == [
+        *(f"row {n}" for n in range(200)),
+        "a b c",
+        None,
+    ]
+    until(lambda: not raw.keys("batchmill:staged:*"))
+    held = raw.hvals(f"batchmill:parcels:{batch.id}") + raw.hvals(f"batchmill:results:{batch.id}")
+    assert max(map(len, held)) < 30
+    assert objects(tmp_path)
+    batch.delete()
+    assert objects(tmp_path) == []
+
+
+def test_a_crash_between_the_storage_and_redis_loses_nothing(
+    rig, client, storage, raw, tmp_path, monkeypatch
+):
+    client._use_storage(storage)
+    put, crashes = bodies.Bodies.put, []
+
+    async def crash_after_the_first_results(self, label, packed):
+        held = await put(self, label, packed)
+        if label.startswith("results") and not crashes:
+            crashes.append(label)
+            raise bodies.StorageUnavailable("as if killed")
+        return held
+
+    monkeypatch.setattr(bodies.Bodies, "put", crash_after_the_first_results)
+    rig.add_replica()
+    batch = client.submit(numbered(10))
+    before = list(batch.results())
+    until(lambda: crashes and not rig.shifts["service-replica-0"]._held)
+    raw.zadd("batchmill:leases", {f"{batch.id}:0": 0}, xx=True)
+    until(lambda: not raw.keys("batchmill:staged:*"))
+    assert list(batch.results()) == before
+    assert len(objects(tmp_path)) == 3
+    batch.delete()
+    assert objects(tmp_path) == []
+
+
+def test_an_unusable_storage_is_named_before_anything_is_queued(client, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(batchmill.QueueUnavailable, match="cannot use the storage"):
+        client._use_storage(str(tmp_path / "file"))
+
+
+@pytest.mark.parametrize("kind", ["redis", "valkey"])
+def test_a_batch_runs_over_tls_with_a_password_that_is_never_shown(kind, tmp_path):
+    executable = find_redis_server() if kind == "redis" else program("valkey-server")
+    certificate = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", *certificate.split(), *names], cwd=tmp_path, check=True)
+    port = free_port()
+    options = f"""--port 0 --bind 127.0.0.1 --tls-port {port} --tls-cert-file cert
+        --tls-key-file key --tls-auth-clients no --requirepass hunter2
+        --maxmemory-policy allkeys-lru"""
+    url = f"rediss://:hunter2@127.0.0.1:{port}/3?ssl_ca_certs={tmp_path}/cert"
+    with server([executable, *options.split()], port, tmp_path):
+        rig = Rig(url)
+        rig.add_replica()
+        with batchmill.Client(url) as client:
+            assert client.submit(numbered(100)).wait().succeeded == 100
+        rig.close()
+
+        started = command("serve", "--model", "./absent", "--redis", url, "--state-dir", tmp_path)
+        refused = command("list", "--redis", url.replace("hunter2", "hunter3"))
+    assert "allkeys-lru can evict rows" in started.stderr
+    assert "no append-only file" in started.stderr
+    assert "did not accept the user name and password" in refused.stderr
+    assert "hunter" not in started.stderr + refused.stderr

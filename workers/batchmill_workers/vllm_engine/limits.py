@@ -1,0 +1,20 @@
+"""What vLLM would make of a model, found without loading its weights."""
+
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from batchmill.errors import ServiceError
+from batchmill.model_config import ModelConfig
+from batchmill_workers.engine import EngineInfo
+from batchmill_workers.vllm_engine.arguments import engine_arguments
+from batchmill_workers.vllm_engine.launch import sentence
+
+
+def info_without_weights(config: ModelConfig) -> EngineInfo:
+    """Its context is the most that the engine will have: a small cache can still shorten it."""
+    arguments = engine_arguments(config, [])
+    try:
+        model = arguments.create_model_config()
+        tokenizer = cached_tokenizer_from_config(model)
+    except Exception as error:
+        raise ServiceError(f"the model {config.source} cannot load: {sentence(error)}") from error
+    return EngineInfo(0, model.max_model_len, model.get_vocab_size(), "", tokenizer=tokenizer)
