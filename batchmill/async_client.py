@@ -170,15 +170,19 @@ class AsyncClient:
         if not isinstance(request, Mapping):
             raise InvalidInput('the request must be a mapping, such as {"messages": [...]}')
         terms = Terms(owner, priority, keep_seconds=ABANDONED_SECONDS)
-        async with Submission(self._connection, terms) as submission:
-            await submission.add([request])
-            batch = self.batch(await submission.publish())
+        submission = Submission(self._connection, terms)
+        batch = self.batch(submission.id)
         try:
-            await batch.wait(timeout)
-            (result,) = [result async for result in batch.as_completed()]
+            # `wait` can say why it timed out, so this later limit is for a Redis that has stalled.
+            async with asyncio.timeout(None if timeout is None else timeout + 1):
+                async with submission:
+                    await submission.add([request])
+                    await submission.publish()
+                await batch.wait(timeout)
+                (result,) = [result async for result in batch.as_completed()]
         finally:
             with suppress(QueueUnavailable, TimeoutError):  # then it expires by itself
-                async with asyncio.timeout(5):
+                async with asyncio.timeout(2):
                     await batches.delete(self._connection, batch.id)
         if result.error:
             raise RowFailed(result)

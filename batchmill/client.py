@@ -136,8 +136,8 @@ class Client:
         """Token totals, grouped by any of "owner", "model" and "day"."""
         return self._thread.run(self._client.usage(by=by, since=since))
 
-    def _use_storage(self, url: str | None, id: str | None = None) -> None:
-        self._thread.run(choose_storage(self._connection, url, id))
+    def _use_storage(self, url: str | None, id: str | None = None) -> str | None:
+        return self._thread.run(choose_storage(self._connection, url, id))
 
     def _upload(self, submission: Submission, chunks: Iterator[list[object]]) -> Batch:
         # Rows are drawn on the caller's thread, as a database cursor may insist.

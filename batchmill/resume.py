@@ -1,6 +1,7 @@
 """Carrying finished rows from a run's earlier batches into its next one."""
 
 import hashlib
+from typing import Any
 
 import msgspec
 from msgspec.msgpack import encode
@@ -11,6 +12,16 @@ from batchmill.scratch import scratch_database
 from batchmill.store import batches, reading
 from batchmill.store.connection import Connection
 
+CACHE_ARGUMENTS = (
+    "kv_cache_memory_bytes",
+    "gpu_memory_utilization",
+    "num_gpu_blocks_override",
+    "cpu_offload_gb",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+)
+# An earlier batch is kept whole if more than this share of its rows has results left over.
+WORTH_KEEPING = 0.05
 SCHEMA = """
 CREATE TABLE finished (id TEXT UNIQUE, digest, age, line, batch, changes, record);
 CREATE INDEX by_row ON finished (digest, age, line);
@@ -24,6 +35,14 @@ def _digest(row: Row) -> bytes:
     return hashlib.blake2b(content, digest_size=16).digest()
 
 
+def _context(engine: dict[str, Any]) -> str:
+    """What decides the context's length. Unless it is set, it is what the cache can hold."""
+    length = engine.get("max_model_len")
+    if length not in (None, -1):
+        return str(length)
+    return str([engine.get(name) for name in CACHE_ARGUMENTS])
+
+
 def _still_holds(record: Record, same_context: bool) -> bool:
     """Whether running the row again would have the same chances."""
     if record.completion:
@@ -35,18 +54,18 @@ def _still_holds(record: Record, same_context: bool) -> bool:
 class EarlierResults:
     """The results in a queue that has only ever served one model with one set of settings."""
 
-    def __init__(self, connection: Connection, max_model_len: object) -> None:
+    def __init__(self, connection: Connection, engine: dict[str, Any]) -> None:
         self._connection = connection
         self._table = scratch_database(SCHEMA)
-        self._batches: list[str] = []
-        self.labels = {"max_model_len": str(max_model_len)}  # for the next batch
+        self._batches: dict[str, int] = {}  # with their rows
+        self.labels = {"context": _context(engine)}  # for the next batch
         self.reused = 0
 
     async def load(self) -> None:
         """Stop the earlier batches and index their results."""
         async for batch in batches.listed(self._connection):
             await batches.cancel(self._connection, batch.id)
-            self._batches.append(batch.id)
+            self._batches[batch.id] = int(batch.fields["total"])
             age = len(self._batches)
             same_context = msgspec.json.decode(batch.fields["labels"]) == self.labels
             async for parcel in reading.parcels(self._connection, batch.id):
@@ -81,13 +100,14 @@ class EarlierResults:
         return replace(row, changes=found[2]), record
 
     async def retire(self) -> None:
-        """Once the next batch is published, delete the earlier ones that it took everything from.
+        """Once the next batch is published, delete the earlier ones that it has all but replaced.
 
         The others stay, so that a run on part of the input does not forfeit the rest.
         """
-        keep = {batch for (batch,) in self._table.execute("SELECT DISTINCT batch FROM finished")}
-        for batch in set(self._batches) - keep:
-            await batches.delete(self._connection, batch)
+        left = dict(self._table.execute("SELECT batch, count(*) FROM finished GROUP BY batch"))
+        for batch, rows in self._batches.items():
+            if left.get(batch, 0) <= rows * WORTH_KEEPING:
+                await batches.delete(self._connection, batch)
 
     def close(self) -> None:
         self._table.close()

@@ -12,7 +12,6 @@ from batchmill.store.fleet import Fleet, refuse_model
 
 State = Literal["queued", "running", "paused", "completed", "cancelled", "expired"]
 ENDED = ("completed", "cancelled", "expired")
-RETRYING = "a retry is choosing its rows; if that was interrupted, retry again"
 
 
 class Status(Struct, frozen=True):
@@ -72,7 +71,7 @@ def status_of(batch: Description, fleet: Fleet) -> Status:
         fingerprints=family(fields, "fingerprint"),
         created_at=_moment(fields["created"]),
         started_at=_moment(fields["started"]) if "started" in fields else None,
-        finished_at=_moment(fields["finished"]) if "finished" in fields else None,
+        finished_at=None if active else _moment(fields["finished"]),
         rows_per_second=rate,
         seconds_left=left / rate if active and rate and not waiting else None,
         waiting=waiting,
@@ -82,7 +81,9 @@ def status_of(batch: Description, fleet: Fleet) -> Status:
 def _state(fields: dict[str, str]) -> State:
     if fields["state"] in ENDED:
         return cast(State, fields["state"])
-    return "paused" if "paused" in fields else "running" if "started" in fields else "queued"
+    if fields.get("paused") == "restarts":  # the other pauses end by themselves
+        return "paused"
+    return "running" if "started" in fields else "queued"
 
 
 def _moment(milliseconds: str) -> datetime:
@@ -104,7 +105,9 @@ def _rate(batch: Description) -> float | None:
 
 def _why_waiting(fields: dict[str, str], fleet: Fleet) -> str | None:
     if "retry" in fields:
-        return RETRYING
+        return "a retry is choosing its rows; if that was interrupted, retry again"
+    if fields.get("paused") == "storage":
+        return f"a replica {fields['cause']}; it will try again"
     if "paused" in fields:
         return (
             f"paused, because engines died or hung {fields['restarts']} times with its rows in "

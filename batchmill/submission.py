@@ -54,6 +54,7 @@ class Submission:
         self._earlier = earlier
         self._check = check
         self._draft = Draft(connection, terms)
+        self.id = self._draft.id
         self._packer = Packer(self._draft)
         self._ids = scratch_database("CREATE TABLE ids (id TEXT PRIMARY KEY, line) WITHOUT ROWID")
         self._digest = hashlib.sha256()

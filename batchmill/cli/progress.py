@@ -15,7 +15,7 @@ from batchmill.cli.reports import pace, summary
 from batchmill.client import Batch
 from batchmill.errors import BatchmillError
 from batchmill.records import Usage
-from batchmill.status import RETRYING, Status
+from batchmill.status import Status
 from batchmill.submission import Submission
 
 REFRESH_SECONDS = 0.5
@@ -24,6 +24,10 @@ LOG_SECONDS = 30
 log = structlog.get_logger()
 
 T = TypeVar("T")
+
+
+class Paused(BatchmillError):
+    pass
 
 
 def _bar() -> Progress:
@@ -73,8 +77,8 @@ def watch(batch: Batch, starting: Callable[[], str] = lambda: "") -> Status:
         task = bar.add_task("")
         logged_at, logged_waiting = -float("inf"), None
         while not (status := batch.status()).done:
-            if status.state == "paused" and status.waiting != RETRYING:
-                raise BatchmillError(f"{batch.id} is {status.waiting}")
+            if status.state == "paused":
+                raise Paused(f"{batch.id} is {status.waiting}")
             waiting = starting() or status.waiting
             done = status.total - status.pending
             text = f"{done:,}/{status.total:,} rows  {waiting or pace(status)}"

@@ -14,7 +14,7 @@ from batchmill.cli import options, progress
 from batchmill.cli.output import check_writable, is_stream, write_lines
 from batchmill.cli.reports import print_json
 from batchmill.client import Batch, Client
-from batchmill.errors import InvalidInput
+from batchmill.errors import InvalidInput, ServiceError
 from batchmill.model_config import ModelConfig
 from batchmill.private_service import require_servers
 from batchmill.result import output_line
@@ -73,7 +73,7 @@ def run(
     from batchmill_router.state_dir import locked
 
     root = state_dir or Path(f"{source.name if is_stream(output) else output}.batchmill")
-    job = f"run-{_digest([os.path.relpath(source, root), identity_of(entry)])}"
+    job = f"run-{_digest([os.path.relpath(source, root), model or name, identity_of(entry)])}"
     folder = _last_used(root, job) if retry else root / f"{job}-{_digest(overrides)}"
     with ExitStack() as stack:
         folder = stack.enter_context(locked(folder))
@@ -86,7 +86,7 @@ def run(
             overrides["model"] = model or name
             batch, reused = _submit(client, source, entry, overrides, strict)
         (folder / LAST_USED).touch()
-        status = batch.status()
+        status, gave_up = batch.status(), None
         if not status.done:
             with LocalService(ServiceConfig(service.models), url, folder) as local:
                 try:
@@ -94,11 +94,19 @@ def run(
                 except KeyboardInterrupt:
                     progress.tell("stopping; the same command resumes", "run_interrupted")
                     raise
+                except progress.Paused:
+                    status = batch.cancel()
+                    gave_up = (
+                        f"too many rows killed or hung the engine (log: {local.log}); {output} has "
+                        "the results so far, and the same command resumes"
+                    )
         lines = (output_line(record, raw) for record in batch._records(ordered=True, wait=True))
         write_lines(output, lines if is_stream(output) else progress.counted(lines, "writing"))
     progress.tell_summary(status, resumed=reused, output=str(output))
     if as_json:
         print_json(status)
+    if gave_up:
+        raise ServiceError(gave_up)
     raise options.exit_for(status, fail_on)
 
 
@@ -135,8 +143,7 @@ def _submit(
     """Queue the rows that have no result yet. Also return how many had one."""
     from batchmill_workers.preflight import checker_for
 
-    context = model.engine.get("max_model_len")
-    with closing(EarlierResults(client._connection, context)) as earlier:
+    with closing(EarlierResults(client._connection, model.engine)) as earlier:
         client._thread.run(earlier.load())
         submission = Submission(
             client._connection,

@@ -13,6 +13,7 @@ from batchmill.cli import options, progress
 from batchmill.client import Client
 from batchmill.private_service import require_servers
 from batchmill.settings import REDIS_VARIABLE, default_state_dir, service_config
+from batchmill.store import fleet
 from batchmill.store.connection import without_secrets
 
 log = structlog.get_logger()
@@ -48,10 +49,15 @@ def serve(
             folder = stack.enter_context(locked(folder))
             url = stack.enter_context(private_redis(folder))
         with Client(url) as client:  # an unusable queue should not cost the start of Ray
-            client._use_storage(settings.storage)
+            others = client._thread.run(fleet.look(client._connection)).services
             for warning in client._thread.run(client._connection.warnings()):
                 log.warning("redis_can_lose_rows", advice=warning)
-        service = stack.enter_context(LocalService(settings, url, folder))
+            service = LocalService(settings, url, folder)
+            if settings.storage or not others:  # else the services that are running decide
+                before = client._use_storage(settings.storage)
+                if before and not settings.storage:
+                    log.warning("storage_turned_off", was=without_secrets(before))
+        stack.enter_context(service)
         log.info("service_starting", redis=without_secrets(url), log=str(service.log))
         progress.wait_for(lambda: service.wait_until_ready(0.5), service.doing)
         log.info("service_ready", models=list(settings.names))

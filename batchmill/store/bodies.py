@@ -83,14 +83,18 @@ def _absolute(storage: str) -> str:
     return storage if "://" in storage else str(Path(storage).expanduser().absolute())
 
 
-async def choose_storage(connection: Connection, url: str | None, id: str | None = None) -> None:
+async def choose_storage(
+    connection: Connection, url: str | None, id: str | None = None
+) -> str | None:
     """Send new batches on this queue to `url`, once it has proved usable, or keep them in Redis.
 
     Batches remember their storage by `id`, which is the URL unless the storage can move.
+    Returns the URL in use until now.
     """
     if url:
         url = _absolute(url)
         probe = Bodies(url, f"probe-{secrets.token_hex(6)}")
         await probe.get(await probe.put("probe", b"probe"))
         await probe.purge()
-    await connection.run("storage", id=url and (id or url), url=url)
+    before = await connection.run("storage", id=url and (id or url), url=url)
+    return before.decode() if before else None

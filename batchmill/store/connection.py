@@ -1,6 +1,7 @@
 """The connection to Redis: running scripts, riding out outages, and hearing announcements."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from functools import cache
@@ -32,8 +33,13 @@ def milliseconds(seconds: float | None) -> int | None:
 
 
 def without_secrets(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    """Cuts at the last @ of the text, as a password with a bare / or # defeats a URL parser."""
+    scheme, separator, rest = url.partition("://")
+    if not separator:
+        return url
+    # Options can hold a password, and that an @; then nothing is safe to show.
+    place = "" if re.search(r"\?\w+=.*@", rest) else rest.rpartition("@")[2].partition("?")[0]
+    return f"{scheme}://{place}"
 
 
 class Connection:
@@ -50,11 +56,15 @@ class Connection:
             pool = BlockingConnectionPool.from_url(
                 url, max_connections=8, timeout=None, socket_connect_timeout=5, socket_timeout=None
             )
-        except ValueError:
+            pool.make_connection()  # connects to nothing, but checks the URL's options
+            parts = urlsplit(url)
+            if parts.scheme != "unix" and "@" in parts.path + parts.fragment:
+                raise ValueError
+        except (ValueError, TypeError, exceptions.RedisError):
             # The cause would quote the URL, and with it any password.
             raise InvalidInput(
                 "the Redis URL is not valid; write it as redis://HOST:PORT/DB, rediss://... or "
-                "unix:///PATH, with any special characters in a password percent-encoded"
+                "unix:///PATH, with only redis-py's options, and a password percent-encoded"
             ) from None
         self._address = without_secrets(url)
         self._redis = Redis.from_pool(pool)

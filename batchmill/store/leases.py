@@ -15,10 +15,11 @@ from batchmill.store.connection import Connection, milliseconds
 
 # Longer delays the rows of a dead replica; shorter takes rows from one that merely stalled.
 LEASE_SECONDS = 20.0
-# A batch pauses once it has been in more engine restarts than this, plus one for each so many
+# A batch pauses once it has caused more engine restarts than this, plus one for each so many
 # rows that succeeded. Finding one engine-killing row takes about seven.
 RESTARTS = 30
 ROWS_A_RESTART = 10_000
+POSTPONED_SECONDS = 30
 
 
 class Lease(Struct, frozen=True):
@@ -145,6 +146,12 @@ async def release(
         await connection.run(
             "release", leases=entries, restarts=RESTARTS, rows_a_restart=ROWS_A_RESTART
         )
+
+
+async def postpone(connection: Connection, lease: Lease, cause: str) -> None:
+    """Hand back a lease whose storage is unusable, and set its batch aside for a while."""
+    pause_ms = milliseconds(POSTPONED_SECONDS)
+    await connection.run("postpone", cause=cause, pause_ms=pause_ms, **asdict(lease))
 
 
 async def sweep(connection: Connection) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from batchmill.errors import InvalidInput
+from batchmill.errors import InvalidInput, QueueUnavailable
 from batchmill.records import Record, Row, pack
 from batchmill.request import overlay
 from batchmill.store import batches, counters, reading
@@ -39,31 +39,45 @@ async def retry(
     was, bodies = reply[0].decode(), Bodies(reply[1].decode(), batch)
     if was == "running":
         raise InvalidInput(f"{batch} is still running; wait for its end, or cancel it first")
-    if was == "restarts":
-        wanted = set(wanted) - {FAILED}  # those rows are what paused it
-
-    async for parcel in reading.parcels(connection, batch, skip_sealed=not wanted):
-        if parcel.name is None:
-            continue
-        after = [_reopened(row, record, wanted, changes) for row, record in parcel.rows]
-        if after == parcel.rows:
-            continue
-        kept = [record for _, record in after if record]
-        before = [record for _, record in parcel.rows if record]
-        taken = counters.count(before) - counters.count(kept)
-        if not await connection.run(
-            "reopen",
-            await bodies.put(f"rows-{parcel.number}", pack([row for row, _ in after])),
-            await bodies.put(f"results-{parcel.number}", pack(kept)),
-            batch=batch,
-            token=token,
-            parcel=parcel.number,
-            done="".join("1" if record else "0" for _, record in after),
-            succeeded=taken["succeeded"],
-            failed=taken["failed"],
-        ):
-            raise InvalidInput(f"{batch} was cancelled, deleted or retried again in the meantime")
+    if was in ("restarts", "storage"):  # resuming is all that was asked for
+        wanted = set(wanted) - {FAILED}
+    try:
+        async for parcel in reading.parcels(connection, batch, skip_sealed=not wanted):
+            after = [_reopened(row, record, wanted, changes) for row, record in parcel.rows]
+            if parcel.name is not None and after != parcel.rows:
+                await _reopen(connection, bodies, batch, token, parcel, after)
+    except QueueUnavailable:
+        await connection.run("retry_end", batch=batch, token=token, failed=True)
+        raise
     await connection.run("retry_end", batch=batch, token=token)
+
+
+async def _reopen(
+    connection: Connection,
+    bodies: Bodies,
+    batch: str,
+    token: str,
+    parcel: reading.StoredParcel,
+    after: list[tuple[Row, Record | None]],
+) -> None:
+    kept = [record for _, record in after if record]
+    taken = counters.count(record for _, record in parcel.rows if record) - counters.count(kept)
+    outcome = await connection.run(
+        "reopen",
+        await bodies.put(f"rows-{parcel.number}", pack([row for row, _ in after])),
+        await bodies.put(f"results-{parcel.number}", pack(kept)),
+        batch=batch,
+        token=token,
+        parcel=parcel.number,
+        done="".join("1" if record else "0" for _, record in after),
+        succeeded=taken["succeeded"],
+        failed=taken["failed"],
+    )
+    if outcome < 0:
+        await bodies.purge()  # the batch was deleted, perhaps before the objects were written
+        raise batches.not_found(batch)
+    if not outcome:
+        raise InvalidInput(f"{batch} was cancelled or retried again in the meantime")
 
 
 def _reopened(

@@ -9,6 +9,7 @@ from datetime import date
 import pytest
 
 import batchmill
+from batchmill.store.connection import without_secrets
 from batchmill_router.private_redis import private_redis
 from tests.spine.support import numbered, row, until
 
@@ -143,13 +144,15 @@ async def test_thousands_of_waiters_share_one_listener(rig, url, raw):
         assert raw.keys("batchmill:batch:*") == []
 
 
-async def test_a_cancelled_generate_cleans_up(url, raw):
+async def test_a_generate_that_is_cancelled_at_any_point_leaves_nothing_queued(url, raw):
     async with batchmill.AsyncClient(url) as client:
-        call = asyncio.create_task(client.generate(row("x", model="m")))
-        await asyncio.to_thread(until, lambda: raw.pubsub_numsub("batchmill:ended")[0][1])
-        call.cancel()
-        await asyncio.wait([call])
-        assert raw.keys("batchmill:batch:*") == []
+        for steps in range(150):
+            call = asyncio.create_task(client.generate(row("x", model="m")))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            call.cancel()
+            await asyncio.wait([call])
+            assert raw.hget("batchmill:backlog", "m") is None
 
 
 async def test_the_async_client_takes_an_async_iterable(served, url):
@@ -188,6 +191,21 @@ def test_a_batch_and_its_waiter_outlive_a_restart_of_redis(tmp_path):
         with private_redis(tmp_path), client:
             batch.cancel()
             assert waiting.result().cancelled == 3
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://default:/hunter2@127.0.0.1:1",
+        "redis://default:4821/hunter2@127.0.0.1:1",
+        "redis://:4#hunter2@127.0.0.1:1",
+        "redis://:hunter2@127.0.0.1:1?ssl=true",
+    ],
+)
+def test_a_malformed_url_is_refused_without_its_password(url):
+    with pytest.raises(batchmill.InvalidInput, match="percent-encoded") as caught:
+        batchmill.Client(url)
+    assert "hunter2" not in str(caught.value) + without_secrets(url)
 
 
 def test_an_unreachable_redis_is_named_without_its_password():

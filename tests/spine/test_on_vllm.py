@@ -140,7 +140,7 @@ def test_a_model_that_cannot_load_gives_one_message(tmp_path):
     assert done.returncode == 1
     assert {line["event"] for line in json_lines("\n".join(logs))} == {"progress"}
     assert message.startswith(f"error: the model {broken} cannot load: ")
-    assert "header" in message
+    assert "model.safetensors is damaged" in message
     assert not (tmp_path / "out.jsonl").exists()
 
 

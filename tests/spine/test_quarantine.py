@@ -80,3 +80,13 @@ def test_a_batch_pauses_at_its_budget_of_restarts_and_retry_resumes_it(
     batch.retry()
     status = batch.wait()
     assert (status.succeeded, status.failed) == (1, 2)
+
+
+def test_deaths_are_not_charged_to_a_batch_that_only_shared_the_engine(rig, client, monkeypatch):
+    monkeypatch.setattr(leases, "RESTARTS", 0)
+    batches = [client.submit([row("x")]) for _ in range(2)]
+    for sharing in (2, 1):
+        held = [p.lease for p in rig.thread.run(leases.claim(rig.connection, ["m"], "r", sharing))]
+        suspects = {lease: {0: leases.Suspicion(1)} for lease in held}
+        rig.thread.run(leases.release(rig.connection, held, suspects))
+        assert sum(batch.status().state == "paused" for batch in batches) == 2 - sharing

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from batchmill import ServiceError
 from batchmill.cli import app
+from batchmill.store import leases
 from batchmill_router import launcher
 from batchmill_router.state_dir import locked
 from batchmill_workers.source import locate
@@ -18,9 +19,10 @@ from tests.spine.support import MODEL, Rig, json_lines, numbered, row, write_row
 class RigService:
     def __init__(self, starts, config, url, folder):
         starts.append(folder)
+        self.log = folder / "service.log"
         self.rig = Rig(url, config.names)
         for name, model in config.models.items():
-            self.rig.add_replica(name, **model.engine)
+            self.rig.add_replica(name, replaced=True, **model.engine)
 
     def __enter__(self):
         return self
@@ -120,3 +122,30 @@ def test_a_run_resumes_after_its_folder_has_moved(run, tmp_path):
     first = run(numbered(100), "--state-dir", "here")
     (tmp_path / "here").rename(tmp_path / "there")
     assert run(numbered(100), "--state-dir", "there") == first
+
+
+def test_more_memory_reruns_what_the_context_refused(run):
+    rows = [row("short"), row("long " * 3000)]
+    bigger = ["--engine-args", '{"kv_cache_memory_bytes": 9000000}']
+    assert reused(run(rows), run(rows, *bigger)) == [True, False]
+
+
+def test_mending_a_row_does_not_keep_another_copy_of_the_run(run, tmp_path):
+    for text in "abc":
+        run([*numbered(50), row(text)])
+    assert len(list(tmp_path.glob("*.batchmill/*/storage/*"))) == 1
+
+
+def test_retry_finds_the_run_of_the_name_that_it_was_given(run, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"models: {{a: {{source: {MODEL}, aliases: [b]}}}}")
+    first = run(numbered(1), "--config", "c.yaml", model="a")
+    run(numbered(1), "--config", "c.yaml", model="b")
+    assert run(numbered(1), "--config", "c.yaml", "--retry", "failed", model="a") == first
+
+
+def test_a_run_that_pauses_writes_what_it_has_and_says_how_to_go_on(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "RESTARTS", 0)
+    with pytest.raises(ServiceError, match=r"service\.log.*the same command resumes"):
+        run([row("die")])
+    (line,) = json_lines((tmp_path / "out.jsonl").read_text())
+    assert line["error"]["code"] == "batch_cancelled"

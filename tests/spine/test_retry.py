@@ -96,3 +96,31 @@ def test_an_interrupted_retry_says_so_and_the_next_completes_it(served, monkeypa
     assert "retry again" in batch.status().waiting
     batch.retry(flags=["truncated"], overrides={"max_tokens": 9})
     assert [result.content for result in batch.results()] == [f"row {n}" for n in range(200)]
+
+
+def test_a_retry_that_a_full_redis_refuses_leaves_the_batch_as_it_was(served, raw):
+    batch = served.submit(numbered(3, max_tokens=1))
+    before = batch.wait()
+    raw.config_set("maxmemory", 1)
+    try:
+        with pytest.raises(batchmill.QueueUnavailable, match="is full"):
+            batch.retry(flags=["truncated"])
+    finally:
+        raw.config_set("maxmemory", 0)
+    assert batch.status() == before
+
+
+def test_a_delete_during_a_retry_leaves_no_object(served, url, tmp_path, monkeypatch):
+    served._use_storage(str(tmp_path))
+    batch = served.submit(numbered(1, max_tokens=1))
+    batch.wait()
+
+    def delete_then_choose(record, wanted):
+        with batchmill.Client(url) as other:
+            other.batch(batch.id).delete()
+        return ()
+
+    monkeypatch.setattr(retries, "choices_to_redo", delete_then_choose)
+    with pytest.raises(batchmill.BatchNotFound):
+        batch.retry(flags=["truncated"])
+    until(lambda: list(tmp_path.iterdir()) == [])

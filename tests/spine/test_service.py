@@ -130,3 +130,17 @@ def test_retention_deletes_only_batches_that_have_ended(client, url):
     rig = Rig(url, retention=0.001)
     until(lambda: [status.id for status in client.batches()] == [waiting.id])
     rig.close()
+
+
+def test_a_batch_whose_storage_is_unusable_says_so_steps_aside_and_recovers(
+    rig, client, raw, tmp_path
+):
+    client._use_storage(str(tmp_path))
+    stuck = client.submit(numbered(200))
+    (tmp_path / stuck.id).rename(tmp_path / "elsewhere")
+    rig.add_replica()
+    until(lambda: f"cannot use the storage {tmp_path}" in (stuck.status().waiting or ""))
+    assert client.submit(numbered(200)).wait().succeeded == 200
+    (tmp_path / "elsewhere").rename(tmp_path / stuck.id)
+    raw.zadd("batchmill:postponed", {stuck.id: 0}, xx=True)
+    assert [result.attempts for result in stuck.results()] == [1] * 200

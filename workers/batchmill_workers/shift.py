@@ -11,6 +11,7 @@ from batchmill.model_config import ModelConfig
 from batchmill.packing import PARCEL_ROWS
 from batchmill.records import Completion, Row, record_for
 from batchmill.store import fleet, leases
+from batchmill.store.bodies import StorageUnavailable
 from batchmill.store.connection import Connection
 from batchmill.store.leases import Entry, Lease, Parcel, Suspicion
 from batchmill_workers.committer import Committer
@@ -97,6 +98,9 @@ class Shift:
                 await leases.release(self._connection, [parcel.lease])
         except QueueUnavailable as error:  # its lease runs out, and it comes round again
             log.warning("parcel_dropped", batch=parcel.lease.batch, cause=str(error))
+            if isinstance(error, StorageUnavailable):
+                with suppress(QueueUnavailable):
+                    await leases.postpone(self._connection, parcel.lease, str(error))
         finally:
             self._held.pop(parcel.lease, None)
 

@@ -19,7 +19,9 @@ if fields.state and fields.state ~= 'deleting' then
   for name in pairs(rows_left(fields)) do redis.call('UNLINK', key.todo(batch, name)) end
   if fields.key then redis.call('HDEL', KEYED, quoted(fields.owner) .. fields.key) end
   redis.call('HSET', key.batch(batch), 'state', 'deleting')
-  for _, index in ipairs({LISTED, ENDED, DEADLINES}) do redis.call('ZREM', index, batch) end
+  for _, index in ipairs({LISTED, ENDED, DEADLINES, POSTPONED}) do
+    redis.call('ZREM', index, batch)
+  end
   redis.call('ZADD', EXPIRY, now, batch)
   if fields.state == 'running' then announce_end(batch) end
 end

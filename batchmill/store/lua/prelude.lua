@@ -14,6 +14,7 @@ local LISTED = 'batchmill:batches'    -- zset: batch -> when it was published
 local EXPIRY = 'batchmill:expiry'     -- zset: batch -> when the sweep deletes it
 local DEADLINES = 'batchmill:deadlines' -- zset: running batch -> when it expires
 local ENDED = 'batchmill:ended'       -- zset: listed batch -> when it ended
+local POSTPONED = 'batchmill:postponed' -- zset: batch -> when to try its storage again
 local STORAGE = 'batchmill:storage'   -- string: the id of the storage for new batches, if any
 local STORAGES = 'batchmill:storages' -- hash: a storage's id -> its URL
 local KEYED = 'batchmill:keys'        -- hash: owner and key -> batch
@@ -181,8 +182,8 @@ end
 local function finish(batch, state)
   withdraw(batch)
   redis.call('HSET', key.batch(batch), 'state', state, 'finished', now)
-  redis.call('HDEL', key.batch(batch), 'paused', 'retry')
-  redis.call('ZREM', DEADLINES, batch)
+  redis.call('HDEL', key.batch(batch), 'paused', 'retry', 'reopened')
+  for _, index in ipairs({DEADLINES, POSTPONED}) do redis.call('ZREM', index, batch) end
   local keep_ms = redis.call('HGET', key.batch(batch), 'keep_ms')
   redis.call('ZADD', keep_ms and EXPIRY or ENDED, now + (keep_ms or 0), batch)
   announce_end(batch)
@@ -202,8 +203,8 @@ end
 -- Admit a batch, or complete it if it has nothing to do. Its rate is measured from here.
 local function set_going(batch)
   redis.call('HSET', key.batch(batch), 'state', 'running', 'settled', rows_done(batch))
-  redis.call('HDEL', key.batch(batch), 'paused', 'retry', 'restarts', 'started', 'mark_at',
-    'mark_rows', 'window_at', 'window_rows')
+  redis.call('HDEL', key.batch(batch), 'paused', 'retry', 'reopened', 'restarts', 'started',
+    'finished', 'mark_at', 'mark_rows', 'window_at', 'window_rows')
   admit(batch)
   local total = tonumber(redis.call('HGET', key.batch(batch), 'total'))
   if rows_done(batch) == total then finish(batch, 'completed') end

@@ -1,15 +1,13 @@
 #!lua flags=allow-oom
 -- Hand leases back. That costs nothing, unless the parcel had rows in an engine that died: then
--- the attempt counts, and so does a restart against its batch, which pauses if it has had too many.
+-- the attempt counts. If all of those rows were one batch's, so does a restart against that batch,
+-- which pauses if it has had too many. Narrowing soon has the guilty batch on its own.
 --
 -- args: leases (a list of {batch, parcel, token, and after a death suspects}), restarts (how many
 --       a batch may cause), rows_a_restart (each so many successes allow one more)
 
-local charged = {}
-
 local function charge(batch)
-  if charged[batch] or state_of(batch) ~= 'running' then return end
-  charged[batch] = true
+  if state_of(batch) ~= 'running' then return end
   local restarts = redis.call('HINCRBY', key.batch(batch), 'restarts', 1)
   local succeeded = redis.call('HGET', key.batch(batch), 'succeeded') or 0
   if restarts > args.restarts + succeeded / args.rows_a_restart then
@@ -18,13 +16,21 @@ local function charge(batch)
   end
 end
 
+local suspect, still_held, shared
+for _, lease in ipairs(args.leases) do
+  if lease.suspects then
+    shared = shared or (suspect and suspect ~= lease.batch)
+    suspect, still_held = lease.batch, still_held or holds(lease)
+  end
+end
+if still_held and not shared then charge(suspect) end
+
 for i = #args.leases, 1, -1 do -- last first, so that they come out in their old order
   local lease = args.leases[i]
   if holds(lease) then
     local work = key.work(lease.batch, lease.parcel)
     if lease.suspects then
       redis.call('HSET', work, 'suspects', lease.suspects)
-      charge(lease.batch)
     else
       redis.call('HINCRBY', work, 'attempts', -1)
     end

@@ -4,10 +4,11 @@
 --
 -- args: batch, token, parcel, done (a 0 or 1 for each row), succeeded and failed (results taken)
 -- payloads: the rows, and the records that are kept
--- returns: 1, or 0 if another retry, a cancel or a delete has come in between
+-- returns: 1; 0 if another retry or a cancel has come in between; -1 if the batch is gone
 
 local batch, parcel = args.batch, args.parcel
 local state, retry = unpack(redis.call('HMGET', key.batch(batch), 'state', 'retry'))
+if not is_published(state) then return -1 end
 if state ~= 'running' or retry ~= args.token then return 0 end
 if redis.call('HGET', key.batch(batch), 'reopened') == args.token .. parcel then return 1 end
 

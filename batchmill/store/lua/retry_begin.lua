@@ -3,7 +3,7 @@
 -- commits until `retry_end`. A later retry takes over from one that was interrupted.
 --
 -- args: batch, token
--- returns: {what it was: "running", "restarts", "retry" or "ended", its storage};
+-- returns: {what it was: "running", "ended" or why it was paused, its storage};
 --          nil if there is no such batch
 
 local batch = args.batch
@@ -14,6 +14,6 @@ if fields.state == 'running' and not fields.paused then return {'running', ''} e
 withdraw(batch)
 redis.call('HSET', key.batch(batch), 'state', 'running', 'retry', args.token)
 redis.call('HSETNX', key.batch(batch), 'paused', 'retry')
-redis.call('HDEL', key.batch(batch), 'finished')
+if not fields.retry then redis.call('HSET', key.batch(batch), 'before', fields.state) end
 for _, index in ipairs({ENDED, EXPIRY, DEADLINES}) do redis.call('ZREM', index, batch) end
 return {fields.paused or 'ended', storage_of(batch)}

@@ -1,7 +1,17 @@
 #!lua flags=allow-oom
--- Let a batch run again, with a new budget of restarts.
+-- Let a batch run again, with a new budget of restarts. After a retry that failed, put the batch
+-- back as it was instead, if no parcel has been reopened.
 --
--- args: batch, token
+-- args: batch, token, failed
 
-local state, retry = unpack(redis.call('HMGET', key.batch(args.batch), 'state', 'retry'))
-if state == 'running' and retry == args.token then set_going(args.batch) end
+local fields = read_hash(key.batch(args.batch))
+if fields.state ~= 'running' or fields.retry ~= args.token then return end
+
+if not args.failed then
+  set_going(args.batch)
+elseif not fields.reopened and fields.before == 'running' then
+  redis.call('HDEL', key.batch(args.batch), 'retry')
+elseif not fields.reopened then
+  finish(args.batch, fields.before)
+  redis.call('HSET', key.batch(args.batch), 'finished', fields.finished)
+end

@@ -3,10 +3,13 @@
 -- giving an id a new URL moves them all.
 --
 -- args: id and url, or neither to keep them in Redis
+-- returns: the URL in use until now, or nil
 
+local before = redis.call('HGET', STORAGES, redis.call('GET', STORAGE) or '')
 if args.id then
   redis.call('HSET', STORAGES, args.id, args.url)
   redis.call('SET', STORAGE, args.id)
 else
   redis.call('DEL', STORAGE)
 end
+return before

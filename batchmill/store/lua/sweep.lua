@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Requeue parcels whose leases have run out, end batches at their deadlines, and forget services
--- and replicas that fell silent.
+-- Requeue parcels whose leases have run out, end batches at their deadlines, let postponed ones
+-- try again, and forget services and replicas that fell silent.
 --
 -- returns: the number of leases ended
 
@@ -8,6 +8,15 @@ local MOST = 500
 
 for _, batch in ipairs(redis.call('ZRANGE', DEADLINES, '-inf', now, 'BYSCORE', 'LIMIT', 0, MOST)) do
   enforce_deadline(batch)
+end
+
+for _, batch in ipairs(redis.call('ZRANGE', POSTPONED, '-inf', now, 'BYSCORE', 'LIMIT', 0, MOST)) do
+  local paused, retry = unpack(redis.call('HMGET', key.batch(batch), 'paused', 'retry'))
+  if not retry then redis.call('ZREM', POSTPONED, batch) end
+  if paused == 'storage' and not retry then
+    redis.call('HDEL', key.batch(batch), 'paused')
+    admit(batch)
+  end
 end
 
 local expired = redis.call('ZRANGE', LEASES, '-inf', now, 'BYSCORE', 'LIMIT', 0, MOST)

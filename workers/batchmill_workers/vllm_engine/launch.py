@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
+from safetensors import SafetensorError, safe_open
 from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -64,7 +65,7 @@ def launch(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> A
         except ServiceError:
             raise
         except Exception as error:
-            cause = _first_logged(errors) or sentence(error)
+            cause = _damaged_weights(config) or _first_logged(errors) or sentence(error)
             raise ServiceError(f"the model {config.source} cannot load: {cause}") from error
 
 
@@ -75,6 +76,16 @@ def sentence(error: BaseException) -> str:
     else:
         text = str(error) or type(error).__name__
     return " ".join(text.split())[:600]
+
+
+def _damaged_weights(config: ModelConfig) -> str | None:
+    """vLLM reports a Git LFS pointer in place of weights as a bare MemoryError."""
+    for file in sorted(Path(config.source).expanduser().glob("*.safetensors")):
+        try:
+            safe_open(file, "numpy")
+        except (SafetensorError, OSError) as error:
+            return f"{file.name} is damaged or was not fully downloaded ({error})"
+    return None
 
 
 def _also_log_to(errors: Path) -> Path:

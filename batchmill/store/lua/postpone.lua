@@ -1,0 +1,14 @@
+#!lua flags=allow-oom
+-- Hand back a parcel whose storage a replica cannot use, and pause its batch for a while, so that
+-- it takes no room from others. The sweep lets it try again.
+--
+-- args: batch, parcel, token, cause, pause_ms
+
+if not holds(args) or state_of(args.batch) ~= 'running' then return end
+
+withdraw(args.batch)
+redis.call('HSETNX', key.batch(args.batch), 'paused', 'storage')
+redis.call('HSET', key.batch(args.batch), 'cause', args.cause)
+redis.call('ZADD', POSTPONED, 'NX', now + args.pause_ms, args.batch)
+redis.call('HINCRBY', key.work(args.batch, args.parcel), 'attempts', -1)
+requeue(args.batch, args.parcel)
