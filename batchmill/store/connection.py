@@ -56,7 +56,8 @@ class Connection:
             pool = BlockingConnectionPool.from_url(
                 url, max_connections=8, timeout=None, socket_connect_timeout=5, socket_timeout=None
             )
-            pool.make_connection()  # connects to nothing, but checks the URL's options
+            # This connects to nothing, but checks the URL's options.
+            pool.connection_class(**pool.connection_kwargs)
             parts = urlsplit(url)
             if parts.scheme != "unix" and "@" in parts.path + parts.fragment:
                 raise ValueError
