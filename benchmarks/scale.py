@@ -1,6 +1,6 @@
 """Takes batches of growing size through submit, a simulated model and export, with `storage`.
 
-    python -m benchmarks.scale 100000 1000000 [--commit-singly]
+    python -m benchmarks.scale 100000 1000000 [--replicas N] [--commit-singly]
 
 Each size gets a new Redis and Ray. It prints the time without start-up, each process's peak
 memory, and Redis's growth, and then each size's ratios to the one before.
@@ -26,7 +26,7 @@ import psutil
 import redis
 
 import batchmill
-from batchmill.model_config import ModelConfig
+from batchmill.model_config import ModelConfig, Replicas
 from batchmill.settings import ServiceConfig
 from batchmill_router.launcher import LocalService
 from batchmill_router.private_redis import private_redis
@@ -74,14 +74,12 @@ def timed_command(*arguments: str) -> tuple[str, float, float]:
 
 def peak_megabytes(title: str) -> float:
     family = psutil.Process().children(recursive=True)
-    (process,) = [p for p in family if p.status() != "zombie" and title in " ".join(p.cmdline())]
-    return (
-        int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0])
-        / 1024
-    )
+    found = [p for p in family if p.status() != "zombie" and title in " ".join(p.cmdline())]
+    statuses = "".join(Path(f"/proc/{process.pid}/status").read_text() for process in found)
+    return max(map(int, re.findall(r"VmHWM:\s+(\d+)", statuses))) / 1024
 
 
-def measure(rows: int, commit_singly: bool) -> dict[str, float]:
+def measure(rows: int, replicas: int, commit_singly: bool) -> dict[str, float]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="scale-")))
         source, output = folder / "in.jsonl", folder / "out.jsonl"
@@ -89,7 +87,8 @@ def measure(rows: int, commit_singly: bool) -> dict[str, float]:
         url = stack.enter_context(private_redis(folder))
         client = stack.enter_context(batchmill.Client(url))
         client._use_storage(str(folder / "storage"))
-        model = ModelConfig(str(folder), engine={"commit_singly": commit_singly})
+        engine = {"commit_singly": commit_singly}
+        model = ModelConfig(str(folder), engine=engine, replicas=Replicas(min=replicas))
         service = LocalService(ServiceConfig({"m": model}), url, folder, responder=RESPONDER)
         stack.enter_context(service).wait_until_ready()
         raw = stack.enter_context(redis.Redis.from_url(url))
@@ -126,11 +125,12 @@ def measure(rows: int, commit_singly: bool) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", type=int, nargs="+")
+    parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--commit-singly", action="store_true", help="one commit for each row")
     arguments = parser.parse_args()
     figures = []
     for rows in arguments.sizes:
-        figures.append(measure(rows, arguments.commit_singly))
+        figures.append(measure(rows, arguments.replicas, arguments.commit_singly))
         print(
             json.dumps({name: round(value, 1) for name, value in figures[-1].items()}), flush=True
         )
