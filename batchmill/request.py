@@ -137,6 +137,12 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
 
 _FIELDS = frozenset(ChatRequest.__struct_fields__)
 _NESTED = (Message, Tool, Function, ResponseFormat, JsonSchema, StructuredOutputs)
+_OF_TEMPLATE = (
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 _SYNONYMS = (
     {"max_tokens", "max_completion_tokens"},
     {"response_format", "structured_outputs"},
@@ -155,7 +161,7 @@ def parse_request(body: dict[str, Any]) -> ChatRequest:
     if request.top_logprobs and not request.logprobs:
         raise Refusal("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
     if request.prompt_token_ids:
-        for name in ("chat_template_kwargs", "reasoning_effort", "continue_final_message"):
+        for name in _OF_TEMPLATE:
             if getattr(request, name):
                 raise Refusal(f"`{name}` needs `messages`, not `prompt_token_ids`", param=name)
     elif request.continue_final_message and (

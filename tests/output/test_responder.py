@@ -135,6 +135,13 @@ async def test_the_fingerprint_follows_the_profile_and_not_the_name(parrot):
         ("thinker", {"messages": [{"role": "user", "content": "x" * 2**21}]}, "messages", "4096"),
         ("thinker", {"min_tokens": 4090}, "messages", "min_tokens"),
         ("thinker", {"prompt_token_ids": [99999]}, "prompt_token_ids", "vocabulary"),
+        ("plain", {"prompt_token_ids": [9], "tools": [TIDES]}, "tools", "format is unknown"),
+        (
+            "thinker",
+            {"prompt_token_ids": [9], "add_generation_prompt": True},
+            "add_generation_prompt",
+            "needs `messages`",
+        ),
         ("thinker", {"stop_token_ids": [99999]}, "stop_token_ids", "vocabulary"),
         ("thinker", {"logit_bias": {"99999": 1}}, "logit_bias", "vocabulary"),
         ("thinker", {"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs", "`tools`"),

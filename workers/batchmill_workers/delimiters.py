@@ -74,6 +74,8 @@ class Reading:
         for text in known.call_openers(described):
             return Found(text, closer_among(text, described), "system prompt")
         for text in known.call_openers(self._files.added):
+            if not probe.call and text in self._source:
+                return None  # the template has a form for calls, and would not show it
             return Found(text, closer_among(text, self._files.added), "vocabulary")
         return None
 

@@ -70,7 +70,8 @@ class Model:
     def tool_format(self) -> ToolFormat | None:
         """How this model writes calls. Finding out may import vLLM."""
         probe = self._probe
-        samples = [self._sample(probe.call), self._sample(probe.two_calls)] if probe else ["", ""]
+        turns = (probe.call, probe.two_calls, probe.reasoned_call) if probe else ("", "", "")
+        samples = [self._sample(turn) for turn in turns]
         described = probe.tools_prompt if probe else ""
         return find_tool_format(self.profile, self._config, self.token_ids, samples, described)
 
@@ -81,6 +82,10 @@ class Model:
                 "the model's chat template drops tools;"
                 " set `profile.chat_template` to one that shows them"
             )
+        return self.why_no_calls()
+
+    def why_no_calls(self) -> str | None:
+        """Why this model's calls cannot be read, and what to set."""
         if self.tool_format is None:
             return (
                 "the model's tool-call format is unknown;"

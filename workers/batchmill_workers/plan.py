@@ -88,6 +88,8 @@ def _prompt(
 ) -> tuple[list[int], Opening]:
     context = info.max_model_len
     if prompt := request.prompt_token_ids:
+        if request.callable_tools and (why := model.why_no_calls()):
+            raise Refusal(f"`tools`: {why}", param="tools", code="unsupported_parameter")
         text = tokenizer.spell(prompt[-context:])[0] if model.profile.reasoning else ""
         return prompt, opening_of(model, text, len(text))
     text, opening = render(model, request)

@@ -74,6 +74,7 @@ class Probe:
         self.thought = self._after_question(_turn("assistant", ANSWER) | thinking)
         if self.call and THOUGHT not in self.thought:
             self.thought = self._after_question(self._calling() | thinking, TOOL)
+        self.reasoned_call = self._reply(self._calling() | thinking, TOOL) if self.call else ""
         both = self._reply(self._calling() | thinking | {"content": ANSWER}, TOOL)
 
         chat = [*asking, _turn("assistant", ANSWER), *asking]

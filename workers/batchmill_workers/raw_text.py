@@ -28,6 +28,7 @@ _RELEVANT = (
     "response_format",
     "structured_outputs",
     "chat_template_kwargs",
+    "reasoning_effort",
 )
 _OF_PROMPT = ("messages", "add_generation_prompt", "continue_final_message")
 _ANY_QUESTION = [Message("user", "Hello")]
@@ -72,9 +73,12 @@ def finish_line(text: bytes, load: Callable[[str], Model]) -> dict[str, Any]:
 def _starts_open(model: Model, request: ChatRequest) -> bool:
     if model.profile.reasoning is None:
         return False
-    own = structs.replace(request, tools=[])
+    # Another engine may have run a request of which this template refuses a part.
+    without_tools = structs.replace(request, tools=[])
+    without_effort = structs.replace(request, reasoning_effort=None)
+    without_both = structs.replace(without_effort, tools=[])
     plain = ChatRequest(messages=_ANY_QUESTION, chat_template_kwargs=request.chat_template_kwargs)
-    for attempt in (own, plain):
+    for attempt in (request, without_tools, without_effort, without_both, plain):
         with contextlib.suppress(Refusal, RecursionError):
             return render(model, attempt)[1].reasoning_open
     return False

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from batchmill.errors import ServiceError
 from batchmill.model_config import ProfileConfig
 from batchmill_workers import vllm_engine
-from batchmill_workers.calls import Call, ToolFormat
+from batchmill_workers.calls import Call, ToolFormat, as_arguments
 from batchmill_workers.channel_calls import ChannelFormat
 from batchmill_workers.json_calls import JsonFormat
 from batchmill_workers.parsed_calls import ParsedFormat, python_calls
 from batchmill_workers.probe import ARGUMENTS, FUNCTION, TOOLS, VALUE
 from batchmill_workers.profile import Pair, Profile
+from batchmill_workers.spelling import Spellings
+from batchmill_workers.turn import split
 
 _CALL = Call(FUNCTION, ARGUMENTS)
 
@@ -23,8 +25,14 @@ def find_tool_format(
     samples: list[str],
     described: str,
 ) -> ToolFormat | None:
-    """`samples` hold one call and two, and `described` is a prompt that offers a tool."""
-    pair, sample = profile.tool_call, samples[0]
+    """`samples` hold a call, two calls, and a call after reasoning; `described` offers a tool."""
+    pair = profile.tool_call
+    sample, two, reasoned = samples
+
+    def fits(candidate: ToolFormat) -> bool:
+        turns = [sample, reasoned] if VALUE in reasoned else [sample]
+        return all(_returns(profile, candidate, turn) for turn in turns)
+
     evidence = profile.evidence.get("tool_call")
     example = described.rpartition(pair.open)[2] if pair and evidence == "system prompt" else ""
     own = _json_format(pair, sample, example)
@@ -37,26 +45,30 @@ def find_tool_format(
     if config.tool_call is False:
         return None
     if profile.channels and pair:
-        return ChannelFormat()
+        channels = ChannelFormat()
+        return channels if not sample or fits(channels) else None
     if sample:
         if pair is None and evidence is None and not described:
             return None
-        if _returns(own, sample):
+        if fits(own):
             return own
-        found = [f for f in _parsed_formats(pair, token_ids, sample) if _returns(f, sample)]
+        found = [f for f in _parsed_formats(pair, token_ids, sample) if fits(f)]
         # The best also reads two calls, and then has a grammar for calls that it can read.
-        found.sort(key=lambda f: (not _returns(f, samples[1]), not f.has_grammar))
+        found.sort(key=lambda f: (not _returns(profile, f, two), not f.has_grammar))
         return found[0] if found else own if evidence == "the config" else None
     if pair is None:
         return None
     if evidence == "system prompt":
+        body = example.partition(pair.close)[0] if pair.close and pair.close in example else ""
+        if "</" in body and "{" not in body:
+            return None  # the example is written in tags, whatever the prompt says of JSON
         return own if '"name"' in example or "json" in described.lower() else None
     if evidence == "vocabulary":
         # Nothing shows the body. It is JSON, unless a parser knows these very delimiters.
         body = python_calls([_CALL])
         sample = pair.open + body + (pair.close or "")
         for parsed in _parsed_formats(pair, token_ids, sample):
-            if _returns(parsed, sample) and not parsed.parse(body, TOOLS):
+            if _returns(profile, parsed, sample) and not parsed.parse(body, TOOLS):
                 return parsed
     return own
 
@@ -86,7 +98,17 @@ def _parsed_formats(
         yield ParsedFormat(parser, pair, sample)
 
 
-def _returns(candidate: ToolFormat, sample: str) -> bool:
-    blocks = candidate.read(sample, TOOLS, cut=False)
-    calls = [call for block in blocks for call in block.calls]
+def _returns(profile: Profile, candidate: ToolFormat, sample: str) -> bool:
+    """Whether the calls come back from what is left of a sample once it is ended and split."""
+    text = Spellings(profile.eos_texts).pattern.split(sample, maxsplit=1)[0]
+    calls: list[Call] = []
+    for span in split(profile, text, reasoning_open=False):
+        answer = text[span.start : span.end]
+        if span.recipient:
+            calls.append(
+                Call(span.recipient.removeprefix("functions."), as_arguments(answer) or {})
+            )
+        elif span.kind == "answer":
+            blocks = candidate.read(answer, TOOLS, cut=False)
+            calls += [call for block in blocks for call in block.calls]
     return bool(calls) and calls == [_CALL] * sample.count(VALUE)
