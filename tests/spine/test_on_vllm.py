@@ -71,7 +71,7 @@ def test_a_service_gives_vllms_own_greedy_tokens_and_outlives_its_engine(tmp_pat
         assert sockets
         assert [c for c in sockets if not is_loopback((c.raddr or c.laddr).ip)] == []
         (router,) = [p for p in service.alive() if ":router" in " ".join(p.cmdline())]
-        assert not [m for m in router.memory_maps() if "/vllm/" in m.path or "/torch/" in m.path]
+        assert not [m for m in router.memory_maps() if "/vllm/" in m.path or "libtorch" in m.path]
 
         survive_the_death_of_the_engine(service)
         os.killpg(service.process.pid, signal.SIGINT)

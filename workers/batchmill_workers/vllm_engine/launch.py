@@ -65,7 +65,9 @@ def launch(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> A
         except ServiceError:
             raise
         except Exception as error:
-            cause = _damaged_weights(config) or _first_logged(errors) or sentence(error)
+            in_settings = isinstance(error, pydantic.ValidationError)
+            damage = None if in_settings else _damaged_weights(config)
+            cause = damage or _first_logged(errors) or sentence(error)
             raise ServiceError(f"the model {config.source} cannot load: {cause}") from error
 
 
