@@ -10,6 +10,8 @@ import pytest
 
 from tests.spine.support import BATCHMILL, command, json_lines, numbered, row, until, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cli(url, monkeypatch, tmp_path):

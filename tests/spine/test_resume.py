@@ -15,6 +15,8 @@ from batchmill_router.state_dir import locked
 from batchmill_workers.source import locate
 from tests.spine.support import MODEL, Rig, json_lines, numbered, row, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 class RigService:
     def __init__(self, starts, config, url, folder):
