@@ -18,11 +18,18 @@ REDIS_VARIABLE = "BATCHMILL_REDIS_URL"
 SOCKET_NAME = "redis.sock"
 
 
+class HttpConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Meta(ge=1, le=65535)] = 8000
+    allow_anonymous: bool = False  # listen beyond loopback with no key
+
+
 class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
     models: Annotated[dict[Name, ModelConfig], Meta(min_length=1)]
     redis: str | None = None
     storage: Name | None = None  # a folder or an fsspec URL
     retention: str | None = None  # how long to keep a batch after its end; None: until deleted
+    http: HttpConfig | None = None  # None: no HTTP API
 
     def __post_init__(self) -> None:
         if self.retention is not None:

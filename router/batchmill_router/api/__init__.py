@@ -1,0 +1,22 @@
+"""The HTTP API, as the Serve application's ingress. Importing this loads no web framework."""
+
+from typing import Any
+
+from batchmill.settings import ServiceConfig
+from batchmill_router.api.keys import check_exposure
+
+__all__ = ["check_exposure", "in_front_of", "serve_options"]
+
+
+def serve_options(config: ServiceConfig) -> dict[str, Any]:
+    """The arguments of `serve.start` for a service on this machine."""
+    if config.http is None:
+        return {"proxy_location": "Disabled"}
+    return {"http_options": {"host": config.http.host, "port": config.http.port}}
+
+
+def in_front_of(router: Any, config: ServiceConfig, redis: str | None, **options: Any) -> Any:
+    """The API's deployment, with `router` as its child. Without `redis`, the environment has it."""
+    from batchmill_router.api.deployment import bind
+
+    return bind(router, config, redis, options)
