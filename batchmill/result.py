@@ -42,7 +42,7 @@ class Result(Struct, frozen=True):
     choices: list[Choice]
     flags: tuple[str, ...]
     usage: Usage
-    body: dict[str, Any] | None  # OpenAI's whole chat.completion object
+    body: dict[str, Any] | None  # OpenAI's whole chat.completion or text_completion object
 
     @property
     def message(self) -> dict[str, Any]:
@@ -72,6 +72,12 @@ class Result(Struct, frozen=True):
         return f"Result(custom_id={self.custom_id!r}, {outcome}, flags={self.flags!r})"
 
 
+def _choice_of(choice: dict[str, Any]) -> Choice:
+    if "message" not in choice:  # a text completion
+        choice = {**choice, "message": {"role": "assistant", "content": choice["text"]}}
+    return msgspec.convert(choice, Choice)
+
+
 def result_of(record: Record) -> Result:
     completion = record.completion
     body = msgspec.json.decode(completion.body) if completion else None
@@ -81,7 +87,7 @@ def result_of(record: Record) -> Result:
         metadata=msgspec.json.decode(record.metadata),
         attempts=record.attempts,
         error=record.error,
-        choices=msgspec.convert(body["choices"], list[Choice]) if body else [],
+        choices=[_choice_of(choice) for choice in body["choices"]] if body else [],
         flags=completion.flags if completion else (),
         usage=completion.usage if completion else Usage(),
         body=body,

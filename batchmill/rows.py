@@ -13,6 +13,7 @@ from batchmill.errors import InvalidInput, Refusal
 from batchmill.request import overlay, parse_request
 
 CHAT_URL = "/v1/chat/completions"
+TEXT_URL = "/v1/completions"
 MOST_CHARACTERS = 32 << 20  # in a row; several times the longest context there is
 MOST_DEPTH = 128
 
@@ -28,6 +29,7 @@ class Entry(Struct):
     metadata: bytes = b"null"
     body: bytes = b""
     model: str | None = None
+    url: str | None = None  # the endpoint that the line names, or else the one that its body fits
     refusal: Refusal | None = None
 
 
@@ -67,6 +69,7 @@ def read_entry(item: object, overrides: dict[str, Any]) -> Entry | None:
         if text.count("[") + text.count("{") > MOST_DEPTH:
             _check_depth(text)
         body = overlay(_unwrap(_split_object(text), entry), overrides)
+        _match_url(body, entry)
         entry.model = parse_request(body).model
         entry.body = msgspec.json.encode(body)
     except Refusal as refusal:
@@ -114,7 +117,7 @@ def _unwrap(fields: dict[str, Raw], entry: Entry) -> dict[str, Any]:
     entry.custom_id = None if custom_id in (None, "") else str(custom_id)
 
     if "body" in fields:
-        fields = _open_envelope(fields)
+        fields = _open_envelope(fields, entry)
         _take_metadata(fields, entry)
     return {name: msgspec.json.decode(value) for name, value in fields.items()}
 
@@ -129,12 +132,32 @@ def _take_metadata(fields: dict[str, Raw], entry: Entry) -> None:
     entry.metadata = metadata.translate(None, b"\r\n")
 
 
-def _open_envelope(fields: dict[str, Raw]) -> dict[str, Raw]:
+def _match_url(body: dict[str, Any], entry: Entry) -> None:
+    fits = CHAT_URL if body.get("prompt") is None else TEXT_URL
+    if entry.url not in (None, fits):
+        has = "has `prompt`" if fits == TEXT_URL else "has no `prompt`"
+        raise Refusal(
+            f"`url` is {entry.url!r}, but the body {has}; {CHAT_URL!r} takes `messages`, and "
+            f"{TEXT_URL!r} takes `prompt`",
+            param="url",
+        )
+    entry.url = fits
+
+
+def _take_one_of(fields: dict[str, Raw], name: str, *allowed: str) -> str | None:
+    given = msgspec.json.decode(fields.pop(name, b"null"))
+    if given is None:
+        return None
+    for value in allowed:
+        if str(given).lower() == value.lower():
+            return value
+    raise Refusal(f"`{name}` must be {' or '.join(map(repr, allowed))}, not {given!r}", param=name)
+
+
+def _open_envelope(fields: dict[str, Raw], entry: Entry) -> dict[str, Raw]:
     body = fields.pop("body")
-    for name, wanted in (("method", "POST"), ("url", CHAT_URL)):
-        given = msgspec.json.decode(fields.pop(name, b"null"))
-        if given is not None and str(given).lower() != wanted.lower():
-            raise Refusal(f"`{name}` must be {wanted!r}, not {given!r}", param=name)
+    _take_one_of(fields, "method", "POST")
+    entry.url = _take_one_of(fields, "url", CHAT_URL, TEXT_URL)
     for name in fields:
         raise Refusal(
             f"unknown field `{name}` beside `body`; request fields go in `body`, and your own "
