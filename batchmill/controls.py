@@ -20,15 +20,14 @@ HARMLESS = frozenset(
 
 # Each of these is refused, except with the value that asks for what happens anyway.
 NEUTRAL: dict[str, Any] = {
-    "add_special_tokens": False,
     "best_of": 1,
-    "echo": False,
     "include_reasoning": True,
     "include_stop_str_in_output": False,
     "length_penalty": 1,
     "modalities": ["text"],
     "skip_special_tokens": True,
     "stream": False,
+    "suffix": "",
     "use_beam_search": False,
     "verbosity": "medium",
 }
@@ -48,7 +47,7 @@ _ADVICE = {
     "use `top_p`": "runtime_top_p",
     "use `temperature`, where 0 is greedy": "do_sample",
     "use `prompt_token_ids`": "input_ids input_token_ids",
-    "use `messages`, or `prompt_token_ids`": "prompt input",
+    "use `messages`, `prompt` or `prompt_token_ids`": "input",
     "use `logprobs`": "return_log_probs logprob_token_ids",
     "use `tools` and `tool_choice`": "functions function_call",
     "use `stop_on_repetition`": "repetition_detection",
@@ -59,7 +58,7 @@ _ADVICE = {
         "lora_task_id lora_weights lora_config lora_request"
     ),
     "there is no beam search; `n` gives several samples": (
-        "beam_width num_beams use_beam_search best_of length_penalty len_penalty early_stopping"
+        "beam_width num_beams use_beam_search length_penalty len_penalty early_stopping"
         " beam_search_diversity_rate beam_width_array"
     ),
     f"{_NONE}; `top_p` is the same at every step": "top_p_decay top_p_min top_p_reset_ids",
@@ -75,17 +74,26 @@ _ADVICE = {
     "`results --raw` gives the text as it was generated": (
         "skip_special_tokens spaces_between_special_tokens include_stop_str_in_output"
     ),
-    "`return_token_ids` returns the prompt": "echo",
-    "the chat template adds the special tokens": "add_special_tokens",
+    "`n` with `logprobs` gives every sample and its `cumulative_logprob`": "best_of",
+    "write the model's own fill-in-the-middle tokens into `prompt`": "suffix",
+    "a row cannot change how images are read; the engine argument of this name can": (
+        "mm_processor_kwargs media_io_kwargs"
+    ),
     "reasoning is always returned, apart from `content`": "include_reasoning",
     "a prompt is never cut; one that is too long is refused": "truncate_prompt_tokens",
     "priority belongs to a batch: use `submit --priority`": "priority",
     "put its fields at the top of the body": "extra_body",
     "only text is generated": "audio modalities",
     _NONE: (
-        "pad_id prompt_embedding_table logits_processors logits_post_processor_name moderation"
-        " verbosity web_search_options thinking_token_budget cache_salt vllm_xargs"
+        "pad_id prompt_embedding_table prompt_embeds logits_processors logits_post_processor_name"
+        " moderation verbosity web_search_options thinking_token_budget cache_salt vllm_xargs"
     ),
+}
+
+# A text completion honours these. A chat request has this advice for a true one.
+ONLY_FOR_TEXT = {
+    "echo": "it needs `prompt`; `return_token_ids` returns a chat's prompt",
+    "add_special_tokens": "it needs `prompt`; the chat template adds the special tokens",
 }
 
 # What to do instead, by field.

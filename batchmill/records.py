@@ -47,7 +47,7 @@ class RawChoice(Struct, frozen=True):
 
 
 class Completion(Struct, frozen=True):
-    body: bytes  # OpenAI's chat.completion object, as JSON
+    body: bytes  # OpenAI's chat.completion or text_completion object, as JSON
     usage: Usage
     flags: tuple[str, ...] = ()  # the sorted union over the choices
     raw: tuple[RawChoice, ...] = ()

@@ -1,14 +1,14 @@
-"""A chat request, and the checks that need no model. A field is honoured or refused by name."""
+"""A request, and the checks that need no model. A field is honoured or refused by name."""
 
-import difflib
 import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from batchmill.controls import HARMLESS, NEUTRAL, REFUSED
+from batchmill.controls import HARMLESS, NEUTRAL, ONLY_FOR_TEXT, REFUSED
 from batchmill.errors import Refusal
+from batchmill.field_errors import explain, unknown, unsupported
 from batchmill.messages import Function, Message, Name, NamedTool, Tool
 
 FLAGS = (
@@ -26,7 +26,6 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Length = Annotated[int, Meta(ge=1, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Phrase = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Phrases = Annotated[list[Phrase], Meta(max_length=MAX_STOPS)]
@@ -62,15 +61,18 @@ class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
-    """None leaves a setting to the model's own generation defaults."""
+    """A chat, or with `prompt` a text completion. None leaves a setting to the model's defaults."""
 
     model: Name | None = None
     messages: list[Message] = []
+    prompt: str | list[Count] | None = None
     prompt_token_ids: list[Count] = []
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Name | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    echo: bool = False
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
@@ -84,8 +86,8 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
     logit_bias: dict[str | int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     bad_words: Phrases = []
 
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     min_tokens: Count = 0
     stop: Phrase | Phrases = []
     stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_STOPS)] = []
@@ -105,8 +107,13 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
     sanitize: bool = True
 
     @property
+    def is_completion(self) -> bool:
+        """Whether this is for /v1/completions, and gets a `text_completion` and no message."""
+        return self.prompt is not None
+
+    @property
     def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
     def stops(self) -> list[str]:
@@ -137,29 +144,47 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
 
 _FIELDS = frozenset(ChatRequest.__struct_fields__)
 _NESTED = (Message, Tool, Function, ResponseFormat, JsonSchema, StructuredOutputs)
+_NESTED_FIELDS = frozenset(field for struct in _NESTED for field in struct.__struct_fields__)
 _OF_TEMPLATE = (
     "chat_template_kwargs",
     "reasoning_effort",
     "add_generation_prompt",
     "continue_final_message",
 )
+_OF_CHAT = (*_OF_TEMPLATE, "tools", "tool_choice", "parallel_tool_calls")
 _SYNONYMS = (
     {"max_tokens", "max_completion_tokens"},
     {"response_format", "structured_outputs"},
-    {"messages", "prompt_token_ids"},
+    {"messages", "prompt", "prompt_token_ids"},
 )
 
 
 def parse_request(body: dict[str, Any]) -> ChatRequest:
     """Check a whole request, or raise `Refusal`."""
     request = _convert(body)
+    if request.top_logprobs and not request.logprobs:
+        raise Refusal("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
+    if request.is_completion:
+        for name in ("messages", "prompt_token_ids", "tools", *_OF_TEMPLATE):
+            if getattr(request, name):
+                raise Refusal(f"`{name}` is for a chat, and cannot go with `prompt`", param=name)
+    else:
+        _check_chat(request)
+    if request.must_call and not request.callable_tools:
+        raise Refusal("`tool_choice` asks for a function that `tools` lacks", param="tool_choice")
+    return request
+
+
+def _check_chat(request: ChatRequest) -> None:
     if bool(request.messages) == bool(request.prompt_token_ids):
         problem = "cannot go with `prompt_token_ids`" if request.messages else "is missing or empty"
         raise Refusal(f"`messages` {problem}", param="messages")
-    if request.must_call and not request.callable_tools:
-        raise Refusal("`tool_choice` asks for a function that `tools` lacks", param="tool_choice")
-    if request.top_logprobs and not request.logprobs:
-        raise Refusal("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
+    if request.token_limit == 0:
+        name = "max_tokens" if request.max_tokens == 0 else "max_completion_tokens"
+        raise Refusal(f"`{name}`: expected `int` >= 1", param=name)
+    for name, advice in ONLY_FOR_TEXT.items():
+        if getattr(request, name):
+            raise unsupported(name, advice)
     if request.prompt_token_ids:
         for name in _OF_TEMPLATE:
             if getattr(request, name):
@@ -172,7 +197,6 @@ def parse_request(body: dict[str, Any]) -> ChatRequest:
             "and no `add_generation_prompt`",
             param="continue_final_message",
         )
-    return request
 
 
 def check_fields(fields: dict[str, Any]) -> None:
@@ -186,6 +210,8 @@ def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     if not under:
         return said
     replaced = {name for group in _SYNONYMS if not group.isdisjoint(said) for name in group}
+    if "prompt" in said:
+        replaced.update(_OF_CHAT)  # a model's defaults for its chats
     merged = {name: value for name, value in under.items() if name not in replaced} | said
     # Each template argument is a setting of its own.
     below, above = under.get("chat_template_kwargs"), said.get("chat_template_kwargs")
@@ -200,22 +226,43 @@ def _convert(body: dict[str, Any]) -> ChatRequest:
         if value is None or name in HARMLESS:
             continue
         if name in _FIELDS:
-            fields[name] = value
+            # pandas writes 48 as 48.0 in a column that has gaps. Above 2**53, digits are lost.
+            whole = type(value) is float and value.is_integer() and abs(value) <= 2**53
+            fields[name] = int(value) if whole else value
         elif name not in REFUSED:
-            raise Refusal(_unknown(str(name), _FIELDS | HARMLESS), param=str(name))
+            raise Refusal(unknown(str(name), _FIELDS | HARMLESS), param=str(name))
         elif value != NEUTRAL.get(name):
-            problem = f"`{name}` is not supported: {REFUSED[name]}"
-            raise Refusal(problem, param=name, code="unsupported_parameter")
+            raise unsupported(name, REFUSED[name])
     if isinstance(fields.get("messages"), list):
         fields["messages"] = [_without_nulls(message) for message in fields["messages"]]
+    elif "prompt_token_ids" not in fields:
+        fields |= _text_fields(fields)
     try:
         request = msgspec.convert(fields, ChatRequest)
     except msgspec.ValidationError as error:
-        raise _explain(error) from None
+        raise explain(error, _NESTED_FIELDS) from None
     _check_agreement(request)
     for index, message in enumerate(request.messages):
         _check_message(message, index)
     return request
+
+
+def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields that the completions API writes in a form of its own, in ours."""
+    found: dict[str, Any] = {}
+    prompt, count = fields.get("prompt"), fields.get("logprobs")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            problem = f"`prompt` lists {len(prompt)} prompts; give each a row of its own"
+            raise Refusal(problem, param="prompt", code="unsupported_parameter")
+        prompt = found["prompt"] = prompt[0]
+    if prompt == []:
+        raise Refusal("`prompt` is an empty list", param="prompt")
+    if type(count) is int:
+        if not 0 <= count < 2**31:
+            raise Refusal("`logprobs` is a number of alternatives, from 0", param="logprobs")
+        found |= {"logprobs": True, "top_logprobs": count}
+    return found
 
 
 def _without_nulls(message: object) -> object:
@@ -253,18 +300,3 @@ def _check_message(message: Message, index: int) -> None:
             raise Refusal(f"`{at}` has no `content`", param=f"{at}.content")
         if message.tool_calls or message.reasoning or message.reasoning_content:
             raise Refusal(f"`{at}`: only the assistant has `tool_calls` or `reasoning`", param=at)
-
-
-def _explain(error: msgspec.ValidationError) -> Refusal:
-    cause, _, place = str(error).rpartition(" - at ")
-    path = place.rpartition("`$.")[2].rstrip("`").removesuffix("[...]")
-    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
-        name = unknown[1]
-        nested = frozenset(field for struct in _NESTED for field in struct.__struct_fields__)
-        return Refusal(f"`{path}`: {_unknown(name, nested - {name})}", param=f"{path}.{name}")
-    return Refusal(f"`{path}`: {cause[:1].lower()}{cause[1:200]}", param=path)
-
-
-def _unknown(name: str, known: frozenset[str]) -> str:
-    near = difflib.get_close_matches(name[:100].lower(), sorted(known), n=1, cutoff=0.7)
-    return f"unknown field `{name[:100]}`" + (f"; did you mean `{near[0]}`?" if near else "")

@@ -2,8 +2,6 @@ import functools
 
 import pytest
 
-from batchmill.model_config import ModelConfig
-from batchmill_workers.responder import Responder
 from tests.output import scripted_model
 from tests.output.kit import OWN, Parrot, shared
 
@@ -27,14 +25,6 @@ def parrot(built):
     """Starts a responder whose engine says what it is told to."""
 
     async def start(model="thinker", **config):
-        engine = Parrot(built(model))
-
-        async def factory(_):
-            return engine
-
-        engine.responder = await Responder.start(
-            "m", ModelConfig(str(built(model)), **config), factory
-        )
-        return engine
+        return await Parrot(built(model)).start(built(model), **config)
 
     return start

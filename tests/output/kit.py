@@ -7,7 +7,11 @@ import os
 import shutil
 from pathlib import Path
 
+import jsonschema
 import pytest
+import yaml
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
 from tokenizers import Tokenizer
 
 from batchmill.model_config import ModelConfig
@@ -45,6 +49,32 @@ def shared(*parts):
     return SHARED.joinpath(*parts)
 
 
+@functools.cache
+def _openapi():
+    def widen(node):
+        """JSON Schema does not know OpenAPI's `nullable`."""
+        if isinstance(node, list):
+            return [widen(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        node = {key: widen(value) for key, value in node.items()}
+        return {"anyOf": [node, {"type": "null"}]} if node.get("nullable") is True else node
+
+    document = yaml.load(shared("specs", "openai-openapi.yaml").read_text(), yaml.CSafeLoader)
+    return {"components": widen(document["components"])}
+
+
+def as_openai(body):
+    """A result's body as the SDK's object, once it has passed OpenAI's schema."""
+    name, kind = {
+        "chat.completion": ("CreateChatCompletionResponse", ChatCompletion),
+        "text_completion": ("CreateCompletionResponse", Completion),
+    }[body["object"]]
+    schema = {"$ref": f"#/components/schemas/{name}"} | _openapi()
+    jsonschema.Draft202012Validator(schema).validate(body)
+    return kind.model_validate(body)
+
+
 def family(name, *values, id=None):
     marks = [pytest.mark.slow] if name in NEED_VLLM else []
     return pytest.param(name, *values, marks=marks, id=id or name)
@@ -73,6 +103,8 @@ def parsed(model, raw, ended_by="eos", **request):
 
 def flat(choice):
     """A choice with its message's fields beside its own, and each call as (name, arguments)."""
+    if "text" in choice:
+        return choice
     functions = [call["function"] for call in choice["message"]["tool_calls"]]
     calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
     return choice | choice["message"] | {"calls": calls}
@@ -80,7 +112,7 @@ def flat(choice):
 
 async def ask(responder, **fields):
     """The first choice, flat, with the fields of the body."""
-    body = {} if "prompt_token_ids" in fields else {"messages": HELLO}
+    body = {} if fields.keys() & {"prompt", "prompt_token_ids"} else {"messages": HELLO}
     completion = await responder.respond(body | {"return_token_ids": True} | fields)
     body = json.loads(completion.body)
     return body | flat(body["choices"][0]) | {"raw": completion.raw[0], "body": body}
@@ -97,6 +129,13 @@ class Parrot:
         self.stride = 1
         self.samplings = []
         self.sent = 0
+
+    async def start(self, folder, **config):
+        async def factory(_):
+            return self
+
+        self.responder = await Responder.start("m", ModelConfig(str(folder), **config), factory)
+        return self
 
     async def ask(self, script="Hi", **fields):
         self.script = script
@@ -120,7 +159,17 @@ class Parrot:
         stride = self.stride if sampling.stream else len(ids) + 1
         for at in range(0, len(ids) or 1, stride):
             self.sent = min(at + stride, len(ids))
-            yield Output(ids[at : at + stride], ended_by if self.sent == len(ids) else None)
+            some = ids[at : at + stride]
+            yield Output(
+                some,
+                ended_by if self.sent == len(ids) else None,
+                logprobs=[] if sampling.logprobs is None else self.scores(some),
+                prompt_logprobs=[] if sampling.prompt_logprobs is None else self.scores(prompt[1:]),
+            )
+
+    def scores(self, ids):
+        """Each token comes second, after "~"."""
+        return [[(i, -2.0, 2), (self.tokenizer.token_to_id("~"), -1.0, 1)] for i in ids]
 
     def check(self):
         pass

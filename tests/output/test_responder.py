@@ -3,15 +3,12 @@
 import asyncio
 import json
 
-import jsonschema
 import pytest
-import yaml
-from openai.types.chat import ChatCompletion
 
 from batchmill.errors import Refusal, ServiceError
 from batchmill.model_config import ProfileConfig
 from batchmill_workers.engine import Output
-from tests.output.kit import BINS, CALL, HELLO, NORTH, OWN, TIDES, family, shared
+from tests.output.kit import BINS, CALL, HELLO, NORTH, OWN, TIDES, as_openai, family
 
 REMOTE = {"properties": {"a": {"$ref": "http://127.0.0.1:1/schema.json"}}}
 
@@ -30,13 +27,13 @@ async def test_bad_defaults_stop_the_start(parrot):
 
 
 async def test_a_body_is_openais_chat_completion(parrot):
-    spec = yaml.load(shared("specs", "openai-openapi.yaml").read_text(), yaml.CSafeLoader)
-    schema = {"$ref": "#/components/schemas/CreateChatCompletionResponse"} | spec
     engine = await parrot(aliases=["other"])
     for script in ("Hi", f"<think>Hm.</think>{CALL}"):
-        body = (await engine.ask(script, tools=[TIDES], n=2, model="other"))["body"]
-        jsonschema.Draft202012Validator(schema).validate(body)
-        assert ChatCompletion.model_validate(body).model == "other"
+        for fields in ({}, {"logprobs": True}, {"logprobs": True, "top_logprobs": 2}):
+            body = (await engine.ask(script, tools=[TIDES], n=2, model="other", **fields))["body"]
+            loaded = as_openai(body)
+            assert (loaded.model, bool(loaded.choices[1].logprobs)) == ("other", bool(fields))
+    assert loaded.choices[1].message.tool_calls[0].function.name == "tides"
     assert body["usage"]["completion_tokens_details"]["reasoning_tokens"] == 2 * len("Hm.")
     assert body["usage"]["completion_tokens"] == sum(len(c["token_ids"]) for c in body["choices"])
 

@@ -1,4 +1,4 @@
-"""Writes a row's generations out as OpenAI's chat.completion."""
+"""Writes a row's generations out as OpenAI's chat.completion or text_completion."""
 
 import json
 import secrets
@@ -6,10 +6,11 @@ import time
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from batchmill.records import Completion, RawChoice, Usage
 from batchmill.request import ChatRequest
-from batchmill_workers.engine import Candidates
+from batchmill_workers import logprobs
 from batchmill_workers.finish import Finished, finish
 from batchmill_workers.generation import Generation
 from batchmill_workers.history import call_id
@@ -17,8 +18,6 @@ from batchmill_workers.model import Model
 from batchmill_workers.plan import Plan
 from batchmill_workers.spelling import unshield
 from batchmill_workers.tokenizer import Tokenizer
-
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def message_of(model: Model, request: ChatRequest, finished: Finished) -> dict[str, Any]:
@@ -52,6 +51,10 @@ def completion_of(
     model: Model, tokenizer: Tokenizer, plan: Plan, generations: list[Generation], fingerprint: str
 ) -> Completion:
     request = plan.request
+    if request.token_limit == 0:
+        generations = [
+            replace(each, token_ids=[], logprobs=[], ended_by="length") for each in generations
+        ]
     choices: list[dict[str, Any]] = []
     raw = []
     for index, generation in enumerate(generations):
@@ -67,15 +70,21 @@ def completion_of(
         )
         whole = unshield(text) + (tokenizer.decode(ids[-1:]) if said is not ids else "")
         raw.append(RawChoice(ids, whole, ended_by, plan.reasoning_open, thought))
-        choice = {
-            "index": index,
-            "message": message_of(model, request, finished),
+        choice: dict[str, Any] = {"index": index}
+        if request.is_completion:
+            choice["text"] = (_prompt_text(tokenizer, plan) if request.echo else "") + (
+                finished.content or ""
+            )
+        else:
+            choice["message"] = message_of(model, request, finished)
+        choice |= {
             "finish_reason": finished.finish_reason,
             "flags": finished.flags,
             "logprobs": None,
         }
         if request.logprobs:
-            choice |= _logprobs(tokenizer, generation.logprobs, request.top_logprobs)
+            choice["logprobs"] = _logprobs(tokenizer, plan, generations[0], generation)
+            choice["cumulative_logprob"] = logprobs.cumulative(generation.logprobs)
         if request.return_token_ids:
             choice["token_ids"] = ids
         choices.append(choice)
@@ -86,8 +95,8 @@ def completion_of(
     cached = min(generation.cached_tokens for generation in generations)
     usage = Usage(len(plan.prompt), cached, written, reasoning_tokens)
     body = {
-        "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": "chat.completion",
+        "id": f"{'cmpl' if request.is_completion else 'chatcmpl'}-{secrets.token_hex(12)}",
+        "object": "text_completion" if request.is_completion else "chat.completion",
         "created": int(time.time()),
         "model": request.model,
         "system_fingerprint": fingerprint,
@@ -97,44 +106,27 @@ def completion_of(
     if request.return_token_ids:
         body["prompt_token_ids"] = plan.prompt
     if request.prompt_logprobs is not None:
-        body["prompt_logprobs"] = _prompt_logprobs(tokenizer, generations[0].prompt_logprobs)
+        body["prompt_logprobs"] = logprobs.for_prompt(tokenizer, generations[0].prompt_logprobs)
     flags = tuple(sorted({flag for choice in choices for flag in choice["flags"]}))
     return Completion(msgspec.json.encode(body), usage, flags, tuple(raw), fingerprint)
 
 
-def _logprobs(tokenizer: Tokenizer, positions: list[Candidates], top: int) -> dict[str, Any]:
-    def entry(token: int, logprob: float) -> dict[str, Any]:
-        own = tokenizer.token_bytes(token)
-        return {"token": own.decode(errors="replace"), "logprob": _finite(logprob), "bytes": [*own]}
-
-    content = []
-    for candidates in positions:
-        likeliest = sorted(candidates, key=lambda candidate: candidate[2])[:top]
-        others = [entry(token, logprob) for token, logprob, _ in likeliest]
-        content.append(entry(*candidates[0][:2]) | {"top_logprobs": others})
-    return {
-        "logprobs": {"content": content, "refusal": None},
-        "cumulative_logprob": sum(position["logprob"] for position in content),
-    }
+def _prompt_text(tokenizer: Tokenizer, plan: Plan) -> str:
+    given = plan.request.prompt
+    return given if isinstance(given, str) else tokenizer.document(plan.prompt)
 
 
-def _prompt_logprobs(tokenizer: Tokenizer, positions: list[Candidates]) -> list[Any]:
-    """In vLLM's shape. Nothing predicts the first token."""
-    return [None] + [
-        {
-            token: {
-                "logprob": _finite(logprob),
-                "rank": rank,
-                "decoded_token": tokenizer.decode([token]),
-            }
-            for token, logprob, rank in candidates
-        }
-        for candidates in positions
-    ]
-
-
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+def _logprobs(
+    tokenizer: Tokenizer, plan: Plan, first: Generation, generation: Generation
+) -> dict[str, Any]:
+    """Only the `first` choice scores the prompt."""
+    request, top = plan.request, plan.request.top_logprobs
+    if not request.is_completion:
+        return logprobs.for_chat(tokenizer, generation.logprobs, top)
+    # Nothing predicts the first token. OpenAI's schema allows no null, and 0 keeps sums right.
+    echoed = [[(plan.prompt[0], 0.0, 1)], *first.prompt_logprobs] if request.echo else []
+    length = len(_prompt_text(tokenizer, plan))
+    return logprobs.for_text(tokenizer, echoed, generation.logprobs, top, length)
 
 
 def _encodable(text: str) -> str:

@@ -13,7 +13,7 @@ from batchmill_workers.model import Model
 from batchmill_workers.repetition import is_looping
 from batchmill_workers.sanitize import sanitize
 from batchmill_workers.spelling import map_strings, unshield
-from batchmill_workers.turn import Span, find_stop, split
+from batchmill_workers.turn import Span, find_stop, spans_of
 
 # What a forced call looks like in a format that has no grammar of its own.
 FORCED = JsonFormat(None, bare=True, listed=True)
@@ -41,10 +41,10 @@ def finish(
     cut = ended_by != "stop"
     if not request.ignore_eos and (eos := model.eos.pattern.search(text, floor)):
         text, cut = text[: eos.start()], False
-    spans = split(profile, text, reasoning_open)
+    spans = spans_of(profile, request, text, reasoning_open)
     if (stop := find_stop(text, spans, [*request.stops, *profile.stop], floor)) is not None:
         text, cut = text[:stop], False
-        spans = split(profile, text, reasoning_open)
+        spans = spans_of(profile, request, text, reasoning_open)
 
     flags = {"truncated"} if cut else set()
     if (cut and ended_by == "repetition") or is_looping(text, cut=cut):

@@ -11,7 +11,7 @@ from batchmill_workers.model import Model
 from batchmill_workers.plan import Plan
 from batchmill_workers.repetition import is_looping
 from batchmill_workers.tokenizer import Tokenizer
-from batchmill_workers.turn import find_stop, split
+from batchmill_workers.turn import find_stop, spans_of
 
 _LOOP_CHECK_TOKENS = 32
 _LOOP_WINDOW_TOKENS = 4096
@@ -70,9 +70,9 @@ class Watch:
         floor = len(self._tokenizer.spell(ids[: self._request.min_tokens], self._plan.guided)[0])
         if any(end in text[floor:] for end in self._ends):
             return True
-        spans = split(profile, text, self._plan.reasoning_open)
+        spans = spans_of(profile, self._request, text, self._plan.reasoning_open)
         self._awaited = [*self._stops, *self._ends]
-        if (pair := profile.reasoning) and pair.close:
+        if (pair := profile.reasoning) and pair.close and not self._request.is_completion:
             if spans and not spans[-1].closed:
                 self._awaited = [pair.close, *self._ends]
             elif pair.open.startswith(text.lstrip()):

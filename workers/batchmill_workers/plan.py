@@ -22,6 +22,7 @@ _DEFAULTED = (
     "repetition_penalty",
 )
 _SURROGATE = re.compile("[\\ud800-\\udfff]")
+_COMPLETION_TOKENS = 16  # OpenAI's default limit for a text completion
 _LONGEST_TOKEN = 256  # in characters; it spares tokenizing a prompt that cannot fit
 
 
@@ -44,6 +45,7 @@ def plan_for(
     """Raises `Refusal` for a request that this model cannot run."""
     bias = {int(token): value for token, value in request.logit_bias.items()}
     for param, ids in (
+        ("prompt", request.prompt if isinstance(request.prompt, list) else ()),
         ("prompt_token_ids", request.prompt_token_ids),
         ("stop_token_ids", request.stop_token_ids),
         ("logit_bias", bias),
@@ -61,7 +63,13 @@ def plan_for(
     if room < max(1, request.min_tokens):
         wanted = f" and `min_tokens` is {request.min_tokens}" if room > 0 else ""
         raise _too_long(request, f"{len(prompt)} tokens{wanted}", info.max_model_len)
-    limit = request.token_limit or info.defaults.get("max_tokens")
+    if (limit := request.token_limit) is None:
+        limit = _COMPLETION_TOKENS if request.is_completion else info.defaults.get("max_tokens")
+    elif limit == 0:
+        limit = 1  # the least that an engine writes; the token is then dropped
+    scored = request.prompt_logprobs
+    if request.echo and request.logprobs:
+        scored = max(scored or 0, request.top_logprobs)
     eos = () if request.ignore_eos else (i for i in model.profile.eos if i < info.vocab_size)
     settings = {
         name: value
@@ -77,6 +85,7 @@ def plan_for(
         banned=_banned(tokenizer, request.bad_words, info.vocab_size),
         structure=structure,
         logprobs=request.top_logprobs if request.logprobs else None,
+        prompt_logprobs=scored,
         adapter=adapter,
         **settings,
     )
@@ -92,18 +101,45 @@ def _prompt(
             raise Refusal(f"`tools`: {why}", param="tools", code="unsupported_parameter")
         text = tokenizer.spell(prompt[-context:])[0] if model.profile.reasoning else ""
         return prompt, opening_of(model, text, len(text))
+    if request.prompt is not None:
+        return _raw_prompt(tokenizer, request, request.prompt, info), Opening(begun=True)
     text, opening = render(model, request)
+    if not (prompt := _encode(tokenizer, request, text, info)):
+        raise Refusal("the chat template makes an empty prompt of `messages`", param="messages")
+    return prompt, opening
+
+
+def _raw_prompt(
+    tokenizer: Tokenizer, request: ChatRequest, given: str | list[int], info: EngineInfo
+) -> list[int]:
+    """With no template, the row writes its own markup, so a token's spelling is that token."""
+    if isinstance(given, list):
+        return given
+    prompt, opening = _encode(tokenizer, request, given, info), tokenizer.opening
+    if request.add_special_tokens is not False and prompt[: len(opening)] != opening:
+        prompt = opening + prompt
+    if not prompt:
+        raise Refusal("`prompt` is empty, and this model has no token to start on", param="prompt")
+    return prompt
+
+
+def _encode(tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineInfo) -> list[int]:
+    param, context = _prompt_field(request), info.max_model_len
     if len(text) > context * _LONGEST_TOKEN:
         raise _too_long(request, f"{len(text)} characters", context)
     if not text.isascii() and _SURROGATE.search(text):
-        raise Refusal("`messages` hold a lone surrogate, which is not text", param="messages")
-    if not (prompt := tokenizer.encode(text)):
-        raise Refusal("the chat template makes an empty prompt of `messages`", param="messages")
-    if max(prompt) >= info.vocab_size:
+        raise Refusal(f"there is a lone surrogate in `{param}`, which is not text", param=param)
+    prompt = tokenizer.encode(text)
+    if prompt and max(prompt) >= info.vocab_size:
         token = tokenizer.decode([max(prompt)])
-        message = f"`messages` hold {token}, a token that the model's weights lack"
-        raise Refusal(message, param="messages")
-    return prompt, opening
+        raise Refusal(f"{token} in `{param}` is a token that the model's weights lack", param=param)
+    return prompt
+
+
+def _prompt_field(request: ChatRequest) -> str:
+    if request.is_completion:
+        return "prompt"
+    return "prompt_token_ids" if request.prompt_token_ids else "messages"
 
 
 def _banned(tokenizer: Tokenizer, words: list[str], vocab_size: int) -> list[list[int]]:
@@ -117,6 +153,6 @@ def _too_long(request: ChatRequest, size: str, context: int) -> Refusal:
     return Refusal(
         f"the prompt is too long: it has {size}, and the model's context (`max_model_len`)"
         f" holds {context} tokens, the answer included",
-        param="prompt_token_ids" if request.prompt_token_ids else "messages",
+        param=_prompt_field(request),
         code="context_length_exceeded",
     )

@@ -38,8 +38,8 @@ def render(model: Model, request: ChatRequest) -> tuple[str, Opening]:
     template = model.template
     if template is None:
         raise Refusal(
-            "the model has no chat template; set `profile.chat_template`,"
-            " or send `prompt_token_ids`",
+            "the model has no chat template, so it cannot take `messages`;"
+            " send `prompt` for a text completion, or set `profile.chat_template`",
             param="messages",
         )
     needs_format = request.callable_tools or model.dialect.tools_in is None

@@ -18,7 +18,7 @@ async def answer(row: Row, respond: Respond, defaults: dict[str, Any]) -> Comple
     if not (row.redo and row.earlier and row.earlier.completion):
         return await respond(body)
 
-    seed = overlay(defaults, body).get("seed", -1)
+    seed = int(overlay(defaults, body).get("seed", -1))
 
     def alone(index: int) -> dict[str, Any]:
         """The request for one choice, with the seed that it would have among the others."""

@@ -63,7 +63,8 @@ class Responder:
             request = structs.replace(request, model=self._name)
         adapter = request.model if request.model in self._config.adapters else None
         planning = (self._model, self._tokenizer, self._engine.info, request, adapter)
-        elaborate = bool(request.tools or request.structure or request.prompt_logprobs is not None)
+        scored = request.echo or request.prompt_logprobs is not None
+        elaborate = bool(request.tools or request.structure or scored)
         if elaborate or _is_long(request):
             plan = await asyncio.to_thread(plan_for, *planning)
         else:
@@ -107,7 +108,7 @@ class Responder:
         sampling = structs.replace(
             plan.sampling,
             seed=seed if seed is None or 0 <= seed < 2**63 else seed % 2**63,
-            prompt_logprobs=None if index else request.prompt_logprobs,
+            prompt_logprobs=None if index else plan.sampling.prompt_logprobs,
             stream=watch.needed,
         )
         return await generate(self._engine, plan.prompt, sampling, watch if watch.needed else None)
@@ -151,6 +152,7 @@ def _is_long(request: ChatRequest) -> bool:
         len(request.messages) > _INLINE_MESSAGES
         or len(str((request.bad_words, request.chat_template_kwargs))) > _INLINE_CHARACTERS
         or len(request.prompt_token_ids) > _INLINE_TOKENS
+        or len(request.prompt or ()) > _INLINE_CHARACTERS
         or any(message.tool_calls or message.reasoning for message in request.messages)
         or sum(len(message.text) for message in request.messages) > _INLINE_CHARACTERS
     )

@@ -42,8 +42,13 @@ class Tokenizer:
         self._markup_ids = {ids[0] for ids in encoded.values() if len(ids) == 1}
         self._tokens = Spellings(text for text, ids in encoded.items() if len(ids) == 1)
         self._not_delimiters = Spellings(self._tokens.all - model.delimiters)
-        self._anchor = self.encode("a")[-1:]
-        self._anchor_length = len(self._decode(self._anchor))
+        plain = self.encode("a")
+        whole = (self._python or self._compiled).encode("a", add_special_tokens=True)
+        whole = getattr(whole, "ids", whole)
+        # What the tokenizer puts before a document, such as BOS.
+        self.opening: list[int] = whole[: whole.index(plain[0])] if plain else []
+        self._anchor = plain[-1:]
+        self._anchor_length = len(self.document(self._anchor))
 
     def encode(self, text: str) -> list[int]:
         if self._python is not None:
@@ -55,7 +60,11 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         """The text as it continues other text: a decoder may drop a space at the very start."""
-        return self._decode(self._anchor + ids)[self._anchor_length :]
+        return self.document(self._anchor + ids)[self._anchor_length :]
+
+    def document(self, ids: list[int]) -> str:
+        """The text as it stands on its own."""
+        return str((self._python or self._compiled).decode(ids, skip_special_tokens=False))
 
     def spell(self, ids: list[int], guided: bool = False) -> tuple[str, Callable[[int], int]]:
         """The text with its look-alikes shielded, and how many tokens come before an offset.
@@ -90,9 +99,6 @@ class Tokenizer:
             if all(character in _BYTES for character in piece):
                 return bytes(_BYTES[character] for character in piece)
         return text.encode()
-
-    def _decode(self, ids: list[int]) -> str:
-        return str((self._python or self._compiled).decode(ids, skip_special_tokens=False))
 
 
 def _shield_aware(compiled: Any, markup: Spellings) -> Any:

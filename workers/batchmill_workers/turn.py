@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from batchmill.request import ChatRequest
 from batchmill_workers.markers import CHANNEL, END, MESSAGE, START
 from batchmill_workers.profile import Profile
 from batchmill_workers.spelling import SHIELD, unshield
@@ -57,6 +58,13 @@ def split(profile: Profile, text: str, reasoning_open: bool) -> list[Span]:
         return [Span("reasoning", start, len(text), closed=False)]
     answer = _skip(_NEWLINES, text, end + len(pair.close))
     return [Span("reasoning", start, end), _answer(profile, text, answer)]
+
+
+def spans_of(profile: Profile, request: ChatRequest, text: str, reasoning_open: bool) -> list[Span]:
+    """A text completion is no turn of a chat, so all of it is the answer."""
+    if request.is_completion:
+        return [Span("answer", 0, len(text))]
+    return split(profile, text, reasoning_open)
 
 
 def find_stop(text: str, spans: list[Span], stops: list[str], floor: int = 0) -> int | None:
