@@ -102,6 +102,6 @@ class Draft:
 
 def _lost() -> QueueUnavailable:
     return QueueUnavailable(
-        "Redis no longer has the rows uploaded so far, because it restarted or the input "
+        "Redis no longer has the rows uploaded so far, because it restarted or the upload "
         f"stalled for {DRAFT_SECONDS // 3600} hours; nothing was queued, so submit again"
     )

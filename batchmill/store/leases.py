@@ -67,15 +67,26 @@ class Entry(Struct, frozen=True):
 
 
 async def claim(
-    connection: Connection, names: Sequence[str], replica: str, capacity: int
+    connection: Connection,
+    names: Sequence[str],
+    replica: str,
+    capacity: int,
+    share: float | None = None,
+    busy: int = 0,
 ) -> list[Parcel]:
-    """Lease parcels for any of `names` until the replica holds up to `capacity` rows."""
+    """Lease parcels for any of `names` until the replica holds up to `capacity` rows.
+
+    A replica that is one of several has a `share` of their capacity. It then gets no more than
+    that share of a small backlog, and as a large one runs out, no more than keeps it `busy`.
+    """
     token = secrets.token_hex(12)
     reply = await connection.run(
         "claim",
         names=names,
         replica=replica,
         capacity=capacity,
+        share=share,
+        busy=busy,
         token=token,
         lease_ms=milliseconds(LEASE_SECONDS),
     )

@@ -1,7 +1,7 @@
 """The router's job: keep each ready replica supplied with parcels, and keep the queue tidy."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
 import structlog
@@ -26,6 +26,12 @@ log = structlog.get_logger()
 Send = Callable[[Replica, list[Parcel]], Awaitable[bool]]
 
 
+def share_of(replica: Replica, ready: Iterable[Replica]) -> float | None:
+    """Its part of its model's capacity, or None if it has no other replica to leave rows for."""
+    others = sum(r.capacity for r in ready if r.model == replica.model and r.id != replica.id)
+    return replica.capacity / (replica.capacity + others) if others else None
+
+
 class Dispatcher:
     def __init__(
         self, connection: Connection, service: Service, send: Send, retention: float | None = None
@@ -35,6 +41,7 @@ class Dispatcher:
         self._send = send
         self._retention = retention
         self._feeders: dict[str, asyncio.Event] = {}
+        self._ready: dict[str, Replica] = {}  # those of other services too
 
     async def run(self) -> None:
         """Dispatch until cancelled."""
@@ -59,9 +66,8 @@ class Dispatcher:
     async def _look(self, tasks: asyncio.TaskGroup) -> None:
         await fleet.announce(self._connection, self._service)
         seen = await fleet.look(self._connection)
-        ready = {
-            r.id: r for r in seen.replicas if (r.service, r.state) == (self._service.id, "ready")
-        }
+        self._ready = {r.id: r for r in seen.replicas if r.state == "ready"}
+        ready = {id: r for id, r in self._ready.items() if r.service == self._service.id}
         for gone in self._feeders.keys() - ready.keys():
             self._feeders.pop(gone).set()
         for new in ready.keys() - self._feeders.keys():
@@ -75,7 +81,12 @@ class Dispatcher:
         while await wanted.wait() and self._feeders.get(replica.id) is wanted:
             wanted.clear()
             try:
-                parcels = await leases.claim(self._connection, names, replica.id, replica.capacity)
+                replica = self._ready[replica.id]
+                share = share_of(replica, self._ready.values())
+                busy = replica.capacity - PARCEL_ROWS
+                parcels = await leases.claim(
+                    self._connection, names, replica.id, replica.capacity, share, busy
+                )
                 if parcels and await self._delivered(replica, parcels):
                     wanted.set()  # a claim is bounded, so there may be room for more
                 elif parcels:

@@ -90,8 +90,8 @@ class Rig:
 
     async def _start(self):
         await fleet.announce(self.connection, self.service)
-        dispatcher = Dispatcher(self.connection, self.service, self._send, self.retention)
-        await self._spawn(dispatcher.run())
+        self.dispatcher = Dispatcher(self.connection, self.service, self._send, self.retention)
+        await self._spawn(self.dispatcher.run())
 
     async def _spawn(self, work):
         self.tasks.append(asyncio.create_task(work))
@@ -108,7 +108,8 @@ class Rig:
     async def _add_replica(self, model, arguments):
         id = f"{self.service.id}-replica-{len(self.shifts)}"
         aliases = [name for name, its in self.service.names.items() if its == model != name]
-        config = ModelConfig(MODEL, engine=arguments, aliases=aliases, stall_seconds=1)
+        stall = arguments.get("stall_seconds", 1)
+        config = ModelConfig(MODEL, engine=arguments, aliases=aliases, stall_seconds=stall)
         responder = await simulated.responder(model, config)
         self.engines[id] = responder._engine
         me = fleet.Replica(id, self.service.id, model, "loading")

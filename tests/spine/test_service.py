@@ -71,12 +71,12 @@ def test_a_long_row_keeps_its_lease(rig, client, raw, tmp_path):
 
 
 def test_parcels_that_a_router_claimed_and_never_sent_come_back(rig, client, monkeypatch):
-    batch = client.submit(numbered(100))
+    batch = client.submit(numbered(60))
     with monkeypatch.context() as briefly:
         briefly.setattr(leases, "LEASE_SECONDS", 0.1)
         assert rig.thread.run(leases.claim(rig.connection, ["m"], "lost", 200))
     rig.add_replica()
-    assert [r.attempts for r in batch.results()] == [2] * 100
+    assert [r.attempts for r in batch.results()] == [2] * 60
 
 
 def test_rows_survive_the_death_of_an_engine(rig, client, tmp_path):
@@ -106,7 +106,7 @@ def test_two_routers_on_one_queue_run_each_row_once(rig, client, url):
 def test_a_small_batch_behind_a_large_one_starts_within_a_round(rig, client):
     large, small = client.submit(numbered(5000)), client.submit(numbered(10))
     claimed = rig.thread.run(leases.claim(rig.connection, ["m"], "replica", 100))
-    assert [parcel.lease.batch for parcel in claimed] == [large.id, small.id]
+    assert [parcel.lease.batch for parcel in claimed] == [large.id] + [small.id] * 10
 
 
 def test_a_deadline_keeps_finished_rows_and_a_retry_runs_the_rest(served, raw, tmp_path):

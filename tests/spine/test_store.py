@@ -232,14 +232,20 @@ async def test_priority_goes_first_whichever_name_it_was_queued_under(store):
 
 
 async def test_owners_share_by_rows_and_their_batches_take_turns(store):
-    bulk = await queued(store, [8] * 20)
-    await claim(store, capacity=40, replica="earlier")
-    small = await queued(store, [8])
-    singles = {await queued(store, [1], owner="bob") for _ in range(30)}
+    bulk = await queued(store, [64] * 20)
+    await claim(store, capacity=320, replica="earlier")
+    small = await queued(store, [4] * 20)
+    others = {await queued(store, [8], owner="bob") for _ in range(30)}
     rows = Counter()
-    for parcel in await claim(store, capacity=32):
-        rows["bob" if parcel.lease.batch in singles else parcel.lease.batch] += len(parcel.done)
-    assert rows == {"bob": 16, bulk: 8, small: 8}
+    for parcel in await claim(store, capacity=256):
+        rows["bob" if parcel.lease.batch in others else parcel.lease.batch] += len(parcel.done)
+    assert rows == {"bob": 128, bulk: 64, small: 64}
+
+
+@pytest.mark.parametrize(("backlog", "held"), [(8, 2), (100, 10), (400, 25), (2000, 60)])
+async def test_one_of_four_replicas_gets_less_as_the_backlog_runs_out(store, backlog, held):
+    await queued(store, [1] * min(backlog, 100) + [50] * (backlog // 50 - 2))
+    assert len(await leases.claim(store, ["m"], "a", 60, share=0.25, busy=10)) == held
 
 
 async def test_names_with_separators_do_not_mix(store):

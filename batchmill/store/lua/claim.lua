@@ -1,11 +1,25 @@
 #!lua flags=allow-oom
--- Lease parcels to a replica until the next would not fit its capacity: by priority, then to the
--- owner who has had the fewest rows, then to that owner's batches in turn.
+-- Lease parcels to a replica until it has its share or the next would not fit its capacity: by
+-- priority, then to the owner who has had the fewest rows, then to that owner's batches in turn.
 --
--- args: names (a model's name and aliases), replica, capacity, token, lease_ms
+-- args: names (a model's name and aliases), replica, capacity, token, lease_ms, and if the model
+--       has other replicas: share (this one's part of their capacity) and busy (the rows that
+--       keep its engine full)
 -- returns: a list of {batch, parcel, done, attempts, suspects, rows, storage}
 
 local MOST_PARCELS = 64
+local ROWS_A_TURN = 64
+-- Near the end, rows that would only wait in a replica stay here for whichever frees up first.
+-- A replica this many times slower than the average still ends with the others.
+local SLOWEST = 4
+
+local function fair_holding()
+  if not args.share then return args.capacity end
+  local backlog = 0
+  for _, name in ipairs(args.names) do backlog = backlog + (redis.call('HGET', BACKLOG, name) or 0) end
+  local fair = backlog * args.share
+  return math.max(1, math.min(fair, args.busy), fair / SLOWEST)
+end
 
 local function next_queue()
   local best
@@ -38,7 +52,10 @@ local function lease_next(room)
   local turn = redis.call('INCR', TURN)
   redis.call('LPOP', key.todo(batch, name))
   redis.call('ZINCRBY', key.owners(name, priority), rows, owner)
-  redis.call('ZADD', key.turns(name, priority, owner), turn, batch)
+  if redis.call('HINCRBY', key.batch(batch), 'in_turn', rows) >= ROWS_A_TURN then
+    redis.call('HDEL', key.batch(batch), 'in_turn')
+    redis.call('ZADD', key.turns(name, priority, owner), turn, batch)
+  end
   if redis.call('HEXISTS', SERVED, name) == 1 then redis.call('HSET', SERVED, name, turn) end
   if redis.call('EXISTS', key.todo(batch, name)) == 0 then dequeue(batch, name) end
 
@@ -54,12 +71,12 @@ local function lease_next(room)
 end
 
 if redis.call('EXISTS', key.claim(args.token)) == 0 then
-  local room = args.capacity
-  for _, rows in ipairs(redis.call('HVALS', key.held(args.replica))) do room = room - rows end
+  local held, fair = 0, fair_holding()
+  for _, rows in ipairs(redis.call('HVALS', key.held(args.replica))) do held = held + rows end
   for _ = 1, MOST_PARCELS do
-    local rows = lease_next(room)
+    local rows = held < fair and lease_next(args.capacity - held)
     if not rows then break end
-    room = room - rows
+    held = held + rows
   end
   redis.call('PEXPIRE', key.claim(args.token), args.lease_ms)
 end

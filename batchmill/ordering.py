@@ -1,0 +1,93 @@
+"""Putting rows whose prompts start alike next to each other, so that vLLM's cache has the start.
+
+Equal text gives equal tokens, so this needs no tokenizer.
+"""
+
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+BLOCK_BYTES = 64  # about the 16 tokens that vLLM caches at a time
+_HASH = "I"
+_HASH_BYTES = array(_HASH).itemsize
+_NOTHING = -1  # what the first and the last row share with the outside
+
+_encode = msgspec.json.Encoder(order="sorted").encode
+
+
+class Group(msgspec.Struct, frozen=True):
+    """Rows that share more with each other than with any other row."""
+
+    kin: bytes  # the start of their keys that rows outside the group have too
+    rows: list[int]
+
+
+def prefix_key(body: bytes) -> bytes:
+    """A hash for each whole block of the prompt's text. Keys start alike as prompts do."""
+    text = b"\0".join(_pieces(msgspec.json.decode(body)))
+    ends = range(BLOCK_BYTES, len(text) + 1, BLOCK_BYTES)
+    return array(_HASH, [zlib.crc32(text[end - BLOCK_BYTES : end]) for end in ends]).tobytes()
+
+
+def _pieces(request: dict[str, Any]) -> Iterator[bytes]:
+    """The prompt's parts, in the order that most templates render them."""
+    messages = request.get("messages") or []
+    opening = int(bool(messages) and messages[0]["role"] in ("system", "developer"))
+    for message in messages[:opening]:
+        yield from _message(message)
+    for field in ("tools", "chat_template_kwargs", "prompt", "prompt_token_ids"):
+        if value := request.get(field):
+            yield _encode(value)
+    for message in messages[opening:]:
+        yield from _message(message)
+
+
+def _message(message: dict[str, Any]) -> Iterator[bytes]:
+    yield message["role"].encode()
+    content = message.get("content") or ""
+    for part in [{"text": content}] if isinstance(content, str) else content:
+        text = part.get("text")
+        yield text.encode() if text is not None else _encode(part)
+    if calls := message.get("tool_calls"):
+        yield _encode(calls)
+
+
+def shared_blocks(one: bytes, other: bytes) -> int:
+    """How many blocks two keys start with in common."""
+    size = min(len(one), len(other))
+    difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
+    return (size * 8 - difference.bit_length()) // (8 * _HASH_BYTES)
+
+
+def groups(keyed: Iterable[tuple[bytes, int]], most: int) -> Iterator[Group]:
+    """Split (key, row) pairs, sorted by key, into the largest groups of at most `most` rows."""
+    source = iter(keyed)
+    window: list[tuple[bytes, int]] = []
+    links: list[int] = []  # the blocks that each row of the window shares with the one before
+    while True:
+        for key, row in islice(source, most + 1 - len(window)):
+            links.append(shared_blocks(window[-1][0], key) if window else _NOTHING)
+            window.append((key, row))
+        if not window:
+            return
+        if len(links) == len(window) <= most:
+            links.append(_NOTHING)
+        size = _group_size(links)
+        kin = window[0][0][: max(links[0], links[size], 0) * _HASH_BYTES]
+        yield Group(kin, [row for _, row in window[:size]])
+        del window[:size], links[:size]
+
+
+def _group_size(links: Sequence[int]) -> int:
+    """The most rows from the front that are linked more weakly at both ends than within."""
+    size, weakest, outside = 1, links[1], max(links[0], 0)
+    for end in range(2, len(links)):
+        if weakest <= outside:
+            break
+        if links[end] < weakest:
+            size, weakest = end, links[end]
+    return size
