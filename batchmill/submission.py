@@ -31,6 +31,7 @@ class Submission:
     Use it as an async context manager, which removes the upload if it was not published.
     `earlier` can supply a row's result from another batch, in which case the row does not run.
     `check` can raise a `Refusal` for a request that the usual checks passed.
+    `watch` is shown each row's line and entry.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Submission:
         strict: bool = False,
         earlier: Callable[[Row], tuple[Row, Record | None]] = lambda row: (row, None),
         check: Callable[[bytes], None] | None = None,
+        watch: Callable[[int, Entry], None] = lambda line, entry: None,
     ) -> None:
         _check_terms(terms)
         self._connection = connection
@@ -53,6 +55,7 @@ class Submission:
         self._strict = strict
         self._earlier = earlier
         self._check = check
+        self._watch = watch
         self._draft = Draft(connection, terms)
         self.id = self._draft.id
         self._packer = Packer(self._draft)
@@ -122,6 +125,7 @@ class Submission:
         self._digest.update(msgspec.msgpack.encode(content))
         row = Row(self.rows, self._line, self._unique_id(entry), entry.body, entry.metadata)
         self.rows += 1
+        self._watch(row.line, entry)
 
         queue = entry.refusal or self._objection(row) or self._queue_for(entry.model)
         if isinstance(queue, Refusal):
