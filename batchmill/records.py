@@ -76,6 +76,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     completion: Completion | None = None
     error: RowError | None = None
     retry_error: RowError | None = None  # why a retry left `completion` as it was
+    file: str = ""  # as in the row
 
 
 class Row(Struct, frozen=True, omit_defaults=True):
@@ -87,16 +88,29 @@ class Row(Struct, frozen=True, omit_defaults=True):
     changes: bytes = b"{}"  # the fields that retries have set, as JSON
     earlier: Record | None = None  # the result that a retry replaces
     redo: tuple[int, ...] = ()  # the choices of `earlier` to run again; none means all
+    file: str = ""  # the shard that it came from, if the input had several
+
+
+def place(file: str, line: int) -> str:
+    return f"{file}, line {line}" if file else f"line {line}"
 
 
 def record_for(row: Row, outcome: Completion | Refusal, attempts: int) -> Record:
     attempts += row.earlier.attempts if row.earlier else 0
     record = Record(
-        secrets.token_hex(12), row.index, row.line, row.custom_id, row.metadata, attempts
+        secrets.token_hex(12),
+        row.index,
+        row.line,
+        row.custom_id,
+        row.metadata,
+        attempts,
+        file=row.file,
     )
     if isinstance(outcome, Completion):
         return replace(record, completion=outcome)
-    error = RowError(outcome.code, f"line {row.line}: {outcome}", outcome.param, outcome.status)
+    error = RowError(
+        outcome.code, f"{place(row.file, row.line)}: {outcome}", outcome.param, outcome.status
+    )
     if row.earlier and (before := row.earlier.completion):
         return replace(record, completion=replace(before, kept=before.usage), retry_error=error)
     return replace(record, error=error)

@@ -1,7 +1,5 @@
 """Decides how a request runs on one model: its prompt and its sampling. No engine is needed."""
 
-import re
-
 from msgspec import Struct
 
 from batchmill.errors import Refusal
@@ -21,9 +19,10 @@ _DEFAULTED = (
     "frequency_penalty",
     "repetition_penalty",
 )
-_SURROGATE = re.compile("[\\ud800-\\udfff]")
 _COMPLETION_TOKENS = 16  # OpenAI's default limit for a text completion
-_LONGEST_TOKEN = 256  # in characters; it spares tokenizing a prompt that cannot fit
+# In characters. No text with longer tokens can fit, and few texts with longer than usual ones do.
+_LONGEST_TOKEN = 256
+_USUAL_TOKEN = 6
 
 
 class Plan(Struct, frozen=True):
@@ -127,8 +126,13 @@ def _encode(tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineI
     param, context = _prompt_field(request), info.max_model_len
     if len(text) > context * _LONGEST_TOKEN:
         raise _too_long(request, f"{len(text)} characters", context)
-    if not text.isascii() and _SURROGATE.search(text):
-        raise Refusal(f"there is a lone surrogate in `{param}`, which is not text", param=param)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        message = f"there is a lone surrogate in `{param}`, which is not text"
+        raise Refusal(message, param=param) from None
+    if len(text) > context * _USUAL_TOKEN and tokenizer.surely_exceeds(text, context):
+        raise _too_long(request, f"{len(text)} characters", context)
     prompt = tokenizer.encode(text)
     if prompt and max(prompt) >= info.vocab_size:
         token = tokenizer.decode([max(prompt)])

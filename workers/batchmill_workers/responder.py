@@ -11,11 +11,12 @@ from msgspec import structs
 from batchmill.errors import Refusal, ServiceError
 from batchmill.model_config import ModelConfig
 from batchmill.records import Completion
-from batchmill.request import ChatRequest, check_fields, overlay, parse_request
+from batchmill.request import check_fields, overlay, parse_request
 from batchmill_workers import vllm_engine
 from batchmill_workers.completion import completion_of
 from batchmill_workers.engine import Engine, EngineFactory
 from batchmill_workers.generation import Generation, Watch, generate
+from batchmill_workers.lineup import Lineup
 from batchmill_workers.model import Model
 from batchmill_workers.plan import Plan, plan_for
 from batchmill_workers.source import locate, revision_of
@@ -27,6 +28,7 @@ log = structlog.get_logger()
 _INLINE_CHARACTERS = 4000
 _INLINE_MESSAGES = 16
 _INLINE_TOKENS = 1000
+_ELABORATE = frozenset({"tools", "response_format", "structured_outputs"})
 
 
 class Responder:
@@ -38,6 +40,7 @@ class Responder:
         self._engine = engine
         self._tokenizer = Tokenizer(model, engine.info.tokenizer)
         self._fingerprint = _fingerprint(config, model, engine)
+        self._lineup = Lineup()
         self.seats = engine.info.seats
 
     @classmethod
@@ -58,21 +61,14 @@ class Responder:
 
     async def respond(self, body: dict[str, Any]) -> Completion:
         """Raises `Refusal` for a bad row, and `EngineDead`. Cancelling aborts the generation."""
-        request = parse_request(overlay(self._config.defaults, body))
-        if request.model is None:
-            request = structs.replace(request, model=self._name)
-        adapter = request.model if request.model in self._config.adapters else None
-        planning = (self._model, self._tokenizer, self._engine.info, request, adapter)
-        scored = request.echo or request.prompt_logprobs is not None
-        elaborate = bool(request.tools or request.structure or scored)
-        if elaborate or _is_long(request):
-            plan = await asyncio.to_thread(plan_for, *planning)
-        else:
-            plan = plan_for(*planning)
+        body = overlay(self._config.defaults, body)
+        plan = await self._lineup.run(lambda: self._plan(body), in_thread=not _is_slight(body))
         generations = await self._choices(plan)
         writing = (self._model, self._tokenizer, plan, generations, self._fingerprint)
+        request = plan.request
         tokens = sum(len(each.token_ids) for each in generations) * (1 + request.top_logprobs)
-        if elaborate or tokens > _INLINE_TOKENS:
+        scored = plan.sampling.prompt_logprobs is not None
+        if request.tools or request.structure or request.echo or scored or tokens > _INLINE_TOKENS:
             return await asyncio.to_thread(completion_of, *writing)
         return completion_of(*writing)
 
@@ -86,7 +82,15 @@ class Responder:
         self._engine.check()
 
     async def close(self) -> None:
+        self._lineup.close()
         await self._engine.close()
+
+    def _plan(self, body: dict[str, Any]) -> Plan:
+        request = parse_request(body)
+        if request.model is None:
+            request = structs.replace(request, model=self._name)
+        adapter = request.model if request.model in self._config.adapters else None
+        return plan_for(self._model, self._tokenizer, self._engine.info, request, adapter)
 
     async def _choices(self, plan: Plan) -> list[Generation]:
         if plan.request.n == 1:
@@ -147,12 +151,21 @@ def _short(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
-def _is_long(request: ChatRequest) -> bool:
-    return (
-        len(request.messages) > _INLINE_MESSAGES
-        or len(str((request.bad_words, request.chat_template_kwargs))) > _INLINE_CHARACTERS
-        or len(request.prompt_token_ids) > _INLINE_TOKENS
-        or len(request.prompt or ()) > _INLINE_CHARACTERS
-        or any(message.tool_calls or message.reasoning for message in request.messages)
-        or sum(len(message.text) for message in request.messages) > _INLINE_CHARACTERS
-    )
+def _is_slight(body: dict[str, Any]) -> bool:
+    """Whether a body, still unchecked, is sure to be planned in a moment."""
+    if not _ELABORATE.isdisjoint(body):
+        return False
+    size = 0
+    for name, value in body.items():
+        if name == "messages" and isinstance(value, list) and len(value) <= _INLINE_MESSAGES:
+            texts = [text for each in value if isinstance(each, dict) for text in each.values()]
+        elif isinstance(value, list | dict) and len(value) <= _INLINE_MESSAGES:
+            texts = list(value.values() if isinstance(value, dict) else value)
+        else:
+            texts = [value]
+        for text in texts:
+            if isinstance(text, str):
+                size += len(text)
+            elif text and isinstance(text, list | dict):
+                return False
+    return size <= _INLINE_CHARACTERS

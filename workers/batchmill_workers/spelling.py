@@ -7,10 +7,14 @@ the token finds it there, be it a template, a tokenizer or a parser, and the shi
 import re
 import secrets
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any
 
 # Digits pass unchanged through JSON, `repr` and changes of case. Nobody can guess these.
 SHIELD = str(10**29 + secrets.randbelow(9 * 10**29))
+
+# A long text is worked on in pieces of this length, since a pattern stops all other threads.
+PIECE = 1 << 16
 
 _Trie = dict[str, "_Trie"]
 
@@ -20,6 +24,7 @@ class Spellings:
 
     def __init__(self, spellings: Iterable[str]) -> None:
         self.all = frozenset(filter(None, spellings))
+        self._longest = max(map(len, self.all), default=0)
         trie: _Trie = {}
         for spelling in self.all:
             node = trie
@@ -35,7 +40,15 @@ class Spellings:
         self._starts = re.compile("|".join(starts) or "(?!)")
 
     def shield(self, text: str) -> str:
-        return self._starts.sub(rf"\g<0>{SHIELD}", text)
+        if len(text) <= PIECE:
+            return self._starts.sub(rf"\g<0>{SHIELD}", text)
+        cuts = [
+            found.end()
+            for start in range(0, len(text), PIECE)
+            for found in self._starts.finditer(text, start, start + PIECE + self._longest)
+            if found.start() < start + PIECE
+        ]
+        return SHIELD.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
 
     def shield_within(self, value: Any) -> Any:
         """Shield every string of a JSON value."""

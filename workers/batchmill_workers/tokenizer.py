@@ -12,12 +12,14 @@ from tokenizers import normalizers
 
 from batchmill.errors import ServiceError
 from batchmill_workers.model import Model
-from batchmill_workers.spelling import SHIELD, Spellings
+from batchmill_workers.spelling import PIECE, SHIELD, Spellings
 
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 and up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTES = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_OTHERS)}
+
+_CUT_TOKENS = 128  # more than a cut through a word, a token or a shield can add
 
 
 class Tokenizer:
@@ -57,6 +59,15 @@ class Tokenizer:
         compiled = self._shielded if SHIELD in text else self._compiled
         # Only the call for batches lets other threads run meanwhile.
         return list(compiled.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Reads only as far as it must. Encoding takes 200 bytes of memory for each character."""
+        count = 0
+        for start in range(0, len(text), PIECE):
+            count += len(self.encode(text[start : start + PIECE])) - _CUT_TOKENS
+            if count > tokens:
+                return True
+        return False
 
     def decode(self, ids: list[int]) -> str:
         """The text as it continues other text: a decoder may drop a space at the very start."""

@@ -17,4 +17,5 @@ def info_without_weights(config: ModelConfig) -> EngineInfo:
         tokenizer = cached_tokenizer_from_config(model)
     except Exception as error:
         raise ServiceError(f"the model {config.source} cannot load: {sentence(error)}") from error
-    return EngineInfo(0, model.max_model_len, model.get_vocab_size(), "", tokenizer=tokenizer)
+    defaults = model.get_diff_sampling_param()
+    return EngineInfo(0, model.max_model_len, model.get_vocab_size(), "", defaults, tokenizer)

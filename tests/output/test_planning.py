@@ -1,0 +1,111 @@
+"""Planning beside the event loop: the order of rows, and the work that a long prompt may cost."""
+
+import asyncio
+import functools
+import threading
+
+import pytest
+
+from batchmill.errors import Refusal
+from batchmill_workers import lineup, responder
+from batchmill_workers.spelling import PIECE, SHIELD, Spellings
+from tests.output.kit import HELLO, TIDES, ask
+
+LONG = {"chat_template_kwargs": {"unused": "x" * 5000}}
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """The row with seed 0 is planned only once `held.go` is set."""
+    plan_for = responder.plan_for
+
+    def plan(*arguments):
+        seed = arguments[3].seed
+        plan.threads[seed] = threading.current_thread()
+        assert seed != 0 or plan.go.wait(60)
+        return plan_for(*arguments)
+
+    plan.go, plan.threads = threading.Event(), {}
+    monkeypatch.setattr(responder, "plan_for", plan)
+    yield plan
+    plan.go.set()
+
+
+def entered(engine):
+    return [sampling.seed for sampling in engine.samplings]
+
+
+async def test_rows_enter_the_engine_in_the_order_that_they_came(parrot, held, monkeypatch):
+    monkeypatch.setattr(lineup, "PATIENCE_SECONDS", 600)
+    engine = await parrot()
+    kinds = [LONG, {}, LONG, {"min_tokens": 4090}, {}, {"n": 2}, None, {}, LONG]
+    rows = {
+        seed: asyncio.create_task(ask(engine.responder, seed=seed, **fields))
+        for seed, fields in enumerate(kinds)
+        if fields is not None
+    }
+    while not {0, 2, 8} <= held.threads.keys():  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    assert entered(engine) == []
+    rows[4].cancel()
+    held.go.set()
+    await asyncio.gather(*rows.values(), return_exceptions=True)
+    assert entered(engine) == [0, 1, 2, 5, 6, 7, 8]
+
+
+async def test_a_flood_of_slight_rows_lets_the_event_loop_run(monkeypatch):
+    monkeypatch.setattr(lineup, "_PASS_SECONDS", 1e-12)
+    line, planned = lineup.Lineup(), []
+    rows = [line.run(functools.partial(planned.append, n), in_thread=False) for n in range(50)]
+    flood = asyncio.gather(*rows)
+    await asyncio.sleep(0)
+    assert 0 < len(planned) < 5
+    await flood
+    assert planned == [*range(50)]
+
+
+async def test_a_slow_row_is_passed(parrot, held, monkeypatch):
+    monkeypatch.setattr(lineup, "PATIENCE_SECONDS", 0.01)
+    engine = await parrot()
+    slow = asyncio.create_task(ask(engine.responder, seed=0, **LONG))
+    await asyncio.gather(*(ask(engine.responder, seed=seed) for seed in (1, 2)))
+    held.go.set()
+    await slow
+    assert entered(engine) == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "inline"),
+    [
+        ({"stop": ["a"], "chat_template_kwargs": {"thinking": True}}, True),
+        ({"messages": [{"role": "user", "content": " " * 4001}], "max_tokens": 1}, False),
+        ({"messages": HELLO * 17}, False),
+        ({"prompt": [1000] * 2000}, False),
+        ({"tools": [TIDES]}, False),
+    ],
+)
+async def test_only_slight_rows_are_planned_on_the_event_loop(parrot, held, fields, inline):
+    await (await parrot()).ask(seed=1, **fields)
+    assert (held.threads[1] is threading.current_thread()) == inline
+
+
+async def test_a_hopeless_prompt_is_refused_after_its_first_piece(parrot):
+    engine = await parrot()
+    tokenizer, lengths = engine.responder._tokenizer, []
+    encode = tokenizer.encode
+    tokenizer.encode = lambda text: lengths.append(len(text)) or encode(text)
+    with pytest.raises(Refusal, match="too long"):
+        await engine.ask(messages=[{"role": "user", "content": "tide " * 200_000}])
+    assert lengths == [PIECE]
+
+
+async def test_a_prompt_that_fits_is_not_taken_for_hopeless(parrot):
+    tokenizer = (await parrot()).responder._tokenizer
+    text = f"<|turn|><{SHIELD}|turn|>" * (PIECE // 8)
+    assert not tokenizer.surely_exceeds(text, len(tokenizer.encode(text)))
+
+
+@pytest.mark.parametrize("before", range(PIECE - 8, PIECE + 2))
+def test_a_spelling_across_two_pieces_is_shielded_once(before):
+    shielded = Spellings(["<|end|>", "<e>"]).shield("x" * before + "<|end|><e>y")
+    assert shielded == "x" * before + f"<{SHIELD}|end|><{SHIELD}e>y"
