@@ -1,8 +1,6 @@
 """Uploading a batch, parcel by parcel, and then publishing it all at once."""
 
 import asyncio
-import secrets
-import time
 from collections import deque
 from typing import Any
 
@@ -30,14 +28,14 @@ class Terms(Struct, frozen=True):
     # If set, it is unlisted, stays in Redis, and is deleted this long after its end.
     keep_seconds: float | None = None
     labels: dict[str, str] = {}  # notes for the program that submitted it
+    id: str | None = None  # chosen beforehand, with `batches.new_id`
 
 
 class Draft:
     """Nothing else sees a draft until `publish`."""
 
     def __init__(self, connection: Connection, terms: Terms) -> None:
-        # The time comes first so that batches of one millisecond still list in order.
-        self.id = f"batch_{time.time_ns() // 1000:013x}{secrets.token_hex(6)}"
+        self.id = terms.id or batches.new_id()
         self._connection = connection
         self._terms = terms
         self._bodies: Bodies | None = None
