@@ -1,17 +1,22 @@
 """The client. `Client` runs this same code for programs without an event loop."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from datetime import date
 from itertools import islice
+from os import PathLike
 from typing import Any, Self
+
+import msgspec
 
 from batchmill.errors import InvalidInput, QueueUnavailable, RowFailed
 from batchmill.following import Pages, as_committed, in_input_order
+from batchmill.inputs.reader import Reader
+from batchmill.inputs.schema import Schema, fields_in, with_schema
 from batchmill.request import FLAGS
 from batchmill.result import Result, result_of
-from batchmill.rows import Source, items_of
+from batchmill.rows import Source
 from batchmill.settings import redis_url
 from batchmill.status import Status, status_of
 from batchmill.store import batches, fleet, ledger, retries
@@ -26,8 +31,8 @@ DEFAULT_OWNER = "default"
 ABANDONED_SECONDS = 600
 
 
-def chunks_of(source: Source) -> Iterator[list[object]]:
-    items = items_of(source)
+def chunks_of(rows: Iterable[object]) -> Iterator[list[object]]:
+    items = iter(rows)
     while chunk := list(islice(items, CHUNK_ROWS)):
         yield chunk
 
@@ -44,10 +49,7 @@ class AsyncBatch:
         return f"AsyncBatch({self.id!r})"
 
     async def status(self) -> Status:
-        found = await batches.describe(self._connection, [self.id])
-        if not found:
-            raise batches.not_found(self.id)
-        return status_of(found[0], await fleet.look(self._connection))
+        return status_of(await self._describe(), await fleet.look(self._connection))
 
     async def wait(self, timeout: float | None = None) -> Status:
         """Wait until the batch has ended. A TimeoutError leaves it running."""
@@ -100,6 +102,15 @@ class AsyncBatch:
         await self.status()
         await batches.delete(self._connection, self.id)
 
+    async def _describe(self) -> batches.Description:
+        found = await batches.describe(self._connection, [self.id])
+        if not found:
+            raise batches.not_found(self.id)
+        return found[0]
+
+    async def _answer_fields(self) -> dict[str, str] | None:
+        return fields_in(msgspec.json.decode((await self._describe()).fields["labels"]))
+
     def _pages(self, wait: bool) -> Pages:
         return as_committed(self._connection, self.id, self._endings if wait else None)
 
@@ -139,22 +150,36 @@ class AsyncClient:
         key: str | None = None,
         deadline: float | None = None,
         strict: bool = False,
+        prompt: str | None = None,
+        system: str | None = None,
+        id_column: str | None = None,
+        schema: Schema | None = None,
+        encoding: str | None = None,
     ) -> AsyncBatch:
-        """Queue `rows`, an iterable or the path of a JSONL file, wholly or not at all.
+        """Queue `rows`, an iterable or a path, a glob or a URL, wholly or not at all.
 
+        With a `prompt`, they are records of any columns, which fill it and `system` as templates.
+        `schema` is a JSON schema, or its path, that every answer must match.
         `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
         unless `strict`. With a `key`, submitting the same rows again gives the same batch.
         Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         """
         terms = Terms(owner, priority, key, deadline)
+        reader = Reader(prompt, system, id_column, encoding)
+        overrides = with_schema(overrides, schema)
         async with Submission(
             self._connection, terms, model=model, overrides=overrides, strict=strict
         ) as submission:
             if isinstance(rows, AsyncIterable):
+                line = 0
                 async for row in rows:
-                    await submission.add([row])
+                    await submission.add([reader.item(row, line := line + 1)])
+            elif isinstance(rows, str | PathLike):  # a URL or a pipe can keep a reader waiting
+                chunks = chunks_of(await asyncio.to_thread(reader.items, rows))
+                while chunk := await asyncio.to_thread(next, chunks, None):
+                    await submission.add(chunk)
             else:
-                for chunk in chunks_of(rows):
+                for chunk in chunks_of(reader.items(rows)):
                     await submission.add(chunk)
             return self.batch(await submission.publish())
 

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from batchmill.async_client import DEFAULT_OWNER, AsyncBatch, AsyncClient, chunks_of
 from batchmill.following import Pages, in_input_order
+from batchmill.inputs.reader import Reader
+from batchmill.inputs.schema import Schema, with_schema
 from batchmill.loop_thread import LoopThread
 from batchmill.records import Record
 from batchmill.result import Result, result_of
@@ -61,6 +63,9 @@ class Batch:
         """Stop the batch and remove it with its results. Its tokens stay in the ledger."""
         self._thread.run(self._batch.delete())
 
+    def _answer_fields(self) -> dict[str, str] | None:
+        return self._thread.run(self._batch._answer_fields())
+
     def _records(self, ordered: bool, wait: bool) -> Iterator[Record]:
         pages: Pages = self._batch._pages(wait)
         for page in self._thread.iterate(in_input_order(pages) if ordered else pages):
@@ -97,18 +102,27 @@ class Client:
         key: str | None = None,
         deadline: float | None = None,
         strict: bool = False,
+        prompt: str | None = None,
+        system: str | None = None,
+        id_column: str | None = None,
+        schema: Schema | None = None,
+        encoding: str | None = None,
     ) -> Batch:
-        """Queue `rows`, an iterable or the path of a JSONL file, wholly or not at all.
+        """Queue `rows`, an iterable or a path, a glob or a URL, wholly or not at all.
 
+        With a `prompt`, they are records of any columns, which fill it and `system` as templates.
+        `schema` is a JSON schema, or its path, that every answer must match.
         `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
         unless `strict`. With a `key`, submitting the same rows again gives the same batch.
         Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         """
         terms = Terms(owner, priority, key, deadline)
+        items = Reader(prompt, system, id_column, encoding).items(rows)
+        overrides = with_schema(overrides, schema)
         submission = Submission(
             self._connection, terms, model=model, overrides=overrides, strict=strict
         )
-        return self._upload(submission, chunks_of(rows))
+        return self._upload(submission, chunks_of(items))
 
     def generate(
         self,

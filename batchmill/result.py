@@ -43,6 +43,7 @@ class Result(Struct, frozen=True):
     flags: tuple[str, ...]
     usage: Usage
     body: dict[str, Any] | None  # OpenAI's whole chat.completion or text_completion object
+    file: str | None = None  # if the input had several
 
     @property
     def message(self) -> dict[str, Any]:
@@ -91,6 +92,7 @@ def result_of(record: Record) -> Result:
         flags=completion.flags if completion else (),
         usage=completion.usage if completion else Usage(),
         body=body,
+        file=record.file or None,
     )
 
 
@@ -102,6 +104,8 @@ def output_line(record: Record, raw: bool = False) -> bytes:
         "flags": completion.flags if completion else (),
         "metadata": Raw(record.metadata),
     }
+    if record.file:
+        extra["file"] = record.file
     if record.retry_error:
         extra["retry_error"] = record.retry_error.message
     if raw:

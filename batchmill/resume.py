@@ -7,7 +7,8 @@ import msgspec
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from batchmill.records import Record, Row
+from batchmill.intake import default_id
+from batchmill.records import Record, Row, place
 from batchmill.scratch import scratch_database
 from batchmill.store import batches, reading
 from batchmill.store.connection import Connection
@@ -30,7 +31,7 @@ CREATE INDEX by_row ON finished (digest, age, line);
 
 def _digest(row: Row) -> bytes:
     # An id made from the line number is left out, so that adding a line spoils no other row.
-    custom_id = None if row.custom_id == f"line-{row.line}" else row.custom_id
+    custom_id = None if row.custom_id == default_id(row.file, row.line) else row.custom_id
     content = encode((custom_id, row.body, row.metadata))
     return hashlib.blake2b(content, digest_size=16).digest()
 
@@ -67,7 +68,9 @@ class EarlierResults:
             await batches.cancel(self._connection, batch.id)
             self._batches[batch.id] = int(batch.fields["total"])
             age = len(self._batches)
-            same_context = msgspec.json.decode(batch.fields["labels"]) == self.labels
+            same_context = (
+                self.labels.items() <= msgspec.json.decode(batch.fields["labels"]).items()
+            )
             async for parcel in reading.parcels(self._connection, batch.id):
                 self._table.executemany(
                     "INSERT OR IGNORE INTO finished VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -94,19 +97,21 @@ class EarlierResults:
         old = msgspec.msgpack.decode(found[1], type=Record)
         error = old.error
         if error:
-            cause = error.message.removeprefix(f"line {old.line}: ")
-            error = replace(error, message=f"line {row.line}: {cause}")
-        record = replace(old, index=row.index, line=row.line, custom_id=row.custom_id, error=error)
+            cause = error.message.removeprefix(f"{place(old.file, old.line)}: ")
+            error = replace(error, message=f"{place(row.file, row.line)}: {cause}")
+        record = replace(
+            old, index=row.index, line=row.line, file=row.file, custom_id=row.custom_id, error=error
+        )
         return replace(row, changes=found[2]), record
 
-    async def retire(self) -> None:
+    async def retire(self, after_sample: bool = False) -> None:
         """Once the next batch is published, delete the earlier ones that it has all but replaced.
 
         The others stay, so that a run on part of the input does not forfeit the rest.
         """
         left = dict(self._table.execute("SELECT batch, count(*) FROM finished GROUP BY batch"))
         for batch, rows in self._batches.items():
-            if left.get(batch, 0) <= rows * WORTH_KEEPING:
+            if left.get(batch, 0) <= (0 if after_sample else rows * WORTH_KEEPING):
                 await batches.delete(self._connection, batch)
 
     def close(self) -> None:

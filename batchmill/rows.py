@@ -1,15 +1,14 @@
-"""Reading input rows: OpenAI Batch lines or bare request bodies, from a file or from Python."""
+"""Checking one input row: a line of an OpenAI Batch file, or a bare request body."""
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
-from batchmill.errors import InvalidInput, Refusal
+from batchmill.errors import Refusal
 from batchmill.request import overlay, parse_request
 
 CHAT_URL = "/v1/chat/completions"
@@ -20,6 +19,15 @@ MOST_DEPTH = 128
 Source = Iterable[Mapping[str, Any] | str] | str | os.PathLike[str]
 
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class Item(Struct, frozen=True):
+    """One line or record of an input, with its place."""
+
+    value: Any
+    line: int
+    file: str = ""  # if the input has several
+    refusal: Refusal | None = None  # what its reader found wrong
 
 
 class Entry(Struct):
@@ -33,31 +41,13 @@ class Entry(Struct):
     refusal: Refusal | None = None
 
 
-def items_of(source: Source) -> Iterator[object]:
-    """The lines of a file, or the items of anything else."""
-    if isinstance(source, str | os.PathLike):
-        return _lines(Path(source))
-    if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
-        raise InvalidInput(
-            f"rows must be a path or an iterable of rows, not a {type(source).__name__}"
-        )
-    return iter(source)
-
-
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        # Bytes that are not UTF-8 pass as surrogates, so that they cost only their own row.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            while line := file.readline(MOST_CHARACTERS + 1):
-                yield line
-                while line and not line.endswith("\n"):  # the rest of an overlong one
-                    line = file.readline(MOST_CHARACTERS)
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
-
-
 def read_entry(item: object, overrides: dict[str, Any]) -> Entry | None:
     """Check one line of JSON or one mapping. A blank line gives None."""
+    if isinstance(item, Item):
+        found = read_entry(item.value, overrides)
+        if item.refusal and found:
+            return Entry(found.custom_id, found.metadata, refusal=item.refusal)
+        return found
     entry = Entry()
     try:
         text = _as_text(item)

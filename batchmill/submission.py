@@ -1,19 +1,19 @@
 """Turning a stream of input rows into a published batch."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from batchmill.errors import InvalidInput, KeyConflict, QueueUnavailable, Refusal, UnknownModel
+from batchmill.inputs.schema import labels_for
+from batchmill.intake import Intake
 from batchmill.packing import Packer
-from batchmill.records import Record, Row, record_for
+from batchmill.records import Record, Row, place, record_for
 from batchmill.request import check_fields
-from batchmill.rows import Entry, read_entry
-from batchmill.scratch import scratch_database
+from batchmill.rows import Entry
 from batchmill.store import batches, fleet
 from batchmill.store.connection import Connection
 from batchmill.store.drafts import Draft, Terms
@@ -43,7 +43,7 @@ class Submission:
         overrides: Mapping[str, Any] | None = None,
         strict: bool = False,
         earlier: Callable[[Row], tuple[Row, Record | None]] = lambda row: (row, None),
-        check: Callable[[bytes], None] | None = None,
+        check: Callable[[bytes], object] | None = None,
         watch: Callable[[int, Entry], None] = lambda line, entry: None,
     ) -> None:
         _check_terms(terms)
@@ -56,19 +56,21 @@ class Submission:
         self._earlier = earlier
         self._check = check
         self._watch = watch
-        self._draft = Draft(connection, terms)
+        labels = terms.labels | labels_for(self._overrides)
+        self._draft = Draft(connection, replace(terms, labels=labels))
         self.id = self._draft.id
         self._packer = Packer(self._draft)
-        self._ids = scratch_database("CREATE TABLE ids (id TEXT PRIMARY KEY, line) WITHOUT ROWID")
-        self._digest = hashlib.sha256()
+        self._intake = Intake(self._overrides)
         self._known: dict[str, str] = {}
         self._names: set[str] = set()
         self._keyed: tuple[str, str] | None = None
         self._published = False
-        self._line = 0
-        self.rows = 0
         self.refused = 0
         self.problems: list[str] = []  # the first few refusals
+
+    @property
+    def rows(self) -> int:
+        return self._intake.rows
 
     async def __aenter__(self) -> "Submission":
         self._known = (await fleet.look(self._connection)).names
@@ -82,7 +84,7 @@ class Submission:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._ids.close()
+        self._intake.close()
         if not self._published:
             with suppress(QueueUnavailable, TimeoutError):  # then the draft expires by itself
                 async with asyncio.timeout(5):
@@ -90,9 +92,8 @@ class Submission:
 
     async def add(self, items: Iterable[object]) -> None:
         for item in items:
-            self._line += 1
-            if entry := read_entry(item, self._overrides):
-                await self._add(entry)
+            if taken := self._intake.take(item):
+                await self._add(*taken)
         await asyncio.sleep(0)
 
     async def publish(self) -> str:
@@ -101,7 +102,7 @@ class Submission:
             raise InvalidInput("the input has no rows")
         if self._strict and self.refused:
             raise InvalidInput(f"nothing was queued: {self.refusals()}")
-        digest = self._digest.hexdigest()
+        digest = self._intake.digest.hexdigest()
         if self._keyed:
             batch, its_digest = self._keyed
         else:
@@ -120,18 +121,14 @@ class Submission:
         lines = [*self.problems, *([f"and {more:,} more"] if more else [])]
         return "\n  ".join([f"{self.refused:,} of {self.rows:,} rows cannot run", *lines])
 
-    async def _add(self, entry: Entry) -> None:
-        content = (entry.custom_id, entry.body, entry.metadata, str(entry.refusal))
-        self._digest.update(msgspec.msgpack.encode(content))
-        row = Row(self.rows, self._line, self._unique_id(entry), entry.body, entry.metadata)
-        self.rows += 1
+    async def _add(self, row: Row, entry: Entry) -> None:
         self._watch(row.line, entry)
 
         queue = entry.refusal or self._objection(row) or self._queue_for(entry.model)
         if isinstance(queue, Refusal):
             self.refused += 1
             if len(self.problems) < PROBLEMS_SHOWN:
-                self.problems.append(f"line {row.line}: {queue}")
+                self.problems.append(f"{place(row.file, row.line)}: {queue}")
         if self._keyed or (self._strict and self.refused):
             return  # this upload will not be published
         if isinstance(queue, Refusal):
@@ -146,26 +143,6 @@ class Submission:
         except Refusal as refusal:
             return refusal
         return None
-
-    def _unique_id(self, entry: Entry) -> str:
-        """The row's own id, or else `line-N`. A repeated id makes the entry a refusal."""
-        if entry.custom_id is not None:
-            if self._take_id(entry.custom_id):
-                return entry.custom_id
-            query = self._ids.execute("SELECT line FROM ids WHERE id = ?", (entry.custom_id,))
-            entry.refusal = Refusal(
-                f"`custom_id` {entry.custom_id!r} is already the id of line {query.fetchone()[0]}",
-                param="custom_id",
-                code="duplicate_custom_id",
-            )
-        custom_id = f"line-{self._line}"
-        while not self._take_id(custom_id):
-            custom_id += "+"
-        return custom_id
-
-    def _take_id(self, custom_id: str) -> bool:
-        insert = "INSERT OR IGNORE INTO ids VALUES (?, ?)"
-        return self._ids.execute(insert, (custom_id, self._line)).rowcount == 1
 
     def _queue_for(self, name: str | None) -> str | Refusal:
         if not name:

@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
-from batchmill.cli import models, queue, run, serve
+from batchmill.cli import check, models, queue, run, serve
 from batchmill.errors import BatchmillError
 from batchmill.logs import configure_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(run.run)
+app.command()(check.check)
 app.command()(serve.serve)
 app.command()(queue.submit)
 app.command()(queue.status)

@@ -1,16 +1,23 @@
 """Options that several commands take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
+from batchmill.cli import progress
 from batchmill.durations import seconds_in
 from batchmill.errors import Refusal
+from batchmill.inputs.files import files_of
+from batchmill.inputs.reader import Reader
+from batchmill.inputs.schema import with_schema
+from batchmill.model_config import ModelConfig
 from batchmill.request import FLAGS, check_fields
-from batchmill.settings import REDIS_VARIABLE
+from batchmill.rows import Item
+from batchmill.settings import REDIS_VARIABLE, service_config
 from batchmill.status import Status
 from batchmill.store.retries import FAILED
 
@@ -32,7 +39,34 @@ flags_or_failed = _among(*FLAGS, FAILED)
 
 
 BatchId = Annotated[str, typer.Argument(metavar="ID", help="The batch's id.")]
-Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A JSONL file of chat requests.")]
+Inputs = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="INPUT...",
+        help="JSONL, JSON, CSV, TSV or Parquet: paths, globs, URLs, or - for standard input.",
+    ),
+]
+Prompt = Annotated[
+    str | None,
+    typer.Option(metavar="TEMPLATE", help="Ask this of each record: 'Summarise: {{ text }}'."),
+]
+System = Annotated[
+    str | None, typer.Option(metavar="TEMPLATE", help="A system message to go before --prompt.")
+]
+IdColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The column that holds each row's id.")
+]
+Schema = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Ask for JSON of this schema. Its fields become columns."),
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The input's encoding, if it is not UTF-8.")
+]
+Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only the first N rows.")]
+LocalModel = Annotated[
+    str | None, typer.Option(help="A hub name or a folder; with --config, one of its models.")
+]
 Redis = Annotated[
     str | None, typer.Option(metavar="URL", help=f"The queue. Default: ${REDIS_VARIABLE}.")
 ]
@@ -56,7 +90,39 @@ FailOn = Annotated[
 ]
 
 
-def overrides_from(settings: list[str] | None) -> dict[str, Any]:
+def items_from(
+    sources: list[str],
+    prompt: str | None,
+    system: str | None,
+    id_column: str | None,
+    encoding: str | None,
+    limit: int | None,
+) -> Iterator[Item]:
+    """The files are found at once, and read only as rows are drawn."""
+    reader = Reader(prompt, system, id_column, encoding, progress.tell_skipped)
+    return islice(reader.read(files_of(sources)), limit)
+
+
+def begun(items: Iterator[Item]) -> Iterator[Item]:
+    """Read the first row now, so that a wrong header stops a command before anything starts."""
+    return chain(list(islice(items, 1)), items)
+
+
+def model_from(
+    model: str | None, config: Path | None, engine_args: str | None, overrides: dict[str, Any]
+) -> tuple[str, ModelConfig]:
+    """The one model that a local command works with, and its name."""
+    if model is None and config is None:
+        raise typer.BadParameter("give --model or --config")
+    models = service_config(model, config, engine_args_from(engine_args)).models
+    if len(models) > 1:
+        raise typer.BadParameter(f"choose one of {', '.join(models)}", param_hint="--model")
+    if "model" in overrides:
+        raise typer.BadParameter("name the model with --model", param_hint="--set")
+    return next(iter(models.items()))
+
+
+def overrides_from(settings: list[str] | None, schema: Path | None = None) -> dict[str, Any]:
     overrides = {}
     for setting in settings or []:
         name, equals, text = setting.partition("=")
@@ -70,7 +136,7 @@ def overrides_from(settings: list[str] | None) -> dict[str, Any]:
         check_fields(overrides)
     except Refusal as refusal:
         raise typer.BadParameter(str(refusal), param_hint="--set") from None
-    return overrides
+    return with_schema(overrides, schema)
 
 
 def deadline_from(text: str | None) -> float | None:
@@ -90,4 +156,8 @@ def engine_args_from(text: str | None) -> dict[str, Any]:
 
 def exit_for(status: Status, fail_on: list[str] | None) -> typer.Exit:
     flagged = any(flag in status.flags for flag in fail_on or [])
-    return typer.Exit(ROWS_FAILED if status.failed or status.cancelled or flagged else 0)
+    return exit_if(bool(status.failed or status.cancelled or flagged))
+
+
+def exit_if(rows_failed: bool) -> typer.Exit:
+    return typer.Exit(ROWS_FAILED if rows_failed else 0)

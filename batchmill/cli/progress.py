@@ -101,6 +101,10 @@ def tell(text: str, event: str, **fields: object) -> None:
         log.info(event, **msgspec.to_builtins(fields))
 
 
+def tell_skipped(note: str) -> None:
+    tell(note, "text_skipped", note=note)
+
+
 def tell_refusals(submission: Submission) -> None:
     if submission.refused:
         fields = {"rows": submission.refused, "first": submission.problems}

@@ -10,18 +10,29 @@ from msgspec.structs import astuple
 from batchmill.async_client import DEFAULT_OWNER, chunks_of
 from batchmill.cli import options, progress
 from batchmill.cli.options import AsJson, BatchId, FailOn, Redis
-from batchmill.cli.output import STANDARD_OUTPUT, check_writable, is_stream, write_lines
 from batchmill.cli.reports import local_time, print_json, print_status, print_table
 from batchmill.client import Client
-from batchmill.result import output_line
+from batchmill.outputs.files import (
+    STANDARD_OUTPUT,
+    check_writable,
+    is_stream,
+    is_table,
+    write_results,
+)
 from batchmill.store.drafts import Terms
 from batchmill.store.ledger import GROUPINGS
 from batchmill.submission import Submission
 
 
 def submit(
-    source: options.Input,
+    sources: options.Inputs,
     model: Annotated[str | None, typer.Option(help="Use this model for every row.")] = None,
+    prompt: options.Prompt = None,
+    system: options.System = None,
+    id_column: options.IdColumn = None,
+    schema: options.Schema = None,
+    encoding: options.Encoding = None,
+    limit: options.Limit = None,
     settings: options.Settings = None,
     owner: Annotated[str, typer.Option(help="Whose share and usage it is.")] = DEFAULT_OWNER,
     priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
@@ -38,7 +49,8 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Queue a batch and print its id."""
-    overrides = options.overrides_from(settings)
+    overrides = options.overrides_from(settings, schema)
+    items = options.items_from(sources, prompt, system, id_column, encoding, limit)
     terms = Terms(owner, priority, key, options.deadline_from(deadline))
     if fail_on and not wait:
         raise typer.BadParameter("it needs --wait", param_hint="--fail-on")
@@ -46,7 +58,7 @@ def submit(
         submission = Submission(
             client._connection, terms, model=model, overrides=overrides, strict=strict
         )
-        batch = client._upload(submission, progress.counted(chunks_of(source), "reading", len))
+        batch = client._upload(submission, progress.counted(chunks_of(items), "reading", len))
         progress.tell_refusals(submission)
         if not as_json:
             print(batch.id, flush=True)
@@ -108,24 +120,27 @@ def list_batches(
 def results(
     id: BatchId,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write them.")
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .jsonl, .csv, .tsv or .parquet file."
+        ),
     ] = STANDARD_OUTPUT,
     follow: Annotated[
         bool, typer.Option("--follow", help="Write rows as they finish, until the batch ends.")
     ] = False,
     raw: options.Raw = False,
     redis: Redis = None,
-    _: Annotated[bool, typer.Option("--json", help="Results are always JSON lines.")] = False,
+    _: Annotated[bool, typer.Option("--json", help="Results are JSON lines by default.")] = False,
 ) -> None:
     """Write the results so far, in input order."""
     check_writable(output)
     with Client(redis) as client:
         batch = client.batch(id)
         before = batch.status()
-        records = batch._records(ordered=not follow, wait=follow)
-        lines = (output_line(record, raw) for record in records)
-        shown = lines if is_stream(output) else progress.counted(lines, "writing")
-        write_lines(output, shown, live=follow)
+        live = follow and not is_table(output)
+        records = batch._records(ordered=not live, wait=follow)
+        shown = records if is_stream(output) else progress.counted(records, "writing")
+        write_results(output, shown, batch._answer_fields(), raw, live)
         if follow:
             raise options.exit_for(batch.status(), None)
     if not before.done:

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,15 +13,16 @@ import typer
 
 from batchmill.async_client import DEFAULT_OWNER, chunks_of
 from batchmill.cli import options, progress
-from batchmill.cli.output import check_writable, is_stream, write_lines
 from batchmill.cli.reports import print_json
 from batchmill.client import Batch, Client
 from batchmill.errors import InvalidInput, ServiceError
+from batchmill.inputs.files import STANDARD_INPUT, is_glob, is_url, shown
 from batchmill.model_config import ModelConfig
+from batchmill.outputs.files import check_writable, is_stream, write_results
 from batchmill.private_service import require_servers
-from batchmill.result import output_line
 from batchmill.resume import EarlierResults
-from batchmill.settings import ServiceConfig, service_config
+from batchmill.rows import Item
+from batchmill.settings import ServiceConfig
 from batchmill.store.drafts import Terms
 from batchmill.submission import Submission
 
@@ -27,15 +30,24 @@ LAST_USED = "last-used"
 
 
 def run(
-    source: options.Input,
+    sources: options.Inputs,
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", metavar="FILE", help="For the results; - prints them."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .jsonl, .csv, .tsv or .parquet file; - prints.",
+        ),
     ],
-    model: Annotated[
-        str | None, typer.Option(help="A hub name or a folder; with --config, one of its models.")
-    ] = None,
+    model: options.LocalModel = None,
     config: options.Config = None,
+    prompt: options.Prompt = None,
+    system: options.System = None,
+    id_column: options.IdColumn = None,
+    schema: options.Schema = None,
+    encoding: options.Encoding = None,
+    limit: options.Limit = None,
     settings: options.Settings = None,
     engine_args: options.EngineArgs = None,
     state_dir: Annotated[
@@ -56,24 +68,23 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a batch on this machine. Run it again to resume."""
-    if model is None and config is None:
-        raise typer.BadParameter("give --model or --config")
-    overrides = options.overrides_from(settings)
-    service = service_config(model, config, options.engine_args_from(engine_args))
-    if len(service.models) > 1:
-        raise typer.BadParameter(f"choose one of {', '.join(service.models)}", param_hint="--model")
-    if "model" in overrides:
-        raise typer.BadParameter("name the model with --model", param_hint="--set")
-    ((name, entry),) = service.models.items()
-    _check_paths(source, output)
+    overrides = options.overrides_from(settings, None if retry else schema)
+    name, entry = options.model_from(model, config, engine_args, overrides)
+    if retry and limit:
+        raise typer.BadParameter("--retry reruns the last run as it was", param_hint="--limit")
+    check_writable(output)
+    _check_apart(output, [*sources, *(str(path) for path in (schema, config) if path)])
+    items = options.items_from(sources, prompt, system, id_column, encoding, limit)
+    if not retry:
+        items = options.begun(items)
     require_servers()
     from batchmill_router.identity import identity_of
     from batchmill_router.launcher import LocalService
     from batchmill_router.private_redis import private_redis
     from batchmill_router.state_dir import locked
 
-    root = state_dir or Path(f"{source.name if is_stream(output) else output}.batchmill")
-    job = f"run-{_digest([os.path.relpath(source, root), model or name, identity_of(entry)])}"
+    root = state_dir or Path(f"{_stem(sources[0]) if is_stream(output) else output}.batchmill")
+    job = f"run-{_digest([_identity(sources, root), model or name, identity_of(entry)])}"
     folder = _last_used(root, job) if retry else root / f"{job}-{_digest(overrides)}"
     with ExitStack() as stack:
         folder = stack.enter_context(locked(folder))
@@ -84,11 +95,11 @@ def run(
             batch, reused = _retry(client, retry, overrides), 0
         else:
             overrides["model"] = model or name
-            batch, reused = _submit(client, source, entry, overrides, strict)
+            batch, reused = _submit(client, items, entry, overrides, strict, bool(limit))
         (folder / LAST_USED).touch()
         status, gave_up = batch.status(), None
         if not status.done:
-            with LocalService(ServiceConfig(service.models), url, folder) as local:
+            with LocalService(ServiceConfig({name: entry}), url, folder) as local:
                 try:
                     status = progress.watch(batch, local.doing)
                 except KeyboardInterrupt:
@@ -100,8 +111,9 @@ def run(
                         f"too many rows killed or hung the engine (log: {local.log}); {output} has "
                         "the results so far, and the same command resumes"
                     )
-        lines = (output_line(record, raw) for record in batch._records(ordered=True, wait=True))
-        write_lines(output, lines if is_stream(output) else progress.counted(lines, "writing"))
+        records = batch._records(ordered=True, wait=True)
+        counted = records if is_stream(output) else progress.counted(records, "writing")
+        write_results(output, counted, batch._answer_fields(), raw)
     progress.tell_summary(status, resumed=reused, output=str(output))
     if as_json:
         print_json(status)
@@ -110,12 +122,41 @@ def run(
     raise options.exit_for(status, fail_on)
 
 
-def _check_paths(source: Path, output: Path) -> None:
-    check_writable(output)
-    if source.is_dir() or not os.access(source, os.R_OK):
-        next(chunks_of(source))  # raises, with the cause
-    if not is_stream(output) and output.exists() and output.samefile(source):
-        raise InvalidInput(f"cannot write {output}: it is the input")
+def _check_apart(output: Path, inputs: list[str]) -> None:
+    if is_stream(output):
+        return
+    for address in inputs:
+        address = re.sub(r"^(file|local)://", "", address)
+        if is_url(address):
+            continue
+        if is_glob(address):
+            from fsspec.utils import glob_translate
+
+            pattern = glob_translate(str(Path(address).expanduser().resolve()))
+            if re.fullmatch(pattern, str(output.resolve())):
+                raise InvalidInput(f"cannot write {output}: {address} would take it for an input")
+        path = Path("/dev/stdin" if address == STANDARD_INPUT else address)
+        if path.exists() and output.exists() and output.samefile(path):
+            raise InvalidInput(f"cannot write {output}: it is the input")
+
+
+def _stem(address: str) -> str:
+    if address == STANDARD_INPUT:
+        return "stdin"
+    return re.sub(r"[*?[\]]", "_", Path(shown(address)).name)
+
+
+def _identity(sources: list[str], root: Path) -> str:
+    """What tells this input from others. Shards go by their folder, so that more can join."""
+    names = [
+        shown(address)
+        if is_url(address) or address == STANDARD_INPUT
+        else os.path.relpath(address, root)
+        for address in sources
+    ]
+    if len(sources) == 1:
+        return names[0]
+    return os.path.commonpath([name.lstrip("/") for name in names]) + "/"
 
 
 def _digest(value: object) -> str:
@@ -138,10 +179,15 @@ def _retry(client: Client, flags: list[str], overrides: dict[str, Any]) -> Batch
 
 
 def _submit(
-    client: Client, source: Path, model: ModelConfig, overrides: dict[str, Any], strict: bool
+    client: Client,
+    items: Iterator[Item],
+    model: ModelConfig,
+    overrides: dict[str, Any],
+    strict: bool,
+    is_sample: bool,
 ) -> tuple[Batch, int]:
     """Queue the rows that have no result yet. Also return how many had one."""
-    from batchmill_workers.preflight import checker_for
+    from batchmill_workers.preflight import Preflight
 
     with closing(EarlierResults(client._connection, model.engine)) as earlier:
         client._thread.run(earlier.load())
@@ -151,9 +197,9 @@ def _submit(
             overrides=overrides,
             strict=strict,
             earlier=earlier.take,
-            check=checker_for(model) if strict else None,
+            check=Preflight(model).plan if strict else None,
         )
-        batch = client._upload(submission, progress.counted(chunks_of(source), "reading", len))
-        client._thread.run(earlier.retire())
+        batch = client._upload(submission, progress.counted(chunks_of(items), "reading", len))
+        client._thread.run(earlier.retire(is_sample))
     progress.tell_refusals(submission)
     return batch, earlier.reused

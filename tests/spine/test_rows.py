@@ -36,6 +36,8 @@ def outcomes(batch):
         (row("\ud800"), "JSON"),
         ({"custom_id": "only"}, "`messages` is missing"),
         (ENVELOPE | {"url": "/v1/embeddings"}, "`url` must be '/v1/chat/completions'"),
+        (ENVELOPE | {"url": "/v1/completions"}, "the body has no `prompt`"),
+        (ENVELOPE | {"body": {"prompt": "x"}}, "the body has `prompt`"),
         (ENVELOPE | {"temperature": 0}, "unknown field `temperature` beside `body`"),
         (ENVELOPE | {"body": "text"}, "`body` must be a JSON object"),
         (ENVELOPE | {"metadata": 1, "body": row("x", metadata=2)}, "keep one"),
@@ -81,9 +83,11 @@ def test_another_encoding_is_named_as_the_cause(served, tmp_path):
     path = tmp_path / "in.jsonl"
     path.write_bytes((GOOD.replace("hi", "café") + "\n" + GOOD).encode("cp1252"))
     assert [text for _, text in outcomes(served.submit(path))] == [
-        "line 1: the text is not valid UTF-8; save the file as UTF-8",
+        "line 1: the text is not valid UTF-8; save the file as UTF-8, or name its encoding, as in "
+        "--encoding cp1252 or --encoding utf-16",
         "hi",
     ]
+    assert [text for _, text in outcomes(served.submit(path, encoding="cp1252"))] == ["café", "hi"]
 
 
 def test_python_values_that_json_lacks_are_refused_not_converted(served):

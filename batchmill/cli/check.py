@@ -1,0 +1,90 @@
+"""`batchmill check`: what a batch would cost and which rows would fail, with no GPU."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from batchmill.cli import options, progress
+from batchmill.errors import InvalidInput
+from batchmill.private_service import require_servers
+from batchmill.records import place
+
+if TYPE_CHECKING:
+    from batchmill_workers.preflight import Findings, Problem
+
+
+def check(
+    sources: options.Inputs,
+    model: options.LocalModel = None,
+    config: options.Config = None,
+    prompt: options.Prompt = None,
+    system: options.System = None,
+    id_column: options.IdColumn = None,
+    schema: options.Schema = None,
+    encoding: options.Encoding = None,
+    limit: options.Limit = None,
+    settings: options.Settings = None,
+    engine_args: options.EngineArgs = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List the rows that would fail, and count tokens. It needs no GPU and no weights."""
+    overrides = options.overrides_from(settings, schema)
+    name, entry = options.model_from(model, config, engine_args, overrides)
+    items = options.items_from(sources, prompt, system, id_column, encoding, limit)
+    require_servers()
+    from batchmill_workers.preflight import Survey
+
+    items = options.begun(items)  # a mistake in the header need not wait for the tokenizer
+    with closing(Survey(entry, overrides | {"model": model or name})) as survey:
+        for item in progress.counted(items, "checking"):
+            survey.add(item)
+        findings = survey.findings()
+        if not findings.rows:
+            raise InvalidInput("the input has no rows")
+        show = _as_json if as_json else _as_text
+        sys.stdout.writelines(show(findings, survey.problems()))
+    raise options.exit_if(findings.bad_rows > 0)
+
+
+def _as_json(findings: "Findings", problems: Iterator["Problem"]) -> Iterator[str]:
+    """One object, in pieces, since any number of rows may be bad."""
+    yield msgspec.json.encode(findings).decode().removesuffix("}") + ',"problems":['
+    for number, problem in enumerate(problems):
+        yield "," * (number > 0) + msgspec.json.encode(problem).decode()
+    yield "]}\n"
+
+
+def _as_text(findings: "Findings", problems: Iterator["Problem"]) -> Iterator[str]:
+    if findings.first_prompt is not None:
+        yield "The first prompt, as the model sees it:\n"
+        yield from (f"  | {_visible(line)}\n" for line in findings.first_prompt.split("\n"))
+        yield "\n"
+    for problem in problems:
+        yield f"{place(problem.file or '', problem.line)}: {_visible(problem.message)}\n"
+    if findings.bad_rows:
+        yield "\n"
+    good = findings.rows - findings.bad_rows
+    yield f"rows     {good:,} of {findings.rows:,} can run\n"
+    yield (
+        f"prompts  {findings.prompt_tokens:,} tokens; the longest has "
+        f"{findings.longest_prompt:,}, and the context holds {findings.context:,}\n"
+    )
+    yield (
+        f"reuse    {findings.reusable_share:.0%} of the prompt tokens "
+        f"({findings.reusable_tokens:,}) are in prefixes that the cache can share\n"
+    )
+    yield f"output   at most {findings.most_output_tokens:,} tokens\n"
+    if findings.limited_by_context:
+        yield (
+            f"warning  only the context limits the answers of {findings.limited_by_context:,} "
+            "rows; set a lower limit with --set max_tokens=N\n"
+        )
+    yield from (f"warning  {warning}\n" for warning in findings.warnings)
+
+
+def _visible(text: str) -> str:
+    """Control characters are spelled out, so that a cell cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Reading people's files, and turning their records into rows."""

@@ -1,0 +1,99 @@
+"""Cells as JSON values and as text, and the names of their columns."""
+
+import base64
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+
+class Spelled(float):
+    """A JSON number that prints as it was typed, so that 1.10 does not become 1.1."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+decode = msgspec.json.Decoder(float_hook=Spelled).decode
+
+
+def plain(value: Any) -> Any:
+    """A cell of Parquet or of a program as a JSON value. Raises TypeError if it has none."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else str(value) if math.isinf(value) else float(value)
+    if isinstance(value, Mapping):
+        return {text_of(plain(name)): plain(cell) for name, cell in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(cell) for cell in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()  # some writers of Parquet do not mark their text as such
+        except UnicodeError:
+            return base64.b64encode(value).decode()
+    if isinstance(value, date | time):
+        return value.isoformat() if value == value else None  # pandas has a NaN for times
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if isinstance(value, timedelta | UUID | PurePath):
+        return str(value)
+    if hasattr(value, "tolist"):  # NumPy's
+        return plain(value.tolist())
+    raise TypeError(f"a {type(value).__name__} is not a JSON value")
+
+
+def text_of(cell: object) -> str:
+    if cell is None:
+        return ""
+    if isinstance(cell, str | Spelled):
+        return str(cell)
+    return json.dumps(cell, ensure_ascii=False)
+
+
+def folded(name: str) -> str:
+    """A name without its letter case, and with `_` for spaces and punctuation."""
+    name = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\W_]+", "_", name).strip("_") or name
+
+
+def spellings_of(name: str, columns: Iterable[str]) -> list[str]:
+    """The columns that `name` may mean: those of exactly that name, if there are any."""
+    columns = list(columns)
+    exact = [column for column in columns if column == name]
+    return exact or [column for column in columns if folded(column) == folded(name)]
+
+
+def distinct(header: list[str], needed: Iterable[str]) -> list[str]:
+    """A name of its own for each column. One that the rows need must have one already."""
+    for name in needed:
+        if len(found := spellings_of(name, header)) > 1:
+            raise ValueError(ambiguous(name, found))
+    names: list[str] = []
+    for number, name in enumerate(header, start=1):
+        if not name or name in names:
+            name = f"{name or 'column'}_{number}"
+            while name in header or name in names:
+                name += "_"
+        names.append(name)
+    return names
+
+
+def ambiguous(name: str, found: list[str]) -> str:
+    return f"`{name}` could be any of the columns {listed(found)}; rename all but one"
+
+
+def listed(columns: Iterable[str]) -> str:
+    names = [repr(column[:80]) for column in columns]
+    return ", ".join(names[:50]) + (f" and {len(names) - 50} more" if len(names) > 50 else "")

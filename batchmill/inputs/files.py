@@ -1,0 +1,189 @@
+"""Finding an input's files, and opening them as plain bytes."""
+
+import bz2
+import glob
+import gzip
+import io
+import lzma
+import os
+import re
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePath
+from typing import IO, Any
+
+from msgspec import Struct
+
+from batchmill.errors import BatchmillError, InvalidInput
+
+STANDARD_INPUT = "-"
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+
+
+class InputFile(Struct, frozen=True):
+    address: str  # a path, a URL or "-"
+    is_shard: bool = False
+
+    @property
+    def name(self) -> str:
+        return "standard input" if self.address == STANDARD_INPUT else shown(self.address)
+
+    @property
+    def extension(self) -> str:
+        return extension_of(self.name)
+
+
+def is_url(address: str) -> bool:
+    return bool(re.match(r"[\w+:]+://", address))
+
+
+def is_glob(address: str) -> bool:
+    return bool(re.search(r"[*?[]", shown(address))) and not os.path.lexists(address)
+
+
+def shown(address: str) -> str:
+    """An address without the password or the signature that a URL may hold."""
+    if not is_url(address):
+        return os.fsencode(address).decode(errors="replace")
+    if re.search(r"https?://", address):
+        address = address.partition("?")[0]
+    return re.sub(r"://[^/]*:[^/]*@", "://", address)
+
+
+def extension_of(name: str) -> str:
+    """The extension that tells the format, under any compression."""
+    path = PurePath(name.lower())
+    return PurePath(path.stem).suffix if path.suffix in COMPRESSED else path.suffix
+
+
+def files_of(addresses: Sequence[str]) -> list[InputFile]:
+    """Raises InvalidInput for a local file that cannot be read, without reading any."""
+    found: list[InputFile] = []
+    for address in addresses:
+        if is_glob(address):
+            found += [InputFile(match, is_shard=True) for match in _matches(address)]
+        else:
+            found.append(InputFile(address, is_shard=len(addresses) > 1))
+    for file in found:
+        _check(file)
+    return list(dict.fromkeys(found))
+
+
+def _matches(pattern: str) -> list[str]:
+    with _explained(shown(pattern)):
+        if is_url(pattern):
+            import fsspec
+
+            system, path = fsspec.core.url_to_fs(pattern)
+            listed = system.glob(path, detail=True)
+            names = [name for name, about in listed.items() if about["type"] != "directory"]
+            # The pattern's own start keeps the host and the credentials, which `names` lack.
+            root, start = (re.split(r"[^/]*[*?[]", text)[0] for text in (path, pattern))
+            matches = [start + name.removeprefix(root) for name in names]
+        else:
+            paths = glob.iglob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
+            matches = [path for path in paths if not Path(path).is_dir()]
+    if not matches:
+        raise InvalidInput(f"cannot read {shown(pattern)}: no file matches it")
+    return sorted(matches)
+
+
+def _check(file: InputFile) -> None:
+    with _explained(file.name):
+        if file.extension in WORKBOOKS:
+            raise ValueError("it is a workbook; save its sheet as CSV UTF-8")
+        if file.address == STANDARD_INPUT or is_url(file.address):
+            return
+        path = Path(file.address)
+        if path.is_dir():
+            raise ValueError(f"it is a folder; name its files, as in '{path / '*.parquet'}'")
+        if not os.access(path, os.R_OK):
+            path.open("rb").close()  # raises, with the cause
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BatchmillError:
+        raise
+    except Exception as error:  # each file system and each codec has exceptions of its own
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        if isinstance(error, FileNotFoundError):
+            cause = "No such file or directory"
+        cause = re.sub(r"https?://[^\s'\"]+", lambda url: shown(url[0]), cause)
+        raise InvalidInput(f"cannot read {name}: {cause}") from error
+
+
+@contextmanager
+def opened(file: InputFile) -> Iterator[tuple[IO[bytes], bool]]:
+    """The uncompressed bytes, and whether they are Parquet, in which case they can seek."""
+    with _explained(file.name), ExitStack() as stack:
+        stored = _open(file, stack)
+        plain = _uncompressed(stored, stack)
+        is_parquet = plain.peek(4).startswith(b"PAR1") or file.extension == ".parquet"
+        if is_parquet and not (plain is stored and stored.seekable()):
+            plain = _on_disk(plain, stack)
+        yield plain, is_parquet
+
+
+def _open(file: InputFile, stack: ExitStack) -> Any:
+    if file.address == STANDARD_INPUT:
+        return stack.enter_context(os.fdopen(os.dup(sys.stdin.fileno()), "rb"))
+    if not is_url(file.address):
+        return stack.enter_context(Path(file.address).open("rb"))
+    import fsspec
+
+    system, path = fsspec.core.url_to_fs(file.address)
+    if file.name.startswith(("http://", "https://")):  # many servers cannot give a range
+        return io.BufferedReader(_Stream(stack.enter_context(system.open(path, block_size=0))))
+    return io.BufferedReader(stack.enter_context(system.open(path)))
+
+
+class _Stream(io.RawIOBase):
+    """A source that is read once, from start to end."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _uncompressed(stored: Any, stack: ExitStack) -> Any:
+    """Standard input has no name to go by, so the first bytes decide."""
+    start = stored.peek(10)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=stored)
+    if re.match(rb"BZh[1-9]1AY&SY", start):
+        return bz2.BZ2File(stored)
+    if start.startswith(b"\xfd7zXZ\0"):
+        return lzma.LZMAFile(stored)
+    if start.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+        import pyarrow  # `zstandard` takes a file that was cut short for a whole one
+
+        return io.BufferedReader(_Stream(pyarrow.CompressedInputStream(stored, "zstd")))
+    if start.startswith(b"PK\x03\x04"):
+        archive = zipfile.ZipFile(stored if stored.seekable() else _on_disk(stored, stack))
+        names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
+        if len(names) != 1:
+            raise ValueError(f"it is an archive of {len(names)} files; unpack it")
+        return archive.open(names[0])
+    return stored
+
+
+def _on_disk(source: IO[bytes], stack: ExitStack) -> IO[bytes]:
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(source, copy)
+    copy.seek(0)
+    return copy

@@ -1,0 +1,164 @@
+"""Turning a record into a request, through a sandboxed template. A cell is never evaluated."""
+
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jinja2
+import msgspec
+from jinja2 import meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from batchmill.errors import InvalidInput, Refusal
+from batchmill.inputs import cells
+from batchmill.inputs.text import is_undecoded
+from batchmill.rows import Item
+
+WHOLE_ROW = "row"
+_SPELLING = "a column called `Product name` is {{ product_name }} or {{ row['Product name'] }}"
+
+
+class _Row(dict[str, Any]):
+    """A record whose columns answer to any letter case."""
+
+    def __missing__(self, name: str) -> Any:
+        found = _spellings(name, tuple(self))
+        if len(found) > 1:
+            raise Refusal(cells.ambiguous(name, found))
+        if not found:
+            raise KeyError(name)
+        return self[found[0]]
+
+
+_spellings = functools.lru_cache(256)(cells.spellings_of)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(
+            undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
+        )
+        self.globals.clear()  # or else a missing column called `range` would be Jinja's function
+        self.filters["tojson"] = _as_json  # Jinja's own is for HTML: it escapes ' < > and é
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A field comes before a method, for the sake of fields called `items` or `values`."""
+        return self.getitem(obj, attribute)
+
+
+def _printed(value: object) -> str:
+    return str(value) if isinstance(value, jinja2.Undefined) else cells.text_of(value)
+
+
+def _as_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+class Prompter:
+    def __init__(self, prompt: str, system: str | None, id_column: str | None) -> None:
+        if is_undecoded(prompt + (system or "")):
+            raise InvalidInput("the template is not valid UTF-8")
+        self._id_column = id_column
+        self._templates: dict[str, jinja2.Template] = {}
+        self._variables: set[str] = set()
+        self._picks_from_row = False
+        needed: list[str] = []
+        for role, option, source in (("system", "system", system), ("user", "prompt", prompt)):
+            if source is None:
+                continue
+            sandbox = _Sandbox()
+            try:
+                tree = sandbox.parse(source)
+                variables = meta.find_undeclared_variables(tree)
+                needed += _needed(tree, variables)
+                self._picks_from_row |= any(_picked(node) for node in tree.find_all(nodes.Expr))
+                self._templates[role] = sandbox.from_string(source)
+            except jinja2.TemplateSyntaxError as error:
+                raise InvalidInput(
+                    f"--{option} is not a valid template: {error.message}; {_SPELLING}"
+                ) from None
+            self._variables |= variables
+        if not self._variables:
+            raise InvalidInput(
+                "--prompt names no column, so every row would be the same; put a column in "
+                "double braces, as in 'Summarise: {{ text }}'"
+            )
+        self.needed = list(dict.fromkeys([*needed, *([id_column] if id_column else [])]))
+
+    def missing(self, columns: Iterable[str]) -> str | None:
+        """What to say if the rows need a column that is not among these."""
+        columns = tuple(columns)
+        for name in self.needed:
+            if not _spellings(name, columns):
+                return f"there is no column `{name}`; the columns are {cells.listed(columns)}"
+        return None
+
+    def row_for(self, item: Item, record: Mapping[str, Any], as_json: bytes) -> Item:
+        """A row that is refused still has its id, if it can, and its columns."""
+        row: dict[str, Any] = {"metadata": msgspec.Raw(as_json)}
+        columns = _Row({name: "" if cell is None else cell for name, cell in record.items()})
+        refusal = item.refusal
+        try:
+            if self._id_column and _spellings(self._id_column, tuple(columns)):
+                row["custom_id"] = _id_from(columns[self._id_column])
+            if refusal is None:
+                row["messages"] = self._messages(columns)
+        except Refusal as error:
+            refusal = refusal or error
+        return Item(msgspec.json.encode(row).decode(), item.line, item.file, refusal)
+
+    def _messages(self, columns: _Row) -> list[dict[str, str]]:
+        if problem := self.missing(columns):
+            raise Refusal(problem)
+        values = {
+            name: columns[name] for name in self._variables if _spellings(name, tuple(columns))
+        }
+        if self._picks_from_row or WHOLE_ROW not in values:
+            values[WHOLE_ROW] = columns
+        try:
+            texts = {role: template.render(values) for role, template in self._templates.items()}
+        except Refusal:
+            raise
+        except Exception as error:  # a template can raise whatever its operators do
+            raise Refusal(f"the template fails on this row: {error}") from None
+        if not texts["user"].strip():
+            raise Refusal("the prompt is empty")
+        return [{"role": role, "content": text} for role, text in texts.items() if text]
+
+
+def _id_from(cell: object) -> str:
+    # One empty cell is enough for pandas to turn a column of whole numbers into floats.
+    whole = isinstance(cell, float) and cell.is_integer()
+    return cells.text_of(cell).removesuffix(".0" if whole else "")
+
+
+def _picked(node: nodes.Node) -> str | None:
+    """The column in `row.name` or `row["name"]`."""
+    if not isinstance(node, nodes.Getattr | nodes.Getitem):
+        return None
+    if not (isinstance(node.node, nodes.Name) and node.node.name == WHOLE_ROW):
+        return None
+    if isinstance(node, nodes.Getattr):
+        return node.attr
+    return str(node.arg.value) if isinstance(node.arg, nodes.Const) else None
+
+
+def _needed(tree: nodes.Template, variables: set[str]) -> Iterator[str]:
+    """The columns that a template names, but for those that it can do without."""
+
+    def column(node: nodes.Node | None) -> str | None:
+        if isinstance(node, nodes.Name):
+            return node.name if node.name in variables - {WHOLE_ROW} else None
+        return _picked(node) if node and WHOLE_ROW in variables else None
+
+    guards = ("default", "d", "defined", "undefined")
+    optional = {
+        column(node.node)
+        for node in tree.find_all((nodes.Filter, nodes.Test))
+        if isinstance(node, nodes.Filter | nodes.Test) and node.name in guards
+    }
+    methods = {id(call.node) for call in tree.find_all(nodes.Call)}
+    for node in tree.find_all(nodes.Expr):
+        if id(node) not in methods and (name := column(node)) and name not in optional:
+            yield name

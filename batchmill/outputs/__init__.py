@@ -1,0 +1,1 @@
+"""Writing results as JSON lines or as a table."""

@@ -1,0 +1,121 @@
+"""Writing results to a file, in the format that its name asks for, or to standard output."""
+
+import bz2
+import gzip
+import lzma
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, Any
+
+import zstandard
+
+from batchmill.errors import InvalidInput
+from batchmill.inputs.files import WORKBOOKS, extension_of
+from batchmill.outputs.delimited import write_delimited
+from batchmill.outputs.table import table_of
+from batchmill.records import Record
+from batchmill.result import output_line
+
+STANDARD_OUTPUT = Path("-")
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": lambda file: gzip.GzipFile("", "wb", compresslevel=6, fileobj=file),
+    ".bz2": lambda file: bz2.BZ2File(file, "wb"),
+    ".xz": lambda file: lzma.LZMAFile(file, "wb"),  # noqa: SIM115
+    ".zst": lambda file: zstandard.ZstdCompressor().stream_writer(file, closefd=False),
+}
+
+
+def is_stream(path: Path) -> bool:
+    """Whether this is a pipe, a device or a descriptor, which a new file must not replace."""
+    descriptor = path.is_relative_to("/dev/fd") or path == Path("/dev/stdout")
+    return path == STANDARD_OUTPUT or descriptor or (path.exists() and not path.is_file())
+
+
+def is_table(path: Path) -> bool:
+    return extension_of(path.name) in (*DELIMITERS, ".parquet")
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # typer ends quietly, as `head` expects
+    except OSError as error:
+        if error.errno is None:  # not the file's fault
+            raise
+        raise InvalidInput(f"cannot write {path}: {error.strerror}") from error
+
+
+def check_writable(path: Path) -> None:
+    """Fail now rather than after the work. An existing file is left as it is."""
+    if path.suffix.lower() in (*WORKBOOKS, ".zip"):
+        raise InvalidInput(f"cannot write {path}: name it .jsonl, .csv, .tsv or .parquet")
+    if len(path.parts) > 1 and path.parts[0].endswith(":") and not path.parent.exists():
+        raise InvalidInput("results cannot be written to a URL; name a file, or - to pipe them")
+    with _explained(path):
+        if path.is_dir():
+            raise InvalidInput(f"cannot write {path}: it is a folder")
+        if is_stream(path):
+            return
+        if path.exists():
+            path.open("ab").close()
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+def write_results(
+    path: Path,
+    records: Iterable[Record],
+    fields: dict[str, str] | None = None,
+    raw: bool = False,
+    live: bool = False,
+) -> None:
+    """`fields` are those of the batch's schema. With `live`, each JSON line shows at once."""
+    with _explained(path):
+        if not is_table(path):
+            with _writing(path, in_place=live) as file:
+                for record in records:
+                    file.write(output_line(record, raw))
+                    if live:
+                        file.flush()
+            return
+        with table_of(records, fields, raw) as table, _writing(path, in_place=False) as file:
+            if delimiter := DELIMITERS.get(extension_of(path.name)):
+                write_delimited(file, table, delimiter)
+            else:
+                from batchmill.outputs.parquet import write_parquet  # pyarrow is slow to import
+
+                write_parquet(file, table)
+
+
+@contextmanager
+def _writing(path: Path, in_place: bool) -> Iterator[IO[bytes]]:
+    if path == STANDARD_OUTPUT:
+        opening: Any = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    else:
+        opening = path.open("wb") if in_place or is_stream(path) else _replacing(path.resolve())
+    with opening as file, COMPRESSORS.get(path.suffix.lower(), nullcontext)(file) as plain:
+        yield plain
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the target's place only once it is whole."""
+    partial = target.with_name(f".batchmill-{secrets.token_hex(4)}.part")
+    try:
+        with partial.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
