@@ -1,0 +1,41 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t batchmill .
+#   docker build -f deploy/Dockerfile -t batchmill-cpu --build-arg DEVICE=cpu .
+ARG DEVICE=gpu
+
+# vLLM compiles some kernels as it starts, which takes the CUDA release that torch was built with.
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS gpu
+
+# The same Ubuntu, because Ray wants one Python version on all the nodes of a cluster.
+FROM ubuntu:24.04 AS cpu
+
+FROM ${DEVICE}
+ARG DEVICE
+# fsspec's back ends for `storage`. Azure's is adlfs.
+ARG EXTRA_PACKAGES="s3fs gcsfs"
+
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ca-certificates curl g++ libnuma1 python3-dev python3-venv redis-server \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/batchmill \
+    && /opt/batchmill/bin/pip install --no-cache-dir uv==0.13.15 \
+    && install -d -o 1000 -g 1000 /cache /state
+ENV VIRTUAL_ENV=/opt/batchmill PATH=/opt/batchmill/bin:$PATH
+
+# Without bytecode on disk, vLLM takes twice as long to start.
+WORKDIR /src
+COPY pyproject.toml ./
+COPY requirements requirements
+RUN if [ "$DEVICE" = cpu ]; then export UV_OVERRIDE=requirements/cpu-overrides.txt; fi \
+    && uv pip install --no-cache --compile-bytecode --constraints requirements/constraints.txt \
+        --requirements pyproject.toml --extra "$DEVICE" $EXTRA_PACKAGES
+COPY . .
+RUN uv pip install --no-cache --compile-bytecode --no-deps .
+
+# Ubuntu's image has this user. Kubernetes can tell that it is not root only by a number.
+USER 1000:1000
+ENV HOME=/home/ubuntu HF_HOME=/cache XDG_STATE_HOME=/state
+WORKDIR /home/ubuntu
+ENTRYPOINT ["batchmill"]
+CMD ["--help"]

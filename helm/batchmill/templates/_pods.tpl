@@ -1,0 +1,127 @@
+{{- define "batchmill.securityContext" -}}
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Takes the values of the head, a worker group or Redis. */}}
+{{- define "batchmill.scheduling" -}}
+{{- range $key, $value := pick . "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" }}
+{{- if $value }}
+{{ dict $key $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A Ray pod's template. Takes `root`, `pod` (the values of the head or a group) and `head`. */}}
+{{- define "batchmill.rayPod" -}}
+{{- $values := .root.Values }}
+{{- $name := include "batchmill.name" .root }}
+{{- /* By way of JSON, a tag of digits such as 20270101 does not become 2.0270101e+07. */}}
+{{- $tag := $values.image.tag | default .root.Chart.AppVersion | toJson | trimAll "\"" }}
+{{- $cache := $values.modelCache.existingClaim | default (and $values.modelCache.size (printf "%s-models" $name)) -}}
+metadata:
+  labels: {{- include "batchmill.rayPods" .root | nindent 4 }}
+  {{- with .pod.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  serviceAccountName: {{ $name }}
+  {{- /* Only the autoscaler, beside the head, calls Kubernetes. KubeRay gives it its role. */}}
+  automountServiceAccountToken: {{ .head }}
+  {{- /* A Service named vllm would otherwise set VLLM_PORT. */}}
+  enableServiceLinks: false
+  terminationGracePeriodSeconds: {{ int $values.ray.graceSeconds }}
+  securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
+  {{- with $values.image.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  {{- include "batchmill.scheduling" .pod | indent 2 }}
+  containers:
+    - name: ray
+      image: {{ .pod.image | default (printf "%s:%s" $values.image.repository $tag) | quote }}
+      imagePullPolicy: {{ $values.image.pullPolicy }}
+      securityContext: {{- include "batchmill.securityContext" . | nindent 8 }}
+      resources: {{- toYaml .pod.resources | nindent 8 }}
+      ports:
+        - {name: metrics, containerPort: 8080}
+        {{- if .head }}
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        - {name: serve, containerPort: 8000}
+        {{- end }}
+      {{- /* KubeRay's own probe of a worker waits for a Serve proxy, and these have none. */}}
+      {{- range $probe, $failures := dict "startupProbe" 60 "readinessProbe" 6 "livenessProbe" 24 }}
+      {{ $probe }}:
+        httpGet: {path: /api/healthz, port: 52365}
+        periodSeconds: 5
+        timeoutSeconds: 5
+        failureThreshold: {{ $failures }}
+      {{- end }}
+      env:
+        - name: BATCHMILL_REDIS_URL
+          valueFrom:
+            secretKeyRef: {name: {{ include "batchmill.redisSecret" .root | quote }}, key: url}
+        {{- if and .head (not $values.api.allowAnonymous) }}
+        - name: BATCHMILL_API_KEYS
+          valueFrom:
+            secretKeyRef: {name: {{ include "batchmill.apiSecret" .root | quote }}, key: keys}
+        {{- end }}
+        {{- with $values.hub.existingSecret }}
+        - name: HF_TOKEN
+          valueFrom:
+            secretKeyRef: {name: {{ quote . }}, key: token}
+        {{- end }}
+        {{- if .head }}
+        {{- /* Without it, Serve's proxy holds whole files in memory. */}}
+        - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+          value: batchmill_router.api.pacing.proxy_middleware
+        {{- end }}
+        - {name: HF_HOME, value: /cache}
+        - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ int $values.ray.drainSeconds | quote }}}
+        - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "0"}
+        - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+        {{- with $values.env }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- with $values.storage.existingSecret }}
+      envFrom:
+        - secretRef: {name: {{ quote . }}}
+      {{- end }}
+      volumeMounts:
+        - {name: scratch, mountPath: /tmp}
+        - {name: cache, mountPath: /cache}
+        {{- if $values.storage.existingClaim }}
+        - {name: storage, mountPath: /storage}
+        {{- end }}
+        {{- with $values.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+  volumes:
+    - name: scratch
+      {{- .pod.scratch | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
+    - name: cache
+      {{- if $cache }}
+      persistentVolumeClaim: {claimName: {{ quote $cache }}}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+    {{- with $values.storage.existingClaim }}
+    - name: storage
+      persistentVolumeClaim: {claimName: {{ quote . }}}
+    {{- end }}
+    {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+
+{{/* A group's values with its GPUs, as JSON. */}}
+{{- define "batchmill.workerPod" -}}
+{{- $pod := deepCopy . }}
+{{- if .gpus }}
+  {{- $limits := set ($pod.resources.limits | default dict) .gpuResource .gpus }}
+  {{- $_ := set $pod.resources "limits" $limits }}
+  {{- $taint := dict "key" .gpuResource "operator" "Exists" "effect" "NoSchedule" }}
+  {{- $_ := set $pod "tolerations" (append (.tolerations | default list) $taint) }}
+{{- end }}
+{{- /* KubeRay ignores a change to these alone, but starts a new cluster for one to an annotation. */}}
+{{- $ignored := pick $pod "minPods" "maxPods" "tolerations" | toJson | sha256sum }}
+{{- $_ := set $pod "annotations" (set ($pod.annotations | default dict) "checksum/group" $ignored) }}
+{{- toJson $pod }}
+{{- end }}

@@ -1,0 +1,45 @@
+{{- include "batchmill.check" . -}}
+{{- /* Only parcels pass through Ray's object store, which would take 30% of a pod's memory. */}}
+{{- $objectStoreBytes := mul 512 1024 1024 | quote -}}
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: {{ include "batchmill.name" . }}
+  labels: {{- include "batchmill.labels" . | nindent 4 }}
+spec:
+  serveConfigV2: | {{- include "batchmill.serveConfig" . | nindent 4 }}
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions:
+      mode: token
+      secretName: {{ include "batchmill.raySecret" . | quote }}
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: {{ int .Values.ray.idleSeconds }}
+      imagePullPolicy: {{ .Values.image.pullPolicy }}
+      securityContext: {{- include "batchmill.securityContext" . | nindent 8 }}
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        num-gpus: "0"
+        object-store-memory: {{ $objectStoreBytes }}
+        {{- /* The inner quotes are for the shell in which KubeRay starts Ray. */}}
+        resources: "'{\"batchmill-control\": 1}'"
+      template: {{- include "batchmill.rayPod" (dict "root" . "pod" .Values.head "head" true) | nindent 8 }}
+    workerGroupSpecs:
+      {{- range $name, $group := include "batchmill.groups" . | fromJson }}
+      - groupName: {{ quote $name }}
+        replicas: {{ int $group.minPods }}
+        minReplicas: {{ int $group.minPods }}
+        maxReplicas: {{ int $group.maxPods }}
+        priority: {{ int $group.priority }}
+        rayStartParams:
+          {{- /* Only a replica without GPUs asks Ray for a CPU, and then has the pod to itself. */}}
+          num-cpus: {{ if $group.gpus }}"0"{{ else }}"1"{{ end }}
+          num-gpus: {{ int $group.gpus | quote }}
+          object-store-memory: {{ $objectStoreBytes }}
+          resources: "'{\"batchmill-group-{{ $name }}\": 1}'"
+        {{- $pod := include "batchmill.workerPod" $group | fromJson }}
+        template: {{- include "batchmill.rayPod" (dict "root" $ "pod" $pod "head" false) | nindent 10 }}
+      {{- end }}

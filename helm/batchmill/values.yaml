@@ -1,0 +1,135 @@
+# `image.repository` and `models` are required. docs/deployment.md is the manual.
+
+image:
+  # No image is published: build deploy/Dockerfile and push it to a registry of your own.
+  repository: ""
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # names of Secrets
+
+# The `models` block of the service config (docs/config.md). Here `replicas.min` defaults to 0.
+#   qwen3:
+#     source: Qwen/Qwen3-8B
+#     engine: {max_model_len: 16384}
+#     replicas: {max: 8, idle_seconds: 300}
+models: {}
+
+# How long a batch is kept after it ends, such as 7d. Empty keeps it until it is deleted.
+retention: ""
+
+# Pods for the replicas, by group. With none given there is one group, `gpu`, with these defaults:
+#   gpu:
+#     gpus: 1                     # for each pod; a replica's GPUs are all in one pod
+#     gpuResource: nvidia.com/gpu # also tolerated as a taint
+#     minPods: 0
+#     maxPods: 4
+#     priority: 0                 # of groups that fit a replica equally well, the highest grows
+#     resources:                  # 3 CPUs and 24Gi for each GPU
+#       requests: {cpu: 3, memory: 24Gi}
+#       limits: {memory: 24Gi}
+# A group also takes image, nodeSelector, tolerations, affinity, runtimeClassName,
+# priorityClassName and annotations.
+workerGroups: {}
+
+# The CPU pod: Ray's head, the router and the HTTP API.
+head:
+  image: ""  # a whole reference, such as that of the smaller CPU image
+  resources:
+    requests: {cpu: 2, memory: 8Gi, ephemeral-storage: 20Gi}
+    limits: {memory: 8Gi}
+  scratch: {}  # the volume on which batches are sorted; an emptyDir unless you give another source
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  annotations: {}
+
+api:
+  # Its key `keys` holds NAME:SECRET pairs, separated by commas or newlines. Empty makes one key.
+  existingSecret: ""
+  allowAnonymous: false  # no keys: anyone who can reach the API may use it
+  maxUploadBytes: 0  # 0 leaves the limit that suits the storage, or Redis
+  service:
+    type: ClusterIP
+    annotations: {}
+
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  tlsSecret: ""
+  annotations: {}  # raise your controller's limits on body size and time here
+
+redis:
+  bundled: true
+  # Its key `url` holds the whole URL; for the bundled Redis, `password` must hold the password too.
+  # Empty makes a password.
+  existingSecret: ""
+  # The rest is for the bundled Redis.
+  image: redis:8.2
+  maxMemory: 2gb  # half the memory limit, because rewriting the append-only file forks
+  resources:
+    requests: {cpu: 1, memory: 4Gi}
+    limits: {memory: 4Gi}
+  size: 16Gi
+  storageClass: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+# Where files, rows and results go. With neither `url` nor `existingClaim`, Redis holds them.
+storage:
+  url: ""  # such as s3://bucket/batchmill
+  existingClaim: ""  # a ReadWriteMany claim, in place of `url`
+  existingSecret: ""  # each key becomes a variable, such as AWS_ACCESS_KEY_ID
+
+# A ReadWriteMany volume for weights. Without one, each new pod downloads its model.
+modelCache:
+  size: ""  # such as 500Gi: makes a claim
+  storageClass: ""
+  existingClaim: ""
+
+hub:
+  existingSecret: ""  # its key `token` becomes HF_TOKEN
+
+ray:
+  existingSecret: ""  # its key `auth_token` is Ray's token. Empty makes one.
+  idleSeconds: 30  # how long a pod outlives its last replica
+  # A replica takes up to 20 s to hand back its rows. Each of these must exceed the one before.
+  drainSeconds: 25
+  graceSeconds: 40
+
+# For every Ray pod, in Kubernetes' own form.
+env: []
+volumes: []
+volumeMounts: []
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+serviceAccount:
+  annotations: {}  # such as those that grant a cloud identity
+
+# Who may connect, as NetworkPolicy peers; an empty list means nobody. Egress is not limited.
+networkPolicy:
+  enabled: true
+  api:
+    - namespaceSelector: {}
+    - ipBlock: {cidr: 0.0.0.0/0}
+    - ipBlock: {cidr: "::/0"}
+  operator:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/component: kuberay-operator}
+  metrics:
+    - namespaceSelector: {}
+  redis: []  # clients that use the bundled Redis directly
+
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}  # those that your Prometheus selects by
