@@ -22,6 +22,13 @@ class HttpConfig(Struct, frozen=True, forbid_unknown_fields=True):
     host: Name = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     allow_anonymous: bool = False  # listen beyond loopback with no key
+    # None: what suits the place where files are kept, which is the storage or else Redis.
+    max_upload_bytes: Annotated[int, Meta(ge=1)] | None = None
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"http://{host}:{self.port}/v1"
 
 
 class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):

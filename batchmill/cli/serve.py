@@ -1,18 +1,21 @@
 """`batchmill serve`: the long-running service."""
 
 import os
+import socket
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import structlog
 import typer
+from msgspec.structs import replace
 
 from batchmill.cli import options, progress
 from batchmill.client import Client
+from batchmill.errors import InvalidInput
 from batchmill.private_service import require_servers
-from batchmill.settings import REDIS_VARIABLE, default_state_dir, service_config
+from batchmill.settings import REDIS_VARIABLE, HttpConfig, default_state_dir, service_config
 from batchmill.store import fleet
 from batchmill.store.connection import without_secrets
 
@@ -30,16 +33,32 @@ def serve(
         typer.Option(metavar="DIR", help="For the log and a private queue."),
     ] = None,
     redis: options.Redis = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Serve the HTTP API on this port.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="The HTTP API's address; by default, 127.0.0.1.")
+    ] = None,
+    allow_anonymous: Annotated[
+        bool,
+        typer.Option("--allow-anonymous", help="Let other machines use the HTTP API with no key."),
+    ] = False,
 ) -> None:
     """Serve models until stopped, on the queue that is named or else on a private one."""
     if model is None and config is None:
         raise typer.BadParameter("give --model or --config")
     settings = service_config(model, config, options.engine_args_from(engine_args))
+    http = _http_config(settings.http, host=host, port=port, allow_anonymous=allow_anonymous)
+    settings = replace(settings, http=http)
     require_servers()
+    from batchmill_router.api import check_exposure
     from batchmill_router.launcher import LocalService
     from batchmill_router.private_redis import private_redis
     from batchmill_router.state_dir import locked, prepared
 
+    check_exposure(settings)
+    if http:
+        _check_free(http)
     folder = state_dir or default_state_dir()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         url = redis or os.environ.get(REDIS_VARIABLE) or settings.redis
@@ -60,10 +79,32 @@ def serve(
         stack.enter_context(service)
         log.info("service_starting", redis=without_secrets(url), log=str(service.log))
         progress.wait_for(lambda: service.wait_until_ready(0.5), service.doing)
-        log.info("service_ready", models=list(settings.names))
+        log.info(
+            "service_ready", models=list(settings.names), **({"url": http.url} if http else {})
+        )
         try:
             while True:
                 service.check()
                 time.sleep(0.5)
         except KeyboardInterrupt:
             log.info("service_stopping")
+
+
+def _http_config(configured: HttpConfig | None, **flags: Any) -> HttpConfig | None:
+    given = {name: value for name, value in flags.items() if value}
+    if configured or "port" in given:
+        return replace(configured or HttpConfig(), **given)
+    if given:
+        raise typer.BadParameter("--host and --allow-anonymous are for the HTTP API; add --port")
+    return None
+
+
+def _check_free(http: HttpConfig) -> None:
+    """Serve would find this out after the start of Ray, or share the port with another Serve."""
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    try:
+        socket.create_server((http.host, http.port), family=family).close()
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot listen on {http.url}: {error.strerror}; choose another --port or --host"
+        ) from error

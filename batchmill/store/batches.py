@@ -1,6 +1,9 @@
 """Published batches: finding, describing, cancelling and deleting them."""
 
+import secrets
+import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from itertools import count as count_from
 from typing import Literal
 
@@ -8,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.errors import BatchNotFound
+from batchmill.store import files
 from batchmill.store.bodies import Bodies, StorageUnavailable
 from batchmill.store.connection import Connection, milliseconds
 
@@ -20,6 +24,11 @@ class Description(Struct, frozen=True):
     id: str
     now: int
     fields: dict[str, str]
+
+
+def new_id(prefix: str = "batch_") -> str:
+    """The time comes first, so that ids sort by age."""
+    return f"{prefix}{time.time_ns() // 1000:013x}{secrets.token_hex(6)}"
 
 
 def not_found(batch: str) -> BatchNotFound:
@@ -76,13 +85,14 @@ async def delete(
 
 
 async def delete_due(connection: Connection, retention_seconds: float | None = None) -> None:
-    """Delete abandoned drafts, half-deleted batches, and batches past their time."""
+    """Delete the batches and files that are abandoned, half deleted or past their time."""
     due = await connection.run("due", retention_ms=milliseconds(retention_seconds))
     failure = None
-    for batch in due:
-        try:
-            await delete(connection, batch.decode(), only="due")
-        except StorageUnavailable as error:  # the others may have another storage
-            failure = error
+    for remove, ids in zip((partial(delete, only="due"), files.delete), due, strict=True):
+        for id in ids:
+            try:
+                await remove(connection, id.decode())
+            except StorageUnavailable as error:  # the others may have another storage
+                failure = error
     if failure:
         raise failure

@@ -21,9 +21,10 @@ class StorageUnavailable(QueueUnavailable):
 
 
 class Bodies:
-    """One batch's objects. Each is written once, under a new name, before Redis hears of it.
+    """The objects of one batch, or of one uploaded file.
 
-    A crash in between therefore leaves only an unused object, which goes when the batch does.
+    Each is written once, under a new name, before Redis hears of it. A crash in between therefore
+    leaves only an unused object, which goes when the batch does.
     """
 
     def __init__(self, storage: str, batch: str) -> None:

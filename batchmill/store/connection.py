@@ -1,6 +1,7 @@
 """The connection to Redis: running scripts, riding out outages, and hearing announcements."""
 
 import asyncio
+import copy
 import re
 import time
 from collections.abc import Callable
@@ -25,7 +26,8 @@ OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadO
 def script_source(name: str) -> str:
     folder = files("batchmill.store") / "lua"
     shebang, body = (folder / f"{name}.lua").read_text("utf-8").split("\n", 1)
-    return "\n".join([shebang, (folder / "prelude.lua").read_text("utf-8"), body])
+    shared = [(folder / f"{part}.lua").read_text("utf-8") for part in ("prelude", "prelude_api")]
+    return "\n".join([shebang, *shared, body])
 
 
 def milliseconds(seconds: float | None) -> int | None:
@@ -72,13 +74,20 @@ class Connection:
         self._patience = patience
         self._has_answered = False
         self._scripts: dict[str, AsyncScript] = {}
+        self._always: dict[str, Any] = {"format": FORMAT}
+
+    def fenced(self, batch: str, token: str) -> "Connection":
+        """The same pool, on which every script fails once `token` no longer holds that ticket."""
+        fenced = copy.copy(self)
+        fenced._always = self._always | {"fence": [batch, token]}
+        return fenced
 
     async def run(self, script: str, /, *payloads: bytes, **named: Any) -> Any:
         """Run `lua/<script>.lua`. Named arguments that are None are left out."""
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(script_source(script))
         given = {name: value for name, value in named.items() if value is not None}
-        arguments = [msgspec.json.encode({"format": FORMAT, **given}), *payloads]
+        arguments = [msgspec.json.encode(self._always | given), *payloads]
         give_up = time.monotonic() + self._patience
         pause = 0.05
         while True:

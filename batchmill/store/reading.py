@@ -1,7 +1,7 @@
 """Reading a batch's results, a bounded page at a time."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -72,20 +72,16 @@ class Cursor:
         for skip_sealed in (True, False):
             if self._count < self._total:
                 async for parcel in parcels(self._connection, self._batch, skip_sealed):
-                    final = (record or self._stand_in(row) for row, record in parcel.rows)
+                    final = (
+                        record or stand_in(self._batch, self.state, row)
+                        for row, record in parcel.rows
+                    )
                     if page := self._new(record for record in final if record):
                         yield page
 
     @property
     def complete(self) -> bool:
         return self._count == self._total
-
-    def _stand_in(self, row: Row) -> Record | None:
-        if self.state not in NEVER_RAN:
-            return None
-        id = f"{self._batch.removeprefix('batch_')}{row.index:x}"
-        place = (row.index, row.line, row.custom_id, row.metadata)
-        return row.earlier or Record(id, *place, attempts=0, error=NEVER_RAN[self.state])
 
     def _new(self, records: Iterable[Record]) -> list[Record]:
         self._given = self._given or bytearray(self._total // 8 + 1)
@@ -99,26 +95,46 @@ class Cursor:
         return page
 
 
+def stand_in(batch: str, state: str, row: Row) -> Record | None:
+    """The result of a row that has none stored, if its batch has ended without it."""
+    if state not in NEVER_RAN:
+        return None
+    id = f"{batch.removeprefix('batch_')}{row.index:x}"
+    place = (row.index, row.line, row.custom_id, row.metadata)
+    return row.earlier or Record(id, *place, attempts=0, error=NEVER_RAN[state], file=row.file)
+
+
 async def parcels(
     connection: Connection, batch: str, skip_sealed: bool = False
 ) -> AsyncIterator[StoredParcel]:
     start, total = 0, 1
     while start < total:
-        reply = await connection.run(
-            "parcels", batch=batch, start=start, count=PARCELS_A_PAGE, skip_sealed=skip_sealed
-        )
-        if reply is None:
-            raise batches.not_found(batch)
-        total, storage, found = reply
+        total, found = await some_parcels(connection, batch, start, PARCELS_A_PAGE, skip_sealed)
         start += PARCELS_A_PAGE
-        fetched = await _fetch(connection, batch, storage, (h for each in found for h in each[2:4]))
-        for (number, name, _, _, staged), rows, sealed in zip(
-            found, fetched[::2], fetched[1::2], strict=True
-        ):
-            records = [*(unpack_records(sealed) if sealed else ()), *map(_decode_record, staged)]
-            by_index = {record.index: record for record in records}
-            beside = [(row, by_index.get(row.index)) for row in unpack_rows(rows)]
-            yield StoredParcel(number, name.decode() or None, beside)
+        for parcel in found:
+            yield parcel
+
+
+async def some_parcels(
+    connection: Connection, batch: str, start: int, count: int, skip_sealed: bool = False
+) -> tuple[int, Iterator[StoredParcel]]:
+    """The batch's number of parcels, and a range of them, each unpacked when its turn comes."""
+    reply = await connection.run(
+        "parcels", batch=batch, start=start, count=count, skip_sealed=skip_sealed
+    )
+    if reply is None:
+        raise batches.not_found(batch)
+    total, storage, found = reply
+    fetched = await _fetch(connection, batch, storage, (h for each in found for h in each[2:4]))
+    return total, map(_unpacked, found, fetched[::2], fetched[1::2])
+
+
+def _unpacked(found: Any, rows: bytes, sealed: bytes) -> StoredParcel:
+    number, name, _, _, staged = found
+    records = [*(unpack_records(sealed) if sealed else ()), *map(_decode_record, staged)]
+    by_index = {record.index: record for record in records}
+    beside = [(row, by_index.get(row.index)) for row in unpack_rows(rows)]
+    return StoredParcel(number, name.decode() or None, beside)
 
 
 async def _fetch(
@@ -130,3 +146,10 @@ async def _fetch(
         if not await batches.describe(connection, [batch]):
             raise batches.not_found(batch) from None
         raise
+
+
+async def note_result_files(
+    connection: Connection, batch: batches.Description, **note: Any
+) -> None:
+    """Record something about the files that an ended batch's results make; see the script."""
+    await connection.run("result_file", batch=batch.id, finished=batch.fields["finished"], **note)

@@ -7,14 +7,28 @@
 -- returns: {1 if there is more to do, the URL of a storage to purge first or ""}
 
 local MOST_PARCELS = 500
+local HOUR_MS = 3600000
 
 local batch = args.batch
 local fields = read_hash(key.batch(batch))
+if args.only == 'due' and not is_published(fields.state) and ticket_state(batch) == 'validating' then
+  -- The next validator deletes this draft and starts one of the same id, which a purge would hit.
+  redis.call('ZADD', EXPIRY, 'XX', now + HOUR_MS, batch)
+  return {0, ''}
+end
 if fields.state and fields.state ~= 'deleting' then
   if args.only == 'draft' and fields.state ~= 'draft' then return {0, ''} end
   local due = tonumber(redis.call('ZSCORE', EXPIRY, batch))
   if args.only == 'due' and not (due and due <= now) then return {0, ''} end
 
+  local only_results = args.only == 'due' and (fields.keep_ms or fields.emptied == fields.finished)
+  if is_published(fields.state) and only_results and ticket_state(batch) then
+    -- As with OpenAI, the batch's object outlives its files.
+    redis.call('HSET', api_key.ticket(batch), 'final', cjson.encode(fields))
+    end_ticket(batch, 'retired')
+  elseif is_published(fields.state) then
+    drop_ticket(batch)
+  end
   withdraw(batch)
   for name in pairs(rows_left(fields)) do redis.call('UNLINK', key.todo(batch, name)) end
   if fields.key then redis.call('HDEL', KEYED, quoted(fields.owner) .. fields.key) end

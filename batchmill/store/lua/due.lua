@@ -1,14 +1,25 @@
 #!lua flags=allow-oom
--- args: optionally retention_ms, how long to keep a batch after its end
--- returns: some of the batches and drafts that are due for deletion
+-- Forget old tickets, and find what else is due for deletion.
+--
+-- args: optionally retention_ms, how long to keep a batch after its end, and a file after its use
+-- returns: {some batches and drafts, some files and uploads}
 
 local MOST = 500
+local TICKET_MS = 30 * 86400000 -- nobody can delete a ticket that has no batch
+
+local function up_to(index, moment)
+  return redis.call('ZRANGE', index, '-inf', moment, 'BYSCORE', 'LIMIT', 0, MOST)
+end
 
 if args.retention_ms then
-  local before = now - args.retention_ms
-  for _, batch in ipairs(redis.call('ZRANGE', ENDED, '-inf', before, 'BYSCORE', 'LIMIT', 0, MOST)) do
-    redis.call('ZREM', ENDED, batch)
-    redis.call('ZADD', EXPIRY, now, batch)
+  for ages, expiry in pairs({[ENDED] = EXPIRY, [FILE_AGES] = FILE_EXPIRY}) do
+    for _, id in ipairs(up_to(ages, now - args.retention_ms)) do
+      redis.call('ZREM', ages, id)
+      redis.call('ZADD', expiry, now, id)
+    end
   end
 end
-return redis.call('ZRANGE', EXPIRY, '-inf', now, 'BYSCORE', 'LIMIT', 0, MOST)
+for _, batch in ipairs(up_to(TICKET_AGES, now - (args.retention_ms or TICKET_MS))) do
+  drop_ticket(batch)
+end
+return {up_to(EXPIRY, now), up_to(FILE_EXPIRY, now)}

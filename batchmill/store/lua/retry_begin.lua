@@ -12,6 +12,7 @@ if not is_published(fields.state) then return nil end
 if fields.state == 'running' and not fields.paused then return {'running', ''} end
 
 withdraw(batch)
+if fields.retry ~= args.token then redis.call('HINCRBY', key.batch(batch), 'retries', 1) end
 redis.call('HSET', key.batch(batch), 'state', 'running', 'retry', args.token)
 redis.call('HSETNX', key.batch(batch), 'paused', 'retry')
 if not fields.retry then redis.call('HSET', key.batch(batch), 'before', fields.state) end

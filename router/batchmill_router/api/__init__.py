@@ -5,7 +5,12 @@ from typing import Any
 from batchmill.settings import ServiceConfig
 from batchmill_router.api.keys import check_exposure
 
-__all__ = ["check_exposure", "in_front_of", "serve_options"]
+__all__ = ["PROXY_ENVIRONMENT", "check_exposure", "in_front_of", "serve_options"]
+
+# For each node that runs Serve's proxy. Without it, Serve holds whole files in memory.
+PROXY_ENVIRONMENT = {
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.pacing.proxy_middleware"
+}
 
 
 def serve_options(config: ServiceConfig) -> dict[str, Any]:

@@ -3,39 +3,31 @@
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.responses import JSONResponse
 from ray import serve
 
-from batchmill.errors import QueueUnavailable
+from batchmill.logs import configure_logging
 from batchmill.settings import ServiceConfig, redis_url
-from batchmill.store import fleet
-from batchmill.store.connection import Connection
-from batchmill_router.api.keys import check_exposure
+from batchmill_router.api.app import create_app
+from batchmill_router.api.keys import Keys, check_exposure
+
+MOST_REQUESTS = 256  # with Serve's default of 5, a few uploads would shut everyone else out
 
 
 class Api:
     def __init__(self, router: Any, config: ServiceConfig, redis: str | None) -> None:
+        """`router` is never called. Serve deploys only what the ingress is bound to."""
+        configure_logging()
         check_exposure(config)
-        self._connection = Connection(redis_url(redis), patience=0)
+        self._app = create_app(config, redis_url(redis), Keys.from_environment())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = FastAPI(openapi_url=None)
+        return self._app
 
-        @app.get("/health")
-        async def health() -> JSONResponse:
-            return JSONResponse({"status": "ok"})
-
-        @app.get("/ready")
-        async def ready() -> JSONResponse:
-            try:
-                await fleet.look(self._connection)
-            except QueueUnavailable:
-                return JSONResponse({"status": "unavailable"}, 503)
-            return JSONResponse({"status": "ok"})
-
-        return app
+    async def check_health(self) -> None:
+        if (validating := self._app.state.validating).done():
+            raise RuntimeError("validation has stopped") from validating.exception()
 
 
 def bind(router: Any, config: ServiceConfig, redis: str | None, options: dict[str, Any]) -> Any:
-    deployment = serve.deployment(serve.ingress()(Api), **{"name": "api", **options})
-    return deployment.bind(router, config, redis)
+    options = {"name": "api", "max_ongoing_requests": MOST_REQUESTS, **options}
+    return serve.deployment(serve.ingress()(Api), **options).bind(router, config, redis)

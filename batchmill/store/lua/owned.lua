@@ -1,0 +1,16 @@
+#!lua flags=no-writes
+-- A page of the ids that an owner has of one kind. Batches are not indexed by owner, so a page of
+-- those can be short, or empty, with more to come.
+--
+-- args: owner, kind ("files", "tickets" or "batches"), cursor (0 at first)
+-- returns: {the next cursor, or "0" after the last page; ids, of which some may repeat}
+
+local index = args.kind == 'batches' and LISTED or api_key[args.kind](args.owner)
+local cursor, flat = unpack(redis.call('ZSCAN', index, args.cursor, 'COUNT', 1000))
+local ids = {}
+for i = 1, #flat, 2 do
+  if index ~= LISTED or redis.call('HGET', key.batch(flat[i]), 'owner') == args.owner then
+    ids[#ids + 1] = flat[i]
+  end
+end
+return {cursor, ids}

@@ -1,0 +1,11 @@
+#!lua flags=allow-oom
+-- Lease a ticket that no validator holds. If a reply is lost, that lease runs out by itself.
+--
+-- args: token, lease_ms
+-- returns: {ticket, owner, order}, or nil
+
+local batch = redis.call('ZRANGE', VALIDATING, '-inf', now, 'BYSCORE', 'LIMIT', 0, 1)[1]
+if not batch then return nil end
+redis.call('ZADD', VALIDATING, now + args.lease_ms, batch)
+redis.call('HSET', api_key.ticket(batch), 'token', args.token)
+return {batch, unpack(redis.call('HMGET', api_key.ticket(batch), 'owner', 'order'))}

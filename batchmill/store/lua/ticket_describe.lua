@@ -1,0 +1,19 @@
+#!lua flags=allow-oom
+-- args: batches, owner
+-- returns: JSON of {now, found}, with {ticket, batch, deadline} under each id that is the owner's;
+--          any of the three can be absent
+
+local found = {}
+for _, batch in ipairs(args.batches) do
+  enforce_deadline(batch)
+  local ticket, fields = read_hash(api_key.ticket(batch)), read_hash(key.batch(batch))
+  local published = is_published(fields.state)
+  if (published and fields.owner or ticket.owner) == args.owner then
+    found[batch] = {
+      ticket = ticket.owner and ticket,
+      batch = published and fields or nil,
+      deadline = redis.call('ZSCORE', DEADLINES, batch) or nil,
+    }
+  end
+end
+return cjson.encode({now = now, found = found})

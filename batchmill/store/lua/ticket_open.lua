@@ -1,0 +1,27 @@
+#!lua
+-- Record that a batch is to be made from a file, for any validator to take up.
+--
+-- args: batch, owner, file, window_ms, and optionally key and keep_ms (of its results)
+-- payload: the order
+-- returns: {ticket, order} of the ticket that has the key, which may be an earlier one;
+--          nil if the owner has no such file
+
+local ticket = api_key.ticket(args.batch)
+local earlier = redis.call('EXISTS', ticket) == 1 and args.batch
+  or args.key and redis.call('HGET', TICKET_KEYS, quoted(args.owner) .. args.key)
+if earlier then return {earlier, redis.call('HGET', api_key.ticket(earlier), 'order')} end
+local state, owner = unpack(redis.call('HMGET', api_key.file(args.file), 'state', 'owner'))
+if state ~= 'ready' or owner ~= args.owner then return nil end
+
+redis.call('HSET', ticket, 'state', 'validating', 'owner', owner, 'file', args.file,
+  'order', ARGV[2], 'created', now, 'expires', now + args.window_ms)
+if args.keep_ms then redis.call('HSET', ticket, 'keep_ms', args.keep_ms) end
+if args.key then
+  redis.call('HSET', ticket, 'key', args.key)
+  redis.call('HSET', TICKET_KEYS, quoted(owner) .. args.key, args.batch)
+end
+redis.call('HINCRBY', api_key.file(args.file), 'readers', 1)
+redis.call('ZADD', FILE_AGES, now, args.file)
+redis.call('ZADD', api_key.tickets(owner), 0, args.batch)
+redis.call('ZADD', VALIDATING, now, args.batch)
+return {args.batch, ARGV[2]}

@@ -1,0 +1,141 @@
+"""Batches that were asked for over HTTP. A ticket has its batch's id before the batch exists."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from batchmill.errors import KeyConflict
+from batchmill.store import batches
+from batchmill.store.batches import Description
+from batchmill.store.connection import Connection, milliseconds
+from batchmill.store.files import NoSuchFile
+
+
+class Order(Struct, frozen=True):
+    """What was asked for. This is stored, so a new field needs a default."""
+
+    input_file_id: str
+    endpoint: str
+    completion_window: str
+    metadata: dict[str, str] | None = None
+    keep_seconds: int | None = None  # how long the results are wanted after the end
+
+
+class Problem(Struct, frozen=True):
+    """Why a file did not become a batch."""
+
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class Ticket(Struct, frozen=True):
+    """Times are milliseconds on Redis's clock; `order`, `errors` and `final` are JSON."""
+
+    state: Literal["validating", "accepted", "failed", "cancelled", "expired", "retired"]
+    order: str
+    created: int
+    expires: int
+    ended: int | None = None
+    errors: str = "[]"
+    final: str | None = None
+
+
+class Case(Struct, frozen=True):
+    """All that is known under one id. A batch that did not come by HTTP has no ticket."""
+
+    id: str
+    ticket: Ticket | None
+    batch: Description | None
+    deadline: int | None
+
+
+class Claim(Struct, frozen=True):
+    """A validator's lease on a ticket."""
+
+    batch: str
+    token: str
+    owner: str
+    order: Order
+
+
+async def create(
+    connection: Connection,
+    owner: str,
+    order: Order,
+    *,
+    key: str | None,
+    window_seconds: float,
+    keep_seconds: float | None,
+) -> str:
+    """Return the new ticket's id, or that of the same order under the same key."""
+    reply = await connection.run(
+        "ticket_open",
+        msgspec.json.encode(order),
+        batch=batches.new_id(),
+        owner=owner,
+        file=order.input_file_id,
+        key=key,
+        window_ms=milliseconds(window_seconds),
+        keep_ms=milliseconds(keep_seconds),
+    )
+    if reply is None:
+        raise NoSuchFile(order.input_file_id)
+    batch = str(reply[0].decode())
+    if msgspec.json.decode(reply[1], type=Order) != order:
+        raise KeyConflict(
+            f"the idempotency key {key!r} belongs to {batch}, which was created with other "
+            "parameters; use another key"
+        )
+    return batch
+
+
+async def claim(connection: Connection, lease_seconds: float) -> Claim | None:
+    token = secrets.token_hex(12)
+    reply = await connection.run("ticket_claim", token=token, lease_ms=milliseconds(lease_seconds))
+    if reply is None:
+        return None
+    batch, owner, order = reply
+    return Claim(batch.decode(), token, owner.decode(), msgspec.json.decode(order, type=Order))
+
+
+async def renew(connection: Connection, claim: Claim, lease_seconds: float) -> None:
+    await connection.run(
+        "ticket_renew", batch=claim.batch, token=claim.token, lease_ms=milliseconds(lease_seconds)
+    )
+
+
+async def settle(connection: Connection, claim: Claim, problems: Sequence[Problem]) -> None:
+    errors = [msgspec.json.encode(problems)] if problems else []
+    await connection.run("ticket_settle", *errors, batch=claim.batch, token=claim.token)
+
+
+async def describe(connection: Connection, owner: str, ids: Sequence[str]) -> list[Case]:
+    """Those of the ids that exist and are the owner's, in the order given."""
+    reply = msgspec.json.decode(await connection.run("ticket_describe", owner=owner, batches=ids))
+    return [
+        Case(
+            id,
+            msgspec.convert(found.get("ticket"), Ticket | None, strict=False),
+            Description(id, int(reply["now"]), found["batch"]) if "batch" in found else None,
+            int(found["deadline"]) if "deadline" in found else None,
+        )
+        for id in ids
+        if (found := reply["found"].get(id))
+    ]
+
+
+async def owned(
+    connection: Connection, owner: str, kind: Literal["files", "tickets", "batches"]
+) -> set[str]:
+    ids: set[str] = set()
+    cursor = "0"
+    while True:
+        after, page = await connection.run("owned", owner=owner, kind=kind, cursor=cursor)
+        ids.update(id.decode() for id in page)
+        if (cursor := after.decode()) == "0":
+            return ids

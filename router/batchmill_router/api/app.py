@@ -1,0 +1,90 @@
+"""The API as an ASGI application. It keeps no state of its own, so any number can run."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import APIRouter, Depends, FastAPI
+
+from batchmill.errors import QueueUnavailable
+from batchmill.settings import HttpConfig, ServiceConfig
+from batchmill.store import fleet
+from batchmill.store.connection import Connection
+from batchmill_router.api import batch_routes, file_routes
+from batchmill_router.api.callers import Parts, Service, owner_of
+from batchmill_router.api.errors import ApiError, answer_failures
+from batchmill_router.api.keys import Keys
+from batchmill_router.api.objects import Object
+from batchmill_router.api.pacing import ReplicaEnd
+from batchmill_router.api.result_files import Sizes
+from batchmill_router.api.validation import Validator
+
+PATIENCE_SECONDS = 10  # for Redis to come back, before a request gets a 503
+READY_SECONDS = 2
+
+_STARTED = int(time.time())
+probes = APIRouter()
+models = APIRouter(prefix="/v1/models", dependencies=[Depends(owner_of)])
+
+
+@probes.get("/health")
+async def health() -> Object:
+    return {"status": "ok"}
+
+
+@probes.get("/ready")
+async def ready(service: Service) -> Object:
+    """Batches can be taken whenever Redis answers, even with every model at zero replicas."""
+    try:
+        async with asyncio.timeout(READY_SECONDS):
+            await fleet.look(service.connection)
+    except (QueueUnavailable, TimeoutError):
+        # The cause has Redis's address, and this route needs no key.
+        raise ApiError(503, "Redis does not answer", code="queue_unavailable") from None
+    return {"status": "ok"}
+
+
+@models.get("")
+async def list_models(service: Service) -> Object:
+    return {"object": "list", "data": [_model(name) for name in await _names(service)]}
+
+
+@models.get("/{name:path}")
+async def retrieve_model(name: str, service: Service) -> Object:
+    if name not in (names := await _names(service)):
+        refusal = fleet.refuse_model(name, names)
+        raise ApiError(refusal.status, str(refusal), param=refusal.param, code=refusal.code)
+    return _model(name)
+
+
+async def _names(service: Parts) -> dict[str, str]:
+    """Other services on the same queue run this one's batches too."""
+    return service.config.names | (await fleet.look(service.connection)).names
+
+
+def _model(name: str) -> Object:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "batchmill"}
+
+
+def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        connection = Connection(redis, PATIENCE_SECONDS)
+        validator = Validator(connection)
+        http = config.http or HttpConfig()
+        app.state.parts = Parts(config, http, keys, connection, validator, Sizes(connection))
+        app.state.validating = validating = asyncio.create_task(validator.run())
+        try:
+            yield
+        finally:
+            validating.cancel()
+            await asyncio.wait([validating])
+            await connection.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    for routes in (probes, models, file_routes.routes, batch_routes.routes):
+        app.include_router(routes)
+    answer_failures(app)
+    app.add_middleware(ReplicaEnd)
+    return app

@@ -1,0 +1,181 @@
+"""/v1/batches, with two routes that OpenAI lacks: results so far, and retry."""
+
+import asyncio
+import base64
+import re
+from contextlib import suppress
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Header, Query, Request, Response
+from msgspec import Raw, Struct
+
+from batchmill.async_client import AsyncBatch
+from batchmill.durations import seconds_in
+from batchmill.result import output_line
+from batchmill.rows import CHAT_URL, TEXT_URL
+from batchmill.status import ENDED
+from batchmill.store import batches, fleet, tickets
+from batchmill.store.bookmarks import Bookmark, Page
+from batchmill.store.tickets import Case, Order
+from batchmill.submission import MOST_DEADLINE_SECONDS
+from batchmill.waiting import Endings
+from batchmill_router.api.callers import Owner, Parts, Service
+from batchmill_router.api.errors import ApiError, no_batch
+from batchmill_router.api.file_routes import ExpiresAfter
+from batchmill_router.api.objects import Object, batch_object, ids_after, list_object
+
+MOST_BODY_BYTES = 1 << 20
+
+T = TypeVar("T")
+routes = APIRouter(prefix="/v1/batches")
+
+
+class Creation(Struct, frozen=True, forbid_unknown_fields=True):
+    input_file_id: str
+    endpoint: str
+    completion_window: str
+    metadata: dict[str, str] | None = None
+    output_expires_after: ExpiresAfter | None = None
+
+
+class Retry(Struct, frozen=True, forbid_unknown_fields=True):
+    flags: list[str] = []
+    overrides: dict[str, Any] = {}
+
+
+@routes.post("")
+async def create(
+    request: Request,
+    service: Service,
+    owner: Owner,
+    idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
+) -> Object:
+    asked = await _body(request, Creation)
+    if asked.endpoint not in (CHAT_URL, TEXT_URL):
+        raise ApiError(400, f"`endpoint` must be {CHAT_URL} or {TEXT_URL}", param="endpoint")
+    keep = asked.output_expires_after.seconds if asked.output_expires_after else None
+    retention = service.config.retention
+    id = await tickets.create(
+        service.connection,
+        owner,
+        Order(asked.input_file_id, asked.endpoint, asked.completion_window, asked.metadata, keep),
+        key=idempotency_key or None,
+        window_seconds=_window_seconds(asked.completion_window),
+        keep_seconds=None if keep and retention and keep > seconds_in(retention) else keep,
+    )
+    created = await retrieve(id, service, owner)
+    service.validator.wake()
+    return created
+
+
+def _window_seconds(window: str) -> float:
+    with suppress(ValueError):
+        if (seconds := seconds_in(window)) <= MOST_DEADLINE_SECONDS:
+            return seconds
+    raise ApiError(
+        400,
+        "`completion_window` must be a length of time up to a year, such as 30m, 24h or 7d",
+        param="completion_window",
+    )
+
+
+@routes.get("")
+async def list_batches(
+    service: Service,
+    owner: Owner,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+) -> Object:
+    connection = service.connection
+    asked_for = await tickets.owned(connection, owner, "tickets")
+    ids = ids_after(asked_for | await tickets.owned(connection, owner, "batches"), after)
+    cases = await tickets.describe(connection, owner, ids[:limit])
+    serving = await fleet.look(connection)
+    return list_object([batch_object(case, serving) for case in cases], len(ids) > limit)
+
+
+@routes.get("/{id}")
+async def retrieve(id: str, service: Service, owner: Owner) -> Object:
+    return batch_object(await _find(service, owner, id), await fleet.look(service.connection))
+
+
+@routes.post("/{id}/cancel")
+async def cancel(id: str, service: Service, owner: Owner) -> Object:
+    await _find(service, owner, id)
+    await batches.cancel(service.connection, id)
+    batch = await retrieve(id, service, owner)
+    if batch["status"] != "cancelled":
+        raise ApiError(409, f"{id} cannot be cancelled: its status is {batch['status']}")
+    return batch
+
+
+@routes.post("/{id}/retry")
+async def retry(id: str, request: Request, service: Service, owner: Owner) -> Object:
+    asked = await _body(request, Retry)
+    batch = (await _find(service, owner, id)).batch
+    if batch is None:
+        raise ApiError(409, f"{id} has no rows to retry")
+    if batch.fields["state"] not in ENDED and "paused" not in batch.fields:
+        raise ApiError(409, f"{id} is still running; wait for its end, or cancel it first")
+    handle = AsyncBatch(service.connection, Endings(service.connection), id)
+    # Stopping half way, as when the client hangs up, would leave the batch held.
+    await asyncio.shield(handle.retry(flags=asked.flags, overrides=asked.overrides))
+    return await retrieve(id, service, owner)
+
+
+@routes.get("/{id}/results")
+async def results(
+    id: str,
+    service: Service,
+    owner: Owner,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+) -> Response:
+    case = await _find(service, owner, id)
+    bookmark = _bookmark(id, after)
+    page = Page(service.connection, bookmark, limit)
+    if case.batch:
+        await page.fill()
+    elif case.ticket and case.ticket.state != "validating":
+        why = "they were deleted" if case.ticket.final else f"its status is {case.ticket.state}"
+        raise ApiError(409, f"{id} has no results: {why}")
+    reply = {
+        "object": "list",
+        "data": [Raw(output_line(record).rstrip()) for record in page.records],
+        "cursor": base64.urlsafe_b64encode(msgspec.msgpack.encode(bookmark)).decode().rstrip("="),
+        "has_more": page.full and not page.done,
+        "done": page.done,
+    }
+    return Response(msgspec.json.encode(reply), media_type="application/json")
+
+
+def _bookmark(batch: str, cursor: str | None) -> Bookmark:
+    if not cursor:
+        return Bookmark(batch)
+    with suppress(ValueError, msgspec.DecodeError):
+        bookmark = msgspec.msgpack.decode(base64.urlsafe_b64decode(f"{cursor}=="), type=Bookmark)
+        if bookmark.batch == batch:
+            return bookmark
+    raise ApiError(400, "`after` must be a `cursor` from this batch's results", param="after")
+
+
+async def _find(service: Parts, owner: str, id: str) -> Case:
+    for case in await tickets.describe(service.connection, owner, [id]):
+        return case
+    raise no_batch(id)
+
+
+async def _body(request: Request, kind: type[T]) -> T:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MOST_BODY_BYTES:
+            raise ApiError(413, f"the body is over {MOST_BODY_BYTES:,} bytes; rows go in a file")
+    try:
+        return msgspec.json.decode(body or b"{}", type=kind)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(.*?)`", str(error))
+        raise ApiError(400, str(error).replace("`$.", "`"), param=named and named[1]) from error
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ApiError(400, f"the body must be a JSON object: {error}") from error

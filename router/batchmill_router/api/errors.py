@@ -1,0 +1,86 @@
+"""Every failure, in the shape of OpenAI's errors."""
+
+import structlog
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from batchmill.errors import (
+    BatchmillError,
+    BatchNotFound,
+    InvalidInput,
+    KeyConflict,
+    QueueUnavailable,
+)
+from batchmill.store.bookmarks import StaleBookmark
+from batchmill.store.files import NoSuchFile
+
+log = structlog.get_logger()
+
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    409: {"x-should-retry": "false"},  # OpenAI's SDKs would otherwise try again
+    413: {"connection": "close"},  # or the client would send the rest before it looked
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+
+def no_batch(batch: str) -> ApiError:
+    return ApiError(404, f"there is no batch {batch!r}", code="not_found")
+
+
+def _explained(request: Request, error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case BatchNotFound():
+            return no_batch(request.path_params.get("id", ""))
+        case NoSuchFile():
+            return ApiError(404, str(error), code="not_found")
+        case KeyConflict():
+            return ApiError(409, str(error), code="idempotency_key_reused")
+        case StaleBookmark():
+            return ApiError(409, str(error), param="after", code="stale_cursor")
+        case InvalidInput():
+            return ApiError(400, str(error))
+        case QueueUnavailable():
+            log.warning("queue_unavailable", cause=str(error))
+            return ApiError(503, str(error), code="queue_unavailable")
+        case RequestValidationError():
+            name, cause = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
+            return ApiError(400, f"`{name}`: {cause}", param=name)
+        case HTTPException():
+            return ApiError(
+                error.status_code,
+                f"there is no {request.method} {request.url.path}; this service has OpenAI's "
+                "/v1/files, /v1/batches and /v1/models",
+                code="unknown_url",
+            )
+        case ClientDisconnect():
+            return ApiError(400, "the request was cut short")
+    log.error("request_failed", path=request.url.path, exc_info=error)
+    return ApiError(500, "the service failed; its log has the cause")
+
+
+async def _respond(request: Request, raised: Exception) -> JSONResponse:
+    error = _explained(request, raised)
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    about = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return JSONResponse({"error": about}, error.status, _HEADERS.get(error.status))
+
+
+def answer_failures(app: FastAPI) -> None:
+    expected = (ApiError, BatchmillError, RequestValidationError, HTTPException, ClientDisconnect)
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, _respond)

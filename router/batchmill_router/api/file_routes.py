@@ -1,0 +1,149 @@
+"""/v1/files: uploads, and the files that batches' results make."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import StreamingResponse
+from msgspec import Meta, Struct
+
+from batchmill.errors import BatchNotFound
+from batchmill.store import batches, files, tickets
+from batchmill.store.files import NoSuchFile, StoredFile
+from batchmill.submission import MOST_DEADLINE_SECONDS
+from batchmill_router.api import result_files
+from batchmill_router.api.callers import Owner, Parts, Service
+from batchmill_router.api.errors import ApiError
+from batchmill_router.api.forms import MOST_OTHER_BYTES, Form
+from batchmill_router.api.objects import Object, file_object, ids_after, list_object
+from batchmill_router.api.result_files import ResultFile
+
+MOST_BYTES_IN_STORAGE = 100 << 30
+MOST_BYTES_IN_REDIS = 2 << 30
+UPLOADED, RESULTS = "batch", "batch_output"  # the purposes
+
+routes = APIRouter(prefix="/v1/files")
+
+
+class ExpiresAfter(Struct, frozen=True, forbid_unknown_fields=True):
+    anchor: Literal["created_at"]
+    seconds: Annotated[int, Meta(ge=1, le=MOST_DEADLINE_SECONDS)]
+
+
+@routes.post("")
+async def upload(request: Request, service: Service, owner: Owner) -> Object:
+    form = Form(request)
+    async with files.Upload(service.connection, batches.new_id("file-")) as file:
+        usual = MOST_BYTES_IN_STORAGE if file.storage else MOST_BYTES_IN_REDIS
+        limit = service.http.max_upload_bytes or usual
+        _check_size(int(request.headers.get("content-length", 0)) - MOST_OTHER_BYTES, limit, file)
+        async for piece in form.file_bytes():
+            _check_purpose(form.fields.get("purpose", UPLOADED))  # it usually comes first
+            _check_size(file.size + len(piece), limit, file)
+            await file.write(piece)
+        _check_purpose(form.fields.get("purpose"))
+        stored = await file.finish(owner, form.filename or "", _keep_seconds(form.fields))
+    return file_object(file.id, stored, UPLOADED)
+
+
+def _check_size(size: int, limit: int, file: files.Upload) -> None:
+    if size > limit:
+        setting = (
+            "`http.max_upload_bytes`" if file.storage else "`storage` or `http.max_upload_bytes`"
+        )
+        raise ApiError(
+            413,
+            f"the file is over the limit of {limit:,} bytes; split it, or set {setting} in the "
+            "service's config",
+            param="file",
+            code="file_too_large",
+        )
+
+
+def _check_purpose(purpose: str | None) -> None:
+    if purpose != UPLOADED:
+        raise ApiError(400, f"`purpose` must be {UPLOADED!r}", param="purpose")
+
+
+def _keep_seconds(fields: dict[str, str]) -> int | None:
+    given = {n: v for n in ("anchor", "seconds") if (v := fields.get(f"expires_after[{n}]"))}
+    try:
+        return msgspec.convert(given, ExpiresAfter, strict=False).seconds if given else None
+    except msgspec.ValidationError as error:
+        raise ApiError(400, f"`expires_after`: {error}", param="expires_after") from error
+
+
+@routes.get("")
+async def list_files(
+    service: Service,
+    owner: Owner,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: str | None = None,
+) -> Object:
+    connection = service.connection
+    uploads: set[str] = set()
+    results: dict[str, ResultFile] = {}
+    if purpose in (None, UPLOADED):
+        uploads = await tickets.owned(connection, owner, "files")
+    if purpose in (None, RESULTS):
+        results = {file.id: file for file in await result_files.owned(connection, owner)}
+    ids, data = ids_after(uploads | results.keys(), after, order == "desc"), []
+    while ids and len(data) < limit:  # some may have gone by the time they are looked at
+        count = min(batches.PAGE, limit - len(data))
+        page, ids = ids[:count], ids[count:]
+        stored = await files.describe(connection, owner, page)
+        for id in page:
+            with suppress(NoSuchFile, BatchNotFound):
+                if file := stored.get(id) or results.get(id):
+                    data.append(await _object(service, id, file))
+    return list_object(data, has_more=bool(ids))
+
+
+@routes.get("/{id}")
+async def retrieve(id: str, service: Service, owner: Owner) -> Object:
+    return await _object(service, id, await _find(service, owner, id))
+
+
+@routes.get("/{id}/content")
+async def download(id: str, service: Service, owner: Owner) -> StreamingResponse:
+    file = await _find(service, owner, id)
+    if isinstance(file, ResultFile):
+        pieces, size = result_files.content(service.connection, file), service.sizes.known(file)
+    else:
+        pieces, size = files.content(service.connection, id), file.bytes
+    first = await anext(pieces, b"")  # a failure here can still have its own status
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield first
+        async for piece in pieces:
+            yield piece
+
+    headers = {} if size is None else {"content-length": str(size)}
+    return StreamingResponse(whole(), headers=headers, media_type="application/octet-stream")
+
+
+@routes.delete("/{id}")
+async def delete(id: str, service: Service, owner: Owner) -> Object:
+    file = await _find(service, owner, id)
+    if isinstance(file, ResultFile):
+        await result_files.delete(service.connection, file)
+    else:
+        await files.delete(service.connection, id)
+    return {"id": id, "object": "file", "deleted": True}
+
+
+async def _find(service: Parts, owner: str, id: str) -> StoredFile | ResultFile:
+    stored = await files.describe(service.connection, owner, [id])
+    if file := stored.get(id) or await result_files.find(service.connection, owner, id):
+        return file
+    raise NoSuchFile(id)
+
+
+async def _object(service: Parts, id: str, file: StoredFile | ResultFile) -> Object:
+    if isinstance(file, ResultFile):
+        return file_object(id, await service.sizes.describe(file), RESULTS)
+    return file_object(id, file, UPLOADED)

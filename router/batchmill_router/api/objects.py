@@ -1,0 +1,102 @@
+"""OpenAI's objects, made from what is stored. Its schema has no nulls, so they are left out."""
+
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from batchmill.rows import CHAT_URL
+from batchmill.status import Status, status_of
+from batchmill.store.batches import Description
+from batchmill.store.files import StoredFile
+from batchmill.store.fleet import Fleet
+from batchmill.store.tickets import Case, Order
+from batchmill_router.api.result_files import files_of
+
+Object = dict[str, Any]
+
+
+def file_object(id: str, file: StoredFile, purpose: str) -> Object:
+    about = {"filename": file.filename, "bytes": file.bytes, "purpose": purpose}
+    times = _seconds(created_at=file.created, expires_at=file.expires)
+    return {"id": id, "object": "file", **about, "status": "processed", **times}
+
+
+def batch_object(case: Case, fleet: Fleet) -> Object:
+    ticket, batch = case.ticket, case.batch
+    # A batch from the command line or Python has no file, and its rows can be for any endpoint.
+    order = msgspec.json.decode(ticket.order, type=Order) if ticket else Order("", CHAT_URL, "")
+    found: Object = {
+        "id": case.id,
+        "object": "batch",
+        "endpoint": order.endpoint,
+        "input_file_id": order.input_file_id,
+        "completion_window": order.completion_window,
+        "metadata": order.metadata,
+    }
+    if ticket and ticket.final:
+        batch = Description(case.id, 0, msgspec.json.decode(ticket.final))
+    if batch:
+        found |= _progress(batch, status_of(batch, fleet)) | _seconds(expires_at=case.deadline)
+    elif ticket:
+        found |= {"status": ticket.state, **_seconds(**{f"{ticket.state}_at": ticket.ended})}
+        found["request_counts"] = {"total": 0, "completed": 0, "failed": 0}
+        if problems := msgspec.json.decode(ticket.errors):
+            found["errors"] = {"object": "list", "data": problems}
+    if ticket:
+        lifted = batch and "retries" in batch.fields  # a retry has no deadline
+        found |= _seconds(created_at=ticket.created, expires_at=None if lifted else ticket.expires)
+    return found
+
+
+def _progress(batch: Description, status: Status) -> Object:
+    usage, published = status.usage, int(batch.fields["created"])
+    found: Object = {
+        "status": status.state if status.done else "in_progress",
+        **_seconds(created_at=published, in_progress_at=published),
+        **{f"{file.kind}_file_id": file.id for file in files_of(batch)},
+        "request_counts": {
+            "total": status.total,
+            "completed": status.succeeded,
+            "failed": status.failed + status.cancelled,
+        },
+        "usage": {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        },
+        "batchmill": {
+            "state": status.state,
+            "waiting": status.waiting,
+            "flags": status.flags,
+            "rows_per_second": status.rows_per_second,
+            "seconds_left": status.seconds_left,
+        },
+    }
+    if status.done:
+        found |= _seconds(**{f"{status.state}_at": int(batch.fields["finished"])})
+    models = [field.removeprefix("left:") for field in batch.fields if field.startswith("left:")]
+    return found | ({"model": models[0]} if len(models) == 1 else {})
+
+
+def _seconds(**milliseconds: int | None) -> dict[str, int]:
+    return {name: moment // 1000 for name, moment in milliseconds.items() if moment is not None}
+
+
+def ids_after(ids: Collection[str], after: str | None, newest_first: bool = True) -> list[str]:
+    """Ids sort by age, so `after` marks a place even once its object has been deleted."""
+    later = (id for id in ids if not after or (id < after if newest_first else id > after))
+    return sorted(later, reverse=newest_first)
+
+
+def list_object(data: list[Object], has_more: bool) -> Object:
+    first, last = (data[0]["id"], data[-1]["id"]) if data else ("", "")
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": first,
+        "last_id": last,
+        "has_more": has_more,
+    }

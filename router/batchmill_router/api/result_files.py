@@ -1,0 +1,137 @@
+"""An ended batch's output and error files. They are made from its results on each reading."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from batchmill.following import Pages, as_committed, in_input_order
+from batchmill.records import Record
+from batchmill.result import output_line
+from batchmill.status import status_of
+from batchmill.store import batches, reading, tickets
+from batchmill.store.batches import Description
+from batchmill.store.connection import Connection
+from batchmill.store.files import NoSuchFile, StoredFile
+from batchmill.store.fleet import Fleet
+
+Kind = Literal["output", "error"]
+
+_ID = re.compile(r"file-[0-9a-f]{13}-([0-9a-f]+)-(output|error)")
+_NOBODY = Fleet([], [], {}, [])
+
+
+class ResultFile(Struct, frozen=True):
+    batch: Description
+    kind: Kind
+
+    @property
+    def finished(self) -> str:
+        return self.batch.fields["finished"]
+
+    @property
+    def id(self) -> str:
+        """It starts with the time, as an upload's does. A retry thus makes files with new ids."""
+        batch = self.batch.id.removeprefix("batch_")
+        return f"file-{int(self.finished) * 1000:013x}-{batch}-{self.kind}"
+
+    @property
+    def deleted(self) -> bool:
+        return self.batch.fields.get(f"deleted:{self.kind}") == self.finished
+
+
+def files_of(batch: Description) -> list[ResultFile]:
+    status = status_of(batch, _NOBODY)
+    lines: dict[Kind, int] = {"output": status.succeeded, "error": status.failed + status.cancelled}
+    return [ResultFile(batch, kind) for kind in lines if status.done and lines[kind]]
+
+
+def _kind_of(record: Record) -> Kind:
+    return "output" if record.completion else "error"
+
+
+async def find(connection: Connection, owner: str, id: str) -> ResultFile | None:
+    if parts := _ID.fullmatch(id):
+        for file in await _of_batches(connection, owner, [f"batch_{parts[1]}"]):
+            if file.id == id:
+                return file
+    return None
+
+
+async def owned(connection: Connection, owner: str) -> list[ResultFile]:
+    ids, found = list(await tickets.owned(connection, owner, "batches")), []
+    for start in range(0, len(ids), batches.PAGE):
+        found += await _of_batches(connection, owner, ids[start : start + batches.PAGE])
+    return found
+
+
+async def _of_batches(connection: Connection, owner: str, ids: list[str]) -> list[ResultFile]:
+    cases = await tickets.describe(connection, owner, ids)
+    return [f for case in cases if case.batch for f in files_of(case.batch) if not f.deleted]
+
+
+async def content(connection: Connection, file: ResultFile) -> AsyncIterator[bytes]:
+    async def its_records() -> Pages:
+        async with aclosing(_records(connection, file)) as pages:
+            async for page in pages:
+                yield [record for record in page if _kind_of(record) == file.kind]
+
+    async with aclosing(in_input_order(its_records())) as pages:
+        async for page in pages:
+            yield b"".join(map(output_line, page))
+            await asyncio.sleep(0)
+
+
+async def _records(connection: Connection, file: ResultFile) -> Pages:
+    """Fails at the end if a retry has changed the results meanwhile."""
+    async with aclosing(as_committed(connection, file.batch.id, None)) as pages:
+        async for page in pages:
+            yield page
+    now = await batches.describe(connection, [file.batch.id])
+    if not now or file.id not in [each.id for each in files_of(now[0])]:
+        raise NoSuchFile(file.id)
+
+
+async def delete(connection: Connection, file: ResultFile) -> None:
+    kinds = [each.kind for each in files_of(file.batch)]
+    await reading.note_result_files(connection, file.batch, deleted=file.kind, kinds=kinds)
+
+
+class Sizes:
+    """Measures a batch's files when they are first asked about, and stores the answer."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._measuring: dict[tuple[str, str], asyncio.Task[dict[Kind, int]]] = {}
+
+    async def describe(self, file: ResultFile) -> StoredFile:
+        fields, finished = file.batch.fields, int(file.finished)
+        size = self.known(file)
+        if size is None:
+            key = (file.batch.id, file.finished)
+            if key not in self._measuring:
+                self._measuring[key] = asyncio.create_task(self._measure(file))
+                self._measuring[key].add_done_callback(lambda _: self._measuring.pop(key))
+            # A client that gives up on a huge batch finds the work done when it asks again.
+            size = (await asyncio.shield(self._measuring[key]))[file.kind]
+        expires = finished + int(fields["keep_ms"]) if "keep_ms" in fields else None
+        return StoredFile(f"{file.batch.id}_{file.kind}.jsonl", size, finished, expires)
+
+    def known(self, file: ResultFile) -> int | None:
+        fields = file.batch.fields
+        if fields.get("sizes_of") != file.finished:
+            return None
+        return int(msgspec.json.decode(fields["sizes"])[file.kind])
+
+    async def _measure(self, file: ResultFile) -> dict[Kind, int]:
+        sizes: dict[Kind, int] = {"output": 0, "error": 0}
+        async for page in _records(self._connection, file):
+            for record in page:
+                sizes[_kind_of(record)] += len(output_line(record))
+        encoded = msgspec.json.encode(sizes).decode()
+        await reading.note_result_files(self._connection, file.batch, sizes=encoded)
+        return sizes

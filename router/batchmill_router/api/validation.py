@@ -1,0 +1,138 @@
+"""Turning uploaded files into batches, in the background of every API replica.
+
+A ticket is leased, so another replica takes it over if this one dies. Its batch has the ticket's
+id and is written under the lease's fence, so it is published once.
+"""
+
+import asyncio
+import codecs
+import io
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import structlog
+
+from batchmill.durations import seconds_in
+from batchmill.errors import QueueUnavailable
+from batchmill.rows import MOST_CHARACTERS, Entry
+from batchmill.store import batches, files, tickets
+from batchmill.store.connection import Connection
+from batchmill.store.drafts import Terms
+from batchmill.store.tickets import Claim, Problem
+from batchmill.submission import CHUNK_ROWS, Submission
+
+AT_ONCE = 4  # so that one huge file does not hold up the small ones
+LEASE_SECONDS = 15.0
+LOOK_SECONDS = 1.0
+MOST_PROBLEMS = 100
+# These say that the file is not what was meant. Any other bad row costs only that row.
+FATAL_CODES = ("invalid_json_line", "duplicate_custom_id")
+
+log = structlog.get_logger()
+
+
+class Validator:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._wanted = asyncio.Event()
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    async def run(self) -> None:
+        """Validate until cancelled."""
+        room = asyncio.Semaphore(AT_ONCE)
+        async with asyncio.TaskGroup() as tasks:
+            while await room.acquire():
+                holding = tasks.create_task(self._hold(await self._next_claim()))
+                holding.add_done_callback(lambda _: room.release())
+
+    async def _next_claim(self) -> Claim:
+        while True:
+            self._wanted.clear()
+            with suppress(QueueUnavailable):  # readiness reports it
+                if claim := await tickets.claim(self._connection, LEASE_SECONDS):
+                    return claim
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._wanted.wait()
+
+    async def _hold(self, claim: Claim) -> None:
+        renewing = asyncio.create_task(self._renew(claim))
+        try:
+            with suppress(QueueUnavailable):  # the lease runs out, and it is tried again
+                await tickets.settle(self._connection, claim, await self._problems(claim))
+        except asyncio.CancelledError:
+            renewing.cancel()
+            with suppress(QueueUnavailable, TimeoutError):
+                async with asyncio.timeout(2):
+                    await tickets.renew(self._connection, claim, 0)
+            raise
+        finally:
+            renewing.cancel()
+
+    async def _renew(self, claim: Claim) -> None:
+        while True:
+            await asyncio.sleep(LEASE_SECONDS / 5)
+            with suppress(QueueUnavailable):
+                await tickets.renew(self._connection, claim, LEASE_SECONDS)
+
+    async def _problems(self, claim: Claim) -> list[Problem]:
+        try:
+            return await submit(self._connection.fenced(claim.batch, claim.token), claim)
+        except QueueUnavailable as error:
+            log.warning("validation_interrupted", batch=claim.batch, cause=str(error))
+            return []
+        except Exception:
+            log.exception("validation_failed", batch=claim.batch)
+            return [Problem("server_error", "the service failed; its log has the cause")]
+
+
+async def submit(connection: Connection, claim: Claim) -> list[Problem]:
+    """Publish the ticket's batch, or return why its file cannot be one."""
+    order, problems = claim.order, list[Problem]()
+
+    def watch(line: int, entry: Entry) -> None:
+        if problem := problem_with(line, entry, order.endpoint):
+            problems.append(problem)
+
+    # An earlier holder may have left a draft, or have got as far as publishing.
+    await batches.delete(connection, claim.batch, only="draft")
+    if await batches.describe(connection, [claim.batch]):
+        return []
+    terms = Terms(claim.owner, deadline=seconds_in(order.completion_window), id=claim.batch)
+    async with Submission(connection, terms, watch=watch) as submission:
+        async for lines in lines_of(files.content(connection, order.input_file_id)):
+            for start in range(0, len(lines), CHUNK_ROWS):
+                await submission.add(lines[start : start + CHUNK_ROWS])
+                if len(problems) >= MOST_PROBLEMS:
+                    return problems[:MOST_PROBLEMS]
+        if not submission.rows:
+            return [Problem("empty_file", "the file has no rows")]
+        if not problems:
+            await submission.publish()
+    return problems
+
+
+def problem_with(line: int, entry: Entry, endpoint: str) -> Problem | None:
+    refusal = entry.refusal
+    if refusal and refusal.code in FATAL_CODES:
+        return Problem(refusal.code, str(refusal), refusal.param, line)
+    if entry.url not in (None, endpoint):
+        message = f"the line is for {entry.url}, but the batch's `endpoint` is {endpoint}"
+        return Problem("url_mismatch", message, "url", line)
+    if refusal and refusal.param == "url":
+        return Problem("url_mismatch", str(refusal), "url", line)
+    return None
+
+
+async def lines_of(chunks: AsyncIterator[bytes]) -> AsyncIterator[list[str]]:
+    """Of an overlong line, only enough is kept to refuse it."""
+    # Bytes that are not UTF-8 pass as surrogates, so that the problem has a line number.
+    text = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
+    decoder = io.IncrementalNewlineDecoder(text, translate=True)
+    rest = ""
+    async for chunk in chunks:
+        *lines, rest = (rest[: MOST_CHARACTERS + 1] + decoder.decode(chunk)).split("\n")
+        yield lines
+    yield (rest + decoder.decode(b"", final=True)).split("\n")

@@ -1,0 +1,101 @@
+"""A ticket becomes a batch once, whichever validator dies or stalls."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from batchmill.errors import QueueUnavailable
+from batchmill.rows import CHAT_URL
+from batchmill.store import batches, drafts, files, tickets
+from batchmill_router.api import validation
+from tests.http.support import jsonl, line
+from tests.spine.support import leftover_keys, until
+
+ROWS = 2000
+
+
+async def open_ticket(connection, window=3600):
+    async with files.Upload(connection, batches.new_id("file-")) as file:
+        await file.write(jsonl(line(f"r{n}", model="m") for n in range(ROWS)))
+        await file.finish("ada", "in.jsonl", None)
+    order = tickets.Order(file.id, CHAT_URL, "1h")
+    terms = {"key": None, "window_seconds": window, "keep_seconds": None}
+    return file.id, await tickets.create(connection, "ada", order, **terms)
+
+
+async def case_of(connection, batch):
+    (case,) = await tickets.describe(connection, "ada", [batch])
+    return case
+
+
+async def validate(connection, raw):
+    running = [asyncio.create_task(validation.Validator(connection).run()) for _ in range(2)]
+    await asyncio.to_thread(until, lambda: not raw.exists("batchmill:validating"))
+    for task in running:
+        task.cancel()
+    await asyncio.wait(running)
+
+
+@asynccontextmanager
+async def stalled_before_publishing(connection, monkeypatch):
+    """A validator whose lease is over. It goes on after the block, and must fail."""
+    publish, arrived, go_on = drafts.Draft.publish, asyncio.Event(), asyncio.Event()
+
+    async def stall(draft, digest):
+        monkeypatch.setattr(drafts.Draft, "publish", publish)
+        arrived.set()
+        await go_on.wait()
+        return await publish(draft, digest)
+
+    monkeypatch.setattr(drafts.Draft, "publish", stall)
+    claim = await tickets.claim(connection, 0)
+    old = asyncio.create_task(validation.submit(connection.fenced(claim.batch, claim.token), claim))
+    await arrived.wait()
+    yield
+    go_on.set()
+    with pytest.raises(QueueUnavailable, match="FENCED"):
+        await old
+
+
+async def test_a_stalled_validator_is_replaced_and_can_do_no_harm(connection, raw, monkeypatch):
+    file, batch = await open_ticket(connection)
+    async with stalled_before_publishing(connection, monkeypatch):
+        await files.delete(connection, file)  # its bytes stay until they have been read
+        await validate(connection, raw)
+    case = await case_of(connection, batch)
+    assert (case.ticket.state, case.batch.fields["total"]) == ("accepted", str(ROWS))
+    assert case.deadline == case.ticket.expires
+    assert raw.hgetall("batchmill:backlog") == {"m": str(ROWS)}
+
+
+async def test_a_validator_that_died_after_publishing_leaves_one_batch(connection, raw):
+    _, batch = await open_ticket(connection)
+    await validation.submit(connection, await tickets.claim(connection, 0))
+    await validate(connection, raw)
+    assert (await case_of(connection, batch)).ticket.state == "accepted"
+    assert raw.hgetall("batchmill:backlog") == {"m": str(ROWS)}
+
+
+async def test_a_batch_cancelled_in_validation_never_runs(connection, raw, monkeypatch):
+    file, batch = await open_ticket(connection)
+    async with stalled_before_publishing(connection, monkeypatch):
+        await batches.cancel(connection, batch)
+    case = await case_of(connection, batch)
+    assert (case.ticket.state, case.batch) == ("cancelled", None)
+    await files.delete(connection, file)
+    await batches.delete_due(connection)
+    assert all("ticket" in key for key in leftover_keys(raw))
+
+
+async def test_a_file_that_cannot_be_read_is_tried_until_the_window_closes(
+    connection, client, raw, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(validation, "LEASE_SECONDS", 0.1)
+    client._use_storage(str(tmp_path))
+    file, batch = await open_ticket(connection, window=0.5)
+    for chunk in (tmp_path / file).iterdir():
+        chunk.unlink()
+    await validate(connection, raw)
+    ticket = (await case_of(connection, batch)).ticket
+    assert ticket.state == "expired" and ticket.ended >= ticket.expires
