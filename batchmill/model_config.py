@@ -10,6 +10,10 @@ Name = Annotated[str, Meta(min_length=1)]
 class Replicas(Struct, frozen=True, forbid_unknown_fields=True):
     min: Annotated[int, Meta(ge=0)] = 1
     max: Annotated[int, Meta(ge=1)] | None = None  # None: as many as the GPUs hold
+    # How long the last replica stays with no backlog. Too short reloads it between batches.
+    idle_seconds: Annotated[float, Meta(ge=0)] | None = None  # None: 300 s, if it scales at all
+    gpus: Annotated[int, Meta(ge=0)] | None = None  # for each; None: what its parallel sizes need
+    group: Name | None = None  # on a cluster, the worker group to run on
 
     def __post_init__(self) -> None:
         if self.max is not None and self.min > self.max:

@@ -10,9 +10,11 @@ from batchmill.records import Record, Usage
 
 def counts_of(record: Record) -> dict[str, int]:
     completion = record.completion
+    error = record.error or record.retry_error
+    counts = {"quarantined": 1} if error and error.code == "engine_killer" else {}
     if completion is None:
-        return {"failed": 1}
-    counts = asdict(completion.usage)
+        return counts | {"failed": 1}
+    counts |= asdict(completion.usage)
     counts["succeeded"] = 1
     for flag in completion.flags:
         counts[f"flag:{flag}"] = 1

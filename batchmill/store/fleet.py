@@ -1,19 +1,25 @@
 """Who is serving: services and replicas announce themselves, and anyone can look."""
 
+import asyncio
 from typing import Literal
 
 import msgspec
+import structlog
 from msgspec import Struct
 
-from batchmill.errors import Refusal
+from batchmill.errors import QueueUnavailable, Refusal
 from batchmill.store.connection import Connection, milliseconds
 
 ALIVE_SECONDS = 15
+RETRY_SECONDS = 2
+
+log = structlog.get_logger()
 
 
 class Service(Struct, frozen=True):
     id: str
     names: dict[str, str]  # each name that rows may use -> the model that it means
+    sleepers: list[str] = []  # the models that it scales to zero, and wakes for a backlog
 
 
 class Replica(Struct, frozen=True):
@@ -23,6 +29,7 @@ class Replica(Struct, frozen=True):
     state: Literal["loading", "ready", "failed"]
     capacity: int = 0  # the most rows that it wants to hold
     failure: str = ""
+    busy: int = 0  # the rows that keep its engine full
 
 
 class Fleet(Struct, frozen=True):
@@ -34,6 +41,10 @@ class Fleet(Struct, frozen=True):
     @property
     def names(self) -> dict[str, str]:
         return {name: model for s in self.services for name, model in s.names.items()}
+
+    def backlog_of(self, model: str, names: dict[str, str]) -> int:
+        """The rows that wait for `model` under any of `names`."""
+        return sum(rows for name, rows in self.backlog.items() if names.get(name) == model)
 
 
 async def announce(
@@ -47,6 +58,16 @@ async def announce(
         alive_ms=milliseconds(seconds),
         names=list(member.names) if isinstance(member, Service) else None,
     )
+
+
+async def join(connection: Connection, member: Service | Replica, seconds: float) -> None:
+    """Announce `member` as soon as Redis is up; on a cluster it can be the last to start."""
+    while True:
+        try:
+            return await announce(connection, member, seconds)
+        except QueueUnavailable as error:
+            log.warning("waiting_for_queue", cause=str(error))
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 async def look(connection: Connection) -> Fleet:

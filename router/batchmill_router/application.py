@@ -4,37 +4,61 @@ import asyncio
 import re
 from typing import Any
 
+import msgspec
+import structlog
+from msgspec import Struct
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from batchmill.durations import seconds_in
 from batchmill.logs import configure_logging
-from batchmill.settings import ServiceConfig
+from batchmill.settings import ServiceConfig, redis_url
 from batchmill.store import fleet
-from batchmill.store.connection import Connection
+from batchmill.store.bodies import choose_storage
+from batchmill.store.connection import Connection, without_secrets
 from batchmill.store.leases import Parcel
+from batchmill_router import api, metrics
 from batchmill_router.dispatch import Dispatcher
-from batchmill_router.placement import Placement
+from batchmill_router.policy import autoscaling_config
+from batchmill_router.scaler import Brief
+from batchmill_router.scaling import Limits
+from batchmill_router.sharing import Bounds
 from batchmill_workers.replica import Replica, service_id
+
+GROUP_RESOURCE = "batchmill-group-{}"
+SLIVER = 0.001  # of a resource that only marks nodes
+ENDLESS_TRIES = 2**31 - 1
 
 _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.1,
+    "graceful_shutdown_timeout_s": 20,  # a node's drain timeout and grace period must be longer
     "health_check_period_s": 1,
     "health_check_timeout_s": 10,  # three in a row replace a frozen replica or router
     "logging_config": {"enable_access_log": False},
-    "max_constructor_retry_count": 1,  # a model that did not load will not load next time either
 }
+
+log = structlog.get_logger()
+
+
+class Site(Struct, frozen=True):
+    """Where the application runs: on a cluster, or under a command that has set up the queue."""
+
+    cluster: bool = False
+    control_resource: str | None = None
 
 
 class Router:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, redis: str, config: ServiceConfig, handles: dict[str, Any]
+        self, config: ServiceConfig, site: Site, sleepers: list[str], handles: dict[str, Any]
     ) -> None:
         configure_logging()
         self._handles = handles
-        service = fleet.Service(service_id(), config.names)
-        connection = Connection(redis)
-        await fleet.announce(connection, service)
+        service = fleet.Service(service_id(), config.names, sleepers)
+        connection = Connection(redis_url(None))
+        self._exporting = asyncio.create_task(metrics.export(connection, service))
+        await fleet.join(connection, service, fleet.ALIVE_SECONDS)
+        if site.cluster:
+            await set_up_queue(connection, service, config.storage)
         retention = seconds_in(config.retention) if config.retention else None
         dispatcher = Dispatcher(connection, service, self._send, retention)
         self._running = asyncio.create_task(dispatcher.run())
@@ -52,30 +76,76 @@ class Router:
             raise RuntimeError("dispatch has stopped") from self._running.exception()
 
     async def __del__(self) -> None:
+        if exporting := getattr(self, "_exporting", None):
+            exporting.cancel()
         if running := getattr(self, "_running", None):
             running.cancel()
             await asyncio.wait([running])
 
 
-def build(
-    config: ServiceConfig,
-    redis: str,
-    placements: dict[str, Placement],
-    responder: str | None = None,
-) -> Any:
+async def set_up_queue(connection: Connection, me: fleet.Service, storage: str | None) -> None:
+    for warning in await connection.warnings():
+        log.warning("redis_can_lose_rows", advice=warning)
+    alone = all(service.id == me.id for service in (await fleet.look(connection)).services)
+    if storage or alone:  # else the services that are running decide
+        before = await choose_storage(connection, storage)
+        if before and not storage:
+            log.warning("storage_turned_off", was=without_secrets(before))
+
+
+def deployment_names(config: ServiceConfig) -> dict[str, str]:
+    """By model. Serve puts the name in file names, and a model's may hold slashes."""
+    return {
+        name: f"model-{number}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[-40:]}"
+        for number, name in enumerate(config.models)
+    }
+
+
+def build(config: ServiceConfig, limits: Limits, site: Site, responder: str | None = None) -> Any:
+    """Every process of the application finds the queue's URL in its environment."""
+    config = msgspec.structs.replace(config, redis=None)
+    brief = msgspec.json.encode(Brief(limits, config.names)).decode()
+    # One scaler needs to see every model, as even those of a fixed size take GPUs.
+    scales = any(bounds.min < bounds.max for bounds in limits.models.values())
     handles = {}
-    for number, (name, model) in enumerate(config.models.items()):
+    for name, deployment_name in deployment_names(config).items():
+        model, bounds = config.models[name], limits.models[name]
+        size = (
+            {"autoscaling_config": autoscaling_config(name, bounds, brief)}
+            if scales or site.cluster
+            else {"num_replicas": bounds.min}
+        )
         deployment = serve.deployment(
             Replica,
-            # Serve puts the name in file names, and a model's may hold slashes.
-            name=f"model-{number}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[-40:]}",
-            num_replicas=placements[name].replicas,
-            ray_actor_options={"num_cpus": 0, "num_gpus": placements[name].gpus},
+            name=deployment_name,
             request_router_config=RequestRouterConfig(
                 request_router_class="batchmill_router.addressing:ToNamedReplica"
             ),
-            **_COMMON,
+            **size,
+            **_replica_options(bounds, site),
         )
-        handles[name] = deployment.bind(redis, name, model, responder)
-    router = serve.deployment(Router, name="router", ray_actor_options={"num_cpus": 0}, **_COMMON)
-    return router.bind(redis, config, handles)
+        handles[name] = deployment.bind(name, model, responder)
+    control = _options(site.control_resource, patient=site.cluster)
+    sleepers = [name for name, bounds in limits.models.items() if not bounds.min]
+    routing = serve.deployment(Router, name="router", **control).bind(
+        config, site, sleepers, handles
+    )
+    return api.in_front_of(routing, config, None, **control) if config.http else routing
+
+
+def _replica_options(bounds: Bounds, site: Site) -> dict[str, Any]:
+    resource = GROUP_RESOURCE.format(bounds.group) if bounds.group else None
+    patient = site.cluster or not bounds.min
+    if site.cluster and not bounds.gpus:
+        # Asking for a CPU keeps it off a head that offers none. vLLM then uses all of the node's.
+        return _options(resource, patient=patient, num_cpus=1) | {"max_replicas_per_node": 1}
+    return _options(resource, patient=patient, num_gpus=bounds.gpus)
+
+
+def _options(resource: str | None, *, patient: bool, **needs: int) -> dict[str, Any]:
+    """Unless `patient`, a failed start is final, for the sake of a command that waits for it."""
+    marked = {"resources": {resource: SLIVER}} if resource else {}
+    return _COMMON | {
+        "ray_actor_options": {"num_cpus": 0, **needs, **marked},
+        "max_constructor_retry_count": ENDLESS_TRIES if patient else 1,
+    }

@@ -23,7 +23,7 @@ from batchmill.store import fleet
 from batchmill.store.connection import Connection
 from batchmill_router.launcher import STOP_SECONDS, Orders, Report
 from batchmill_router.loopback import WORKER_HOOK
-from batchmill_router.placement import place, vllm_is_cpu_build
+from batchmill_router.placement import limits_on_machine, vllm_is_cpu_build
 from batchmill_router.processes import end_session, is_alive
 
 APPLICATION = "batchmill"
@@ -33,11 +33,17 @@ MOST_FAILED_RELOADS = 3
 log = structlog.get_logger()
 
 
+def always_loaded(orders: Orders) -> list[str]:
+    """The models without which the service is not ready. The others wait for rows."""
+    return [name for name, m in orders.config.models.items() if m.replicas.min or not orders.scales]
+
+
 def start(orders: Orders, report: Callable[[Report], None]) -> None:
     import ray
     from ray import serve
 
-    from batchmill_router.application import build
+    from batchmill_router.api import serve_options
+    from batchmill_router.application import Site, build
 
     ray.init(
         address="local",
@@ -51,25 +57,34 @@ def start(orders: Orders, report: Callable[[Report], None]) -> None:
     )
     on_cpu = orders.gpus is None and vllm_is_cpu_build()
     gpus = None if on_cpu else int(ray.cluster_resources().get("GPU", 0))
-    placements = place(orders.config.models, gpus)
-    serve.start(proxy_location="Disabled")
-    report(Report(f"loading {', '.join(placements)} on {'the CPU' if on_cpu else 'the GPUs'}"))
-    application = build(orders.config, orders.redis, placements, orders.responder)
+    limits = limits_on_machine(orders.config.models, gpus, scales=orders.scales)
+    serve.start(**serve_options(orders.config))
+    if loaded := ", ".join(always_loaded(orders)):
+        report(Report(f"loading {loaded} on {'the CPU' if on_cpu else 'the GPUs'}"))
+    application = build(orders.config, limits, Site(), orders.responder)
     # Serve's own wait would fail if a row killed one replica while another was still loading.
-    target = serve.RunTarget(application, name=APPLICATION, route_prefix=None)
+    route = "/" if orders.config.http else None
+    target = serve.RunTarget(application, name=APPLICATION, route_prefix=route)
     serve.run_many([target], wait_for_applications_running=False)
 
 
 def wait_until_each_has_run(orders: Orders, core: list[psutil.Process]) -> None:
     from ray import serve
 
+    from batchmill_router.application import deployment_names
+
+    loaded = always_loaded(orders)
+    asleep = {
+        name for model, name in deployment_names(orders.config).items() if model not in loaded
+    }
     have_run: set[str] = set()
-    while len(have_run) <= len(orders.config.models):  # the models and the router
+    while len(have_run) < len(orders.config.models) + 1 + bool(orders.config.http):  # + router, API
         time.sleep(0.2)
         check_ray(core)
         for name, status in serve.status().applications[APPLICATION].deployments.items():
             if (
-                status.replica_states.get("RUNNING")
+                name in asleep
+                or status.replica_states.get("RUNNING")
                 or status.status_trigger == "HEALTH_CHECK_FAILED"
             ):
                 have_run.add(name)
@@ -105,7 +120,7 @@ def watch(orders: Orders, core: list[psutil.Process], stopping: threading.Event)
         check_ray(core)
         with suppress(QueueUnavailable):
             replicas = asyncio.run(own_replicas(orders))
-            for model in orders.config.models:
+            for model in always_loaded(orders):
                 own = [replica for replica in replicas if replica.model == model]
                 failures = [replica.failure for replica in own if replica.failure]
                 if len(failures) >= MOST_FAILED_RELOADS and all(r.state != "ready" for r in own):

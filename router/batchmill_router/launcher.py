@@ -19,14 +19,17 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.errors import ServiceError
-from batchmill.settings import ServiceConfig
+from batchmill.settings import REDIS_VARIABLE, ServiceConfig
 from batchmill_router.loopback import private_ray_environment
+from batchmill_router.placement import asks_to_scale
 from batchmill_router.private_redis import short_temp_dir
 from batchmill_router.processes import end_session
 from batchmill_workers.source import locate
 
 STOP_SECONDS = 30
 RESTARTS_IN_A_ROW = 3
+# Without this, Serve gives up for good on a model whose first three loads fail.
+KEEP_TRYING = {"RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1000000"}
 
 
 class Orders(Struct, frozen=True):
@@ -38,6 +41,7 @@ class Orders(Struct, frozen=True):
     home: str
     responder: str | None
     gpus: int | None
+    scales: bool
 
 
 class Report(Struct, frozen=True):
@@ -53,6 +57,7 @@ class Host:
 
     def __init__(self, orders: Orders, log: Path) -> None:
         self._scratch = tempfile.mkdtemp(prefix="bm-", dir=short_temp_dir())
+        own = {REDIS_VARIABLE: orders.redis} | (KEEP_TRYING if orders.scales else {})
         with log.open("ab") as stderr:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "batchmill_router.host"],
@@ -60,7 +65,7 @@ class Host:
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 bufsize=0,
-                env=os.environ | private_ray_environment(Path(self._scratch)),
+                env=os.environ | private_ray_environment(Path(self._scratch)) | own,
                 start_new_session=True,
             )
         self._tell(msgspec.json.encode(msgspec.structs.replace(orders, scratch=self._scratch)))
@@ -91,8 +96,9 @@ class Host:
 class LocalService:
     """A context manager that returns at once; the model loads in the background.
 
-    A service that has been ready is started again if its Ray is lost. `responder` and `gpus` let
-    tests swap in a simulated engine and logical GPUs.
+    A service that has been ready is started again if its Ray is lost. With `may_scale`, replicas
+    follow the backlog if the config asks for that; otherwise all start at once. `responder` and
+    `gpus` let tests swap in a simulated engine and logical GPUs.
     """
 
     def __init__(
@@ -101,6 +107,7 @@ class LocalService:
         redis: str,
         folder: Path,
         *,
+        may_scale: bool = False,
         responder: str | None = None,
         gpus: int | None = None,
     ) -> None:
@@ -108,7 +115,8 @@ class LocalService:
             locate(model.source, model.engine.get("revision"))
         self.log = folder / "service.log"
         self._latest = Report("starting Ray")
-        self._orders = Orders(config, redis, "", str(Path.home()), responder, gpus)
+        scales = may_scale and asks_to_scale(config.models)
+        self._orders = Orders(config, redis, "", str(Path.home()), responder, gpus, scales)
         self._settled = threading.Event()
         self._changing = threading.Lock()
         self._stopping = False

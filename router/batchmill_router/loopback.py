@@ -5,6 +5,8 @@ import site
 from pathlib import Path
 from typing import Any
 
+from batchmill_router.api import PROXY_ENVIRONMENT
+
 WORKER_HOOK = f"{__name__}.confine_worker"
 
 
@@ -24,6 +26,7 @@ def private_ray_environment(home: Path) -> dict[str, str]:
         "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
         "RAY_DEDUP_LOGS": "0",
         "RAY_COLOR_PREFIX": "0",
+        **PROXY_ENVIRONMENT,
     }
 
 

@@ -13,6 +13,7 @@ from ray import serve
 from batchmill.errors import BatchmillError, QueueUnavailable
 from batchmill.logs import configure_logging
 from batchmill.model_config import ModelConfig
+from batchmill.settings import redis_url
 from batchmill.store import fleet
 from batchmill.store.connection import Connection
 from batchmill.store.leases import Parcel
@@ -43,7 +44,7 @@ async def _shown_loading(connection: Connection, me: fleet.Replica) -> AsyncIter
             with suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), BEAT_SECONDS)
 
-    await fleet.announce(connection, me, LOADING_SHOWN_SECONDS)
+    await fleet.join(connection, me, LOADING_SHOWN_SECONDS)
     repeating = asyncio.create_task(repeat())
     try:
         try:
@@ -63,12 +64,12 @@ class Replica:
     _shift: Shift | None = None
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, redis: str, model: str, config: ModelConfig, responder: str | None
+        self, model: str, config: ModelConfig, responder: str | None
     ) -> None:
         """`responder` is for tests: the import path of a stand-in for `Responder.start`."""
         configure_logging()
         self._id = serve.get_replica_context().replica_id.unique_id
-        connection = Connection(redis)
+        connection = Connection(redis_url(None))
         me = fleet.Replica(self._id, service_id(), model, "loading")
         async with _shown_loading(connection, me):
             start = pkgutil.resolve_name(responder) if responder else Responder.start

@@ -36,6 +36,7 @@ local function mark_progress(batch, done)
 end
 
 local replica_with_room
+local lasting = {}
 
 local function commit(group)
   local batch, parcel = group.batch, group.parcel
@@ -54,7 +55,9 @@ local function commit(group)
 
   redis.call('HSET', key.work(batch, parcel), 'done', done)
   redis.call('HSET', key.held(work.replica), batch .. ':' .. parcel, count_undone(done))
-  redis.call('HINCRBY', key.batch(batch), 'left:' .. work.name, -fresh)
+  if redis.call('HINCRBY', key.batch(batch), 'left:' .. work.name, -fresh) == 0 then
+    redis.call('ZREM', key.waiting(work.name), batch)
+  end
   replica_with_room = work.replica
   for counter, count in pairs(totals) do redis.call('HINCRBY', key.batch(batch), counter, count) end
 
@@ -62,6 +65,7 @@ local function commit(group)
     unpack(redis.call('HMGET', key.batch(batch), 'owner', 'total', 'paused'))
   if not paused then add_backlog(work.name, -fresh) end
   add_to_ledger(owner, spent)
+  add(lasting, spent)
   local rows = rows_done(batch)
   mark_progress(batch, rows)
   if rows == tonumber(total) then finish(batch, 'completed') end
@@ -70,5 +74,10 @@ end
 for _, group in ipairs(args.groups) do
   local state, retry = unpack(redis.call('HMGET', key.batch(group.batch), 'state', 'retry'))
   if holds(group) and state == 'running' and not retry then commit(group) end
+end
+if redis.call('HEXISTS', SERVED, args.model) == 1 then -- or each misspelt name would stay for ever
+  for counter, count in pairs(lasting) do
+    if not counter:find('^fingerprint:') then add_total(args.model, counter, count) end
+  end
 end
 if replica_with_room then wake_routers(replica_with_room) end

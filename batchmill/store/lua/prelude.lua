@@ -25,6 +25,8 @@ local SERVICES = 'batchmill:services' -- hash: service -> JSON, with a deadline
 local REPLICAS = 'batchmill:replicas' -- hash: replica -> JSON, with a deadline
 local SERVED = 'batchmill:served'     -- hash: each model name ever served -> its last turn
 local DAYS = 'batchmill:days'         -- zset: the days that have a ledger
+local TOTALS = 'batchmill:ledger:totals' -- hash: JSON of [model or "", counter] -> total, ever
+local PACES = 'batchmill:served:paces' -- hash: model -> JSON of its measured speeds
 
 -- Rows and records are stored packed, or as a reference to an object in the batch's storage.
 local key = {
@@ -52,6 +54,8 @@ local key = {
   claim = function(token) return 'batchmill:claim:' .. token end,
   -- hash: JSON of [owner, model, counter] -> total; days count from 1970, in UTC
   ledger = function(day) return 'batchmill:ledger:' .. day end,
+  -- zset: batch -> when its rows were queued, for each batch in a model name's backlog
+  waiting = function(name) return 'batchmill:waiting:' .. name end,
   -- A model name's queue has three levels. zset: the priorities that have work
   priorities = function(name) return 'batchmill:priorities:' .. name end,
   -- zset: owner -> rows served
@@ -109,6 +113,10 @@ local function add_backlog(name, rows)
   end
 end
 
+local function add_total(model, counter, count)
+  if count > 0 then redis.call('HINCRBY', TOTALS, cjson.encode({model, counter}), count) end
+end
+
 -- Tell routers to claim for one replica, or for all.
 local function wake_routers(replica) redis.call('PUBLISH', 'batchmill:wake', replica or '') end
 
@@ -162,8 +170,10 @@ end
 
 -- Put a running batch into the queues and the backlog.
 local function admit(batch)
-  for name, rows in pairs(rows_left(read_hash(key.batch(batch)))) do
+  local fields = read_hash(key.batch(batch))
+  for name, rows in pairs(rows_left(fields)) do
     add_backlog(name, rows)
+    if rows > 0 then redis.call('ZADD', key.waiting(name), fields.queued or now, batch) end
     if redis.call('EXISTS', key.todo(batch, name)) == 1 then enqueue(batch, name) end
   end
   wake_routers()
@@ -175,6 +185,7 @@ local function withdraw(batch)
   if not is_published(fields.state) then return end
   for name, rows in pairs(rows_left(fields)) do
     dequeue(batch, name)
+    redis.call('ZREM', key.waiting(name), batch)
     if fields.state == 'running' and not fields.paused then add_backlog(name, -rows) end
   end
 end
@@ -202,7 +213,7 @@ end
 
 -- Admit a batch, or complete it if it has nothing to do. Its rate is measured from here.
 local function set_going(batch)
-  redis.call('HSET', key.batch(batch), 'state', 'running', 'settled', rows_done(batch))
+  redis.call('HSET', key.batch(batch), 'state', 'running', 'settled', rows_done(batch), 'queued', now)
   redis.call('HDEL', key.batch(batch), 'paused', 'retry', 'reopened', 'restarts', 'started',
     'finished', 'mark_at', 'mark_rows', 'window_at', 'window_rows')
   admit(batch)

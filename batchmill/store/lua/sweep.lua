@@ -21,6 +21,7 @@ end
 
 local expired = redis.call('ZRANGE', LEASES, '-inf', now, 'BYSCORE', 'LIMIT', 0, MOST)
 for _, lease in ipairs(expired) do requeue(lease:match('(.*):(%d+)')) end
+add_total('', 'lease_expiries', #expired)
 if #expired > 0 then wake_routers() end
 
 for _, members in ipairs({SERVICES, REPLICAS}) do

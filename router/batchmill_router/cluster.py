@@ -1,0 +1,41 @@
+"""The application builder that a RayService, or `serve deploy` on any Ray cluster, imports."""
+
+import os
+import re
+from typing import Annotated, Any
+
+import msgspec
+import ray
+from msgspec import Meta, Struct
+
+from batchmill.errors import InvalidInput
+from batchmill.model_config import Name
+from batchmill.settings import REDIS_VARIABLE, ServiceConfig
+from batchmill_router.application import Site, build
+from batchmill_router.placement import limits_on_cluster
+
+
+class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
+    config: ServiceConfig
+    gpus: dict[Name, Annotated[int, Meta(ge=0)]] = {}  # worker group -> the most that it can have
+    control_resource: Name | None = None  # a Ray resource of the nodes for the router and the API
+    responder: str | None = None  # for tests: see `Replica`
+
+
+def application(args: dict[str, Any]) -> Any:
+    try:
+        given = msgspec.convert(args, Arguments)
+    except msgspec.ValidationError as error:
+        cause = re.sub(r"`\$\.?", "`", str(error))
+        raise InvalidInput(f"the application's `args`: {cause}") from None
+    if given.config.redis is not None:
+        raise InvalidInput(
+            f"Ray shows `args` to all who use it, so leave `config.redis` out; "
+            f"set {REDIS_VARIABLE} on every node instead"
+        )
+    if not os.environ.get(REDIS_VARIABLE):
+        raise InvalidInput(f"set {REDIS_VARIABLE} on every node, before Ray starts there")
+    present = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else 0
+    limits = limits_on_cluster(given.config.models, given.gpus, present)
+    site = Site(cluster=True, control_resource=given.control_resource)
+    return build(given.config, limits, site, given.responder)
