@@ -2,7 +2,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 READY := .venv/.ready
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-fast lint chaos scale check-install fixtures
+.PHONY: demo test test-fast lint bench chaos scale check-install fixtures
 
 demo: $(READY)
 	.venv/bin/batchmill run examples/questions.jsonl -o answers.jsonl --model $(MODEL)
@@ -19,6 +19,10 @@ lint: $(READY)
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# For example: make bench ARGS="prefixes unique --model Qwen/Qwen3-8B --scale 20"
+bench: $(READY)
+	.venv/bin/python -m benchmarks $(ARGS)
 
 chaos: fixtures
 	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.harness --rows 100000 --faults 50 --seed 1

@@ -83,9 +83,8 @@ class Dispatcher:
             try:
                 replica = self._ready[replica.id]
                 share = share_of(replica, self._ready.values())
-                busy = replica.capacity - PARCEL_ROWS
                 parcels = await leases.claim(
-                    self._connection, names, replica.id, replica.capacity, share, busy
+                    self._connection, names, replica.id, replica.capacity, share, replica.busy
                 )
                 if parcels and await self._delivered(replica, parcels):
                     wanted.set()  # a claim is bounded, so there may be room for more

@@ -20,7 +20,10 @@ from tests.spine.watching import Watched
 pytestmark = pytest.mark.slow
 
 # In bfloat16 a near tie can fall either way, depending on which rows share a step.
-EXACT = json.dumps({"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30})
+EXACT = json.dumps(
+    {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+    | {"max_model_len": 1024, "block_size": 128, "num_gpu_blocks_override": 32}
+)
 CHATS = [
     row("What is the capital of France?"),
     row("Write a short poem about a mill."),
@@ -42,6 +45,16 @@ def is_loopback(host):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def read_each_document_once():
+    """The documents fill 40 blocks, and the cache has 32: in input order, no row finds its own."""
+    documents = [f"{n}. " + "The river turns the wheel. " * 42 for n in range(20)]
+    questions = ("What turns?", "What is turned?", "Where is it?")
+    rows = [row(text + question, max_tokens=1) for question in questions for text in documents]
+    with batchmill.Client() as client:
+        cached = [result.usage.cached_tokens for result in client.submit(rows).results()]
+    assert [sorted(cached[n::20]) for n in range(20)] == [[0, 256, 256]] * 20
+
+
 def survive_the_death_of_the_engine(service):
     with batchmill.Client() as client:
         rows = [row(f"Count from {n}.", max_tokens=4 + n, ignore_eos=True) for n in range(40)]
@@ -55,7 +68,7 @@ def survive_the_death_of_the_engine(service):
     service.alive()
 
 
-def test_a_service_gives_vllms_own_greedy_tokens_and_outlives_its_engine(tmp_path, monkeypatch):
+def test_a_service_matches_vllm_reuses_prefixes_and_outlives_its_engine(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     greedy = {"temperature": 0, "max_tokens": 40, "return_token_ids": True}
     rows = write_rows(tmp_path / "in.jsonl", [chat | greedy for chat in CHATS])
@@ -73,6 +86,7 @@ def test_a_service_gives_vllms_own_greedy_tokens_and_outlives_its_engine(tmp_pat
         (router,) = [p for p in service.alive() if ":router" in " ".join(p.cmdline())]
         assert not [m for m in router.memory_maps() if "/vllm/" in m.path or "libtorch" in m.path]
 
+        read_each_document_once()
         survive_the_death_of_the_engine(service)
         os.killpg(service.process.pid, signal.SIGINT)
         assert service.process.wait() == 0

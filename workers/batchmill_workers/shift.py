@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-import msgspec
 import structlog
+from msgspec.structs import replace
 
 from batchmill.errors import QueueUnavailable, Refusal
 from batchmill.model_config import ModelConfig
@@ -26,9 +26,14 @@ STOP_SECONDS = 10
 log = structlog.get_logger()
 
 
+def busy_with(seats: int) -> int:
+    """Rows to hold so that one is waiting when a seat comes free."""
+    return seats + seats // 8 + 1
+
+
 def capacity_for(seats: int) -> int:
-    """Rows to hold so that the next whole parcel fits while every seat is still taken."""
-    return seats + seats // 8 + PARCEL_ROWS
+    """Rows to hold so that the next whole parcel fits while the engine is still busy."""
+    return busy_with(seats) + PARCEL_ROWS
 
 
 class Shift:
@@ -38,9 +43,8 @@ class Shift:
         self._connection = connection
         self._responder = responder
         self._config = config
-        self._me = msgspec.structs.replace(
-            me, state="ready", capacity=capacity_for(responder.seats)
-        )
+        seats = responder.seats
+        self._me = replace(me, state="ready", capacity=capacity_for(seats), busy=busy_with(seats))
         self._committer = Committer(connection, me.model)
         self._gate = Gate()
         self._held: dict[Lease, asyncio.Task[None]] = {}

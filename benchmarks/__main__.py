@@ -1,0 +1,46 @@
+"""Measures Batchmill beside its peers, and prints Markdown. docs/performance.md has the method."""
+
+import argparse
+import json
+import platform
+
+import psutil
+
+from batchmill_router.placement import vllm_is_cpu_build
+from batchmill_workers.source import locate
+from benchmarks import on_simulated, on_vllm
+from benchmarks.setting import Setting
+
+BENCHMARKS = {
+    "prefixes": on_vllm.prefixes,
+    "unique": on_vllm.unique,
+    "start": on_vllm.start,
+    "overhead": on_simulated.overhead,
+    "flood": on_simulated.flood,
+    "tail": on_simulated.tail,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(BENCHMARKS)}; default: all")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--engine-args", type=json.loads, default={}, metavar="JSON")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the rows for real vLLM")
+    parser.add_argument("--no-ray-data", action="store_true", help="leave that peer out")
+    given = parser.parse_args()
+    for name in set(given.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {name!r}")
+
+    folder = str(locate(given.model, weights=True))
+    setting = Setting(folder, given.engine_args, given.rounds, given.scale, not given.no_ray_data)
+    device = "the CPU" if vllm_is_cpu_build() else "a GPU"
+    print(f"{given.model} on {device}; {psutil.cpu_count()} {platform.machine()} cores.")
+    print(f"Medians of {given.rounds} rounds, with the least and the most.", flush=True)
+    for name in given.names or BENCHMARKS:
+        BENCHMARKS[name](setting)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""The benchmarks with a simulated engine: the cost of a row, a flood of single jobs, the tail."""
+
+import asyncio
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+
+import psutil
+import redis
+
+import batchmill
+from batchmill.model_config import ModelConfig, Replicas
+from benchmarks import instant, timed, workloads
+from benchmarks.rounds import Figures, alternate, print_ratio, print_table
+from benchmarks.services import batchmill_service, per_row_service
+from benchmarks.setting import Setting
+from benchmarks.workloads import Request
+
+Service = Callable[[ModelConfig, str], AbstractContextManager[str]]
+
+CALLS_A_MINUTE = 5000
+WAITERS = 10_000
+FLOOD_SECONDS = 45
+
+
+def seconds_for(url: str, requests: list[Request]) -> float:
+    """From the first claim to the last commit."""
+    with batchmill.Client(url) as client:
+        status = client.submit(requests, model="m").wait()
+    if status.succeeded != len(requests) or not (status.started_at and status.finished_at):
+        sys.exit(f"only {status.succeeded} of {len(requests)} rows succeeded")
+    return (status.finished_at - status.started_at).total_seconds()
+
+
+def cpu_seconds(title: str) -> float:
+    family = psutil.Process().children(recursive=True)
+    found = [p for p in family if p.status() != "zombie" and title in " ".join(p.cmdline())]
+    return sum(sum(process.cpu_times()[:2]) for process in found)
+
+
+def overhead(setting: Setting) -> None:
+    model = ModelConfig(setting.folder, engine={"seats": 1024, "token_seconds": 0})
+
+    def measure(service: Service, responder: str, rows: int, parts: dict[str, str]) -> Figures:
+        requests = workloads.unique(rows, median_tokens=24, most_tokens=128)
+        with service(model, responder) as url:
+            seconds_for(url, requests[:500])
+            before = {part: cpu_seconds(title) for part, title in parts.items()}
+            figures = {"rows/s": rows / seconds_for(url, requests)}
+            for part, title in parts.items():
+                figures[f"{part} CPU µs a row"] = (cpu_seconds(title) - before[part]) / rows * 1e6
+            return figures
+
+    ours = {"router": ":router", "replica": "ServeReplica:batchmill:model", "Redis": "redis-server"}
+    theirs = ours | {"router": "peers.per_row", "replica": "RowAtATime"}
+    for title, responder in (
+        ("Instant engine, with the template, the tokenizer and finishing", timed.RESPONDER),
+        ("Instant engine, with ready-made results", instant.RESPONDER),
+    ):
+        field = {
+            "Batchmill": partial(measure, batchmill_service, responder, 50_000, ours),
+            "a call a row": partial(measure, per_row_service, responder, 4000, theirs),
+        }
+        results = alternate(dict(field), setting.rounds)
+        print_table(title, results)
+        print_ratio(results, "rows/s", "Batchmill", "a call a row", ">= 15")
+
+
+def flood(setting: Setting) -> None:
+    model = ModelConfig(setting.folder, engine={"seats": 256, "token_seconds": 0.01})
+
+    def measure(flooded: bool) -> Figures:
+        with batchmill_service(model, timed.RESPONDER) as url, tempfile.TemporaryDirectory() as to:
+            with batchmill.Client(url) as client:
+                client._use_storage(to)  # or the bulk batch's results would grow in Redis
+            return asyncio.run(_beside_bulk(url, flooded))
+
+    field = {"with the flood": partial(measure, True), "bulk alone": partial(measure, False)}
+    results = alternate(dict(field), setting.rounds)
+    print_table(f"{CALLS_A_MINUTE:,} `generate` calls a minute and {WAITERS:,} waiters", results)
+    print_ratio(results, "rows/s", "with the flood", "bulk alone", ">= 0.9")
+
+
+async def _beside_bulk(url: str, flooded: bool) -> Figures:
+    """The waiters are `generate` calls of a lower priority, so they outlast the bulk batch."""
+    request = workloads.request("Name a fruit.", 50)
+    async with batchmill.AsyncClient(url) as client, asyncio.TaskGroup() as calls:
+        bulk = await client.submit([request] * 100_000)
+        for _ in range(WAITERS // 100 if flooded else 0):
+            for _ in range(100):
+                calls.create_task(client.generate(request, priority=-1))
+            await asyncio.sleep(0.1)
+
+        async def sample() -> tuple[float, int, dict[str, float]]:
+            with redis.Redis.from_url(url) as raw:
+                info = raw.info()
+            levels = {
+                "Redis connections": info["connected_clients"],
+                "Redis MB": info["used_memory"] / 1e6,
+                "client MB": psutil.Process().memory_info().rss / 1e6,
+            }
+            return time.monotonic(), sum(e.succeeded for e in await client.usage()), levels
+
+        await asyncio.sleep(3)
+        samples, made = [await sample()], 0
+        began = samples[0][0]
+        for until in (FLOOD_SECONDS / 2, FLOOD_SECONDS):
+            while (elapsed := time.monotonic() - began) < until:
+                while flooded and made < elapsed * CALLS_A_MINUTE / 60:
+                    calls.create_task(client.generate(request))
+                    made += 1
+                await asyncio.sleep(0.01)
+            samples.append(await sample())
+        if (await bulk.cancel()).state != "cancelled":
+            sys.exit("the bulk batch ended before the measurement did")
+    (_, first, _), (_, _, halfway), (ended, last, final) = samples
+    figures = {"rows/s": (last - first) / (ended - began)}
+    for what in halfway:
+        figures |= {f"{what}, halfway": halfway[what], f"{what}, at the end": final[what]}
+    return figures
+
+
+def tail(setting: Setting) -> None:
+    replicas, seats, token_seconds = 8, 16, 0.002
+    requests = workloads.unique(20_000, median_tokens=80, most_tokens=1024)
+    work = [request["max_tokens"] * token_seconds for request in requests]
+    even = sum(work) / (seats * (replicas - 0.5))
+    bound = even + 2 * max(work)
+
+    def measure() -> Figures:
+        with tempfile.TemporaryDirectory() as folder:
+            engine = {"seats": seats, "token_seconds": token_seconds, "one_slow": f"{folder}/slow"}
+            model = ModelConfig(setting.folder, engine=engine, replicas=Replicas(min=replicas))
+            with batchmill_service(model, timed.RESPONDER) as url:
+                seconds = seconds_for(url, requests)
+        return {
+            "s": seconds,
+            "÷ the bound": seconds / bound,
+            "÷ work over capacity": seconds / even,
+        }
+
+    results = alternate({"Batchmill": measure}, setting.rounds)
+    print_table("20,000 rows on 8 replicas, one at half speed", results)
+    print(f"- the bound is {bound:.1f} s, of which {even:.1f} s is work; target <= 1.05")

@@ -1,0 +1,77 @@
+"""A router that makes one Serve handle call for each row. All else is Batchmill's own code.
+
+Start it with a private Ray's environment. It prints a line when it is ready, and serves the model
+"m" until it is killed.
+"""
+
+import asyncio
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from batchmill.model_config import ModelConfig
+from batchmill.records import Row, record_for
+from batchmill.store import leases
+from batchmill.store.connection import Connection
+from batchmill.store.leases import Entry, Lease, Parcel
+from batchmill_router.loopback import WORKER_HOOK
+from batchmill_workers.committer import Committer
+from batchmill_workers.redo import answer
+
+IN_FLIGHT = 256  # more only makes Serve's own queues slower
+
+
+class RowAtATime:
+    async def __init__(self, url: str, responder: str, config: ModelConfig) -> None:  # type: ignore[misc]
+        self._responder = await pkgutil.resolve_name(responder)("m", config)
+        self._committer = Committer(Connection(url), "m")
+
+    async def __call__(self, lease: Lease, slot: int, row: Row) -> None:
+        completion = await answer(row, self._responder.respond, {})
+        await self._committer.commit(Entry(lease, slot, record_for(row, completion, 1)))
+
+
+async def route(url: str, handle: Any) -> None:
+    connection = Connection(url)
+
+    async def send(parcel: Parcel) -> None:
+        rows = await parcel.undone()
+        await asyncio.gather(*(handle.remote(parcel.lease, *each) for each in rows.items()))
+        await leases.seal(connection, parcel)
+
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            for parcel in await leases.claim(connection, ["m"], "per-row", IN_FLIGHT):
+                tasks.create_task(send(parcel))
+            await asyncio.sleep(0.01)
+
+
+def main(url: str, responder: str, config: str) -> None:
+    import ray
+    from ray import serve
+
+    ray.init(
+        address="local",
+        num_cpus=0,
+        include_dashboard=False,
+        runtime_env={"worker_process_setup_hook": WORKER_HOOK},
+        _temp_dir=str(Path.home()),
+    )
+    serve.start(proxy_location="Disabled")
+    deployment = serve.deployment(
+        RowAtATime,
+        max_ongoing_requests=4 * IN_FLIGHT,
+        ray_actor_options={"num_cpus": 0},
+        logging_config={"enable_access_log": False},
+    )
+    model = msgspec.json.decode(config, type=ModelConfig)
+    handle = serve.run(deployment.bind(url, responder, model), route_prefix=None)
+    print("ready", flush=True)
+    asyncio.run(route(url, handle))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

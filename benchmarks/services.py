@@ -1,0 +1,67 @@
+"""Services on real Redis and Ray with a stand-in for the model, which they call "m"."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+import batchmill
+from batchmill.model_config import ModelConfig
+from batchmill.settings import ServiceConfig
+from batchmill.store import fleet
+from batchmill_router.launcher import LocalService
+from batchmill_router.loopback import private_ray_environment
+from batchmill_router.private_redis import private_redis, short_temp_dir
+from batchmill_router.processes import end_session
+
+
+@contextmanager
+def _queue() -> Iterator[tuple[Path, str]]:
+    with (
+        tempfile.TemporaryDirectory(dir=short_temp_dir()) as folder,
+        private_redis(Path(folder)) as url,
+    ):
+        yield Path(folder), url
+
+
+@contextmanager
+def batchmill_service(model: ModelConfig, responder: str) -> Iterator[str]:
+    """The queue's URL, once every replica is ready."""
+    with (
+        _queue() as (folder, url),
+        LocalService(ServiceConfig({"m": model}), url, folder, responder=responder) as service,
+        batchmill.Client(url) as client,
+    ):
+        service.wait_until_ready()
+        ready = 0
+        while ready < model.replicas.min:
+            service.check()
+            replicas = client._thread.run(fleet.look(client._connection)).replicas
+            ready = sum(replica.state == "ready" for replica in replicas)
+            time.sleep(1)  # also for the router to see the last of them
+        yield url
+
+
+@contextmanager
+def per_row_service(model: ModelConfig, responder: str) -> Iterator[str]:
+    with _queue() as (folder, url), (folder / "log").open("w") as log:
+        command = [sys.executable, "-m", "benchmarks.peers.per_row", url, responder]
+        with subprocess.Popen(
+            [*command, msgspec.json.encode(model).decode()],
+            env=os.environ | private_ray_environment(folder),
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as process:
+            try:
+                if b"ready\n" not in (process.stdout or ()):
+                    sys.exit((folder / "log").read_text())
+                yield url
+            finally:
+                end_session(process.pid)

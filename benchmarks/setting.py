@@ -1,0 +1,13 @@
+"""What one invocation of the benchmarks was asked for."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Setting(Struct, frozen=True):
+    folder: str  # the model's
+    engine: dict[str, Any]
+    rounds: int
+    scale: int
+    ray_data: bool

@@ -1,0 +1,53 @@
+"""A simulated engine that takes a set time for each token, behind the real `Responder`.
+
+Its engine arguments are `seats`, `token_seconds`, and `one_slow`: a path, and the replica that
+creates it first runs at half speed.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from batchmill.model_config import ModelConfig
+from batchmill_workers.engine import EngineInfo, Output, Sampling
+from batchmill_workers.responder import Responder
+
+RESPONDER = "benchmarks.timed:start"
+CONTEXT = 8192
+
+
+class Timed:
+    def __init__(self, config: ModelConfig) -> None:
+        tokenizer = Tokenizer.from_file(f"{config.source}/tokenizer.json")
+        self.info = EngineInfo(config.engine["seats"], CONTEXT, tokenizer.get_vocab_size(), "timed")
+        self.steps = 0
+        self._tokens = tokenizer.encode("The river turns the wheel. " * CONTEXT).ids
+        self._seats = asyncio.Semaphore(self.info.seats)
+        self._token_seconds = config.engine["token_seconds"]
+        if marker := config.engine.get("one_slow"):
+            with suppress(FileExistsError):
+                Path(marker).touch(exist_ok=False)
+                self._token_seconds *= 2
+
+    async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
+        if self._token_seconds:
+            async with self._seats:
+                await asyncio.sleep(sampling.max_tokens * self._token_seconds)
+        self.steps += 1
+        yield Output(self._tokens[: sampling.max_tokens], "length")
+
+    def check(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+
+async def start(name: str, config: ModelConfig) -> Responder:
+    async def engine(config: ModelConfig) -> Timed:
+        return Timed(config)
+
+    return await Responder.start(name, config, engine)

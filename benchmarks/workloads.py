@@ -1,0 +1,54 @@
+"""Seeded requests. Each sets its own output length, so every contender writes the same tokens."""
+
+import random
+from typing import Any
+
+from tokenizers import Tokenizer
+
+Request = dict[str, Any]
+
+DOCUMENT_TOKENS = 500
+QUESTIONS = (
+    "What is this about?",
+    "Who is it written for?",
+    "What happens first?",
+    "Which place matters most?",
+    "What is its tone?",
+    "Give it a title.",
+)
+_WORDS = """the a of and to in on by near after before mill river wheel grain stone bridge road
+market winter summer morning farmer baker child horse cart boat flour bread water field town
+carried turned watched mended sold bought crossed built found left old new slow heavy quiet"""
+
+
+def request(text: str, output_tokens: int) -> Request:
+    messages = [{"role": "user", "content": text}]
+    return {"messages": messages, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
+
+
+def prose(draw: random.Random, words: int) -> str:
+    return " ".join(draw.choices(_WORDS.split(), k=words))
+
+
+def documents(tokenizer: Tokenizer, count: int) -> list[Request]:
+    """Each document with each question, in perfect order."""
+    draw = random.Random(0)
+    drafts = (tokenizer.encode(prose(draw, DOCUMENT_TOKENS)).ids for _ in range(count))
+    texts = [tokenizer.decode(ids[:DOCUMENT_TOKENS]) for ids in drafts]
+    return [request(f"{text}\n\n{question}", 8) for text in texts for question in QUESTIONS]
+
+
+def shuffled(requests: list[Request]) -> list[Request]:
+    return random.Random(0).sample(requests, len(requests))
+
+
+def unique(count: int, median_tokens: int, most_tokens: int) -> list[Request]:
+    """Prompts of 8 to 40 words, with log-normal output lengths."""
+    draw = random.Random(0)
+    return [
+        request(
+            prose(draw, draw.randint(8, 40)),
+            min(1 + int(median_tokens * draw.lognormvariate(0, 1)), most_tokens),
+        )
+        for _ in range(count)
+    ]
