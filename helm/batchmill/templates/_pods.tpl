@@ -78,6 +78,8 @@ spec:
         {{- /* Without it, Serve's proxy holds whole files in memory. */}}
         - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
           value: batchmill_router.api.pacing.proxy_middleware
+        {{- /* Without it, Serve gives up for good on a model whose first three loads fail. */}}
+        - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
         {{- end }}
         - {name: HF_HOME, value: /cache}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ int $values.ray.drainSeconds | quote }}}
