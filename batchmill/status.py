@@ -133,4 +133,6 @@ def _obstacle(name: str, fleet: Fleet) -> str | None:
         return by_state["failed"].failure
     if "loading" in by_state:
         return f"the model {model!r} is loading"
+    if any(model in service.sleepers for service in fleet.services):
+        return f"the model {model!r} is waking from zero replicas, and waits for a machine"
     return f"no replica of {model!r} is up yet"

@@ -71,7 +71,7 @@ def serve(
             others = client._thread.run(fleet.look(client._connection)).services
             for warning in client._thread.run(client._connection.warnings()):
                 log.warning("redis_can_lose_rows", advice=warning)
-            service = LocalService(settings, url, folder)
+            service = LocalService(settings, url, folder, may_scale=True)
             if settings.storage or not others:  # else the services that are running decide
                 before = client._use_storage(settings.storage)
                 if before and not settings.storage:

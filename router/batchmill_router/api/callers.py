@@ -1,5 +1,6 @@
 """What every route starts from: the service's parts, and whose request it is."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -41,16 +42,14 @@ async def owner_of(request: Request, service: Service) -> str:
         raise ApiError(401, "send a key as `Authorization: Bearer KEY`", code="invalid_api_key")
     if owner := service.keys.owner_of(secret.strip()):
         return owner
-    raise ApiError(
-        401, "the service has no such key; send the secret alone, without its name",
-        code="invalid_api_key",
-    )  # fmt: skip
+    advice = "the service has no such key; send the secret alone, without its name"
+    raise ApiError(401, advice, code="invalid_api_key")
 
 
 def _refuse_web_pages(request: Request, http: HttpConfig) -> None:
     """Any site can make a browser post to loopback, or point a name of its own there."""
-    named_otherwise = not http.allow_anonymous and not is_loopback(request.url.hostname or "")
-    if "origin" in request.headers or named_otherwise:
+    host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]")
+    if "origin" in request.headers or not (http.allow_anonymous or is_loopback(host)):
         raise ApiError(
             403,
             "with no key, the service answers only programs that call it as localhost or by a "

@@ -91,7 +91,8 @@ async def list_files(
         uploads = await tickets.owned(connection, owner, "files")
     if purpose in (None, RESULTS):
         results = {file.id: file for file in await result_files.owned(connection, owner)}
-    ids, data = ids_after(uploads | results.keys(), after, order == "desc"), []
+    ids = ids_after(uploads | results.keys(), after, order == "desc")
+    data: list[Object] = []
     while ids and len(data) < limit:  # some may have gone by the time they are looked at
         count = min(batches.PAGE, limit - len(data))
         page, ids = ids[:count], ids[count:]
