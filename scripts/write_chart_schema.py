@@ -70,7 +70,7 @@ def values_schema() -> Schema:
     values = only(
         image=only(
             repository=TEXT,
-            tag={"type": ["string", "integer"]},
+            tag={"type": ["string", "number"]},
             pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
             pullSecrets=list_of(TEXT),
         ),

@@ -1,6 +1,7 @@
 """What the chart renders, read with the product's and Ray's own code where they will read it."""
 
 import json
+import re
 import shlex
 import tomllib
 
@@ -72,12 +73,17 @@ def test_the_versions_are_the_products():
     assert container(ray_groups(objects)["gpu"])["image"].endswith(f":{project['version']}")
 
 
-@pytest.mark.parametrize(
-    ("example", "tag"), [("external-redis", "20270101"), ("multi-model", "1.10")]
-)
-def test_a_tag_of_digits_stays_as_written(example, tag):
-    images = [container(group)["image"] for group in ray_groups(render(example)).values()]
-    assert {image.rpartition(":")[2] for image in images} == {tag}
+@pytest.mark.parametrize("tag", ["20270101", "1.10", "007"])
+def test_a_tag_of_digits_stays_as_typed(tag):
+    done = helm("template", CHART, "-f", EXAMPLES["default"], "--set", f"image.tag={tag}")
+    assert done.stdout.count(f'/batchmill:{tag}"') == 2
+
+
+def test_the_manuals_values_render():
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    assert blocks
+    for block in blocks:
+        assert the(render(**yaml.safe_load(block)), "RayService")
 
 
 def test_by_default_nothing_holds_a_gpu():
@@ -225,6 +231,7 @@ def qwen3(**fields):
     ("values", "message"),
     [
         ({"image": {"repository": ""}}, "No image is published"),
+        ({"image": {"tag": 1.0}}, "Put image.tag in quotes"),
         ({"models": None}, "Name a model"),
         ({"release": "a" * 38}, "Choose another release name"),
         ({"release": "1st"}, "Choose another release name"),

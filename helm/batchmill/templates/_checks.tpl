@@ -7,6 +7,9 @@
 {{- if not .Values.image.repository }}
   {{- fail "Set image.repository. No image is published: build deploy/Dockerfile and push it to your registry." }}
 {{- end }}
+{{- if not (has (typeOf .Values.image.tag) (list "string" "int64" "<nil>")) }}
+  {{- fail "Put image.tag in quotes: YAML has read it as a number, and 1.0 would become 1." }}
+{{- end }}
 {{- if not .Values.models }}
   {{- fail "Name a model, as in --set models.qwen3.source=Qwen/Qwen3-8B" }}
 {{- end }}

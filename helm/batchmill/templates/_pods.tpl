@@ -16,8 +16,7 @@ capabilities: {drop: [ALL]}
 {{- define "batchmill.rayPod" -}}
 {{- $values := .root.Values }}
 {{- $name := include "batchmill.name" .root }}
-{{- /* By way of JSON, a tag of digits such as 20270101 does not become 2.0270101e+07. */}}
-{{- $tag := $values.image.tag | default .root.Chart.AppVersion | toJson | trimAll "\"" }}
+{{- $tag := $values.image.tag | default .root.Chart.AppVersion | toString }}
 {{- $cache := $values.modelCache.existingClaim | default (and $values.modelCache.size (printf "%s-models" $name)) -}}
 metadata:
   labels: {{- include "batchmill.rayPods" .root | nindent 4 }}

@@ -40,6 +40,6 @@ spec:
   policyTypes: [Ingress]
   ingress:
     {{- $ray := dict "podSelector" (dict "matchLabels" (include "batchmill.rayPods" . | fromYaml)) }}
-    {{- include "batchmill.admit" (list (prepend .Values.networkPolicy.redis $ray) 6379) | indent 4 }}
+    {{- include "batchmill.admit" (list (prepend (.Values.networkPolicy.redis | default list) $ray) 6379) | indent 4 }}
 {{- end }}
 {{- end }}

@@ -1,5 +1,5 @@
 # Every Secret is the user's own, as under a tool that only runs `helm template`.
-image: {repository: registry.example.com/batchmill, tag: 20270101, pullSecrets: [registry]}
+image: {repository: registry.example.com/batchmill, tag: "2", pullSecrets: [registry]}
 models:
   qwen3: {source: Qwen/Qwen3-8B}
 redis: {bundled: false, existingSecret: our-redis}
