@@ -1,5 +1,6 @@
 """The `batchmill` command."""
 
+import io
 import signal
 import sys
 from importlib.metadata import version
@@ -44,6 +45,8 @@ def _top(
 
 def main() -> None:
     configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # data is UTF-8, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8")
     # Being told to stop unwinds the way Ctrl-C does, so that whatever was started is stopped.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:  # nohup

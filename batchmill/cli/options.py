@@ -99,7 +99,7 @@ def items_from(
     limit: int | None,
 ) -> Iterator[Item]:
     """The files are found at once, and read only as rows are drawn."""
-    reader = Reader(prompt, system, id_column, encoding, progress.tell_skipped)
+    reader = Reader(prompt, system, id_column, encoding, progress.tell_of_input)
     return islice(reader.read(files_of(sources)), limit)
 
 

@@ -101,8 +101,8 @@ def tell(text: str, event: str, **fields: object) -> None:
         log.info(event, **msgspec.to_builtins(fields))
 
 
-def tell_skipped(note: str) -> None:
-    tell(note, "text_skipped", note=note)
+def tell_of_input(note: str) -> None:
+    tell(note, "input_note", note=note)
 
 
 def tell_refusals(submission: Submission) -> None:

@@ -15,7 +15,7 @@ from batchmill.async_client import DEFAULT_OWNER, chunks_of
 from batchmill.cli import options, progress
 from batchmill.cli.reports import print_json
 from batchmill.client import Batch, Client
-from batchmill.errors import InvalidInput, ServiceError
+from batchmill.errors import InvalidInput, Refusal, ServiceError
 from batchmill.inputs.files import STANDARD_INPUT, is_glob, is_url, shown
 from batchmill.model_config import ModelConfig
 from batchmill.outputs.files import check_writable, is_stream, write_results
@@ -83,6 +83,8 @@ def run(
     from batchmill_router.private_redis import private_redis
     from batchmill_router.state_dir import locked
 
+    if schema and not retry:
+        _check_schema(schema, overrides["response_format"]["json_schema"]["schema"])
     root = state_dir or Path(f"{_stem(sources[0]) if is_stream(output) else output}.batchmill")
     job = f"run-{_digest([_identity(sources, root), model or name, identity_of(entry)])}"
     folder = _last_used(root, job) if retry else root / f"{job}-{_digest(overrides)}"
@@ -138,6 +140,16 @@ def _check_apart(output: Path, inputs: list[str]) -> None:
         path = Path("/dev/stdin" if address == STANDARD_INPUT else address)
         if path.exists() and output.exists() and output.samefile(path):
             raise InvalidInput(f"cannot write {output}: it is the input")
+
+
+def _check_schema(path: Path, schema: dict[str, Any]) -> None:
+    """Or else the model would load only to refuse every row."""
+    from batchmill_workers.schemas import check_schema
+
+    try:
+        check_schema(schema, str(path))
+    except Refusal as refusal:
+        raise InvalidInput(str(refusal)) from None
 
 
 def _stem(address: str) -> str:

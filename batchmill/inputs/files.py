@@ -84,7 +84,8 @@ def _matches(pattern: str) -> list[str]:
             names = [name for name, about in listed.items() if about["type"] != "directory"]
             # The pattern's own start keeps the host and the credentials, which `names` lack.
             root, start = (re.split(r"[^/]*[*?[]", text)[0] for text in (path, pattern))
-            matches = [start + name.removeprefix(root) for name in names]
+            outer = "".join(pattern.removeprefix(start).partition("::")[1:])  # as in zip://*::a.zip
+            matches = [start + name.removeprefix(root) + outer for name in names]
         else:
             paths = glob.iglob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
             matches = [path for path in paths if not Path(path).is_dir()]

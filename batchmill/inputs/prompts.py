@@ -64,6 +64,7 @@ class Prompter:
         self._variables: set[str] = set()
         self._picks_from_row = False
         needed: list[str] = []
+        uses = 0
         for role, option, source in (("system", "system", system), ("user", "prompt", prompt)):
             if source is None:
                 continue
@@ -72,6 +73,7 @@ class Prompter:
                 tree = sandbox.parse(source)
                 variables = meta.find_undeclared_variables(tree)
                 needed += _needed(tree, variables)
+                uses += sum(node.name in variables for node in tree.find_all(nodes.Name))
                 self._picks_from_row |= any(_picked(node) for node in tree.find_all(nodes.Expr))
                 self._templates[role] = sandbox.from_string(source)
             except jinja2.TemplateSyntaxError as error:
@@ -84,6 +86,8 @@ class Prompter:
                 "--prompt names no column, so every row would be the same; put a column in "
                 "double braces, as in 'Summarise: {{ text }}'"
             )
+        # All that a prompt draws on, if that is known: not with `default` or the whole row.
+        self._asked = list(dict.fromkeys(needed)) if uses == len(needed) else []
         self.needed = list(dict.fromkeys([*needed, *([id_column] if id_column else [])]))
 
     def missing(self, columns: Iterable[str]) -> str | None:
@@ -111,6 +115,9 @@ class Prompter:
     def _messages(self, columns: _Row) -> list[dict[str, str]]:
         if problem := self.missing(columns):
             raise Refusal(problem)
+        # Such as a line of totals or of units, whose answer would be about nothing.
+        if self._asked and not any(str(columns[name]).strip() for name in self._asked):
+            raise Refusal(f"the row is empty in {cells.listed(self._asked)}")
         values = {
             name: columns[name] for name in self._variables if _spellings(name, tuple(columns))
         }
@@ -122,9 +129,11 @@ class Prompter:
             raise
         except Exception as error:  # a template can raise whatever its operators do
             raise Refusal(f"the template fails on this row: {error}") from None
-        if not texts["user"].strip():
-            raise Refusal("the prompt is empty")
-        return [{"role": role, "content": text} for role, text in texts.items() if text]
+        return [
+            {"role": role, "content": text}
+            for role, text in texts.items()
+            if text or role == "user"
+        ]
 
 
 def _id_from(cell: object) -> str:

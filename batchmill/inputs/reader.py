@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import chain, islice
@@ -103,8 +104,10 @@ class Reader:
         if file.extension in DELIMITED or (self._prompter and not is_json):
             yield from self._table(file, lines_of(pieces))
             return
-        spans_lines = start in ("[", "{") or (start[0] == "[" and file.extension not in JSON_LINES)
-        for line, text in enumerate(values_of(pieces) if spans_lines else lines_of(pieces), 1):
+        values = values_of(pieces) if _spans_lines(file.extension, start) else lines_of(pieces)
+        for line, text in enumerate(values, start=1):
+            if line == 1 and not self._prompter and _is_record(text):
+                self._tell(f"{file.name} does not start with a request; for records, give --prompt")
             if is_undecoded(text):
                 refusal = Refusal(not_encoded(self._encoding), code="invalid_json_line")
                 yield Item("{}", line, refusal=refusal)
@@ -160,6 +163,18 @@ class Reader:
         except Refusal as refusal:
             return Item("{}", item.line, refusal=refusal), ()
         return self._prompter.row_for(item, record, as_json), () if item.refusal else record
+
+
+def _spans_lines(extension: str, start: str) -> bool:
+    if start in ("[", "{"):
+        return True
+    return (
+        start[0] != "{" if extension == ".json" else start[0] == "[" and extension not in JSON_LINES
+    )
+
+
+def _is_record(text: str) -> bool:
+    return '":' in text and not re.search(r'"(messages|prompt|prompt_token_ids)"', text)
 
 
 def _record_in(value: object) -> tuple[dict[str, Any], bytes]:

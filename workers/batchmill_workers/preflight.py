@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -123,16 +124,23 @@ class Survey:
         found.most_output_tokens += plan.request.n * plan.sampling.max_tokens
         found.limited_by_context += plan.limited_by_context
         if plan.sampling.prompt_logprobs is None:  # a prompt that is scored is computed whole
-            blocks = array(_TOKEN, plan.prompt[: size - size % BLOCK_TOKENS]).tobytes()
-            whole = size % BLOCK_TOKENS == 0
-            self._scratch.execute("INSERT INTO prompts VALUES (?, ?)", (blocks, whole))
+            blocks = blocks_of(plan.prompt, plan.images)
+            self._scratch.execute("INSERT INTO prompts VALUES (?, ?)", blocks)
+
+
+def blocks_of(prompt: list[int], images: list[tuple[int, str]]) -> tuple[bytes, bool]:
+    """A prompt's whole blocks, and whether those are all of it."""
+    ids = array(_TOKEN, prompt)
+    for start, digest in images:  # every image has the same tokens, but not the same cache
+        ids[start] = zlib.crc32(digest.encode()) | 1 << 31
+    rest = len(ids) % BLOCK_TOKENS
+    return ids[: len(ids) - rest].tobytes(), rest == 0
 
 
 def reusable_tokens(prompts: Iterable[tuple[bytes, bool]]) -> int:
     """Sum what each prompt, in sorted order, shares with the one before.
 
-    Each comes as its whole blocks, and whether those are all of it. Then the last one is computed
-    anyway, because the first token of the answer comes from it.
+    A block that ends a prompt is computed anyway, because the answer's first token comes from it.
     """
     shared, before = 0, b""
     for ids, whole in prompts:
