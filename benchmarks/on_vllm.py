@@ -23,7 +23,7 @@ def engine_arguments(setting: Setting, cache_tokens: int | None = None) -> dict[
     engine: dict[str, Any] = {"max_model_len": 1024, "enable_prefix_caching": True, "seed": 0}
     if vllm_is_cpu_build():
         engine |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
-        engine |= {"max_num_seqs": 64, "max_num_batched_tokens": 4096, "block_size": 128}
+        engine |= {"max_num_seqs": 64, "max_num_batched_tokens": 4096, "block_size": 32}
     else:
         engine |= {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "block_size": 16}
     engine |= setting.engine
