@@ -1,10 +1,20 @@
 """The conversation in a request: its messages and the tools on offer."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from batchmill.errors import Refusal
+
 Name = Annotated[str, Meta(min_length=1)]
+
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+
+
+class ImageUrl(Struct, frozen=True, forbid_unknown_fields=True):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
 
 
 class Part(Struct, frozen=True):
@@ -12,6 +22,13 @@ class Part(Struct, frozen=True):
 
     type: str
     text: str | None = None
+    image_url: ImageUrl | str | None = None
+
+    @property
+    def image(self) -> ImageUrl | None:
+        if self.type != "image_url":
+            return None
+        return ImageUrl(self.image_url) if isinstance(self.image_url, str) else self.image_url
 
 
 class FunctionCall(Struct, frozen=True):
@@ -43,7 +60,7 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
-            return "\n".join(part.text or "" for part in self.content)
+            return "\n".join(part.text or "" for part in self.content if part.type == "text")
         return self.content or self.refusal or ""
 
 
@@ -66,3 +83,33 @@ class FunctionName(Struct, frozen=True, forbid_unknown_fields=True):
 class NamedTool(Struct, frozen=True, forbid_unknown_fields=True):
     function: FunctionName
     type: Literal["function"] = "function"
+
+
+def check_message(message: Message, index: int) -> None:
+    if isinstance(message.content, list):
+        for number, part in enumerate(message.content):
+            if part.type != "text" or part.text is None:
+                _check_image(part, message.role, f"messages[{index}].content[{number}]")
+    if message.role != "assistant":
+        at = f"messages[{index}]"
+        if message.content is None:
+            raise Refusal(f"`{at}` has no `content`", param=f"{at}.content")
+        if message.tool_calls or message.reasoning or message.reasoning_content:
+            raise Refusal(f"`{at}`: only the assistant has `tool_calls` or `reasoning`", param=at)
+
+
+def _check_image(part: Part, role: str, at: str) -> None:
+    if part.type not in ("text", "image_url"):
+        problem = f"`{at}`: parts of type `{part.type}` are not supported, only text and image_url"
+        raise Refusal(problem, param=at, code="unsupported_parameter")
+    if (image := part.image) is None:
+        raise Refusal(f"`{at}` has no `{part.type}`", param=at)
+    if role not in ("user", "tool"):
+        raise Refusal(f"`{at}`: only user and tool messages can hold an image_url", param=at)
+    if not _DATA_URL.match(image.url):
+        raise Refusal(
+            f"`{at}`: an image_url is never fetched; send the image itself,"
+            " as data:image/png;base64,...",
+            param=at,
+            code="invalid_image_url",
+        )

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from batchmill.controls import HARMLESS, NEUTRAL, ONLY_FOR_TEXT, REFUSED
 from batchmill.errors import Refusal
 from batchmill.field_errors import explain, unknown, unsupported
-from batchmill.messages import Function, Message, Name, NamedTool, Tool
+from batchmill.messages import Function, ImageUrl, Message, Name, NamedTool, Tool, check_message
 
 FLAGS = (
     "truncated",
@@ -112,6 +112,17 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
         return self.prompt is not None
 
     @property
+    def images(self) -> dict[str, ImageUrl]:
+        """Every image, in order, under the name of its place."""
+        return {
+            f"messages[{index}].content[{number}]": image
+            for index, message in enumerate(self.messages)
+            if isinstance(message.content, list)
+            for number, part in enumerate(message.content)
+            if (image := part.image)
+        }
+
+    @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
@@ -143,7 +154,7 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 _FIELDS = frozenset(ChatRequest.__struct_fields__)
-_NESTED = (Message, Tool, Function, ResponseFormat, JsonSchema, StructuredOutputs)
+_NESTED = (Message, ImageUrl, Tool, Function, ResponseFormat, JsonSchema, StructuredOutputs)
 _NESTED_FIELDS = frozenset(field for struct in _NESTED for field in struct.__struct_fields__)
 _OF_TEMPLATE = (
     "chat_template_kwargs",
@@ -243,7 +254,7 @@ def _convert(body: dict[str, Any]) -> ChatRequest:
         raise explain(error, _NESTED_FIELDS) from None
     _check_agreement(request)
     for index, message in enumerate(request.messages):
-        _check_message(message, index)
+        check_message(message, index)
     return request
 
 
@@ -283,20 +294,3 @@ def _check_agreement(request: ChatRequest) -> None:
     for key in request.logit_bias:
         if not re.fullmatch(r"[0-9]{1,9}", str(key)):
             raise Refusal(f"`logit_bias`: the key {key!r} is not a token id", param="logit_bias")
-
-
-def _check_message(message: Message, index: int) -> None:
-    if isinstance(message.content, list):
-        for number, part in enumerate(message.content):
-            at = f"messages[{index}].content[{number}]"
-            if part.type != "text":
-                problem = f"`{at}`: parts of type `{part.type}` are not supported, only text"
-                raise Refusal(problem, param=at, code="unsupported_parameter")
-            if part.text is None:
-                raise Refusal(f"`{at}` has no `text`", param=at)
-    if message.role != "assistant":
-        at = f"messages[{index}]"
-        if message.content is None:
-            raise Refusal(f"`{at}` has no `content`", param=f"{at}.content")
-        if message.tool_calls or message.reasoning or message.reasoning_content:
-            raise Refusal(f"`{at}`: only the assistant has `tool_calls` or `reasoning`", param=at)

@@ -1,7 +1,9 @@
 """What the tests of output handling share."""
 
+import base64
 import contextlib
 import functools
+import io
 import json
 import os
 import shutil
@@ -73,6 +75,24 @@ def as_openai(body):
     schema = {"$ref": f"#/components/schemas/{name}"} | _openapi()
     jsonschema.Draft202012Validator(schema).validate(body)
     return kind.model_validate(body)
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def picture(image, **fields):
+    """A content part for a Pillow image, or for a file's bytes."""
+    data = base64.b64encode(image if isinstance(image, bytes) else encoded(image)).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"} | fields}
+
+
+def shown(*parts, role="user"):
+    """A conversation of one message, from its parts and texts."""
+    content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
+    return [{"role": role, "content": content}]
 
 
 def family(name, *values, id=None):

@@ -13,7 +13,7 @@ from batchmill.request import FLAGS, ChatRequest, check_fields, overlay, parse_r
 from tests.output.kit import HELLO, TIDES
 
 DOCS = Path(__file__).parents[2] / "docs"
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/tea.png"}}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,15 @@ def test_harmless_neutral_and_null_fields_change_nothing():
     nulls = dict.fromkeys([*ChatRequest.__struct_fields__, *REFUSED])
     body = nulls | dict.fromkeys(HARMLESS, "x") | NEUTRAL | {"messages": HELLO}
     assert parse_request(body) == parse_request({"messages": HELLO})
+
+
+def test_a_whole_float_counts_as_an_integer():
+    whole = {"max_tokens": 48, "n": 2, "seed": -7, "top_k": 5, "logprobs": 1, "prompt": "a"}
+    floats = {name: float(value) for name, value in whole.items() if name != "prompt"}
+    assert repr(parse_request(whole | floats)) == repr(parse_request(whole))
+    for name, value in (("max_tokens", 48.5), ("seed", 1e18)):  # the second has lost digits
+        with pytest.raises(Refusal, match="got `float`"):
+            parse_request(whole | {name: value})
 
 
 def test_every_field_of_openais_api_is_known_by_name():

@@ -92,6 +92,15 @@ async def test_a_stop_ends_generation_at_its_own_token(
     assert engine.sent < len(result["token_ids"]) + stride
 
 
+@pytest.mark.parametrize(
+    ("stop", "content"),
+    [("|", "a b<"), ("are", "a b<|sp"), ("> b", "a b<|spare|> c"), ("<|spare|> ", "a")],
+)
+async def test_a_stop_matches_a_whole_special_token_but_no_part_of_one(parrot, stop, content):
+    result = await (await parrot()).ask(["a<|spare|> b<|sp", "are|> c"], stop=stop)
+    assert result["content"] == content
+
+
 async def test_a_loop_can_be_ended_early(parrot):
     engine = await parrot()
     result = await engine.ask("Well" + " and on" * 500, stop_on_repetition=True)

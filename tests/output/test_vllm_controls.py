@@ -7,12 +7,11 @@ import re
 
 import pytest
 import pytest_asyncio
-from openai.types.chat import ChatCompletion
 
 from batchmill.errors import Refusal
 from batchmill.model_config import ModelConfig
 from batchmill_workers.responder import Responder
-from tests.output.kit import TIDES, ask
+from tests.output.kit import TIDES, as_openai, ask
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -30,7 +29,7 @@ async def responder():
 @pytest.fixture
 def tell(responder):
     async def tell(**fields):
-        prompt = {} if "prompt_token_ids" in fields else {"messages": STORY}
+        prompt = {} if fields.keys() & {"prompt", "prompt_token_ids"} else {"messages": STORY}
         return await ask(responder, **prompt | {"temperature": 0, "max_tokens": 8} | fields)
 
     return tell
@@ -117,7 +116,7 @@ async def test_min_tokens_holds_off_the_end_of_the_turn(tell):
 
 async def test_logprobs_of_the_output_and_of_the_prompt_agree(tell):
     result = await tell(logprobs=True, top_logprobs=3, max_tokens=4)
-    content = ChatCompletion.model_validate(result["body"]).choices[0].logprobs.content
+    content = as_openai(result["body"]).choices[0].logprobs.content
     assert "".join(entry.token for entry in content) == result["content"]
     assert [[top.token for top in e.top_logprobs][::3] for e in content] == [
         [e.token] for e in content
@@ -131,6 +130,23 @@ async def test_logprobs_of_the_output_and_of_the_prompt_agree(tell):
     assert (len(scored), scored[0]) == (len(whole), None)
     total = sum(scored[at][str(whole[at])]["logprob"] for at in range(-4, 0))
     assert math.isclose(total, result["cumulative_logprob"], abs_tol=0.2)
+
+
+async def test_a_text_completion_continues_its_prompt_and_can_score_it(responder, tell):
+    prompt = "The capital of France is"
+    result = await tell(prompt=prompt, logprobs=2, max_tokens=4)
+    (choice,) = as_openai(result["body"]).choices
+    assert result["prompt_token_ids"] == responder._engine.info.tokenizer.encode(prompt)
+    assert choice.text.startswith(" Paris")
+    assert [len(top) for top in choice.logprobs.top_logprobs] == [2] * 4
+
+    # The second time, the cache holds the prompt, and vLLM must still score all of it.
+    whole = "The tide comes in. " * 30 + prompt + choice.text
+    for _ in range(2):
+        body = (await tell(prompt=whole, echo=True, logprobs=1, max_tokens=0))["body"]
+        (scored,) = as_openai(body).choices
+        assert scored.text == "".join(scored.logprobs.tokens) == whole
+        assert scored.logprobs.text_offset[-4] == whole.index(" Paris")
 
 
 async def test_logprobs_give_the_bytes_of_a_split_character(tell):

@@ -15,6 +15,20 @@ class EngineDead(Exception):
     """The engine is gone, and will run no more rows."""
 
 
+class Seen(Struct, frozen=True):
+    """A prompt with its images in it."""
+
+    prompt: list[int]  # each placeholder has become its image's tokens
+    images: list[tuple[int, str]]  # where each image starts, and its digest
+    media: Any  # for `Sampling.media`
+
+
+class Vision(Struct, frozen=True):
+    most_images: int  # in one prompt
+    # Takes a prompt and a Pillow image for each placeholder. It blocks, and raises `Refusal`.
+    see: Callable[[list[int], list[Any]], Seen]
+
+
 class EngineInfo(Struct, frozen=True):
     seats: int  # how many sequences it runs at once
     max_model_len: int
@@ -22,6 +36,7 @@ class EngineInfo(Struct, frozen=True):
     identity: str  # the engine's version and the settings that can change its output
     defaults: dict[str, Any] = {}  # the model's generation defaults, as request fields
     tokenizer: Any = None  # its Hugging Face tokenizer; None means the model's tokenizer.json
+    vision: Vision | None = None  # None if the model takes no images
 
 
 class Sampling(Struct, frozen=True):
@@ -44,6 +59,7 @@ class Sampling(Struct, frozen=True):
     logprobs: int | None = None  # how many alternatives to report at each position
     prompt_logprobs: int | None = None
     adapter: str | None = None  # a key of the config's `adapters`
+    media: Any = None  # the prompt's images, in the engine's own form
     stream: bool = False  # whether the caller reads along, and may stop early
 
 

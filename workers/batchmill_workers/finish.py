@@ -42,7 +42,8 @@ def finish(
     if not request.ignore_eos and (eos := model.eos.pattern.search(text, floor)):
         text, cut = text[: eos.start()], False
     spans = spans_of(profile, request, text, reasoning_open)
-    if (stop := find_stop(text, spans, [*request.stops, *profile.stop], floor)) is not None:
+    stops = [*request.stops, *profile.stop]
+    if (stop := find_stop(text, spans, stops, model.special, floor)) is not None:
         text, cut = text[:stop], False
         spans = spans_of(profile, request, text, reasoning_open)
 

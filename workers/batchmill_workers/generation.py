@@ -77,7 +77,7 @@ class Watch:
                 self._awaited = [pair.close, *self._ends]
             elif pair.open.startswith(text.lstrip()):
                 return False  # this may yet turn out to be the start of reasoning
-        return find_stop(text, spans, self._stops, floor) is not None
+        return find_stop(text, spans, self._stops, self._model.special, floor) is not None
 
 
 async def generate(

@@ -1,6 +1,7 @@
 """Puts a request's messages into the form that the model's chat template takes."""
 
 import hashlib
+import itertools
 import json
 import re
 
@@ -9,9 +10,9 @@ from batchmill.messages import Message
 from batchmill.request import ChatRequest
 from batchmill_workers.calls import Call, as_arguments
 from batchmill_workers.model import Model
-from batchmill_workers.probe import THOUGHT_KEYS, IdStyle
+from batchmill_workers.probe import IMAGE, THOUGHT_KEYS, IdStyle
 from batchmill_workers.sanitize import without_controls
-from batchmill_workers.spelling import map_strings
+from batchmill_workers.spelling import Spellings, map_strings
 from batchmill_workers.template import ChatTemplate, Turn
 
 _ID_SHAPES = {"long": r".+", "short": r"[A-Za-z0-9]{9}", "named": r"functions\..+:[0-9]+"}
@@ -41,7 +42,7 @@ def turns_of(model: Model, template: ChatTemplate, request: ChatRequest) -> list
             count += len(calls)
         else:
             guard = model.not_for_users if role in ("user", "tool") else model.not_for_assistant
-            turn = {"role": role, "content": guard.shield(message.text)}
+            turn = {"role": role, "content": _content(message, guard)}
         if role == "tool":
             if call := made.get(message.tool_call_id):
                 turn |= {"tool_call_id": call["id"]}
@@ -53,6 +54,20 @@ def turns_of(model: Model, template: ChatTemplate, request: ChatRequest) -> list
             turn["name"] = model.not_for_users.shield(message.name)
         turns.append(turn)
     return turns
+
+
+def _content(message: Message, guard: Spellings) -> str | list[dict[str, str]]:
+    """Neighbouring texts are joined first, or two halves could spell a token."""
+    if not isinstance(message.content, list) or not any(part.image for part in message.content):
+        return guard.shield(message.text)
+    parts = []
+    for is_text, run in itertools.groupby(message.content, lambda part: part.type == "text"):
+        if is_text:
+            text = "\n".join(part.text or "" for part in run)
+            parts.append({"type": "text", "text": guard.shield(text)})
+        else:
+            parts += [IMAGE for _ in run]
+    return parts
 
 
 def _check_kept(model: Model, message: Message, index: int) -> None:

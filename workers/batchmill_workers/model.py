@@ -1,6 +1,7 @@
 """All that is known of a model without its weights."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
@@ -48,19 +49,25 @@ class Model:
         roles: set[str] = set()
         calls: set[str] = set()
         turns: set[str] = set()
+        # The tokens that the template writes for an image, and how many of each.
+        self.image_tokens: Counter[str] = Counter()
         if probe and reading:
+            pictured, plain = map(reading.markers.within, (probe.pictured, probe.prompt))
+            self.image_tokens = Counter(filter(files.added.__contains__, pictured)) - Counter(plain)
             turns = set(reading.markers.within(probe.roles + probe.answer))
             calls = set(reading.markers.within(self._sample(probe.call)))
             roles = (turns | set(reading.markers.within(probe.tool_round))) - delimiters - calls
         ends = files.special | set(profile.eos_texts)
-        reserved = ends | (roles & files.added)
+        reserved = ends | (roles & files.added) | set(self.image_tokens)
         own = set() if profile.channels else delimiters | (calls - turns)
         self.special = Spellings(ends & files.added)
         self.eos = Spellings(profile.eos_texts)
         self.roles = Spellings(roles)
         self.not_for_users = Spellings(reserved)
         # The assistant's past turns, and instructions about them, hold its own delimiters.
-        self.not_for_assistant = Spellings((ends | (turns & files.added)) - own)
+        self.not_for_assistant = Spellings(
+            (ends | (turns & files.added) | set(self.image_tokens)) - own
+        )
         self.delimiters = (
             delimiters | calls | ({CHANNEL, MESSAGE, START} if profile.channels else set())
         )

@@ -4,8 +4,9 @@ from msgspec import Struct
 
 from batchmill.errors import Refusal
 from batchmill.request import ChatRequest
-from batchmill_workers.engine import EngineInfo, Sampling
+from batchmill_workers.engine import EngineInfo, Sampling, Vision
 from batchmill_workers.grammar import structure_for
+from batchmill_workers.images import decode
 from batchmill_workers.model import Model
 from batchmill_workers.prompt import Opening, opening_of, render
 from batchmill_workers.tokenizer import Tokenizer
@@ -31,6 +32,7 @@ class Plan(Struct, frozen=True):
     reasoning_open: bool
     sampling: Sampling
     limited_by_context: bool  # whether `max_model_len` comes before the row's own limit
+    images: list[tuple[int, str]] = []  # where each starts in the prompt, and its digest
 
     @property
     def guided(self) -> bool:
@@ -52,16 +54,24 @@ def plan_for(
         if ids and max(ids) >= info.vocab_size:
             message = f"`{param}`: {max(ids)} is outside the vocabulary of {info.vocab_size} tokens"
             raise Refusal(message, param=param)
+    if images := request.images:
+        _check_images(info.vision, list(images))
     try:
         prompt, opening = _prompt(model, tokenizer, request, info)
         structure = structure_for(model, request, opening)
     except RecursionError:
         raise Refusal("the request is nested too deeply") from None
 
+    seen = None
+    if images and info.vision:
+        seen = info.vision.see(prompt, decode(images))
+        prompt = seen.prompt
+
     room = info.max_model_len - len(prompt)
     if room < max(1, request.min_tokens):
         wanted = f" and `min_tokens` is {request.min_tokens}" if room > 0 else ""
-        raise _too_long(request, f"{len(prompt)} tokens{wanted}", info.max_model_len)
+        pictured = " with its images" if images else ""
+        raise _too_long(request, f"{len(prompt)} tokens{pictured}{wanted}", info.max_model_len)
     if (limit := request.token_limit) is None:
         limit = _COMPLETION_TOKENS if request.is_completion else info.defaults.get("max_tokens")
     elif limit == 0:
@@ -86,9 +96,23 @@ def plan_for(
         logprobs=request.top_logprobs if request.logprobs else None,
         prompt_logprobs=scored,
         adapter=adapter,
+        media=seen.media if seen else None,
         **settings,
     )
-    return Plan(request, prompt, opening.reasoning_open, sampling, not limit or limit > room)
+    limited, places = not limit or limit > room, seen.images if seen else []
+    return Plan(request, prompt, opening.reasoning_open, sampling, limited, places)
+
+
+def _check_images(vision: Vision | None, places: list[str]) -> None:
+    if vision is None:
+        message = f"`{places[0]}`: this model takes only text, and no image_url"
+        raise Refusal(message, param=places[0], code="unsupported_parameter")
+    if len(places) > vision.most_images:
+        raise Refusal(
+            f"`messages` hold {len(places)} images, and a row can have {vision.most_images};"
+            " the engine argument `limit_mm_per_prompt` can raise that, if the model takes more",
+            param=places[vision.most_images],
+        )
 
 
 def _prompt(

@@ -30,6 +30,7 @@ TOOL = {
     },
 }
 TOOLS = [msgspec.convert(TOOL["function"], Function)]
+IMAGE = {"type": "image"}  # an image as chat templates take it
 THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 # "long" is OpenAI's kind, "short" has nine characters, and "named" holds the function's name.
@@ -65,6 +66,10 @@ class Probe:
         if QUESTION not in self._render(asking, generate=True):
             self.dialect = Dialect(parts=True)
         self.prompt = self._render(asking, generate=True)
+        # Templates that know no parts fail on them, skip them, or print them the way Python does.
+        shown = _turn("user", QUESTION) | {"content": [IMAGE, {"type": "text", "text": QUESTION}]}
+        pictured = self._render([shown], generate=True)
+        self.pictured = pictured if QUESTION in pictured and "'type'" not in pictured else ""
         self.answer = self._reply(_turn("assistant", ANSWER))
         self.tools_prompt = self._find_tools()
         self.call = self._find_call()
@@ -165,7 +170,7 @@ class Probe:
 
 def in_parts(turn: Turn) -> Turn:
     text = turn["content"]
-    return turn if text is None else turn | {"content": [{"type": "text", "text": text}]}
+    return turn | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else turn
 
 
 def _turn(role: str, content: str) -> Turn:

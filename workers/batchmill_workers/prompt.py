@@ -66,6 +66,8 @@ def render(model: Model, request: ChatRequest) -> tuple[str, Opening]:
     except TemplateRefused as error:
         message = f"the chat template refuses these messages: {unshield(str(error))[:500]}"
         raise Refusal(message, param="messages") from None
+    if images := len(request.images):
+        _check_shown(model, text, images)
     if not request.continue_final_message:
         return text, opening_of(model, text)
     text, found, _ = text.partition(_HERE)
@@ -90,6 +92,16 @@ def opening_of(model: Model, prompt: str, reach: int = _ENDING) -> Opening:
         ending = ending.rstrip().removesuffix(model.profile.reasoning_label).rstrip()
         return Opening(ending.endswith(pair.open), ending.endswith(pair.close))
     return Opening(opens_reasoning(model.profile, ending), pair.close in ending)
+
+
+def _check_shown(model: Model, text: str, images: int) -> None:
+    wanted = model.image_tokens
+    if not wanted or any(text.count(token) < each * images for token, each in wanted.items()):
+        raise Refusal(
+            "the chat template drops an image_url of these messages; change the messages,"
+            " or set `profile.chat_template` to one that writes a token for each image part",
+            param="messages",
+        )
 
 
 def _with_tools(

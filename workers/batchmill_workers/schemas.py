@@ -14,6 +14,7 @@ from batchmill.errors import Refusal
 
 _PATTERN_SECONDS = 1.0
 _DATA = ("const", "default", "enum", "examples")
+_NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
 def check_schema(schema: dict[str, Any] | str, param: str) -> None:
@@ -59,7 +60,7 @@ def _references(node: Any, names: bool = False) -> Iterator[str]:
             if key in ("$ref", "$dynamicRef") and isinstance(value, str):
                 yield value
             elif names or key not in _DATA:
-                yield from _references(value, not names and key in ("properties", "$defs"))
+                yield from _references(value, not names and key in _NAMED)
 
 
 def _dialect(schema: Any) -> Any:

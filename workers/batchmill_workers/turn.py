@@ -8,7 +8,7 @@ from msgspec import Struct
 from batchmill.request import ChatRequest
 from batchmill_workers.markers import CHANNEL, END, MESSAGE, START
 from batchmill_workers.profile import Profile
-from batchmill_workers.spelling import SHIELD, unshield
+from batchmill_workers.spelling import SHIELD, Spellings, unshield
 
 _SPACE = re.compile(r"\s*")
 _NEWLINES = re.compile(r"[\r\n]*")
@@ -67,18 +67,40 @@ def spans_of(profile: Profile, request: ChatRequest, text: str, reasoning_open: 
     return split(profile, text, reasoning_open)
 
 
-def find_stop(text: str, spans: list[Span], stops: list[str], floor: int = 0) -> int | None:
-    """Where the earliest stop string outside reasoning starts, if it ends after `floor`."""
+def find_stop(
+    text: str, spans: list[Span], stops: list[str], special: Spellings, floor: int = 0
+) -> int | None:
+    """Where the earliest stop string outside reasoning starts, if it ends after `floor`.
+
+    A stop can hold a special token, but does not match a part of one.
+    """
     for span in spans:
-        if span.kind != "answer" or span.end <= floor:
+        if not stops or span.kind != "answer" or span.end <= floor:
             continue
         shielded = text[span.start : span.end]
-        answer = unshield(shielded)
+        answer, inside = unshield(shielded), _inside_tokens(shielded, special)
         least = len(unshield(text[span.start : floor]))
-        found = [answer.find(stop, max(0, least - len(stop) + 1)) for stop in stops]
-        if hits := [at for at in found if at >= 0]:
+        hits = []
+        for stop in stops:
+            at = answer.find(stop, max(0, least - len(stop) + 1))
+            while at >= 0 and (at in inside or at + len(stop) in inside):
+                at = answer.find(stop, at + 1)
+            if at >= 0:
+                hits.append(at)
+        if hits:
             return span.start + _with_shields(shielded, min(hits))
     return None
+
+
+def _inside_tokens(shielded: str, special: Spellings) -> set[int]:
+    """The offsets in the plain text that would cut a token in two."""
+    inside: set[int] = set()
+    start = 0
+    for piece in shielded.split(SHIELD):
+        for token in special.pattern.finditer(piece):
+            inside.update(range(start + token.start() + 1, start + token.end()))
+        start += len(piece)
+    return inside
 
 
 def _answer(profile: Profile, text: str, start: int) -> Span:

@@ -17,7 +17,11 @@ from batchmill.model_config import ModelConfig
 from batchmill_workers.model_files import read_json
 
 _CPU_CACHE_BYTES = 2 << 30
+# The prefix cache reuses whole blocks, so vLLM's 128 wastes more. The fast kernels need 32.
+_CPU_BLOCK_TOKENS = 32
 _ADAPTERS_AT_ONCE = 4
+# No row can hold video or audio, and vLLM would keep memory from the KV cache for them.
+_MEDIA = {"image": 32, "video": 0, "audio": 0}
 _TYPES = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 
 
@@ -27,6 +31,8 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
     structure = given.get("structured_outputs_config", {})
     if isinstance(structure, dict):
         given["structured_outputs_config"] = {"backend": "xgrammar"} | structure
+    if isinstance(media := given.get("limit_mm_per_prompt", {}), dict):
+        given["limit_mm_per_prompt"] = _MEDIA | media
     given = {name: _checked(name, value) for name, value in given.items()}
     if "model" in given:
         raise ServiceError("the engine argument `model` cannot be set: `source` names the model")
@@ -44,9 +50,11 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
         "tokenizer_mode": "hf",  # the only kind that reads a chat template's tokens from text
         "seed": secrets.randbelow(2**31),  # or every replica would draw the same samples
         "disable_log_stats": True,
+        "mm_processor_cache_gb": 1,  # in each process; rows that share an image are neighbours
     }
     if current_platform.is_cpu():
         defaults["enforce_eager"] = True
+        defaults["block_size"] = _CPU_BLOCK_TOKENS
         if not (
             torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         ):

@@ -22,6 +22,7 @@ from batchmill_workers import formats
 from batchmill_workers.engine import Candidates, EngineDead, EngineInfo, Output, Sampling
 from batchmill_workers.source import locate
 from batchmill_workers.vllm_engine.launch import StepCounter, launch, sentence
+from batchmill_workers.vllm_engine.vision import vision_of
 
 # vLLM's GPU sampler has tables of these sizes, and dies on a request that overflows one.
 _MAX_BIASES = 1024
@@ -46,6 +47,7 @@ class VllmEngine:
             f" {model.hf_overrides}",
             defaults=model.get_diff_sampling_param(),
             tokenizer=llm.renderer.tokenizer,
+            vision=vision_of(llm.renderer),
         )
 
     @classmethod
@@ -78,7 +80,7 @@ class VllmEngine:
         try:
             parameters = _parameters(sampling, self.info.vocab_size)
             outputs = self._llm.generate(
-                tokens_input(prompt),
+                sampling.media or tokens_input(prompt),
                 parameters,
                 next(self._ids),
                 lora_request=self._adapters[sampling.adapter] if sampling.adapter else None,

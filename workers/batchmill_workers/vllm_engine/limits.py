@@ -7,6 +7,7 @@ from batchmill.model_config import ModelConfig
 from batchmill_workers.engine import EngineInfo
 from batchmill_workers.vllm_engine.arguments import engine_arguments
 from batchmill_workers.vllm_engine.launch import sentence
+from batchmill_workers.vllm_engine.vision import vision_without_weights
 
 
 def info_without_weights(config: ModelConfig) -> EngineInfo:
@@ -15,7 +16,8 @@ def info_without_weights(config: ModelConfig) -> EngineInfo:
     try:
         model = arguments.create_model_config()
         tokenizer = cached_tokenizer_from_config(model)
+        vision = vision_without_weights(model, tokenizer)
     except Exception as error:
         raise ServiceError(f"the model {config.source} cannot load: {sentence(error)}") from error
-    defaults = model.get_diff_sampling_param()
-    return EngineInfo(0, model.max_model_len, model.get_vocab_size(), "", defaults, tokenizer)
+    context, defaults = model.max_model_len, model.get_diff_sampling_param()
+    return EngineInfo(0, context, model.get_vocab_size(), "", defaults, tokenizer, vision)
