@@ -5,6 +5,7 @@ import re
 import socket
 import threading
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import jsonschema
 import openai
@@ -19,6 +20,9 @@ from tests.output.kit import _openapi
 from tests.spine.support import MODEL, json_lines, row, until
 
 KEYS = "ada:ada-secret,bob:bob-secret"
+ADA = {"authorization": "Bearer ada-secret"}
+FORM = {"content-type": "multipart/form-data; boundary=edge"}
+OPENING = b'--edge\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
 ENDED = ("completed", "failed", "cancelled", "expired")
 SCHEMAS = {
     "GET files": "ListFilesResponse",
@@ -76,6 +80,15 @@ def jsonl(lines):
 def upload(api, content, name="in.jsonl", **options):
     data = content if isinstance(content, bytes) else jsonl(content)
     return api.files.create(file=(name, data), purpose="batch", **options)
+
+
+def start_upload(base_url, declared, sent):
+    address = urlsplit(base_url)
+    plain = socket.create_connection((address.hostname, address.port), timeout=60)
+    headers = ADA | FORM | {"host": address.netloc, "content-length": declared}
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    plain.sendall(f"POST /v1/files HTTP/1.1\r\n{head}\r\n".encode() + sent)
+    return plain
 
 
 def create(api, content, **options):

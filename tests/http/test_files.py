@@ -1,32 +1,29 @@
 import random
-import socket
-from urllib.parse import urlsplit
 
 import httpx
 import openai
 import pytest
 
 from batchmill.store import batches, files
-from tests.http.support import create, download, ended, line, running_api, sdk, upload
+from tests.http.support import (
+    ADA,
+    FORM,
+    OPENING,
+    create,
+    download,
+    ended,
+    line,
+    running_api,
+    sdk,
+    start_upload,
+    upload,
+)
 from tests.spine.support import leftover_keys, until
-
-ADA = {"authorization": "Bearer ada-secret"}
-FORM = {"content-type": "multipart/form-data; boundary=edge"}
-OPENING = b'--edge\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(files, "CHUNK_BYTES", 1000)
-
-
-def start_upload(base_url, declared, sent):
-    address = urlsplit(base_url)
-    plain = socket.create_connection((address.hostname, address.port), timeout=60)
-    headers = ADA | FORM | {"host": address.netloc, "content-length": declared}
-    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    plain.sendall(f"POST /v1/files HTTP/1.1\r\n{head}\r\n".encode() + sent)
-    return plain
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["redis", "storage"])

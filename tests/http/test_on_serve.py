@@ -10,12 +10,25 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+import redis
 
 from batchmill.rows import TEXT_URL
+from batchmill.settings import socket_url
 from batchmill_router.api.pacing import WINDOW_BYTES
-from tests.http.support import KEYS, batch_when, create, download, ended, line, sdk, upload
+from tests.http.support import (
+    KEYS,
+    OPENING,
+    batch_when,
+    create,
+    download,
+    ended,
+    line,
+    sdk,
+    start_upload,
+    upload,
+)
 from tests.output.kit import as_openai, shared
-from tests.spine.support import BATCHMILL, MODEL, ROOT, command, json_lines
+from tests.spine.support import BATCHMILL, MODEL, ROOT, command, json_lines, until
 from tests.spine.test_on_vllm import is_loopback
 from tests.spine.watching import Watched
 
@@ -36,7 +49,8 @@ def service(tmp_path_factory):
     arguments = [BATCHMILL, "serve", "--model", MODEL, "--engine-args", ENGINE, "--port", port]
     with Watched(arguments, folder / "log", env=environment) as watched:
         url = watched.event("service_ready")["url"]
-        yield SimpleNamespace(url=url, watched=watched, environment=environment)
+        queue = socket_url((folder / "batchmill/redis.sock").resolve())
+        yield SimpleNamespace(url=url, queue=queue, watched=watched, environment=environment)
         watched.process.terminate()
         watched.process.wait()
     for log in (folder / "log", folder / "batchmill/service.log"):
@@ -110,6 +124,18 @@ def test_a_wrong_key(service):
 def test_a_file_of_several_windows_passes_the_proxy_both_ways(api):
     content = random.Random(0).randbytes(3 * WINDOW_BYTES + 1)
     assert api.files.content(upload(api, content).id).content == content
+
+
+def test_an_oversized_file_is_refused_and_a_broken_upload_removed(api, service, tmp_path):
+    with (tmp_path / "sparse.jsonl").open("wb+") as huge:
+        huge.truncate(1 << 40)  # sending all of it would outlast the test
+        with pytest.raises(openai.APIStatusError, match="over the limit") as refusal:
+            api.files.create(file=huge, purpose="batch")
+    assert refusal.value.status_code == 413
+    with redis.Redis.from_url(service.queue) as raw:
+        with start_upload(service.url, 1 << 30, OPENING + bytes(2 * WINDOW_BYTES)):
+            until(lambda: raw.exists("batchmill:file-expiry"))
+        until(lambda: not raw.exists("batchmill:file-expiry"))
 
 
 def test_the_example_runs(service):

@@ -23,6 +23,8 @@ def test_the_example_configs_load(path):
         ("models: {a: {source: x}, b: {source: y, aliases: [a]}}", "'a' is used twice"),
         ("models:\n  a: {source: x}\n  a: {source: y}", "`a` is repeated.*line 3"),
         ("models:\n\ta: 1", "not valid YAML.*line 2"),
+        ("models: {a: {source: x}}\nhttp: {keys: [hush]}", "unknown field `keys`"),
+        ("models: {a: {source: x}}\nhttp: {port: 0}", "http.port"),
         ("", "Expected `object`"),
     ],
 )

@@ -8,7 +8,9 @@ for _, batch in ipairs(args.batches) do
   enforce_deadline(batch)
   local ticket, fields = read_hash(api_key.ticket(batch)), read_hash(key.batch(batch))
   local published = is_published(fields.state)
-  if (published and fields.owner or ticket.owner) == args.owner then
+  if ticket.state == 'accepted' and not published then
+    drop_ticket(batch) -- a client that knows nothing of tickets has deleted the batch
+  elseif (published and fields.owner or ticket.owner) == args.owner then
     found[batch] = {
       ticket = ticket.owner and ticket,
       batch = published and fields or nil,
