@@ -197,6 +197,7 @@ class AsyncClient:
         terms = Terms(owner, priority, keep_seconds=ABANDONED_SECONDS)
         submission = Submission(self._connection, terms)
         batch = self.batch(submission.id)
+        delete_seconds = 2
         try:
             # `wait` can say why it timed out, so this later limit is for a Redis that has stalled.
             async with asyncio.timeout(None if timeout is None else timeout + 1):
@@ -205,9 +206,11 @@ class AsyncClient:
                     await submission.publish()
                 await batch.wait(timeout)
                 (result,) = [result async for result in batch.as_completed()]
+            if timeout is None:  # in no hurry, and thousands of calls may be ending at once
+                delete_seconds = 30
         finally:
             with suppress(QueueUnavailable, TimeoutError):  # then it expires by itself
-                async with asyncio.timeout(2):
+                async with asyncio.timeout(delete_seconds):
                     await batches.delete(self._connection, batch.id)
         if result.error:
             raise RowFailed(result)

@@ -10,4 +10,5 @@ with Path(sys.argv[1]).open(encoding="utf-8") as results:
         if body.get("error"):
             print(f"{row['custom_id']}: failed: {body['error']['message']}")
         for choice in body.get("choices", []):
-            print(f"{row['custom_id']}: {choice['message']['content']!r}")
+            text = choice["message"]["content"] if "message" in choice else choice["text"]
+            print(f"{row['custom_id']}: {text!r}")

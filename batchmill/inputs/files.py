@@ -143,7 +143,7 @@ def _open(file: InputFile, stack: ExitStack) -> Any:
     system, path = fsspec.core.url_to_fs(file.address)
     if file.name.startswith(("http://", "https://")):  # many servers cannot give a range
         return io.BufferedReader(_Stream(stack.enter_context(system.open(path, block_size=0))))
-    return io.BufferedReader(stack.enter_context(system.open(path)))
+    return io.BufferedReader(stack.enter_context(fsspec.core.OpenFile(system, path)))
 
 
 class _Stream(io.RawIOBase):

@@ -116,7 +116,7 @@ class Reader:
 
     def _table(self, file: InputFile, lines: Iterator[str]) -> Iterator[Item]:
         layout, rest = delimited.find_layout(self._decoded(lines), self._needed)
-        self._check_header([name for name in layout.header if name])
+        self._check_header([name for name in layout.header if name], layout.line)
         if layout.title:
             self._tell(
                 f"{file.name}: the header is line {layout.line}; the text above it is skipped: "
@@ -130,14 +130,14 @@ class Reader:
                 raise ValueError(f"line {number}: {not_encoded(self._encoding)}")
             yield line
 
-    def _check_header(self, header: list[str]) -> None:
+    def _check_header(self, header: list[str], line: int = 0) -> None:
         if self._prompter is None:
             raise ValueError(
                 "a table needs a prompt, such as --prompt 'Summarise: {{ text }}'; the columns "
                 f"are {cells.listed(header)}"
             )
         if problem := self._prompter.missing(header):
-            raise ValueError(problem)
+            raise ValueError(f"the header is line {line}, and {problem}" if line else problem)
 
     def _rows(self, items: Iterator[Item], name: str) -> Iterator[Item]:
         """Rows are held back until each needed column has been seen."""

@@ -9,7 +9,7 @@ import pyarrow.parquet
 from batchmill.inputs.cells import text_of
 from batchmill.outputs.table import Table
 
-GROUP_BYTES = 32 << 20
+GROUP_BYTES = 16 << 20
 CELL_BYTES = 16  # beyond its text
 TYPES = {"string": "string", "integer": "int64", "number": "float64", "boolean": "bool"}
 

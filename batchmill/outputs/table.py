@@ -48,8 +48,9 @@ def table_of(
     kinds = {(ANSWER, name): {kind} - {""} for name, kind in (fields or {}).items()}
     with tempfile.TemporaryFile() as scratch:
         count = 0
+        spellings: dict[str, str] = {}
         for record in records:
-            for line in _lines_of(record, fields, raw):
+            for line in _lines_of(record, _columns_of(record, spellings), fields, raw):
                 for key, cell in line.items():
                     kinds.setdefault(key, set()).update(() if cell is None else [_kind_of(cell)])
                 pickle.dump(line, scratch)
@@ -72,10 +73,21 @@ def _replay(scratch: IO[bytes], count: int, keys: list[Key]) -> Iterator[list[An
         yield [line.get(key) for key in keys]
 
 
-def _lines_of(record: Record, fields: dict[str, str] | None, raw: bool) -> Iterator[dict[Key, Any]]:
+def _columns_of(record: Record, spellings: dict[str, str]) -> dict[str, Any]:
+    """A column that shards spell in different letter cases keeps its first spelling."""
     given = cells.decode(record.metadata)
     if not isinstance(given, dict):
-        given = {} if given is None else {"metadata": given}
+        return {} if given is None else {"metadata": given}
+    columns = {}
+    for name, cell in given.items():
+        first = spellings.setdefault(name.casefold(), name)
+        columns[name if first in given or first in columns else first] = cell
+    return columns
+
+
+def _lines_of(
+    record: Record, given: dict[str, Any], fields: dict[str, str] | None, raw: bool
+) -> Iterator[dict[Key, Any]]:
     place = {"line": record.line, "custom_id": record.custom_id}
     row = _keyed(OWN, place | ({"file": record.file} if record.file else {})) | _keyed(INPUT, given)
     if record.error:

@@ -165,9 +165,16 @@ def test_each_row_of_a_shard_is_named_by_its_file_and_line(served):
 def test_a_later_shard_that_lacks_a_column_queues_nothing(client):
     save("part-1.csv", "text\na\n")
     save("part-2.csv", "body\nb\n")
-    with pytest.raises(InvalidInput, match=r"part-2\.csv: there is no column `text`"):
+    with pytest.raises(
+        InvalidInput, match=r"part-2\.csv: the header is line 1, and there is no column `text`"
+    ):
         client.submit("part-*.csv", model="m", prompt="{{ text }}")
     assert list(client.batches()) == []
+
+
+def test_a_url_can_reach_into_an_archive():
+    save("all.zip", zipped(b"text\na\n"))
+    assert prompts("zip://ro*::all.zip") == ["a"]
 
 
 def test_a_name_that_looks_like_a_glob_is_a_file_first():

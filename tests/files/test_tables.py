@@ -65,6 +65,16 @@ def test_text_never_becomes_a_formula_and_numbers_stay(written):
     assert table["=text"].to_pylist() == ["=1+1"]
 
 
+def test_shards_whose_headers_differ_in_case_share_their_columns(written):
+    save("part-1.csv", "text,n\na,1\n")
+    save("part-2.csv", "N,Text,n\n2,b,3\n")
+    lines = written("out.csv", "part-*.csv", prompt="{{ text }}")
+    assert [[line[name] for name in ("file", "text", "n", "N")] for line in lines] == [
+        ["part-1.csv", "a", "1", ""],
+        ["part-2.csv", "b", "3", "2"],
+    ]
+
+
 def test_a_json_number_goes_to_csv_as_it_was_typed(written):
     (line,) = written("out.csv", ['{"text": "a", "price": -1.10}'], prompt="{{ text }}")
     assert line["price"] == "-1.10"
