@@ -23,7 +23,8 @@ from batchmill_router.policy import autoscaling_config
 from batchmill_router.scaler import Brief
 from batchmill_router.scaling import Limits
 from batchmill_router.sharing import Bounds
-from batchmill_workers.replica import Replica, service_id
+from batchmill_workers.membership import service_id
+from batchmill_workers.replica import Replica
 
 GROUP_RESOURCE = "batchmill-group-{}"
 SLIVER = 0.001  # of a resource that only marks nodes
@@ -72,8 +73,9 @@ class Router:
             raise
 
     async def check_health(self) -> None:
-        if self._running.done():
-            raise RuntimeError("dispatch has stopped") from self._running.exception()
+        for job, task in (("dispatch", self._running), ("the metrics export", self._exporting)):
+            if task.done():
+                raise RuntimeError(f"{job} has stopped") from task.exception()
 
     async def __del__(self) -> None:
         if exporting := getattr(self, "_exporting", None):

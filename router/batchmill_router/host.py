@@ -95,7 +95,7 @@ def wait_until_each_has_run(orders: Orders, core: list[psutil.Process]) -> None:
 
 
 async def own_replicas(orders: Orders) -> list[fleet.Replica]:
-    from batchmill_workers.replica import service_id
+    from batchmill_workers.membership import service_id
 
     connection = Connection(orders.redis)
     try:

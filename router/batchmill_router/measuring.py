@@ -26,7 +26,7 @@ class Reading(Struct, frozen=True):
     loading: int = 0  # replicas that have their GPUs, and are not ready yet
     ready_elsewhere: int = 0  # in other services on this queue
     capacity: int | None = None  # of a ready replica
-    failing: bool = False  # replicas have lately failed to load, and none is ready
+    failing: bool = False  # none is ready, and as many loads have lately failed as are wanted
 
 
 class Tally(Struct, frozen=True):

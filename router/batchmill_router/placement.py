@@ -70,6 +70,9 @@ def limits_on_machine(
     models: Mapping[str, ModelConfig], gpus: int | None, *, scales: bool
 ) -> Limits:
     """None means the CPU. Unless it `scales`, each model always has the replicas of `place`."""
+    for name, model in models.items():
+        if gpus is not None and model.replicas.gpus == 0:  # vLLM would take a GPU all the same
+            raise ServiceError(f"`replicas.gpus: 0` of the model {name} needs the `cpu` extra")
     if not scales:
         placed = place(models, gpus).items()
         return Limits({name: Bounds(p.replicas, p.replicas, p.gpus, 0) for name, p in placed}, {})

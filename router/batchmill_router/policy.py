@@ -8,7 +8,7 @@ from ray.util.metrics import Gauge
 from batchmill.logs import configure_logging
 from batchmill_router.scaler import Size, scaler_for
 from batchmill_router.sharing import Bounds
-from batchmill_workers.replica import service_id
+from batchmill_workers.membership import service_id
 
 
 class Policy:

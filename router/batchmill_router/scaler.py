@@ -43,6 +43,7 @@ def reading_of(model: str, size: Size, service: Service, seen: Fleet, done: Acti
     replicas = [replica for replica in seen.replicas if replica.model == model]
     own = [replica for replica in replicas if replica.service == service.id]
     others = [r for r in replicas if r.service != service.id and r.service in running]
+    failures = sum(replica.state == "failed" for replica in own)
     return Reading(
         backlog=seen.backlog_of(model, service.names),
         done=done.totals[model]["succeeded"] + done.totals[model]["failed"],
@@ -51,7 +52,7 @@ def reading_of(model: str, size: Size, service: Service, seen: Fleet, done: Acti
         loading=sum(replica.state == "loading" for replica in own),
         ready_elsewhere=sum(replica.state == "ready" for replica in others),
         capacity=max((replica.capacity for replica in own), default=0) or None,
-        failing=not size.ready and any(replica.state == "failed" for replica in own),
+        failing=not size.ready and failures >= max(size.target, 1),
     )
 
 

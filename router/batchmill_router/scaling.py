@@ -17,6 +17,7 @@ PAUSE_SECONDS = 10
 # A turn on contested GPUs. Shorter spends more of their time on loading; longer delays the others.
 SHORTEST_TURN_SECONDS = 300
 LOADS_A_TURN = 5
+FRUITLESS_TURN_SECONDS = 3600
 # A model that has had no GPU for this long shows that its pool is smaller than it was said to be.
 SHORTAGE_SECONDS = 600
 
@@ -30,7 +31,7 @@ class Standing(Struct, frozen=True):
     """What is remembered of one model."""
 
     measures: Measures
-    busy_at: float  # when it last had a backlog
+    busy_at: float  # when it last had rows
     since: float  # when it began to have replicas, or to wait for them
     placed_at: float  # when it last had a GPU, or wanted none
     progressed: bool = False  # whether it has finished a row since it began to have replicas
@@ -66,13 +67,14 @@ def _updated(standing: Standing, bounds: Bounds, reading: Reading, now: float) -
     measures = measure(standing.measures, reading, now)
     linger = min(bounds.idle_seconds, LINGER_SECONDS)
     needs = {replicas: at for replicas, at in standing.needs.items() if now - at < linger}
+    worked = bool(was.ready and reading.done > was.done)
     standing = replace(
         standing,
         measures=measures,
-        progressed=standing.progressed or bool(was.ready and reading.done > was.done),
+        progressed=standing.progressed or worked,
         needs=needs | {min(needed(measures), bounds.max): now},
     )
-    if reading.backlog:
+    if reading.backlog or worked:  # quick rows come and go between two readings
         standing = replace(standing, busy_at=now)
     if reading.ready or reading.loading or reading.failing or not reading.target:
         standing = replace(standing, placed_at=now)
@@ -88,10 +90,9 @@ def _place_in_line(standing: Standing, now: float) -> tuple[int, float]:
         return 1, standing.since
     turn = max(SHORTEST_TURN_SECONDS, LOADS_A_TURN * load_seconds(standing.measures.pace))
     # Slow loads and slow rows would otherwise be cut short in every turn.
-    had_chance = (
-        standing.progressed or reading.failing or now - standing.placed_at > 2 * SHORTAGE_SECONDS
-    )
-    if had_chance and now - standing.since >= turn:
+    if not (standing.progressed or reading.failing):
+        turn = max(turn, FRUITLESS_TURN_SECONDS)
+    if now - standing.since >= turn:
         return 2, -standing.since
     return 0, standing.since
 

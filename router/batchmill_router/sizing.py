@@ -20,10 +20,9 @@ def load_seconds(pace: Pace) -> float:
 def needed(measures: Measures) -> int:
     """A replica is started if it will work for as long as it loads, and kept while it has rows."""
     reading, pace = measures.reading, measures.pace
-    if not reading.backlog:
-        return 0
+    least = min(reading.backlog, 1)
     if reading.failing:  # one is enough to find out when the model loads again
-        return 1
+        return least
     rate, load = pace.rows_per_second or ASSUMED_ROWS_PER_SECOND, load_seconds(pace)
     filled = math.ceil(reading.backlog / (pace.capacity or ASSUMED_CAPACITY))
     for_stream = measures.arrivals / rate
@@ -35,4 +34,4 @@ def needed(measures: Measures) -> int:
     waited = 0 if measures.asked_at is None else measures.at - measures.asked_at
     in_time = left_after(max(load - waited, 0)) > 0
     have = reading.target if in_time else min(reading.ready, reading.target)
-    return max(1, min(worth, filled), min(have, max(filled, math.ceil(for_stream))))
+    return max(least, min(worth, filled), min(have, max(filled, math.ceil(for_stream))))

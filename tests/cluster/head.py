@@ -12,13 +12,25 @@ from pathlib import Path
 import ray
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import (
+    FAKE_HEAD_NODE_ID,
+    FakeMultiNodeProvider,
+)
 from ray.serve._private.api import serve_start
 from ray.serve.schema import ServeDeploySchema
 
 from batchmill_router.host import OBJECT_STORE_BYTES
 from batchmill_router.loopback import WORKER_HOOK
 from batchmill_router.processes import end_session
+
+STEPS = (
+    "initialization",
+    "setup",
+    "head_setup",
+    "worker_setup",
+    "head_start_ray",
+    "worker_start_ray",
+)
 
 
 def autoscaling_config(groups, port):
@@ -32,7 +44,8 @@ def autoscaling_config(groups, port):
         "idle_timeout_minutes": 0.05,
         "upscaling_speed": 1000,
         "provider": {
-            "type": "fake_multinode",
+            "type": "external",  # as "fake_multinode", it needs a file that Ray's wheel lacks
+            "module": f"{FakeMultiNodeProvider.__module__}.{FakeMultiNodeProvider.__name__}",
             "gcs_address": f"127.0.0.1:{port}",
             "head_node_id": FAKE_HEAD_NODE_ID,
             "launch_multiple": True,
@@ -43,7 +56,9 @@ def autoscaling_config(groups, port):
         "head_node_type": "ray.head.default",
         "available_node_types": {"ray.head.default": node_type({}, 0)}
         | {name: node_type(*group) for name, group in groups.items()},
-        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{step}_commands": [] for step in STEPS},
     }
 
 

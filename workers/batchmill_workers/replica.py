@@ -5,7 +5,6 @@ import pkgutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-import ray
 import structlog
 from msgspec.structs import replace
 from ray import serve
@@ -18,6 +17,7 @@ from batchmill.store import fleet
 from batchmill.store.connection import Connection
 from batchmill.store.leases import Parcel
 from batchmill_workers.engine import EngineDead
+from batchmill_workers.membership import service_id
 from batchmill_workers.responder import Responder
 from batchmill_workers.shift import BEAT_SECONDS, Shift
 
@@ -25,11 +25,6 @@ LOADING_SHOWN_SECONDS = 120  # imports can hold the event loop for much longer t
 FAILURE_SHOWN_SECONDS = 900
 
 log = structlog.get_logger()
-
-
-def service_id() -> str:
-    """Tells this Ray cluster's router and replicas from others on the same queue."""
-    return str(ray.get_runtime_context().get_session_name())
 
 
 @asynccontextmanager

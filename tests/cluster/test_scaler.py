@@ -1,0 +1,102 @@
+"""The scaler's thread, on a real Redis."""
+
+import gc
+import signal
+import threading
+from collections import Counter
+
+import msgspec
+import psutil
+import pytest
+
+from batchmill.settings import REDIS_VARIABLE
+from batchmill.store import activity, fleet
+from batchmill.store.activity import Activity, Pace
+from batchmill_router import scaler
+from batchmill_router.scaler import Brief, Size, reading_of, scaler_for
+from batchmill_router.scaling import Limits
+from batchmill_router.sharing import Bounds
+from tests.spine.support import numbered, until
+
+NAMES = {"m": "m", "alias": "m", "adapter": "m", "n": "n"}
+BRIEF = msgspec.json.encode(Brief(Limits(dict.fromkeys("mn", Bounds(0, 9, 1, 0)), {}), NAMES))
+NONE = Size(0, 0)
+
+
+@pytest.fixture
+def targets(url, monkeypatch):
+    """Asks as Serve does, for a service whose models have the given sizes."""
+    monkeypatch.setenv(REDIS_VARIABLE, url)
+    monkeypatch.setattr(scaler, "ROUND_SECONDS", 0.01)
+    shared = {model: scaler_for(BRIEF.decode(), "service") for model in "mn"}
+    yield lambda m=NONE, n=NONE: (shared["m"].target("m", m), shared["n"].target("n", n))
+    shared.clear()
+    gc.collect()
+    until(lambda: all(thread.name != "scaler" for thread in threading.enumerate()))
+
+
+def keep_pace(client, pace):
+    client._thread.run(activity.keep_pace(client._connection, "m", pace))
+
+
+def test_aliases_and_adapters_count_and_an_earlier_services_pace_is_used(client, targets):
+    keep_pace(client, Pace(rows_per_second=1, load_seconds=100, capacity=10))
+    for name in ("m", "alias", "adapter"):
+        client.submit(numbered(100), model=name)
+    assert until(lambda: targets() == (3, 0))
+
+
+def test_paused_batches_and_other_services_rows_wake_nothing(client, targets):
+    for service in (fleet.Service("service", NAMES), fleet.Service("other", {"x": "x"})):
+        client._thread.run(fleet.announce(client._connection, service))
+    client.submit(numbered(5), model="x")
+    paused = client.submit(numbered(5), model="m")
+    paused.cancel()
+    client._thread.run(client._connection.run("retry_begin", batch=paused.id, token="held"))
+    client.submit(numbered(1), model="n")
+    assert paused.status().pending == 5
+    assert until(lambda: targets()[1] and targets()) == (0, 1)
+
+
+def test_what_is_measured_is_kept_for_the_next_service(client, targets):
+    def kept():
+        return client._thread.run(activity.look(client._connection, NAMES)).paces["m"]
+
+    client.submit(numbered(1), model="m")
+    until(lambda: targets() == (1, 0))
+    replica = fleet.Replica("r", "service", "m", "ready", capacity=70)
+    client._thread.run(fleet.announce(client._connection, replica))
+    until(lambda: targets(Size(1, 0)) and kept().capacity == 70)
+    assert until(lambda: targets(Size(1, 1)) and kept().load_seconds) > 0
+
+
+@pytest.mark.parametrize(("failures", "failing"), [(1, False), (4, True)])
+def test_one_bad_node_does_not_call_off_the_replicas_that_are_loading(failures, failing):
+    service = fleet.Service("service", NAMES)
+    failed = [fleet.Replica(str(n), "service", "m", "failed") for n in range(failures)]
+    seen, done = fleet.Fleet([service], failed, {}, []), Activity({"m": Counter()}, {}, {}, 0)
+    assert reading_of("m", Size(4, 0), service, seen, done).failing == failing
+
+
+def test_it_answers_with_the_same_sizes_while_redis_is_frozen(client, raw, targets):
+    batch = client.submit(numbered(5000), model="m")
+    until(lambda: targets() == (2, 0))
+    server = psutil.Process(raw.info()["process_id"])
+    server.send_signal(signal.SIGSTOP)
+    try:
+        assert {targets(Size(2, 2)) for _ in range(10_000)} == {(2, 0)}
+    finally:
+        server.send_signal(signal.SIGCONT)
+    batch.cancel()
+    assert until(lambda: targets(Size(2, 2)) == (0, 0))
+
+
+def test_a_scaler_that_has_never_reached_redis_keeps_the_size_it_finds(
+    tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setenv(REDIS_VARIABLE, f"unix://{tmp_path}/absent")
+    lost = scaler_for(BRIEF.decode(), "service")
+    until(lambda: "scaling_on_hold" in "".join(capfd.readouterr()))
+    assert (lost.target("m", Size(4, 4)), lost.target("n", NONE)) == (4, 0)
+    del lost
+    until(lambda: all(thread.name != "scaler" for thread in threading.enumerate()))
