@@ -70,7 +70,7 @@ def run_batch(job: Job) -> Outcome:
         command = [sys.executable, "-u", "-m", "vllm.entrypoints.launchers.run_batch", *flags]
         command += ["--model", job.model, "--enable-prompt-tokens-details"]
         launched, lines, exited = _watch([*command, "-i", source, "-o", output], LOCAL)
-        began = next(at for at, line in lines if "Reading batch from" in line)
+        began = next(at for at, line in lines if "Running batch" in line)  # its progress bar
         return Outcome(launched, exited, began, Path(output).stat().st_mtime, _usages(output))
 
 
