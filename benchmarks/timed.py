@@ -24,6 +24,7 @@ class Timed:
         tokenizer = Tokenizer.from_file(f"{config.source}/tokenizer.json")
         self.info = EngineInfo(config.engine["seats"], CONTEXT, tokenizer.get_vocab_size(), "timed")
         self.steps = 0
+        self.fitting = self.info.seats
         self._tokens = tokenizer.encode("The river turns the wheel. " * CONTEXT).ids
         self._seats = asyncio.Semaphore(self.info.seats)
         self._token_seconds = config.engine["token_seconds"]

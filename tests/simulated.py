@@ -32,6 +32,7 @@ class SimulatedEngine:
             identity="simulated",
         )
         self.seats = asyncio.Semaphore(self.info.seats)
+        self.fitting = config.engine.get("fitting", self.info.seats)
         self.process = None
         if config.engine.get("process"):
             self.process = psutil.Popen(["cat"], stdin=subprocess.PIPE)
