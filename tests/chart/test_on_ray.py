@@ -80,7 +80,11 @@ def test_a_batch_over_http_wakes_a_node_and_vllm_from_zero_and_both_go_again(tmp
         assert ray.sockets_beyond_loopback() == []
         output = client.files.content(client.batches.retrieve(batch.id).output_file_id)
         eventually(lambda: len(ray.nodes()) == 1)
+        shown = json.dumps(ray.applications()) + ray.log.read_text()
 
+    assert MODEL in shown
+    assert key not in shown
+    assert secrets["mill-batchmill-redis", "password"] not in shown
     results = json_lines(output.text)
     assert [result["custom_id"] for result in results] == list(CAPITALS)
     for result, capital in zip(results, CAPITALS.values(), strict=True):
