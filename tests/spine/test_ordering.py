@@ -171,10 +171,11 @@ def test_a_small_batch_spreads_over_all_the_replicas(rig, client, tmp_path):
     assert batch.wait().succeeded == 40
 
 
-def test_a_stuck_replica_holds_little_more_of_the_tail_than_its_engine_runs(rig, client):
-    stuck = rig.engines[rig.add_replica(seats=8, seconds=3600, stall_seconds=3600)]
-    rig.add_replica(seats=8)
+@pytest.mark.parametrize("engine", [{"seats": 8}, {"seats": 100, "fitting": 8}])
+def test_a_stuck_replica_holds_little_more_of_the_tail_than_its_engine_runs(rig, client, engine):
+    stuck = rig.engines[rig.add_replica(seconds=3600, stall_seconds=3600, **engine)]
+    rig.add_replica(**engine)
     until(lambda: len(rig.dispatcher._ready) == 2)
     batch = client.submit(numbered(100))
     until(lambda: batch.status().succeeded >= 85)
-    assert stuck.running == 8
+    assert stuck.running <= 15

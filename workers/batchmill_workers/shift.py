@@ -43,8 +43,7 @@ class Shift:
         self._connection = connection
         self._responder = responder
         self._config = config
-        seats = responder.seats
-        self._me = replace(me, state="ready", capacity=capacity_for(seats), busy=busy_with(seats))
+        self._me = replace(me, state="ready", capacity=capacity_for(responder.seats))
         self._committer = Committer(connection, me.model)
         self._gate = Gate()
         self._held: dict[Lease, asyncio.Task[None]] = {}
@@ -142,7 +141,9 @@ class Shift:
     async def _beat(self) -> None:
         while True:
             try:
-                await fleet.announce(self._connection, self._me)
+                # With long rows, the KV cache fills before the seats do.
+                busy = busy_with(self._responder.fitting)
+                await fleet.announce(self._connection, replace(self._me, busy=busy))
                 for lost in await leases.renew(self._connection, list(self._held)):
                     if task := self._held.pop(lost, None):
                         task.cancel()
