@@ -26,7 +26,8 @@ class Policy:
         )
 
     def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
-        size = Size(context.target_num_replicas, context.current_num_replicas)
+        called = context.total_num_requests > 0
+        size = Size(context.target_num_replicas, context.current_num_replicas, called)
         target = self._scaler.target(self._model, size)
         self._wanted.set(target, {"model": self._model})
         return target, {}
@@ -38,8 +39,8 @@ def autoscaling_config(model: str, bounds: Bounds, brief: str) -> Any:
         max_replicas=bounds.max,
         upscale_delay_s=0,  # the decision has delays of its own
         downscale_delay_s=0,
-        # Serve overrules a policy and wakes a model for any call that it has lately seen. Counting
-        # the quietest moment keeps a call that crossed with the last replica's stop from doing so.
+        # Serve wakes a model, whatever the policy says, while its count of open calls is above
+        # zero. The lowest count of its window gets there soonest, even while parcels are sent.
         aggregation_function="min",
         policy=AutoscalingPolicy(
             policy_function=f"{__name__}:Policy", policy_kwargs={"model": model, "brief": brief}

@@ -36,6 +36,7 @@ class Size(Struct, frozen=True):
 
     target: int
     ready: int
+    called: bool = False  # whether Serve's lagging count of open calls is above zero
 
 
 def reading_of(model: str, size: Size, service: Service, seen: Fleet, done: Activity) -> Reading:
@@ -71,6 +72,8 @@ class Scaler:
     def target(self, model: str, size: Size) -> int:
         """The latest decision, or the size that it has if there is none. This never waits."""
         target = self._targets.get(model, size.target)
+        if size.called and size.ready:  # Serve would overrule a zero, and load a replica again
+            target = max(target, min(size.target, 1))
         self._sizes[model] = Size(target, size.ready)
         return target
 
@@ -81,18 +84,18 @@ class Scaler:
         if sizes.keys() != self._limits.models.keys():
             return
         readings = {m: reading_of(m, size, self._service, seen, done) for m, size in sizes.items()}
-        before = self._memory
+        last, before = self._targets, self._memory
         self._targets, self._memory = decide(
             self._limits, before, readings, done.paces, time.monotonic()
         )
-        self._log_changes(readings)
+        self._log_changes(readings, last)
         for model, earlier in before.models.items():
             if (pace := self._memory.models[model].measures.pace) != earlier.measures.pace:
                 await activity.keep_pace(connection, model, pace)
 
-    def _log_changes(self, readings: Mapping[str, Reading]) -> None:
+    def _log_changes(self, readings: Mapping[str, Reading], last: Mapping[str, int]) -> None:
         for model, reading in readings.items():
-            if self._targets[model] != reading.target:
+            if self._targets[model] not in (reading.target, last.get(model)):
                 measures = self._memory.models[model].measures
                 log.info(
                     "scaling",

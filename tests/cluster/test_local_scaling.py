@@ -44,4 +44,6 @@ def test_two_models_wake_in_turn_on_one_gpu_and_outlast_failed_loads(client, url
         assert [batch.wait(300).succeeded for batch in batches] == [100, 100]
         eventually(lambda: not up())
         service.check()
-    assert url not in service.log.read_text()
+    log = service.log.read_text()
+    assert log.count("from 0 to 1 replicas") == 2
+    assert url not in log

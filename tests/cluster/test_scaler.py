@@ -78,6 +78,12 @@ def test_one_bad_node_does_not_call_off_the_replicas_that_are_loading(failures, 
     assert reading_of("m", Size(4, 0), service, seen, done).failing == failing
 
 
+def test_the_last_replica_stays_while_serve_would_only_start_it_again(targets):
+    until(lambda: targets(Size(2, 2)) == (0, 0))
+    assert targets(Size(2, 2, called=True)) == (1, 0)
+    assert targets(Size(0, 0, called=True)) == (0, 0)
+
+
 def test_it_answers_with_the_same_sizes_while_redis_is_frozen(client, raw, targets):
     batch = client.submit(numbered(5000), model="m")
     until(lambda: targets() == (2, 0))
