@@ -1,4 +1,4 @@
-"""Turns a model's config into vLLM's engine arguments. The user's own always win."""
+"""Turns a model's config into vLLM's engine arguments. The user's own win."""
 
 import dataclasses
 import difflib
@@ -61,6 +61,11 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
             defaults["dtype"] = "float32"  # emulated half precision is many times slower
         if "gpu_memory_utilization" not in given:
             defaults["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
+    if adapters and current_platform.is_cpu():
+        # Beside rows with an adapter, vLLM's CPU kernels run a row that has none with whatever is
+        # in the last slot. So that slot must stay empty.
+        for name in ("max_loras", "max_cpu_loras"):
+            given[name] = max(given.get(name, 0), given.get("max_loras", 0), len(adapters) + 1)
     if adapters:
         defaults |= _lora_defaults(adapters, given)
     return AsyncEngineArgs(**defaults | given)
