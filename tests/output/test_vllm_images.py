@@ -1,4 +1,4 @@
-"""A tiny vision model with random weights, in real vLLM and in transformers."""
+"""A tiny vision model with random weights, in real vLLM."""
 
 import asyncio
 
@@ -21,44 +21,47 @@ IMAGE_ID, IMAGE_TOKENS, CONTEXT = 3, 64, 320
 RED, BLUE, GREEN = (Image.new("RGB", (90, 70), name) for name in ("red", "blue", "green"))
 
 
+def build(folder):
+    """An Idefics3, since vLLM needs torchvision for most other vision models."""
+    import torch
+    import transformers as hf
+
+    scripted_model.build(OWN / "seer", folder)
+    tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(folder)
+    edge = {"longest_edge": 64}
+    pixels = hf.Idefics3ImageProcessorPil(size=edge, max_image_size=edge)
+    hf.Idefics3Processor(
+        pixels, tokenizer, image_seq_len=IMAGE_TOKENS, chat_template=tokenizer.chat_template
+    ).save_pretrained(folder)
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    shape |= {"num_hidden_layers": 1, "initializer_range": 0.3}  # wide, so that no tokens tie
+    config = hf.Idefics3Config(
+        vision_config=shape | {"image_size": 64, "patch_size": 4},
+        text_config=hf.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=1, **shape),
+        image_token_id=IMAGE_ID,
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    hf.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+
+
 class Seer:
-    def __init__(self, folder):
-        import torch
-        import transformers as hf
+    def __init__(self, config, responder):
+        self.config, self.responder = config, responder
 
-        scripted_model.build(OWN / "seer", folder)
-        tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(folder)
-        pixels = hf.CLIPImageProcessorPil(size={"shortest_edge": 64}, crop_size=64)
-        self.processor = hf.LlavaProcessor(
-            pixels, tokenizer, 8, "default", tokenizer.chat_template, num_additional_image_tokens=1
-        )
-        shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
-        shape |= {"initializer_range": 0.3}  # wide, so that no two tokens are nearly tied
-        config = hf.LlavaConfig(
-            vision_config=hf.CLIPVisionConfig(
-                image_size=64, patch_size=8, num_hidden_layers=2, **shape
-            ),
-            text_config=hf.LlamaConfig(
-                vocab_size=len(tokenizer), num_hidden_layers=1, eos_token_id=1, **shape
-            ),
-            image_token_index=IMAGE_ID,
-        )
-        torch.manual_seed(0)
-        self.model = hf.LlavaForConditionalGeneration(config).eval()
-        self.model.save_pretrained(folder)
-        self.processor.save_pretrained(folder)
-        self.config = ModelConfig(
-            str(folder), SMALL | {"dtype": "float32", "max_model_len": CONTEXT}
-        )
+    async def reference(self, text, *images):
+        """The prompt's ids and the greedy output, by vLLM's own way from messages to tokens."""
+        from vllm import SamplingParams
+        from vllm.renderers import ChatParams
 
-    def reference(self, text, *images):
-        """The prompt's ids and the greedy output, by transformers alone."""
-        messages = shown(*({"type": "image"} for _ in images), text)
-        prompt = self.processor.apply_chat_template(messages, add_generation_prompt=True)
-        inputs = self.processor(text=prompt, images=[*images], return_tensors="pt")
-        (ids,) = self.model.generate(**inputs, do_sample=False, max_new_tokens=6).tolist()
-        length = inputs["input_ids"].shape[1]
-        return ids[:length], ids[length:]
+        llm = self.responder._engine._llm
+        _, (prompt,) = await llm.renderer.render_chat_async(
+            [shown(*map(picture, images), text)],
+            ChatParams(chat_template_kwargs={"add_generation_prompt": True}),
+        )
+        greedy = SamplingParams(temperature=0, max_tokens=6)
+        *_, last = [output async for output in llm.generate(prompt, greedy, "reference")]
+        return last.prompt_token_ids, list(last.outputs[0].token_ids)
 
     async def ask(self, text, *images, **fields):
         messages = shown(*map(picture, images), text)
@@ -67,17 +70,19 @@ class Seer:
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def seer(tmp_path_factory):
-    seer = Seer(tmp_path_factory.mktemp("seer") / "model")
-    seer.responder = await Responder.start("m", seer.config)
-    yield seer
-    await seer.responder.close()
+    folder = tmp_path_factory.mktemp("seer") / "model"
+    build(folder)
+    config = ModelConfig(str(folder), SMALL | {"dtype": "float32", "max_model_len": CONTEXT})
+    responder = await Responder.start("m", config)
+    yield Seer(config, responder)
+    await responder.close()
 
 
-async def test_each_image_gives_what_transformers_gives(seer):
+async def test_each_image_gives_what_vllms_own_chat_gives(seer):
     cases = [(RED,), (BLUE,), (RED, BLUE), (BLUE, RED)]
     results = await asyncio.gather(*(seer.ask("What?", *images, n=2) for images in cases))
     for images, result in zip(cases, results, strict=True):
-        prompt, output = seer.reference("What?", *images)
+        prompt, output = await seer.reference("What?", *images)
         assert result["prompt_token_ids"] == prompt
         assert [choice["token_ids"] for choice in result["choices"]] == [output] * 2
         assert as_openai(result["body"]).usage.prompt_tokens == len(prompt)
@@ -106,7 +111,8 @@ async def test_a_prompt_that_its_images_make_too_long_costs_only_its_row(seer):
         await seer.ask("What?", *[GREEN] * 5)
     assert (caught.value.status, caught.value.code) == (400, "context_length_exceeded")
     # vLLM has processed this image, but its engine has never had it.
-    assert (await seer.ask("What?", GREEN))["token_ids"] == seer.reference("What?", GREEN)[1]
+    result = await seer.ask("What?", GREEN)
+    assert result["token_ids"] == (await seer.reference("What?", GREEN))[1]
 
 
 async def test_an_images_tokens_are_counted_without_weights(seer):
@@ -115,7 +121,7 @@ async def test_an_images_tokens_are_counted_without_weights(seer):
     model, info = load_model(seer.config), info_without_weights(seer.config)
     request = parse_request({"messages": shown(*map(picture, (RED, BLUE, RED)), "What?")})
     plan = plan_for(model, Tokenizer(model, info.tokenizer), info, request, None)
-    assert plan.prompt == seer.reference("What?", RED, BLUE, RED)[0]
+    assert plan.prompt == (await seer.ask("What?", RED, BLUE, RED))["prompt_token_ids"]
     offsets, digests = zip(*plan.images, strict=True)
-    assert offsets == tuple(plan.prompt.index(IMAGE_ID) + n * IMAGE_TOKENS for n in range(3))
+    assert [plan.prompt[:offset].count(IMAGE_ID) for offset in offsets] == [0, 64, 128]
     assert digests[0] == digests[2] != digests[1]

@@ -147,11 +147,25 @@ async def test_control_characters_are_gone(model):
 
 async def test_an_adapter_is_chosen_by_name_and_changes_the_output(model):
     fields = {"temperature": 0, "max_tokens": 1}
-    base, tuned = await asyncio.gather(
-        ask(model.responder, **fields), ask(model.responder, model="tuned", **fields)
-    )
+    base = await ask(model.responder, **fields)
+    tuned = await ask(model.responder, model="tuned", **fields)
     assert (tuned["model"], tuned["content"]) == ("tuned", " More")
     assert base["content"] != " More"
+
+    # Rows of both kinds now share the engine's steps.
+    long = asyncio.create_task(model.say("stops", model="tuned", ignore_eos=True, max_tokens=4000))
+    for _ in range(3):
+        assert (await ask(model.responder, **fields))["content"] == base["content"]
+    assert long.cancel()
+    await asyncio.wait([long])
+
+
+async def test_fewer_long_sequences_fit_than_short_ones(model):
+    fitting = []
+    for length in (1, 4000):
+        await ask(model.responder, prompt=[1000] * length, max_tokens=3)
+        fitting.append(model.responder.fitting)
+    assert fitting[0] == model.responder.seats > fitting[1] > 1
 
 
 async def test_cancelling_aborts_the_generation(model):

@@ -81,6 +81,10 @@ class Engine(Protocol):
     def steps(self) -> int:
         """A count that rises while the engine works. It tells a hang from a long generation."""
 
+    @property
+    def fitting(self) -> int:
+        """How many sequences like the latest ones run at once: `seats`, or what the cache holds."""
+
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         """Run one sequence. Closing or cancelling the generator aborts it.
 

@@ -77,6 +77,11 @@ class Responder:
         """A count that rises while the engine works."""
         return self._engine.steps
 
+    @property
+    def fitting(self) -> int:
+        """How many sequences like the latest ones run at once."""
+        return self._engine.fitting
+
     def check(self) -> None:
         """Raise `EngineDead` if the engine is gone."""
         self._engine.check()

@@ -59,6 +59,8 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             where = f"the chat template in {origin}"
             raise ServiceError(f"{where} is malformed at line {error.lineno}: {error}") from None
+        for compiled in (self._plain, self._with_tools):
+            compiled.globals = dict(compiled.globals)  # every render copies it; a ChainMap is slow
 
     def render(
         self,

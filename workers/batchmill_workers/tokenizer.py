@@ -46,9 +46,9 @@ class Tokenizer:
         self._not_delimiters = Spellings(self._tokens.all - model.delimiters)
         plain = self.encode("a")
         whole = (self._python or self._compiled).encode("a", add_special_tokens=True)
-        whole = getattr(whole, "ids", whole)
+        whole = whole.ids if self._python is None else whole
         # What the tokenizer puts before a document, such as BOS.
-        self.opening: list[int] = whole[: whole.index(plain[0])] if plain else []
+        self.opening: list[int] = [*itertools.takewhile(lambda token: token not in plain, whole)]
         self._anchor = plain[-1:]
         self._anchor_length = len(self.document(self._anchor))
 

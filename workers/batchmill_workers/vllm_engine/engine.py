@@ -76,6 +76,11 @@ class VllmEngine:
     def steps(self) -> int:
         return self._counter.steps
 
+    @property
+    def fitting(self) -> int:
+        share, seats = self._counter.cache_share, self.info.seats
+        return max(1, min(seats, int(1 / share))) if share else seats
+
     async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         try:
             parameters = _parameters(sampling, self.info.vocab_size)

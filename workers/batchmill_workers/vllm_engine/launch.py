@@ -31,11 +31,13 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.steps = 0
+        self.cache_share = 0.0  # of the KV cache, for each sequence in the last step that had any
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
-        self.steps += bool(
-            iteration_stats or (scheduler_stats and scheduler_stats.num_running_reqs)
-        )
+        running = scheduler_stats.num_running_reqs if scheduler_stats else 0
+        self.steps += bool(iteration_stats or running)
+        if running:
+            self.cache_share = scheduler_stats.kv_cache_usage / running
 
     def log_engine_initialized(self) -> None:
         pass
