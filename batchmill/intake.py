@@ -1,6 +1,8 @@
 """Giving each row of an input its place and an id of its own."""
 
 import hashlib
+from functools import cached_property
+from sqlite3 import Connection
 from typing import Any
 
 import msgspec
@@ -11,6 +13,7 @@ from batchmill.rows import Entry, Item, read_entry
 from batchmill.scratch import scratch_database
 
 SCHEMA = "CREATE TABLE ids (id TEXT PRIMARY KEY, file, line) WITHOUT ROWID"
+INSERT = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?)"
 
 
 def default_id(file: str, line: int) -> str:
@@ -20,7 +23,7 @@ def default_id(file: str, line: int) -> str:
 class Intake:
     def __init__(self, overrides: dict[str, Any]) -> None:
         self._overrides = overrides
-        self._ids = scratch_database(SCHEMA)
+        self._first: tuple[str, str, int] | None = None  # a single job opens no database
         self._line = 0
         self.rows = 0
         self.digest = hashlib.sha256()  # of the rows, whichever lines they are on
@@ -39,7 +42,14 @@ class Intake:
         return Row(self.rows - 1, line, custom_id, entry.body, entry.metadata, file=file), entry
 
     def close(self) -> None:
-        self._ids.close()
+        if "_ids" in vars(self):
+            self._ids.close()
+
+    @cached_property
+    def _ids(self) -> Connection:
+        database = scratch_database(SCHEMA)
+        database.execute(INSERT, self._first or ())
+        return database
 
     def _unique_id(self, entry: Entry, file: str, line: int) -> str:
         """The row's own id, or else `line-N`. A repeated id makes the entry a refusal."""
@@ -58,5 +68,7 @@ class Intake:
         return custom_id
 
     def _take_id(self, custom_id: str, file: str, line: int) -> bool:
-        insert = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?)"
-        return self._ids.execute(insert, (custom_id, file, line)).rowcount == 1
+        if self._first is None:
+            self._first = (custom_id, file, line)
+            return True
+        return self._ids.execute(INSERT, (custom_id, file, line)).rowcount == 1

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 import platform
 
 import psutil
 
-from batchmill_router.placement import vllm_is_cpu_build
+from batchmill.model_config import ModelConfig
+from batchmill_router.placement import gpus_for, vllm_is_cpu_build
 from batchmill_workers.source import locate
 from benchmarks import on_simulated, on_vllm
 from benchmarks.setting import Setting
@@ -35,6 +37,10 @@ def main() -> None:
 
     folder = str(locate(given.model, weights=True))
     setting = Setting(folder, given.engine_args, given.rounds, given.scale, not given.no_ray_data)
+    # `batchmill run` would start a replica on every GPU, and each peer runs one engine.
+    width = gpus_for(given.model, ModelConfig(folder, given.engine_args))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(width)))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:width])
     device = "the CPU" if vllm_is_cpu_build() else "a GPU"
     print(f"{given.model} on {device}; {psutil.cpu_count()} {platform.machine()} cores.")
     print(f"Medians of {given.rounds} rounds, with the least and the most.", flush=True)

@@ -23,7 +23,7 @@ Service = Callable[[ModelConfig, str], AbstractContextManager[str]]
 
 CALLS_A_MINUTE = 5000
 WAITERS = 10_000
-FLOOD_SECONDS = 45
+FLOOD_SECONDS = 44  # half of it outlasts the keys that claims leave for a while
 
 
 def seconds_for(url: str, requests: list[Request]) -> float:
@@ -88,10 +88,10 @@ async def _beside_bulk(url: str, flooded: bool) -> Figures:
     """The waiters are `generate` calls of a lower priority, so they outlast the bulk batch."""
     request = workloads.request("Name a fruit.", 50)
     async with batchmill.AsyncClient(url) as client, asyncio.TaskGroup() as calls:
-        bulk = await client.submit([request] * 100_000)
-        for _ in range(WAITERS // 100 if flooded else 0):
-            for _ in range(100):
-                calls.create_task(client.generate(request, priority=-1))
+        bulk = await client.submit([request] * 60_000)
+        for _ in range(WAITERS if flooded else 0):
+            calls.create_task(client.generate(request, priority=-1))
+        while flooded and len(client._endings._waiters) < WAITERS:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
         async def sample() -> tuple[float, int, dict[str, float]]:

@@ -19,7 +19,7 @@ PERFECT = "LLM.chat in perfect order"
 
 
 def engine_arguments(setting: Setting, cache_tokens: int | None = None) -> dict[str, Any]:
-    """Everything whose default differs between the contenders is set, the same for all."""
+    """The sizes that differ by default between the contenders are set, the same for all."""
     engine: dict[str, Any] = {"max_model_len": 1024, "enable_prefix_caching": True, "seed": 0}
     if vllm_is_cpu_build():
         engine |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}

@@ -26,10 +26,13 @@ log = structlog.get_logger()
 Send = Callable[[Replica, list[Parcel]], Awaitable[bool]]
 
 
-def share_of(replica: Replica, ready: Iterable[Replica]) -> float | None:
-    """Its part of its model's capacity, or None if it has no other replica to leave rows for."""
-    others = sum(r.capacity for r in ready if r.model == replica.model and r.id != replica.id)
-    return replica.capacity / (replica.capacity + others) if others else None
+def share_of(replica: Replica, live: Iterable[Replica]) -> float | None:
+    """Its part of its model's capacity, or None if it has no other replica to leave rows for.
+
+    One that is loading has no capacity yet, so it is left only the rows that would have to wait.
+    """
+    others = [r.capacity for r in live if r.model == replica.model and r.id != replica.id]
+    return replica.capacity / (replica.capacity + sum(others)) if others else None
 
 
 class Dispatcher:
@@ -41,7 +44,7 @@ class Dispatcher:
         self._send = send
         self._retention = retention
         self._feeders: dict[str, asyncio.Event] = {}
-        self._ready: dict[str, Replica] = {}  # those of other services too
+        self._live: dict[str, Replica] = {}  # those of other services too
 
     async def run(self) -> None:
         """Dispatch until cancelled."""
@@ -66,8 +69,10 @@ class Dispatcher:
     async def _look(self, tasks: asyncio.TaskGroup) -> None:
         await fleet.announce(self._connection, self._service)
         seen = await fleet.look(self._connection)
-        self._ready = {r.id: r for r in seen.replicas if r.state == "ready"}
-        ready = {id: r for id, r in self._ready.items() if r.service == self._service.id}
+        self._live = {r.id: r for r in seen.replicas if r.state != "failed"}
+        ready = {
+            r.id: r for r in seen.replicas if (r.service, r.state) == (self._service.id, "ready")
+        }
         for gone in self._feeders.keys() - ready.keys():
             self._feeders.pop(gone).set()
         for new in ready.keys() - self._feeders.keys():
@@ -81,8 +86,8 @@ class Dispatcher:
         while await wanted.wait() and self._feeders.get(replica.id) is wanted:
             wanted.clear()
             try:
-                replica = self._ready[replica.id]
-                share = share_of(replica, self._ready.values())
+                replica = self._live[replica.id]
+                share = share_of(replica, self._live.values())
                 parcels = await leases.claim(
                     self._connection, names, replica.id, replica.capacity, share, replica.busy
                 )

@@ -11,6 +11,7 @@ from batchmill.errors import Refusal
 from batchmill.ordering import groups, prefix_key, shared_blocks
 from batchmill.packing import PARCEL_ROWS, Packer
 from batchmill.records import Row, record_for
+from batchmill.store import fleet
 from tests.spine.support import numbered, row, until
 
 
@@ -163,7 +164,7 @@ def test_results_come_in_input_order_whatever_order_the_rows_ran_in(served):
 
 def test_a_small_batch_spreads_over_all_the_replicas(rig, client, tmp_path):
     engines = [rig.engines[rig.add_replica(seats=100)] for _ in range(4)]
-    until(lambda: len(rig.dispatcher._ready) == 4)
+    until(lambda: len(rig.dispatcher._live) == 4)
     batch = client.submit([row(f"hold {tmp_path}/go")] * 40)
     until(lambda: sum(engine.running for engine in engines) == 40)
     assert [engine.running for engine in engines] == [10] * 4
@@ -171,11 +172,26 @@ def test_a_small_batch_spreads_over_all_the_replicas(rig, client, tmp_path):
     assert batch.wait().succeeded == 40
 
 
+def test_the_first_replica_up_leaves_what_it_cannot_run_for_those_that_are_loading(
+    rig, client, tmp_path
+):
+    batch = client.submit([row(f"hold {tmp_path}/go")] * 60)
+    late = fleet.Replica("service-replica-1", "service", "m", "loading")
+    rig.thread.run(fleet.announce(rig.connection, late))
+    first = rig.engines[rig.add_replica(seats=100, fitting=30)]
+    until(lambda: first.running)
+    second = rig.engines[rig.add_replica(seats=100, fitting=30)]
+    until(lambda: first.running + second.running == 60)
+    assert (first.running, second.running) == (34, 26)
+    (tmp_path / "go").touch()
+    assert batch.wait().succeeded == 60
+
+
 @pytest.mark.parametrize("engine", [{"seats": 8}, {"seats": 100, "fitting": 8}])
 def test_a_stuck_replica_holds_little_more_of_the_tail_than_its_engine_runs(rig, client, engine):
     stuck = rig.engines[rig.add_replica(seconds=3600, stall_seconds=3600, **engine)]
     rig.add_replica(**engine)
-    until(lambda: len(rig.dispatcher._ready) == 2)
+    until(lambda: len(rig.dispatcher._live) == 2)
     batch = client.submit(numbered(100))
     until(lambda: batch.status().succeeded >= 85)
     assert stuck.running <= 15

@@ -81,6 +81,8 @@ spec:
         - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
         {{- end }}
         - {name: HF_HOME, value: /cache}
+        {{- /* Without it, SQLite sorts in /var/tmp, which is not on the scratch volume. */}}
+        - {name: TMPDIR, value: /tmp}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ int $values.ray.drainSeconds | quote }}}
         - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "0"}
         - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
