@@ -36,7 +36,7 @@ class Problem(Struct, frozen=True):
 class Ticket(Struct, frozen=True):
     """Times are milliseconds on Redis's clock; `order`, `errors` and `final` are JSON."""
 
-    state: Literal["validating", "accepted", "failed", "cancelled", "expired", "retired"]
+    state: Literal["validating", "accepted", "failed", "cancelled", "retired"]
     order: str
     created: int
     expires: int
@@ -109,9 +109,11 @@ async def renew(connection: Connection, claim: Claim, lease_seconds: float) -> N
     )
 
 
-async def settle(connection: Connection, claim: Claim, problems: Sequence[Problem]) -> None:
-    errors = [msgspec.json.encode(problems)] if problems else []
-    await connection.run("ticket_settle", *errors, batch=claim.batch, token=claim.token)
+async def settle(
+    connection: Connection, claim: Claim, problems: Sequence[Problem], tries: int
+) -> None:
+    errors = msgspec.json.encode(problems)
+    await connection.run("ticket_settle", errors, batch=claim.batch, token=claim.token, tries=tries)
 
 
 async def describe(connection: Connection, owner: str, ids: Sequence[str]) -> list[Case]:

@@ -94,6 +94,12 @@ def test_a_malformed_file_fails_by_line_and_queues_nothing(
     assert list(client.batches()) == []
 
 
+def test_a_body_that_does_not_fit_the_right_url_costs_only_its_row(served):
+    lines = [line("fine", url=TEXT_URL), line("null", None, TEXT_URL), {"prompt": None}]
+    batch = ended(served, create(served, lines, endpoint=TEXT_URL))
+    assert batch.request_counts.to_dict() == {"total": 3, "completed": 1, "failed": 2}
+
+
 def test_a_file_as_windows_saves_it_reads_the_same_across_any_chunk_edge(served, monkeypatch):
     monkeypatch.setattr(files, "CHUNK_BYTES", 1)
     rows = [json.dumps(row(text), ensure_ascii=False) for text in ("文\u2028é", "two")]

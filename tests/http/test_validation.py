@@ -9,18 +9,18 @@ from batchmill.errors import QueueUnavailable
 from batchmill.rows import CHAT_URL
 from batchmill.store import batches, drafts, files, tickets
 from batchmill_router.api import validation
-from tests.http.support import jsonl, line
+from tests.http.support import batch_when, create, ended, jsonl, line, upload
 from tests.spine.support import leftover_keys, until
 
 ROWS = 2000
 
 
-async def open_ticket(connection, window=3600):
+async def open_ticket(connection):
     async with files.Upload(connection, batches.new_id("file-")) as file:
         await file.write(jsonl(line(f"r{n}", model="m") for n in range(ROWS)))
         await file.finish("ada", "in.jsonl", None)
     order = tickets.Order(file.id, CHAT_URL, "1h")
-    terms = {"key": None, "window_seconds": window, "keep_seconds": None}
+    terms = {"key": None, "window_seconds": 3600, "keep_seconds": None}
     return file.id, await tickets.create(connection, "ada", order, **terms)
 
 
@@ -88,14 +88,35 @@ async def test_a_batch_cancelled_in_validation_never_runs(connection, raw, monke
     assert all("ticket" in key for key in leftover_keys(raw))
 
 
-async def test_a_file_that_cannot_be_read_is_tried_until_the_window_closes(
-    connection, client, raw, tmp_path, monkeypatch
+def test_a_storage_fault_is_shown_and_outlasted_or_else_fails_the_batch(
+    api, client, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(validation, "LEASE_SECONDS", 0.1)
     client._use_storage(str(tmp_path))
-    file, batch = await open_ticket(connection, window=0.5)
-    for chunk in (tmp_path / file).iterdir():
-        chunk.unlink()
-    await validate(connection, raw)
-    ticket = (await case_of(connection, batch)).ticket
-    assert ticket.state == "expired" and ticket.ended >= ticket.expires
+    file = upload(api, [line("a", model="m")]).id
+    order = {"input_file_id": file, "endpoint": CHAT_URL, "completion_window": "24h"}
+    (tmp_path / file).rename(tmp_path / "away")
+    (error,) = ended(api, api.batches.create(**order)).errors.data
+    assert error.code == "queue_unavailable" and "cannot use the storage" in error.message
+
+    monkeypatch.setattr(validation, "MOST_TRIES", 10_000)
+    batch = batch_when(api, api.batches.create(**order), lambda now: now.batchmill["waiting"])
+    assert batch.status == "validating" and "cannot use the storage" in batch.batchmill["waiting"]
+    (tmp_path / "away").rename(tmp_path / file)
+    assert batch_when(api, batch, lambda now: now.status == "in_progress").errors is None
+
+
+def test_a_batch_that_does_not_fit_in_redis_fails_with_that_cause(api, raw, monkeypatch):
+    monkeypatch.setattr(validation, "LEASE_SECONDS", 0.1)
+    submit = validation.submit
+
+    async def when_full(*arguments):
+        raw.config_set("maxmemory", 1)
+        return await submit(*arguments)
+
+    monkeypatch.setattr(validation, "submit", when_full)
+    try:
+        batch = ended(api, create(api, [line("a", model="m")]))
+    finally:
+        raw.config_set("maxmemory", 0)
+    assert batch.status == "failed" and "is full" in batch.errors.data[0].message

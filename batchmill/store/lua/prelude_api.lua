@@ -17,9 +17,9 @@ local api_key = {
   chunks = function(file) return 'batchmill:chunks:' .. file end,
   -- zset in the order of ids: the files that are ready
   files = function(owner) return 'batchmill:files:' .. owner end,
-  -- hash: state (validating, accepted, failed, cancelled, expired or retired), owner, file, order
+  -- hash: state (validating, accepted, failed, cancelled or retired), owner, file, order
   -- (opaque), created, expires, and optionally key, keep_ms, token (its validator's), ended,
-  -- errors (opaque) and final (a retired batch's fields, as JSON)
+  -- tries, errors (of the last try; opaque) and final (a retired batch's fields, as JSON)
   ticket = function(batch) return 'batchmill:ticket:' .. batch end,
   -- zset in the order of ids
   tickets = function(owner) return 'batchmill:tickets:' .. owner end,

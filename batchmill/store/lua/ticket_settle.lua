@@ -1,9 +1,9 @@
 #!lua flags=allow-oom
--- End a validation. The ticket is accepted if its batch is published, and else fails if there are
--- errors. With neither, it is left for another attempt, unless its window has closed.
+-- End a validation. The ticket is accepted if its batch is published, and else fails with the
+-- errors. If it has tries left and its window is open, it is instead tried again after its lease.
 --
--- args: batch, token
--- payload: optionally, the errors
+-- args: batch, token, tries (how many a ticket gets with errors of this kind)
+-- payload: the errors
 
 local batch = args.batch
 local ticket = read_hash(api_key.ticket(batch))
@@ -20,9 +20,11 @@ if is_published(state_of(batch)) then
       redis.call('ZADD', EXPIRY, finished + ticket.keep_ms, batch)
     end
   end
-elseif ARGV[2] then
-  redis.call('HSET', api_key.ticket(batch), 'errors', ARGV[2])
-  end_ticket(batch, 'failed')
-elseif tonumber(ticket.expires) <= now then
-  end_ticket(batch, 'expired')
+  redis.call('HDEL', api_key.ticket(batch), 'errors')
+  return
 end
+
+local tries = redis.call('HINCRBY', api_key.ticket(batch), 'tries', 1)
+redis.call('HSET', api_key.ticket(batch), 'errors', ARGV[2])
+redis.call('HDEL', api_key.ticket(batch), 'token')
+if tries >= args.tries or tonumber(ticket.expires) <= now then end_ticket(batch, 'failed') end

@@ -41,8 +41,11 @@ def batch_object(case: Case, fleet: Fleet) -> Object:
     elif ticket:
         found |= {"status": ticket.state, **_seconds(**{f"{ticket.state}_at": ticket.ended})}
         found["request_counts"] = {"total": 0, "completed": 0, "failed": 0}
-        if problems := msgspec.json.decode(ticket.errors):
+        problems = msgspec.json.decode(ticket.errors)
+        if ticket.state == "failed":
             found["errors"] = {"object": "list", "data": problems}
+        elif ticket.state == "validating":
+            found["batchmill"] = {"waiting": problems[0]["message"] if problems else None}
     if ticket:
         lifted = batch and "retries" in batch.fields  # a retry has no deadline
         found |= _seconds(created_at=ticket.created, expires_at=None if lifted else ticket.expires)

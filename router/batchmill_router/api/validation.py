@@ -25,6 +25,7 @@ AT_ONCE = 4  # so that one huge file does not hold up the small ones
 LEASE_SECONDS = 15.0
 LOOK_SECONDS = 1.0
 MOST_PROBLEMS = 100
+MOST_TRIES = 5  # while Redis is full or the storage fails
 # These say that the file is not what was meant. Any other bad row costs only that row.
 FATAL_CODES = ("invalid_json_line", "duplicate_custom_id")
 
@@ -61,7 +62,7 @@ class Validator:
         renewing = asyncio.create_task(self._renew(claim))
         try:
             with suppress(QueueUnavailable):  # the lease runs out, and it is tried again
-                await tickets.settle(self._connection, claim, await self._problems(claim))
+                await tickets.settle(self._connection, claim, *await self._attempt(claim))
         except asyncio.CancelledError:
             renewing.cancel()
             with suppress(QueueUnavailable, TimeoutError):
@@ -77,15 +78,16 @@ class Validator:
             with suppress(QueueUnavailable):
                 await tickets.renew(self._connection, claim, LEASE_SECONDS)
 
-    async def _problems(self, claim: Claim) -> list[Problem]:
+    async def _attempt(self, claim: Claim) -> tuple[list[Problem], int]:
+        """Any problems, and how many tries they deserve."""
         try:
-            return await submit(self._connection.fenced(claim.batch, claim.token), claim)
+            return await submit(self._connection.fenced(claim.batch, claim.token), claim), 1
         except QueueUnavailable as error:
             log.warning("validation_interrupted", batch=claim.batch, cause=str(error))
-            return []
+            return [Problem("queue_unavailable", str(error))], MOST_TRIES
         except Exception:
             log.exception("validation_failed", batch=claim.batch)
-            return [Problem("server_error", "the service failed; its log has the cause")]
+            return [Problem("server_error", "the service failed; its log has the cause")], 1
 
 
 async def submit(connection: Connection, claim: Claim) -> list[Problem]:
@@ -118,12 +120,11 @@ def problem_with(line: int, entry: Entry, endpoint: str) -> Problem | None:
     refusal = entry.refusal
     if refusal and refusal.code in FATAL_CODES:
         return Problem(refusal.code, str(refusal), refusal.param, line)
-    if entry.url not in (None, endpoint):
-        message = f"the line is for {entry.url}, but the batch's `endpoint` is {endpoint}"
-        return Problem("url_mismatch", message, "url", line)
-    if refusal and refusal.param == "url":
-        return Problem("url_mismatch", str(refusal), "url", line)
-    return None
+    # A bad body fits no endpoint, so it says nothing of which one the line was meant for.
+    if entry.url == endpoint or (refusal and refusal.param != "url"):
+        return None
+    message = f"the line is for {entry.url}, but the batch's `endpoint` is {endpoint}"
+    return Problem("url_mismatch", message if entry.url else str(refusal), "url", line)
 
 
 async def lines_of(chunks: AsyncIterator[bytes]) -> AsyncIterator[list[str]]:
