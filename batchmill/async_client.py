@@ -155,6 +155,7 @@ class AsyncClient:
         id_column: str | None = None,
         schema: Schema | None = None,
         encoding: str | None = None,
+        quoted: bool | None = None,
     ) -> AsyncBatch:
         """Queue `rows`, an iterable or a path, a glob or a URL, wholly or not at all.
 
@@ -165,7 +166,7 @@ class AsyncClient:
         Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         """
         terms = Terms(owner, priority, key, deadline)
-        reader = Reader(prompt, system, id_column, encoding)
+        reader = Reader(prompt, system, id_column, encoding, quoted=quoted)
         overrides = with_schema(overrides, schema)
         async with Submission(
             self._connection, terms, model=model, overrides=overrides, strict=strict

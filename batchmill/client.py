@@ -107,6 +107,7 @@ class Client:
         id_column: str | None = None,
         schema: Schema | None = None,
         encoding: str | None = None,
+        quoted: bool | None = None,
     ) -> Batch:
         """Queue `rows`, an iterable or a path, a glob or a URL, wholly or not at all.
 
@@ -117,7 +118,7 @@ class Client:
         Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         """
         terms = Terms(owner, priority, key, deadline)
-        items = Reader(prompt, system, id_column, encoding).items(rows)
+        items = Reader(prompt, system, id_column, encoding, quoted=quoted).items(rows)
         overrides = with_schema(overrides, schema)
         submission = Submission(
             self._connection, terms, model=model, overrides=overrides, strict=strict

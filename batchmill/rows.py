@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ MOST_DEPTH = 128
 
 Source = Iterable[Mapping[str, Any] | str] | str | os.PathLike[str]
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -66,15 +68,31 @@ def read_entry(item: object, overrides: dict[str, Any]) -> Entry | None:
         entry.refusal = refusal
     except RecursionError:
         entry.refusal = Refusal(f"the row is nested more than {MOST_DEPTH} levels deep")
-    except UnicodeError:
-        entry.refusal = Refusal(
-            "the text is not valid UTF-8; save the file as UTF-8", code="invalid_json_line"
-        )
-    except msgspec.DecodeError as error:
-        entry.refusal = Refusal(
-            f"{error}; each line must hold one whole JSON object", code="invalid_json_line"
-        )
+    except (UnicodeError, msgspec.DecodeError) as error:
+        if mended := without_surrogates(item):
+            return read_entry(Item(mended[0], 0, refusal=mended[1]), overrides)
+        cause = f"{error}; each line must hold one whole JSON object"
+        if isinstance(error, UnicodeError):
+            cause = "the text is not valid UTF-8; save the file as UTF-8"
+        entry.refusal = Refusal(cause, code="invalid_json_line")
     return entry
+
+
+def without_surrogates(row: object) -> tuple[str, Refusal] | None:
+    """For a row with a lone surrogate: JSON that still gives its id and metadata, and why not."""
+    try:
+        if isinstance(row, str):
+            # Unescaped, a surrogate stands for a byte of another encoding, and `encode` raises.
+            row = json.loads(row.strip().encode())
+        text = json.dumps(dict(row), ensure_ascii=False) if isinstance(row, Mapping) else ""
+    except (TypeError, ValueError, RecursionError):
+        return None
+    if not (found := _SURROGATE.search(text)):
+        return None
+    return _SURROGATE.sub("\ufffd", text), Refusal(
+        f"the row has the lone surrogate \\u{ord(found[0]):04x}, which is half of a character, "
+        "as when text is cut inside an emoji; remove it"
+    )
 
 
 def _as_text(item: object) -> str:

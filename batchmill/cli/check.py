@@ -25,6 +25,7 @@ def check(
     id_column: options.IdColumn = None,
     schema: options.Schema = None,
     encoding: options.Encoding = None,
+    quoted: options.Quoted = None,
     limit: options.Limit = None,
     settings: options.Settings = None,
     engine_args: options.EngineArgs = None,
@@ -33,7 +34,7 @@ def check(
     """List the rows that would fail, and count tokens. It needs no GPU and no weights."""
     overrides = options.overrides_from(settings, schema)
     name, entry = options.model_from(model, config, engine_args, overrides)
-    items = options.items_from(sources, prompt, system, id_column, encoding, limit)
+    items = options.items_from(sources, prompt, system, id_column, encoding, limit, quoted)
     require_servers()
     from batchmill_workers.preflight import Survey
 

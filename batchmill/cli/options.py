@@ -63,6 +63,10 @@ Schema = Annotated[
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", help="The input's encoding, if it is not UTF-8.")
 ]
+Quoted = Annotated[
+    bool | None,
+    typer.Option("--quoted/--unquoted", help="Whether double quotes enclose cells or are text."),
+]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only the first N rows.")]
 LocalModel = Annotated[
     str | None, typer.Option(help="A hub name or a folder; with --config, one of its models.")
@@ -97,9 +101,10 @@ def items_from(
     id_column: str | None,
     encoding: str | None,
     limit: int | None,
+    quoted: bool | None = None,
 ) -> Iterator[Item]:
     """The files are found at once, and read only as rows are drawn."""
-    reader = Reader(prompt, system, id_column, encoding, progress.tell_of_input)
+    reader = Reader(prompt, system, id_column, encoding, progress.tell_of_input, quoted)
     return islice(reader.read(files_of(sources)), limit)
 
 

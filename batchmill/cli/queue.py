@@ -32,6 +32,7 @@ def submit(
     id_column: options.IdColumn = None,
     schema: options.Schema = None,
     encoding: options.Encoding = None,
+    quoted: options.Quoted = None,
     limit: options.Limit = None,
     settings: options.Settings = None,
     owner: Annotated[str, typer.Option(help="Whose share and usage it is.")] = DEFAULT_OWNER,
@@ -50,7 +51,7 @@ def submit(
 ) -> None:
     """Queue a batch and print its id."""
     overrides = options.overrides_from(settings, schema)
-    items = options.items_from(sources, prompt, system, id_column, encoding, limit)
+    items = options.items_from(sources, prompt, system, id_column, encoding, limit, quoted)
     terms = Terms(owner, priority, key, options.deadline_from(deadline))
     if fail_on and not wait:
         raise typer.BadParameter("it needs --wait", param_hint="--fail-on")

@@ -47,6 +47,7 @@ def run(
     id_column: options.IdColumn = None,
     schema: options.Schema = None,
     encoding: options.Encoding = None,
+    quoted: options.Quoted = None,
     limit: options.Limit = None,
     settings: options.Settings = None,
     engine_args: options.EngineArgs = None,
@@ -74,7 +75,7 @@ def run(
         raise typer.BadParameter("--retry reruns the last run as it was", param_hint="--limit")
     check_writable(output)
     _check_apart(output, [*sources, *(str(path) for path in (schema, config) if path)])
-    items = options.items_from(sources, prompt, system, id_column, encoding, limit)
+    items = options.items_from(sources, prompt, system, id_column, encoding, limit, quoted)
     if not retry:
         items = options.begun(items)
     require_servers()

@@ -63,9 +63,8 @@ def text_of(cell: object) -> str:
 
 
 def folded(name: str) -> str:
-    """A name without its letter case, and with `_` for spaces and punctuation."""
-    name = unicodedata.normalize("NFKC", name).casefold()
-    return re.sub(r"[\W_]+", "_", name).strip("_") or name
+    """A name without its letter case, and with `_` for spaces and hyphens."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name.strip().casefold()))
 
 
 def spellings_of(name: str, columns: Iterable[str]) -> list[str]:

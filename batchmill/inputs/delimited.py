@@ -1,83 +1,43 @@
-"""CSV and TSV: finding the header, and reading each row under it as text."""
+"""CSV and TSV: reading each row under the header as text."""
 
 import csv
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
+from tempfile import TemporaryFile
 
 from msgspec import Struct
 
 from batchmill.errors import Refusal
-from batchmill.inputs.cells import distinct, spellings_of
+from batchmill.inputs.cells import distinct, folded
+from batchmill.inputs.header import Layout, width_of
 from batchmill.inputs.text import BYTE_ORDER_MARK
 from batchmill.rows import MOST_CHARACTERS, Item
 
-DELIMITERS = ",;\t|"
-SAMPLE_LINES = 100  # the header must be among them
-_NO_DELIMITER = "\ud800"  # no file's text holds it
+
+class _Row(Struct, frozen=True):
+    line: int
+    text: list[str]  # its lines
+    cells: list[str]
+    problem: str | None
 
 
-class Layout(Struct, frozen=True):
-    delimiter: str = ","
-    line: int = 0  # the header's last
-    header: list[str] = []
-    spaced: bool = False  # whether a space follows each delimiter
-    title: str = ""  # the first text above the header
-
-
-def find_layout(lines: Iterator[str], needed: Sequence[str]) -> tuple[Layout, Iterator[str]]:
-    """The layout, and the lines under the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-    sample = list(islice(lines, SAMPLE_LINES))
-    layout = _best(sample, needed) or _best(sample, ()) or Layout()
-    return layout, chain(sample[layout.line :], lines)
-
-
-def _best(sample: list[str], needed: Sequence[str]) -> Layout | None:
-    ranked = (each for delimiter in DELIMITERS for each in _candidates(sample, delimiter, needed))
-    return max(ranked, key=lambda each: each[0], default=(None, None))[1]
-
-
-def _candidates(
-    sample: list[str], delimiter: str, needed: Sequence[str]
-) -> Iterator[tuple[tuple[bool, int, int], Layout]]:
-    """Each row that names the needed columns and has only titles above it, with its rank."""
-    reader = csv.reader((line[:MOST_CHARACTERS] for line in sample), delimiter=delimiter)
-    rows = []
-    try:
-        for cells in reader:
-            if filled := sum(bool(cell.strip()) for cell in cells):
-                rows.append((reader.line_num, filled, cells))
-    except csv.Error:
-        pass  # reading the rows names its line
-    widest, previous = 0, 0
-    for at, (line, filled, cells) in enumerate(rows):
-        set_apart = widest == 1 and at == 1 and line > previous + 1
-        header = [cell.strip() for cell in cells]
-        spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-        if spaced:
-            header = [name.strip('"') for name in header]
-        if (filled > widest or set_apart) and all(spellings_of(name, header) for name in needed):
-            below = [len(row) == len(cells) for _, _, row in rows[at + 1 :]]
-            is_table = filled > 1 and 2 * sum(below) >= len(below)
-            title = " ".join(rows[0][2]).strip() if at else ""
-            # With one column, a delimiter can only be part of the text.
-            between = delimiter if len(cells) > 1 else _NO_DELIMITER
-            yield (is_table, -line, filled), Layout(between, line, header, spaced, title)
-        widest, previous = max(widest, filled), line
-
-
-def records_of(layout: Layout, lines: Iterator[str], needed: Sequence[str]) -> Iterator[Item]:
+def records_of(
+    layout: Layout, lines: Iterator[str], needed: Sequence[str], quoted: bool | None
+) -> Iterator[Item]:
+    """If `quoted` is None, the whole file decides."""
     header = layout.header
     names = distinct(header, needed)
-    named = max((at + 1 for at, name in enumerate(header) if name), default=0)
-    for line, cells, problem in _rows(layout, lines):
-        if not any(cell.strip() for cell in cells):
+    named = width_of(header)
+    folded_header = [folded(name) for name in header[:named]]
+    first = layout.line + 1
+    rows = _either_way(layout, lines) if quoted is None else _rows(layout, lines, first, quoted)
+    for row in rows:
+        cells, problem = row.cells, row.problem
+        if problem and len(row.text) > 1:  # there is no telling where the next row starts
+            raise ValueError(f"line {row.line}: {problem}")
+        if not any(cell.strip() for cell in cells) or _is_header_again(row, folded_header):
             continue
-        # Files joined with `cat` keep their headers in the middle.
-        if named > 1 and [cell.strip().lstrip(BYTE_ORDER_MARK) for cell in cells] == header:
-            continue
-        if not problem and (len(cells) < named or "".join(cells[len(header) :]).strip()):
+        if not problem and not _fits(cells, header):
             problem = (
                 f"the row has {len(cells)} cell{'s' * (len(cells) > 1)} and the header has "
                 f"{named}; a cell that holds {layout.delimiter!r} or a line break must be in "
@@ -85,52 +45,105 @@ def records_of(layout: Layout, lines: Iterator[str], needed: Sequence[str]) -> I
             )
         columns = zip(names, header, cells, strict=False)
         record = {name: cell for name, given, cell in columns if given or cell}
-        yield Item(record, line, refusal=Refusal(problem) if problem else None)
+        yield Item(record, row.line, refusal=Refusal(problem) if problem else None)
 
 
-def _rows(layout: Layout, lines: Iterator[str]) -> Iterator[tuple[int, list[str], str | None]]:
-    """Each row's first line, its cells, and what is wrong with its quotes."""
+def _fits(cells: list[str], header: list[str]) -> bool:
+    return len(cells) == len(header) or (
+        len(cells) >= width_of(header) and width_of(cells) <= len(header)
+    )
+
+
+def _is_header_again(row: _Row, header: list[str]) -> bool:
+    """Files joined with `cat` keep their headers in the middle."""
+    if len(header) < 2 and not row.text[0].startswith(BYTE_ORDER_MARK):
+        return False  # one word may well be a cell
+    if folded(row.cells[0]) not in header:
+        return False
+    names = [folded(cell.strip(' "')) for cell in row.cells[: width_of(row.cells)]]
+    if names != header and sorted(names) == sorted(header):
+        raise ValueError(
+            f"line {row.line}: the header comes again in another order; give each table as a "
+            "file of its own"
+        )
+    return names == header
+
+
+def _rows(layout: Layout, lines: Iterator[str], line: int, quoted: bool) -> Iterator[_Row]:
     taken: list[str] = []
-    again: deque[str] = deque()
 
     def feed() -> Iterator[str]:
-        while text := (again.popleft() if again else next(lines, "")):
+        while text := next(lines, ""):
             taken.append(text)
             if len(text) > MOST_CHARACTERS:
                 raise csv.Error("a line is over the limit")
-            yield text
+            yield text.removeprefix(BYTE_ORDER_MARK) if len(taken) == 1 else text
 
-    delimiter, line = layout.delimiter, layout.line + 1
     reader = None
     while True:
         reader = reader or csv.reader(
-            feed(), delimiter=delimiter, skipinitialspace=layout.spaced, strict=True
+            feed(),
+            delimiter=layout.delimiter,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=layout.spaced,
+            strict=True,
         )
-        cells, problem = None, None
         try:
-            cells = next(reader)
+            cells, problem = next(reader), None
         except StopIteration:
             return
         except csv.Error as error:
-            problem = _explained(error)
-        # Many programs write TSV with no quoting at all, so a quote there may be only text.
-        if delimiter == "\t" and (problem or _are_rows(taken, len(layout.header))):
-            again.extendleft(reversed(taken[1:]))
-            del taken[1:]
-            cells, problem = None, problem if len(taken[0]) > MOST_CHARACTERS else None
-        if cells is None:
-            if len(taken) > 1:  # there is no telling where the next row starts
-                raise ValueError(f"line {line}: {problem}")
-            cells, reader = taken[0].removesuffix("\n").split(delimiter), None
-        yield line, cells, problem
+            cells, problem, reader = _split(taken[0], layout), _explained(error), None
+        yield _Row(line, taken.copy(), cells, problem)
         line += len(taken)
         taken.clear()
 
 
-def _are_rows(lines: Iterable[str], width: int) -> bool:
-    """Whether there are several lines, each with the cells of a whole row."""
-    tabs = [line.count("\t") for line in lines]
-    return len(tabs) > 1 and set(tabs) == {width - 1}
+def _split(text: str, layout: Layout) -> list[str]:
+    return text.removeprefix(BYTE_ORDER_MARK).removesuffix("\n").split(layout.delimiter)
+
+
+def _either_way(layout: Layout, lines: Iterator[str]) -> Iterator[_Row]:
+    """Many programs write TSV with no quoting. From the first quote on, rows wait on disk."""
+    for row in _rows(layout, lines, layout.line + 1, quoted=False):
+        if any(cell.startswith('"') for cell in row.cells):
+            break
+        yield row
+    else:
+        return
+    with TemporaryFile("w+", encoding="utf-8", newline="\n") as rest:
+        for text in chain(row.text, lines):
+            rest.write(text if text.endswith("\n") else text + "\n")
+        rest.seek(0)
+        quoted = _is_quoted(layout, _rows(layout, rest, row.line, quoted=True), row.line)
+        rest.seek(0)
+        yield from _rows(layout, rest, row.line, quoted)
+
+
+def _is_quoted(layout: Layout, rows: Iterable[_Row], line: int) -> bool:
+    """Whether quotes enclose cells. Some row must show it, and none the opposite."""
+    shown = {True: layout.line} if layout.quoted else {}
+    for row in rows:
+        as_text = [_split(text, layout) for text in row.text if text.strip()]
+        if as_text in ([], [row.cells]) and not row.problem:
+            continue
+        fits_as_text = all(_fits(cells, layout.header) for cells in as_text)
+        if row.problem:
+            if len(row.text[0]) <= MOST_CHARACTERS:
+                shown.setdefault(False, row.line)
+        elif _fits(row.cells, layout.header) != fits_as_text:
+            shown.setdefault(not fits_as_text, row.line)
+        elif any('"' in c and c.replace('"', '""') + '"' in "".join(row.text) for c in row.cells):
+            shown.setdefault(True, row.line)
+    if len(shown) == 1:
+        return True in shown
+    cause = f"line {line}: the double quotes could enclose a cell or be part of its text"
+    if shown:
+        cause = f"line {shown[True]} has quoted cells, and line {shown[False]} a stray quote"
+    raise ValueError(
+        f"{cause}; give --quoted if a spreadsheet, pandas or a CSV library wrote the file, and "
+        "--unquoted if quotes are text"
+    )
 
 
 def _explained(error: csv.Error) -> str:

@@ -1,11 +1,12 @@
 """Any input as a stream of rows: files of each format, or a program's own iterable."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,18 +15,22 @@ from msgspec.structs import replace
 from batchmill.errors import InvalidInput, Refusal
 from batchmill.inputs import cells, delimited
 from batchmill.inputs.files import InputFile, files_of, opened
+from batchmill.inputs.header import NO_DELIMITER, find_layout
 from batchmill.inputs.json_values import values_of
 from batchmill.inputs.text import BYTE_ORDER_MARK, is_undecoded, lines_of, not_encoded, pieces_of
-from batchmill.rows import MOST_CHARACTERS, Item, Source
+from batchmill.rows import MOST_CHARACTERS, Item, Source, without_surrogates
 
 if TYPE_CHECKING:
     from batchmill.inputs.prompts import Prompter
 
 JSON_LINES = (".jsonl", ".ndjson")
-DELIMITED = (".csv", ".tsv", ".tab")
+TAB_SEPARATED = (".tsv", ".tab")
+DELIMITED = (".csv", *TAB_SEPARATED)
 REQUEST_COLUMNS = {"messages", "body", "prompt_token_ids"}
 # JSON has no header. A column that none of this many first records has is taken to be a mistake.
 SAMPLE_RECORDS = 1000
+
+_log = logging.getLogger("batchmill")
 
 
 class Reader:
@@ -37,10 +42,12 @@ class Reader:
         system: str | None = None,
         id_column: str | None = None,
         encoding: str | None = None,
-        tell: Callable[[str], None] = lambda note: None,
+        tell: Callable[[str], None] = _log.warning,
+        quoted: bool | None = None,
     ) -> None:
         self._encoding = encoding or "utf-8"
         self._tell = tell
+        self._quoted = quoted
         self._prompter: Prompter | None = None
         self._needed: list[str] = []
         try:
@@ -105,6 +112,8 @@ class Reader:
             yield from self._table(file, lines_of(pieces))
             return
         values = values_of(pieces) if _spans_lines(file.extension, start) else lines_of(pieces)
+        if self._prompter and start[0] == "{":
+            values = _unless_columns(values, file.extension)
         for line, text in enumerate(values, start=1):
             if line == 1 and not self._prompter and _is_record(text):
                 self._tell(f"{file.name} does not start with a request; for records, give --prompt")
@@ -115,14 +124,18 @@ class Reader:
                 yield Item(text, line)
 
     def _table(self, file: InputFile, lines: Iterator[str]) -> Iterator[Item]:
-        layout, rest = delimited.find_layout(self._decoded(lines), self._needed)
+        layout, rest = find_layout(self._decoded(lines), self._needed, self._quoted)
         self._check_header([name for name in layout.header if name], layout.line)
         if layout.title:
             self._tell(
                 f"{file.name}: the header is line {layout.line}; the text above it is skipped: "
                 f"{layout.title[:60]!r}"
             )
-        return delimited.records_of(layout, rest, self._needed)
+        is_tsv = layout.delimiter == "\t" or (
+            layout.delimiter == NO_DELIMITER and file.extension in TAB_SEPARATED
+        )
+        quoted = self._quoted if is_tsv else self._quoted is not False
+        return delimited.records_of(layout, rest, self._needed, quoted)
 
     def _decoded(self, lines: Iterator[str]) -> Iterator[str]:
         for number, line in enumerate(lines, start=1):
@@ -131,6 +144,11 @@ class Reader:
             yield line
 
     def _check_header(self, header: list[str], line: int = 0) -> None:
+        if self._prompter is None and "prompt" in header:
+            raise ValueError(
+                "give --prompt '{{ prompt }}' to send the column `prompt` as a chat message; for "
+                "text completions, use JSON lines, or Parquet with each request in a column `body`"
+            )
         if self._prompter is None:
             raise ValueError(
                 "a table needs a prompt, such as --prompt 'Summarise: {{ text }}'; the columns "
@@ -161,6 +179,8 @@ class Reader:
         try:
             record, as_json = _record_in(item.value)
         except Refusal as refusal:
+            if not item.refusal and (mended := without_surrogates(item.value)):
+                return self._row(replace(item, value=mended[0], refusal=mended[1]))
             return Item("{}", item.line, refusal=refusal), ()
         return self._prompter.row_for(item, record, as_json), () if item.refusal else record
 
@@ -171,6 +191,36 @@ def _spans_lines(extension: str, start: str) -> bool:
     return (
         start[0] != "{" if extension == ".json" else start[0] == "[" and extension not in JSON_LINES
     )
+
+
+def _unless_columns(values: Iterator[str], extension: str) -> Iterator[str]:
+    """The values, unless the only one is a whole table, as pandas writes it by default."""
+    blank_lines = 0
+    while (first := next(values, "")).isspace():
+        blank_lines += 1
+    yield from repeat("", blank_lines)
+    blank_lines = 0
+    while (second := next(values, "")).isspace():
+        blank_lines += 1
+    if not second and _is_columns(first, extension):
+        raise ValueError(
+            "it is one object of whole columns, not a record for each row; in pandas, write it "
+            'with to_json(orient="records"); if it is one record, put it in [ ] in a .json file'
+        )
+    yield from chain([first], repeat("", blank_lines), [second], values)
+
+
+def _is_columns(text: str, extension: str) -> bool:
+    try:
+        columns = json.loads(text).values()
+    except (ValueError, RecursionError):
+        return False
+    if extension in JSON_LINES:  # a shard may well hold one record, so only row numbers tell
+        return bool(columns) and all(
+            isinstance(each, dict) and "".join(each).isdigit() for each in columns
+        )
+    sizes = {len(each) if isinstance(each, dict | list) else 0 for each in columns}
+    return len(sizes) == 1 and 0 not in sizes
 
 
 def _is_record(text: str) -> bool:

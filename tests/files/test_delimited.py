@@ -35,8 +35,10 @@ def delimited_by(delimiter):
         CLEAN.replace("price\n", "price,,\n").replace("1.10\n", "1.10,,\n"),
         CLEAN.replace("id,text,", " id,text ,"),
         CLEAN.replace("008", "\ufeffid,text,price\n008"),
+        CLEAN.replace("008", '\ufeff"id","text","price"\n008'),
+        CLEAN.replace("008", "ID,Text,Price\n008"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_table_as_people_save_it_gives_the_clean_result(text):
     assert columns(save("in.csv", text)) == CELLS
@@ -116,3 +118,66 @@ def test_another_encoding_is_named_as_the_cause_and_can_be_given(encoding):
 def test_a_table_with_no_prompt_is_told_to_have_one():
     with pytest.raises(InvalidInput, match=r"needs a prompt.*the columns are 'id', 'text', 'pri"):
         prompts(save("in.csv", CLEAN), None)
+
+
+@pytest.mark.parametrize("template", ["{{ row }}", "{{ text|default('n') }}", "{{ text }}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",text\n0,first\n1,second\n",
+        "Notes\n\nid,text\n0,first\n1,second\n",
+        "sep=;\nid;text\n0;first\n1;second\n",
+        '\ufeff"text"\nfirst\n\ufeff"text"\nsecond\n',
+    ],
+)
+def test_the_header_is_the_same_whatever_the_template_needs(text, template):
+    assert [row["text"] for row in columns(save("in.csv", text), template)] == ["first", "second"]
+
+
+def test_a_later_row_does_not_outrank_a_header_of_one_name():
+    texts = ["great", "bad", "nice one", "sorry, review", "ok, fine"]
+    assert prompts(save("in.csv", "\n".join(["review", *texts])), "{{ review }}") == texts
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("text\nsorry, text\nok, fine\n", "could be line 1 or line 2"),
+        ("id,text\n1,a\ntext,id\nb,2\n", "line 3: the header comes again in another order"),
+    ],
+)
+def test_a_doubtful_header_stops_the_reading(text, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        prompts(save("in.csv", text))
+
+
+def test_a_program_is_told_of_a_skipped_title(caplog):
+    assert prompts(save("in.csv", "My notes\nid,text\n1,a\n")) == ["a"]
+    assert "skipped: 'My notes'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "quoted", "unquoted"),
+    [
+        ('1\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"], ['"def f():', 'return 1"']),
+        ('1\t"Best\n\n2\tsize 5"\n', ["Best\n\n2\tsize 5"], ['"Best', 'size 5"']),
+        ('1\t"Hello"\n', ["Hello"], ['"Hello"']),
+    ],
+)
+def test_the_quotes_of_a_tsv_are_read_one_way_throughout(rows, quoted, unquoted):
+    text = "id\ttext\n" + rows
+    with pytest.raises(InvalidInput, match=r"line 2: the double quotes.*--quoted.*--unquoted"):
+        prompts(save("in.tsv", text))
+    assert prompts("in.tsv", quoted=True) == quoted
+    assert prompts("in.tsv", quoted=False) == unquoted
+    escaped, stray = '3\t"a ""b"""\n', '4\t"Hi" she said\n'
+    assert prompts(save("in.tsv", text + escaped)) == [*quoted, 'a "b"']
+    assert prompts(save("in.tsv", text + stray)) == [*unquoted, '"Hi" she said']
+    with pytest.raises(InvalidInput, match=r"has quoted cells, and line \d a stray quote"):
+        prompts(save("in.tsv", text + escaped + stray))
+
+
+@pytest.mark.parametrize(("column", "name"), [("नाम", "नीम"), ("C#", "C++"), ("x²", "x2")])
+def test_marks_and_symbols_tell_columns_apart(column, name):
+    with pytest.raises(InvalidInput, match="there is no column"):
+        prompts(save("in.csv", f"id,{column}\n1,a\n"), f"{{{{ row['{name}'] }}}}")

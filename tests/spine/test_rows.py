@@ -33,7 +33,7 @@ def outcomes(batch):
         (row("x", max_tokens="many"), "`max_tokens`"),
         (row("x", model="other"), "it knows 'alias', 'm'"),
         (row("long " * 3000), "tokens"),
-        (row("\ud800"), "JSON"),
+        (row("\ud800"), "lone surrogate"),
         ({"custom_id": "only"}, "`messages` is missing"),
         (ENVELOPE | {"url": "/v1/embeddings"}, "`url` must be '/v1/chat/completions'"),
         (ENVELOPE | {"url": "/v1/completions"}, "the body has no `prompt`"),

@@ -1,0 +1,56 @@
+"""JSON and Parquet that look like something they are not."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from batchmill import InvalidInput
+from tests.files.kit import prompts, save, taken
+
+CUT = "cut \ud83d"
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"custom_id": "a", "messages": [{"role": "user", "content": CUT}]}, {"prompt": None}),
+        ({"custom_id": "a", "body": {"prompt": CUT}}, {"prompt": None}),
+        ({"id": "a", "text": CUT}, {"id_column": "id"}),
+    ],
+)
+def test_text_cut_inside_an_emoji_costs_its_row_and_keeps_its_id(row, options, in_file):
+    source = save("in.jsonl", json.dumps(row)) if in_file else [row]
+    ((read, entry),) = taken(source, **options)
+    assert read.custom_id == "a"
+    assert r"lone surrogate \ud83d" in str(entry.refusal)
+    assert entry.refusal.code != "invalid_json_line"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.json", '{"text":{"0":"first","1":"second"}}'),
+        ("in.jsonl", '{"text":{"0":"first","1":"second"}}\n\n'),
+        ("in.json", '{\n"id": [1, 2],\n"text": ["a", "b"]\n}'),
+    ],
+)
+def test_an_object_of_whole_columns_is_not_one_row(name, text):
+    with pytest.raises(InvalidInput, match='orient="records"'):
+        prompts(save(name, text))
+
+
+def test_one_record_may_hold_a_list():
+    assert prompts(save("in.json", '[{"text": ["a"]}]')) == ['["a"]']
+    assert prompts(save("in.jsonl", '{"text": ["a"]}')) == ['["a"]']
+
+
+def test_a_parquet_column_of_prompts_is_told_both_ways_to_run():
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"]}), "in.parquet")
+    with pytest.raises(InvalidInput, match=r"--prompt '\{\{ prompt \}\}'.*`body`"):
+        prompts("in.parquet", None)
+    assert prompts("in.parquet", "{{ prompt }}") == ["a"]
+    pyarrow.parquet.write_table(pyarrow.table({"body": [{"prompt": "a"}]}), "in.parquet")
+    assert [entry.url for _, entry in taken("in.parquet", None)] == ["/v1/completions"]
