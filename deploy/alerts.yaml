@@ -32,7 +32,7 @@ groups:
         expr: |
           max by (namespace, model) (ray_batchmill_backlog_rows) > 0
           unless max by (namespace, model) (increase(ray_batchmill_rows_total[10m])) > 0
-        for: 30m
+        for: 20m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} has {{ $value }} rows waiting, and finishes none."

@@ -11,6 +11,8 @@ from batchmill.errors import QueueUnavailable, Refusal
 from batchmill.store.connection import Connection, milliseconds
 
 ALIVE_SECONDS = 15
+LOADING_SHOWN_SECONDS = 120  # imports can hold the event loop for much longer than a beat
+FAILURE_SHOWN_SECONDS = 900
 RETRY_SECONDS = 2
 
 log = structlog.get_logger()

@@ -1,5 +1,7 @@
 """Learns a model's throughput, load time and arrival rate from successive readings."""
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -8,7 +10,7 @@ from batchmill.store.activity import Pace
 # Readings further apart than this have an outage between them, and say nothing about rates.
 GAP_SECONDS = 15
 SHORTEST_SAMPLE_SECONDS = 10
-LONGEST_SAMPLE_SECONDS = 120
+SLOW_SAMPLE_SECONDS = 120
 # A longer wait for a replica was for a free GPU, and would make every batch look too small.
 LONGEST_LOAD_SECONDS = 1200
 # Rows count as a stream at the lowest rate of this many spells, so one large batch is no stream.
@@ -81,10 +83,12 @@ def _throughput(before: Measures, after: Measures) -> Measures:
     rows = before.sample.rows + (reading.done - was.done) / replicas
     seconds = before.sample.seconds + after.at - before.at
     # Rows that start together end together, so a count means little until all it held are done.
-    if seconds < (SHORTEST_SAMPLE_SECONDS if rows >= capacity else LONGEST_SAMPLE_SECONDS):
-        return replace(after, sample=Tally(rows, seconds))
-    rate = _blend(after.pace.rows_per_second, max(rows, capacity) / seconds)
-    return replace(after, pace=replace(after.pace, rows_per_second=rate), sample=Tally())
+    rate, sample = after.pace.rows_per_second, Tally(rows, seconds)
+    if rows >= capacity and seconds >= SHORTEST_SAMPLE_SECONDS:
+        rate, sample = _blend(rate, rows / seconds), Tally()
+    elif seconds >= SLOW_SAMPLE_SECONDS:  # it can be no faster than if they all ended now
+        rate = min(rate or math.inf, capacity / seconds)
+    return replace(after, pace=replace(after.pace, rows_per_second=rate), sample=sample)
 
 
 def _arrivals(before: Measures, after: Measures) -> Measures:

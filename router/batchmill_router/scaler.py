@@ -16,6 +16,7 @@ from batchmill.store import activity, fleet
 from batchmill.store.activity import Activity
 from batchmill.store.connection import Connection
 from batchmill.store.fleet import Fleet, Service
+from batchmill_router.lost_loads import LostLoads
 from batchmill_router.measuring import Reading
 from batchmill_router.scaling import Limits, Memory, decide
 
@@ -64,6 +65,7 @@ class Scaler:
         self._limits = brief.limits
         self._service = Service(service, brief.names)
         self._memory = Memory()
+        self._lost_loads = LostLoads()
         self._sizes: dict[str, Size] = {}
         self._targets: dict[str, int] = {}
         rounds = _decide_while_wanted(ref(self))
@@ -92,6 +94,9 @@ class Scaler:
         for model, earlier in before.models.items():
             if (pace := self._memory.models[model].measures.pace) != earlier.measures.pace:
                 await activity.keep_pace(connection, model, pace)
+        own = [replica for replica in seen.replicas if replica.service == self._service.id]
+        for lost in self._lost_loads.find(own, self._targets, time.monotonic()):
+            await fleet.announce(connection, lost, fleet.FAILURE_SHOWN_SECONDS)
 
     def _log_changes(self, readings: Mapping[str, Reading], last: Mapping[str, int]) -> None:
         for model, reading in readings.items():

@@ -118,11 +118,13 @@ def _shortages(
     for model, standing in models.items():
         bounds = limits.models[model]
         if bounds.pools and now - standing.placed_at > SHORTAGE_SECONDS:
-            pool, held = bounds.pools[0], 0
+            pool, held, reserved = bounds.pools[0], 0, 0
             for other, its in limits.models.items():
                 reading = models[other].measures.reading
                 if pool in its.pools:
                     held += its.gpus * min(reading.ready + reading.loading, reading.target)
-            if held >= bounds.gpus:
+                    reserved += its.gpus * its.min if other != model else 0
+            # Otherwise sharing would gain it nothing, and would withdraw its request for a node.
+            if held - reserved >= bounds.gpus:
                 shortages.setdefault(pool, (held, now + SHORTAGE_SECONDS))
     return shortages

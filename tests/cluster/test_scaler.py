@@ -13,6 +13,7 @@ from batchmill.settings import REDIS_VARIABLE
 from batchmill.store import activity, fleet
 from batchmill.store.activity import Activity, Pace
 from batchmill_router import scaler
+from batchmill_router.lost_loads import LostLoads
 from batchmill_router.scaler import Brief, Size, reading_of, scaler_for
 from batchmill_router.scaling import Limits
 from batchmill_router.sharing import Bounds
@@ -76,6 +77,31 @@ def test_one_bad_node_does_not_call_off_the_replicas_that_are_loading(failures, 
     failed = [fleet.Replica(str(n), "service", "m", "failed") for n in range(failures)]
     seen, done = fleet.Fleet([service], failed, {}, []), Activity({"m": Counter()}, {}, {}, 0)
     assert reading_of("m", Size(4, 0), service, seen, done).failing == failing
+
+
+def test_a_replica_that_is_killed_while_loading_counts_as_failed(client, targets):
+    def announce(replica, seconds):
+        client._thread.run(fleet.announce(client._connection, replica, seconds))
+
+    client.submit(numbered(5000), model="m")
+    until(lambda: targets() == (2, 0))
+    killed = [fleet.Replica(id, "service", "m", "loading") for id in "ab"]
+    for replica in killed:
+        announce(replica, 600)
+    client.submit(numbered(1), model="n")
+    until(lambda: targets(Size(2, 0)) == (2, 1))  # so it has seen them load
+    for replica in killed:
+        announce(replica, 0)
+    assert until(lambda: targets(Size(2, 0), Size(1, 0)) == (1, 1))
+
+
+def test_a_replica_that_was_called_off_or_became_ready_has_not_failed():
+    loads, loading = LostLoads(), fleet.Replica("a", "service", "m", "loading")
+    ready = msgspec.structs.replace(loading, state="ready")
+    for second, own, target in [(0, [loading], 1), (1, [ready], 1), (2, [], 1)]:
+        assert loads.find(own, {"m": target}, second) == []
+    for second, own, target in [(3, [loading], 1), (4, [loading], 0), (130, [], 0)]:
+        assert loads.find(own, {"m": target}, second) == []
 
 
 def test_the_last_replica_stays_while_serve_would_only_start_it_again(targets):

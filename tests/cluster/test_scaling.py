@@ -84,6 +84,16 @@ def test_a_model_that_proves_slow_grows():
     assert world.sizes("m")[-1] > 4
 
 
+def test_a_model_that_takes_long_over_what_it_holds_is_measured_truly():
+    world = World(m=Model(rate=0.5, capacity=1200, max=1, backlog=3000, measured=False)).run(3000)
+    assert world.measures("m").pace.rows_per_second == pytest.approx(0.5, rel=0.02)
+
+
+def test_a_slow_node_is_still_asked_for_if_the_other_gpus_are_all_minimums():
+    world = World(8, real=1, a=Model(min=1), b=Model(backlog=ENDLESS)).run(3000)
+    assert world.sizes("b") == [7]
+
+
 def test_a_wait_for_gpus_does_not_make_large_batches_look_small():
     world = World(real=0, m=Model(backlog=1)).run(20_000)
     world.real = None

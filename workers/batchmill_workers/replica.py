@@ -15,14 +15,12 @@ from batchmill.model_config import ModelConfig
 from batchmill.settings import redis_url
 from batchmill.store import fleet
 from batchmill.store.connection import Connection
+from batchmill.store.fleet import FAILURE_SHOWN_SECONDS, LOADING_SHOWN_SECONDS
 from batchmill.store.leases import Parcel
 from batchmill_workers.engine import EngineDead
 from batchmill_workers.membership import service_id
 from batchmill_workers.responder import Responder
 from batchmill_workers.shift import BEAT_SECONDS, Shift
-
-LOADING_SHOWN_SECONDS = 120  # imports can hold the event loop for much longer than a beat
-FAILURE_SHOWN_SECONDS = 900
 
 log = structlog.get_logger()
 
