@@ -30,13 +30,14 @@ def main() -> None:
     parser.add_argument("--engine-args", type=json.loads, default={}, metavar="JSON")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the rows for real vLLM")
-    parser.add_argument("--no-ray-data", action="store_true", help="leave that peer out")
+    peers = ("run_batch", "llm_chat", "ray_data")
+    parser.add_argument("--without", nargs="+", default=[], choices=peers, help="peers to skip")
     given = parser.parse_args()
     for name in set(given.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {name!r}")
 
     folder = str(locate(given.model, weights=True))
-    setting = Setting(folder, given.engine_args, given.rounds, given.scale, not given.no_ray_data)
+    setting = Setting(folder, given.engine_args, given.rounds, given.scale, given.without)
     # `batchmill run` would start a replica on every GPU, and each peer runs one engine.
     width = gpus_for(given.model, ModelConfig(folder, given.engine_args))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(width)))

@@ -51,7 +51,7 @@ def measure(contender: Contender, job: Job) -> Figures:
 
 
 def compare(title: str, setting: Setting, field: dict[str, tuple[Contender, Job]]) -> Results:
-    field = {name: entry for name, entry in field.items() if name != RAY_DATA or setting.ray_data}
+    field = {n: entry for n, entry in field.items() if entry[0].__name__ not in setting.without}
     results = alternate({n: partial(measure, *entry) for n, entry in field.items()}, setting.rounds)
     print_table(title, results)
     return results

@@ -10,4 +10,4 @@ class Setting(Struct, frozen=True):
     engine: dict[str, Any]
     rounds: int
     scale: int
-    ray_data: bool
+    without: list[str]  # the peers to leave out

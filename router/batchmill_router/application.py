@@ -132,7 +132,7 @@ def build(config: ServiceConfig, limits: Limits, site: Site, responder: str | No
     routing = serve.deployment(Router, name="router", **control).bind(
         config, site, sleepers, handles
     )
-    return api.in_front_of(routing, config, None, **control) if config.http else routing
+    return api.in_front_of(routing, config, **control) if config.http else routing
 
 
 def _replica_options(bounds: Bounds, site: Site) -> dict[str, Any]:

@@ -86,6 +86,8 @@ spec:
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ int $values.ray.drainSeconds | quote }}}
         - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "0"}
         - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+        {{- /* Without it, the head still reports that statistics are off. */}}
+        - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}
         {{- with $values.env }}{{ toYaml . | nindent 8 }}{{ end }}
       {{- with $values.storage.existingSecret }}
       envFrom:

@@ -20,8 +20,8 @@ def serve_options(config: ServiceConfig) -> dict[str, Any]:
     return {"http_options": {"host": config.http.host, "port": config.http.port}}
 
 
-def in_front_of(router: Any, config: ServiceConfig, redis: str | None, **options: Any) -> Any:
-    """The API's deployment, with `router` as its child. Without `redis`, the environment has it."""
+def in_front_of(router: Any, config: ServiceConfig, **options: Any) -> Any:
+    """The API's deployment, with `router` as its child."""
     from batchmill_router.api.deployment import bind
 
-    return bind(router, config, redis, options)
+    return bind(router, config, options)

@@ -14,11 +14,11 @@ MOST_REQUESTS = 256  # with Serve's default of 5, a few uploads would shut every
 
 
 class Api:
-    def __init__(self, router: Any, config: ServiceConfig, redis: str | None) -> None:
+    def __init__(self, router: Any, config: ServiceConfig) -> None:
         """`router` is never called. Serve deploys only what the ingress is bound to."""
         configure_logging()
         check_exposure(config)
-        self._app = create_app(config, redis_url(redis), Keys.from_environment())
+        self._app = create_app(config, redis_url(None), Keys.from_environment())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -28,6 +28,6 @@ class Api:
             raise RuntimeError("validation has stopped") from validating.exception()
 
 
-def bind(router: Any, config: ServiceConfig, redis: str | None, options: dict[str, Any]) -> Any:
+def bind(router: Any, config: ServiceConfig, options: dict[str, Any]) -> Any:
     options = {"name": "api", "max_ongoing_requests": MOST_REQUESTS, **options}
-    return serve.deployment(serve.ingress()(Api), **options).bind(router, config, redis)
+    return serve.deployment(serve.ingress()(Api), **options).bind(router, config)
