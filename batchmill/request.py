@@ -232,7 +232,7 @@ def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def _convert(body: dict[str, Any]) -> ChatRequest:
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in body.items():
         if value is None or name in HARMLESS:
             continue

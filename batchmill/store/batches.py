@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from itertools import count as count_from
 from typing import Literal
@@ -88,7 +88,8 @@ async def delete_due(connection: Connection, retention_seconds: float | None = N
     """Delete the batches and files that are abandoned, half deleted or past their time."""
     due = await connection.run("due", retention_ms=milliseconds(retention_seconds))
     failure = None
-    for remove, ids in zip((partial(delete, only="due"), files.delete), due, strict=True):
+    removers: list[Callable[..., Awaitable[object]]] = [partial(delete, only="due"), files.delete]
+    for remove, ids in zip(removers, due, strict=True):
         for id in ids:
             try:
                 await remove(connection, id.decode())

@@ -94,7 +94,7 @@ def completion_of(
     # Later choices find the prompt that the first one cached, but it is counted only once.
     cached = min(generation.cached_tokens for generation in generations)
     usage = Usage(len(plan.prompt), cached, written, reasoning_tokens)
-    body = {
+    body: dict[str, Any] = {
         "id": f"{'cmpl' if request.is_completion else 'chatcmpl'}-{secrets.token_hex(12)}",
         "object": "text_completion" if request.is_completion else "chat.completion",
         "created": int(time.time()),

@@ -5,7 +5,7 @@ import contextlib
 import io
 from collections.abc import Iterator
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from batchmill.errors import Refusal
 from batchmill.messages import ImageUrl
@@ -58,7 +58,7 @@ def _blamed_on(at: str) -> Iterator[None]:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _refusal(at, f"takes the row over {MOST_PIXELS:,} pixels; scale it down") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise _refusal(at, "is not a PNG, JPEG, WebP or GIF file") from None
     except Exception as error:  # decoders raise all kinds
         raise _refusal(at, f"is damaged: {error}") from None

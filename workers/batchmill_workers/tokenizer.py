@@ -45,7 +45,7 @@ class Tokenizer:
         self._tokens = Spellings(text for text, ids in encoded.items() if len(ids) == 1)
         self._not_delimiters = Spellings(self._tokens.all - model.delimiters)
         plain = self.encode("a")
-        whole = (self._python or self._compiled).encode("a", add_special_tokens=True)
+        whole: Any = (self._python or self._compiled).encode("a", add_special_tokens=True)
         whole = whole.ids if self._python is None else whole
         # What the tokenizer puts before a document, such as BOS.
         self.opening: list[int] = [*itertools.takewhile(lambda token: token not in plain, whole)]
