@@ -23,6 +23,7 @@ class Actor(Parrot):
     """An engine that says what `lines` makes of the prompt."""
 
     steps = 0
+    fitting = 16
 
     async def generate(self, prompt, sampling):
         self.script = self.lines(self.tokenizer.decode(prompt, skip_special_tokens=False))
@@ -43,7 +44,7 @@ def example(rig, url, built, monkeypatch):
         rig.add_replica()
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         environment = os.environ | {"BATCHMILL_REDIS_URL": url, "PATH": path}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
         return done.stdout, engine.samplings
 
