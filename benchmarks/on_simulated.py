@@ -61,8 +61,8 @@ def overhead(setting: Setting) -> None:
         ("Instant engine, with ready-made results", instant.RESPONDER),
     ):
         field = {
-            "Batchmill": partial(measure, batchmill_service, responder, 50_000, ours),
-            "a call a row": partial(measure, per_row_service, responder, 4000, theirs),
+            "Batchmill": partial(measure, batchmill_service, responder, 30_000, ours),
+            "a call a row": partial(measure, per_row_service, responder, 3000, theirs),
         }
         results = alternate(dict(field), setting.rounds)
         print_table(title, results)
@@ -88,7 +88,7 @@ async def _beside_bulk(url: str, flooded: bool) -> Figures:
     """The waiters are `generate` calls of a lower priority, so they outlast the bulk batch."""
     request = workloads.request("Name a fruit.", 50)
     async with batchmill.AsyncClient(url) as client, asyncio.TaskGroup() as calls:
-        bulk = await client.submit([request] * 60_000)
+        bulk = await client.submit([request] * 50_000)
         for _ in range(WAITERS if flooded else 0):
             calls.create_task(client.generate(request, priority=-1))
         while flooded and len(client._endings._waiters) < WAITERS:  # noqa: ASYNC110

@@ -21,7 +21,7 @@ from batchmill_router.loopback import WORKER_HOOK
 from batchmill_workers.committer import Committer
 from batchmill_workers.redo import answer
 
-IN_FLIGHT = 256  # more only makes Serve's own queues slower
+IN_FLIGHT = 256  # with 1,024, Serve's own queues make it slower
 
 
 class RowAtATime:
