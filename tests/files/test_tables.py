@@ -57,7 +57,8 @@ def test_a_table_has_a_line_for_each_choice_and_for_each_failed_row(written):
 def test_text_never_becomes_a_formula_and_numbers_stay(written):
     formulas = ["=1+1", "+A1", "-1+A1", "@SUM(A1)", " =1", "\t1", "- a list"]
     others = ["-1", "+4.5", "-1,5", "-2e-3", "007", "a=b"]
-    lines = written("out.csv", [{"=text": t} for t in formulas + others], prompt="{{ text }}")
+    records = [{"=text": text} for text in formulas + others]
+    lines = written("out.csv", records, prompt="{{ row['=text'] }}")
     expected = [f"'{text}" for text in formulas] + others
     assert [line["'=text"] for line in lines] == expected
     assert lines[0]["content"] == "'=1+1"
