@@ -62,7 +62,7 @@ def test_text_never_becomes_a_formula_and_numbers_stay(written):
     expected = [f"'{text}" for text in formulas] + others
     assert [line["'=text"] for line in lines] == expected
     assert lines[0]["content"] == "'=1+1"
-    table = written("out.parquet", [{"=text": "=1+1"}], prompt="{{ text }}")
+    table = written("out.parquet", [{"=text": "=1+1"}], prompt="{{ row['=text'] }}")
     assert table["=text"].to_pylist() == ["=1+1"]
 
 
