@@ -12,6 +12,7 @@ import fsspec
 import pytest
 
 import batchmill
+from batchmill import packing
 from batchmill.store import bodies
 from batchmill_router.private_redis import find_redis_server
 from tests.spine.support import Rig, command, numbered, row, until
@@ -99,6 +100,7 @@ def test_a_crash_between_the_storage_and_redis_loses_nothing(
         return held
 
     monkeypatch.setattr(bodies.Bodies, "put", crash_after_the_first_results)
+    monkeypatch.setattr(packing, "SPREAD", 1)  # for a single parcel
     rig.add_replica()
     batch = client.submit(numbered(10))
     before = list(batch.results())
