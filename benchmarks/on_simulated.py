@@ -21,6 +21,7 @@ from benchmarks.workloads import Request
 
 Service = Callable[[ModelConfig, str], AbstractContextManager[str]]
 
+PARTS = {"router": ":router", "replica": "ServeReplica:batchmill:model", "Redis": "redis-server"}
 CALLS_A_MINUTE = 5000
 WAITERS = 10_000
 FLOOD_SECONDS = 44  # half of it outlasts the keys that claims leave for a while
@@ -41,6 +42,14 @@ def cpu_seconds(title: str) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in found)
 
 
+def costs_of(url: str, requests: list[Request], parts: dict[str, str]) -> tuple[float, Figures]:
+    """The batch's seconds, and what a row costs the processes whose titles `parts` gives."""
+    before = {part: cpu_seconds(title) for part, title in parts.items()}
+    seconds = seconds_for(url, requests)
+    spent = {part: cpu_seconds(title) - before[part] for part, title in parts.items()}
+    return seconds, {f"{part} CPU µs a row": s / len(requests) * 1e6 for part, s in spent.items()}
+
+
 def overhead(setting: Setting) -> None:
     model = ModelConfig(setting.folder, engine={"seats": 1024, "token_seconds": 0})
 
@@ -48,20 +57,16 @@ def overhead(setting: Setting) -> None:
         requests = workloads.unique(rows, median_tokens=24, most_tokens=128)
         with service(model, responder) as url:
             seconds_for(url, requests[:500])
-            before = {part: cpu_seconds(title) for part, title in parts.items()}
-            figures = {"rows/s": rows / seconds_for(url, requests)}
-            for part, title in parts.items():
-                figures[f"{part} CPU µs a row"] = (cpu_seconds(title) - before[part]) / rows * 1e6
-            return figures
+            seconds, costs = costs_of(url, requests, parts)
+            return {"rows/s": rows / seconds} | costs
 
-    ours = {"router": ":router", "replica": "ServeReplica:batchmill:model", "Redis": "redis-server"}
-    theirs = ours | {"router": "peers.per_row", "replica": "RowAtATime"}
+    theirs = PARTS | {"router": "peers.per_row", "replica": "RowAtATime"}
     for title, responder in (
         ("Instant engine, with the template, the tokenizer and finishing", timed.RESPONDER),
         ("Instant engine, with ready-made results", instant.RESPONDER),
     ):
         field = {
-            "Batchmill": partial(measure, batchmill_service, responder, 30_000, ours),
+            "Batchmill": partial(measure, batchmill_service, responder, 30_000, PARTS),
             "a call a row": partial(measure, per_row_service, responder, 3000, theirs),
         }
         results = alternate(dict(field), setting.rounds)
@@ -135,12 +140,12 @@ def tail(setting: Setting) -> None:
             engine = {"seats": seats, "token_seconds": token_seconds, "one_slow": f"{folder}/slow"}
             model = ModelConfig(setting.folder, engine=engine, replicas=Replicas(min=replicas))
             with batchmill_service(model, timed.RESPONDER) as url:
-                seconds = seconds_for(url, requests)
+                seconds, costs = costs_of(url, requests, PARTS)
         return {
             "s": seconds,
             "÷ the bound": seconds / bound,
             "÷ work over capacity": seconds / even,
-        }
+        } | costs
 
     results = alternate({"Batchmill": measure}, setting.rounds)
     print_table("20,000 rows on 8 replicas, one at half speed", results)
