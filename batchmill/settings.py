@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import yaml
@@ -16,6 +16,8 @@ from batchmill.request import check_fields
 
 REDIS_VARIABLE = "BATCHMILL_REDIS_URL"
 SOCKET_NAME = "redis.sock"
+
+T = TypeVar("T")
 
 
 class HttpConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -77,7 +79,7 @@ def load_config(path: Path) -> ServiceConfig:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
     except yaml.YAMLError as error:
         raise InvalidInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    return _converted(document, str(path))
+    return converted(document, ServiceConfig, str(path))
 
 
 def service_config(
@@ -87,7 +89,9 @@ def service_config(
     if path is None:
         if model is None:
             raise InvalidInput("name a model, or a config file that has one")
-        config = _converted({"models": {model: {"source": model}}}, "the model's name")
+        config = converted(
+            {"models": {model: {"source": model}}}, ServiceConfig, "the model's name"
+        )
     else:
         config = load_config(path)
     models = config.models
@@ -102,9 +106,9 @@ def service_config(
     return msgspec.structs.replace(config, models=models)
 
 
-def _converted(document: object, where: str) -> ServiceConfig:
+def converted(document: object, kind: type[T], where: str) -> T:
     try:
-        return msgspec.convert(document, ServiceConfig)
+        return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
         cause = re.sub(r"`\$\.?", "`", str(error))
         raise InvalidInput(f"{where}: {cause}") from error

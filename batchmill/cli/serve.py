@@ -23,9 +23,7 @@ log = structlog.get_logger()
 
 
 def serve(
-    model: Annotated[
-        str | None, typer.Option(help="A hub name or a folder; with --config, one of its models.")
-    ] = None,
+    model: options.LocalModel = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
     state_dir: Annotated[

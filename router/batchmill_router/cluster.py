@@ -1,16 +1,14 @@
 """The application builder that a RayService, or `serve deploy` on any Ray cluster, imports."""
 
 import os
-import re
 from typing import Annotated, Any
 
-import msgspec
 import ray
 from msgspec import Meta, Struct
 
 from batchmill.errors import InvalidInput
 from batchmill.model_config import Name
-from batchmill.settings import REDIS_VARIABLE, ServiceConfig
+from batchmill.settings import REDIS_VARIABLE, ServiceConfig, converted
 from batchmill_router.application import Site, build
 from batchmill_router.placement import limits_on_cluster
 
@@ -23,11 +21,7 @@ class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def application(args: dict[str, Any]) -> Any:
-    try:
-        given = msgspec.convert(args, Arguments)
-    except msgspec.ValidationError as error:
-        cause = re.sub(r"`\$\.?", "`", str(error))
-        raise InvalidInput(f"the application's `args`: {cause}") from None
+    given = converted(args, Arguments, "the application's `args`")
     if given.config.redis is not None:
         raise InvalidInput(
             f"Ray shows `args` to all who use it, so leave `config.redis` out; "
