@@ -81,6 +81,7 @@ class Row(Struct, frozen=True, omit_defaults=True):
     earlier: Record | None = None  # the result that a retry replaces
     redo: tuple[int, ...] = ()  # the choices of `earlier` to run again; none means all
     file: str = ""  # the shard that it came from, if the input had several
+    repeated: bool = False  # whether it may share an answer with a row that has the same body
 
 
 def place(file: str, line: int) -> str:
