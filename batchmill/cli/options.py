@@ -51,6 +51,9 @@ Settings = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Set a request field on every row."),
 ]
 Strict = Annotated[bool, Option("--strict", help="Queue nothing if any row is bad.")]
+NoDedupe = Annotated[
+    bool, Option("--no-dedupe", help="Compute identical rows one by one, even at temperature 0.")
+]
 Wait = Annotated[bool, Option("--wait", help="Show progress until it ends.")]
 Raw = Annotated[bool, Option("--raw", help="Add each choice's raw text.")]
 FailOn = Annotated[

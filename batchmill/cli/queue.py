@@ -36,6 +36,7 @@ def submit(
         str | None, Option(metavar="TIME", help="Expire unfinished rows after, say, 12h.")
     ] = None,
     strict: options.Strict = False,
+    no_dedupe: options.NoDedupe = False,
     wait: options.Wait = False,
     fail_on: FailOn = None,
     redis: Redis = None,
@@ -49,7 +50,12 @@ def submit(
         raise typer.BadParameter("it needs --wait", param_hint="--fail-on")
     with Client(redis) as client:
         submission = Submission(
-            client._connection, batch_options, model=model, overrides=overrides, strict=strict
+            client._connection,
+            batch_options,
+            model=model,
+            overrides=overrides,
+            strict=strict,
+            dedupe=not no_dedupe,
         )
         batch = client._upload(submission, progress.counted(chunks_of(items), "reading", len))
         progress.tell_refusals(submission)

@@ -45,6 +45,7 @@ def run(
         Option(metavar="DIR", help="For the queue and the log. Default: FILE.batchmill."),
     ] = None,
     strict: options.Strict = False,
+    no_dedupe: options.NoDedupe = False,
     retry: Annotated[
         list[str] | None,
         Option(
@@ -85,7 +86,9 @@ def run(
             batch, reused = _retry(client, retry, overrides), 0
         else:
             overrides["model"] = model or name
-            batch, reused = _submit(client, items, entry, overrides, strict, bool(input.limit))
+            batch, reused = _submit(
+                client, items, entry, overrides, strict, not no_dedupe, bool(input.limit)
+            )
         (folder / LAST_USED).touch()
         status, gave_up = batch.status(), None
         if not status.done:
@@ -184,6 +187,7 @@ def _submit(
     model: ModelConfig,
     overrides: dict[str, Any],
     strict: bool,
+    dedupe: bool,
     is_sample: bool,
 ) -> tuple[Batch, int]:
     """Queue the rows that have no result yet. Also return how many had one."""
@@ -196,6 +200,7 @@ def _submit(
             BatchOptions(DEFAULT_OWNER, labels=earlier.labels),
             overrides=overrides,
             strict=strict,
+            dedupe=dedupe,
             earlier=earlier.take,
             check=Preflight(model).plan if strict else lambda row: None,
         )

@@ -135,13 +135,19 @@ class AsyncClient:
         schema: Schema | None = None,
         encoding: str | None = None,
         quoted: bool | None = None,
+        dedupe: bool = True,
     ) -> AsyncBatch:
         """As `Client.submit`. `rows` may also be an async iterable."""
         options = BatchOptions(owner, priority, key, deadline)
         reader = Reader(prompt, system, id_column, encoding, quoted=quoted)
         overrides = with_schema(overrides, schema)
         async with Submission(
-            self._connection, options, model=model, overrides=overrides, strict=strict
+            self._connection,
+            options,
+            model=model,
+            overrides=overrides,
+            strict=strict,
+            dedupe=dedupe,
         ) as submission:
             if isinstance(rows, AsyncIterable):
                 line = 0

@@ -102,6 +102,7 @@ class Client:
         schema: Schema | None = None,
         encoding: str | None = None,
         quoted: bool | None = None,
+        dedupe: bool = True,
     ) -> Batch:
         """Queue `rows`, an iterable or a path, a glob or a URL, wholly or not at all.
 
@@ -110,12 +111,18 @@ class Client:
         `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
         unless `strict`. With a `key`, submitting the same rows again gives the same batch.
         Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
+        Identical rows whose answers cannot differ are computed once, unless `dedupe` is false.
         """
         options = BatchOptions(owner, priority, key, deadline)
         items = Reader(prompt, system, id_column, encoding, quoted=quoted).items(rows)
         overrides = with_schema(overrides, schema)
         submission = Submission(
-            self._connection, options, model=model, overrides=overrides, strict=strict
+            self._connection,
+            options,
+            model=model,
+            overrides=overrides,
+            strict=strict,
+            dedupe=dedupe,
         )
         return self._upload(submission, chunks_of(items))
 

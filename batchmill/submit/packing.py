@@ -8,13 +8,23 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 from sqlite3 import Connection
 
 import msgspec
+from msgspec.structs import replace
 
 from batchmill.protocol import Record, Row
 from batchmill.store import MAX_SEATS, Draft, scratch_database, seats_of
-from batchmill.submit.ordering import groups, prefix_key
+from batchmill.submit.ordering import (
+    Run,
+    branch_ranks,
+    expected_tokens,
+    group_rank,
+    groups,
+    prefix_key,
+)
+from batchmill.submit.repeats import is_deterministic, request_hash
 
 # Fewer rows make Serve's cost per call the limit; more leave one replica with a long tail.
 PARCEL_ROWS = 64
@@ -26,15 +36,32 @@ SPREAD = 32
 
 SCHEMA = """
 CREATE TABLE rows (i INTEGER PRIMARY KEY, row);
-CREATE TABLE waiting (name, key, i);
+CREATE TABLE waiting (i INTEGER PRIMARY KEY, name, key, hash, tokens);
 CREATE TABLE settled (name, i, record);
-CREATE TABLE groups (name, outer_prefix, first, rows);
+CREATE TABLE groups (outer_prefix, rank, tokens, runs);
+CREATE TABLE branches (prefix PRIMARY KEY, tokens, rank) WITHOUT ROWID;
+"""
+RUNS = """
+SELECT key, min(i) AS first, count(*), tokens FROM waiting WHERE name IS ?
+GROUP BY hash ORDER BY key, first
+"""
+BRANCHES = "INSERT INTO branches SELECT outer_prefix, max(tokens), NULL FROM groups GROUP BY 1"
+LONGEST_UNDER = "SELECT max(tokens) FROM branches WHERE prefix BETWEEN ? AND ?"
+GROUPS = """
+SELECT runs FROM groups JOIN branches ON prefix = outer_prefix
+ORDER BY CAST(branches.rank || groups.rank AS BLOB)
+"""
+REPEATS = """
+SELECT row FROM waiting AS first JOIN waiting USING (hash, name) JOIN rows ON rows.i = waiting.i
+WHERE first.i = ? ORDER BY waiting.i
 """
 
 Parcel = tuple[str | None, list[Row], list[Record]]
 
 _encode = msgspec.msgpack.encode
 _decode_row = msgspec.msgpack.Decoder(Row).decode
+_decode_runs = msgspec.msgpack.Decoder(list[Run]).decode
+_decode_body = msgspec.json.decode
 _decode_record = msgspec.msgpack.Decoder(Record).decode
 
 
@@ -42,22 +69,29 @@ def parcel_rows(left: int) -> int:
     return max(1, min(left // SPREAD, PARCEL_ROWS))
 
 
-def cut(grouped: Iterable[tuple[int, Iterable[Row]]], left: int) -> Iterator[list[Row]]:
-    """Fill parcels with whole groups, each given with its length. `left` counts all their rows."""
+def cut(grouped: Iterable[list[tuple[int, Iterator[Row]]]], left: int) -> Iterator[list[Row]]:
+    """Fill parcels with whole groups of runs, each with its length. `left` counts all the rows."""
     parcel: list[Row] = []
     size = seats = 0
-    for length, rows in grouped:
-        if parcel and (len(parcel) + length > parcel_rows(left) or size >= PARCEL_BYTES):
-            yield parcel
-            left, parcel, size, seats = left - len(parcel), [], 0, 0
-        for row in rows:
-            its_seats = seats_of(row)
-            if size >= GROUP_BYTES or seats + its_seats > MAX_SEATS:
-                yield parcel
-                left, parcel, size, seats = left - len(parcel), [], 0, 0
-            parcel.append(row)
-            seats += its_seats
-            size += len(row.body) + len(row.metadata)
+    for runs in grouped:
+        in_group = sum(length for length, _ in runs)
+        is_full = len(parcel) + in_group > parcel_rows(left) or size >= PARCEL_BYTES
+        for length, rows in runs:
+            first = next(rows)
+            its_seats = seats_of(first)
+            is_full = is_full or seats + length * its_seats > MAX_SEATS
+            spreads = 1 < length == in_group and not is_deterministic(_decode_body(first.body))
+            for row in chain([first], rows):
+                most = parcel_rows(left) if spreads else PARCEL_ROWS
+                its_seats = seats_of(row)
+                is_full = is_full or len(parcel) >= most or seats + its_seats > MAX_SEATS
+                if parcel and (is_full or size >= GROUP_BYTES):
+                    yield parcel
+                    left, parcel, size, seats = left - len(parcel), [], 0, 0
+                is_full = False
+                parcel.append(row)
+                seats += its_seats
+                size += len(row.body) + len(row.metadata)
     if parcel:
         yield parcel
 
@@ -65,8 +99,9 @@ def cut(grouped: Iterable[tuple[int, Iterable[Row]]], left: int) -> Iterator[lis
 class Packer:
     """Keeps models apart, and rows that have a result already apart from those that wait."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, dedupe: bool = True) -> None:
         self._draft = draft
+        self._dedupe = dedupe
         self._first: tuple[str | None, Row, Record | None] | None = None
         self._counts: Counter[tuple[str | None, bool]] = Counter()
 
@@ -106,7 +141,10 @@ class Packer:
         if record:
             execute("INSERT INTO settled VALUES (?, ?, ?)", (name, row.index, _encode(record)))
         else:
-            execute("INSERT INTO waiting VALUES (?, ?, ?)", (name, prefix_key(row.body), row.index))
+            request = _decode_body(row.body)
+            same = request_hash(request) if self._dedupe else row.index
+            about = (row.index, name, prefix_key(request), same, expected_tokens(request))
+            execute("INSERT INTO waiting VALUES (?, ?, ?, ?, ?)", about)
 
     def _parcels(self) -> Iterator[Parcel]:
         for (name, waits), count in self._counts.items():
@@ -115,21 +153,43 @@ class Packer:
             else:
                 yield from self._settled(name)
 
-    def _ordered(self, name: str | None, count: int) -> Iterator[tuple[int, Iterable[Row]]]:
-        """The prefix groups: related ones together, and otherwise as they first appear."""
+    def _ordered(self, name: str | None, count: int) -> Iterator[list[tuple[int, Iterator[Row]]]]:
+        """The prefix groups: related ones together, then the longest, then as they first appear."""
         execute = self._scratch.execute
-        keyed = execute("SELECT key, i FROM waiting WHERE name IS ? ORDER BY key, i", (name,))
+        execute("DELETE FROM groups")
+        execute("DELETE FROM branches")
+        keyed = ((key, Run(*run)) for key, *run in execute(RUNS, (name,)))
         self._scratch.executemany(
             "INSERT INTO groups VALUES (?, ?, ?, ?)",
             (
-                (name, group.outer_prefix, min(group.rows), _encode(group.rows))
-                for group in groups(keyed, parcel_rows(count))
+                (g.outer_prefix, group_rank(g), max(run.tokens for run in g.runs), _encode(g.runs))
+                for g in groups(keyed, parcel_rows(count))
             ),
         )
-        query = "SELECT rows FROM groups WHERE name IS ? ORDER BY outer_prefix, first"
-        for (packed,) in execute(query, (name,)):
-            indexes = msgspec.msgpack.decode(packed)
-            yield len(indexes), map(self._row, indexes)
+        execute(BRANCHES)
+        (longest_key,) = execute("SELECT max(length(prefix)) FROM branches").fetchone()
+        branches = (
+            (
+                prefix,
+                *execute(LONGEST_UNDER, (prefix, prefix.ljust(longest_key, b"\xff"))).fetchone(),
+            )
+            for (prefix,) in execute("SELECT prefix FROM branches ORDER BY prefix")
+        )
+        self._scratch.executemany(
+            "UPDATE branches SET rank = ?2 WHERE prefix = ?1", branch_ranks(branches)
+        )
+        execute("CREATE INDEX by_hash ON waiting (hash, name)")
+        for (packed,) in execute(GROUPS):
+            yield [(run.rows, self._rows_of(run)) for run in _decode_runs(packed)]
+        execute("DROP INDEX by_hash")
+
+    def _rows_of(self, run: Run) -> Iterator[Row]:
+        first = self._row(run.first)
+        if run.rows == 1:
+            yield first
+            return
+        for (packed,) in self._scratch.execute(REPEATS, (run.first,)):
+            yield replace(_decode_row(packed), body=first.body, repeated=True)
 
     def _settled(self, name: str | None) -> Iterator[Parcel]:
         rows: list[Row] = []

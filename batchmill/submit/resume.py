@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from batchmill.protocol import Record, Row, place
 from batchmill.store import Connection, all_parcels, batches, scratch_database
+from batchmill.submit.repeats import request_hash
 from batchmill.submit.row_builder import default_id
 
 CACHE_ARGUMENTS = (
@@ -30,7 +31,9 @@ CREATE INDEX by_row ON finished (digest, age, line);
 def _digest(row: Row) -> bytes:
     # An id made from the line number is left out, so that adding a line spoils no other row.
     custom_id = None if row.custom_id == default_id(row.file, row.line) else row.custom_id
-    content = encode((custom_id, row.body, row.metadata))
+    # A repeated row is stored with its keys in the order of the first like it.
+    request = row.body and request_hash(msgspec.json.decode(row.body))
+    content = encode((custom_id, request, row.metadata))
     return hashlib.blake2b(content, digest_size=16).digest()
 
 

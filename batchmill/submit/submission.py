@@ -35,6 +35,7 @@ class Submission:
     """Checks rows as they come and uploads them. Nothing is queued until `publish`.
 
     Use it as an async context manager, which removes the upload if it was not published.
+    With `dedupe`, rows that have the same request are marked, so that they may share an answer.
     `earlier` can supply a row's result from another batch, in which case the row does not run.
     `check` can raise a `Refusal` for a request that the usual checks passed.
     `watch` is shown each row's line and what was parsed.
@@ -48,6 +49,7 @@ class Submission:
         model: str | None = None,
         overrides: Mapping[str, Any] | None = None,
         strict: bool = False,
+        dedupe: bool = True,
         earlier: Callable[[Row], tuple[Row, Record | None]] = lambda row: (row, None),
         check: Callable[[Row], object] = lambda row: None,
         watch: Callable[[int, ParsedRow], None] = lambda line, parsed: None,
@@ -65,7 +67,7 @@ class Submission:
         labels = options.labels | labels_for(self._overrides)
         self._draft = Draft(connection, replace(options, labels=labels))
         self.id = self._draft.id
-        self._packer = Packer(self._draft)
+        self._packer = Packer(self._draft, dedupe)
         self._rows = RowBuilder(self._overrides)
         self._known: dict[str, str] = {}
         self._names: set[str] = set()

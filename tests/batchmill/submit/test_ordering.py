@@ -1,22 +1,23 @@
 import random
 
-import msgspec
-
-from batchmill.submit.ordering import groups, prefix_key, shared_blocks
+from batchmill.submit.ordering import Run, groups, prefix_key, shared_blocks
 from tests.support.queue import passage, row, tool
-
-
-def key(request):
-    return prefix_key(msgspec.json.encode(request))
 
 
 def test_the_spelling_of_a_request_does_not_hide_a_prefix():
     text = passage("é")
-    plain = key(row(text, tools=[tool("t")], temperature=0))
+    plain = prefix_key(row(text, tools=[tool("t")], temperature=0))
     turned = {"function": dict(reversed(tool("t")["function"].items())), "type": "function"}
     parts = [{"text": text, "type": "text"}]
-    assert key({"tools": [turned], "messages": [{"content": parts, "role": "user"}]}) == plain
-    assert shared_blocks(key(row(passage("a", 3) + passage("b"))), key(row(passage("a", 9)))) == 3
+    assert (
+        prefix_key({"tools": [turned], "messages": [{"content": parts, "role": "user"}]}) == plain
+    )
+    assert (
+        shared_blocks(
+            prefix_key(row(passage("a", 3) + passage("b"))), prefix_key(row(passage("a", 9)))
+        )
+        == 3
+    )
 
 
 def test_random_keys_are_split_into_groups_that_are_whole_and_within_the_limit():
@@ -24,11 +25,11 @@ def test_random_keys_are_split_into_groups_that_are_whole_and_within_the_limit()
     for most in (1, 2, 5, 64):
         blocks = ([b"aaaa", b"bbbb", b"cccc"], [4, 2, 1])
         keys = sorted(b"".join(draw.choices(*blocks, k=draw.randint(0, 6))) for _ in range(300))
-        found = list(groups(((each, n) for n, each in enumerate(keys)), most))
-        assert [n for group in found for n in group.rows] == list(range(300))
+        found = list(groups(((each, Run(n, 1, 0)) for n, each in enumerate(keys)), most))
+        assert [run.first for group in found for run in group.runs] == list(range(300))
         for group in found:
-            first, last = group.rows[0], group.rows[-1]
-            assert len(group.rows) <= most
+            first, last = group.runs[0].first, group.runs[-1].first
+            assert len(group.runs) <= most
             within = shared_blocks(keys[first], keys[last])
             beside = [keys[n] for n in (first - 1, last + 1) if 0 <= n < 300]
             assert first == last or all(shared_blocks(keys[first], k) < within for k in beside)

@@ -104,13 +104,66 @@ async def test_a_group_may_outgrow_a_parcels_bytes_but_not_without_limit(monkeyp
         assert {len(parcel) for parcel in await packed(rows)} == sizes
 
 
+def runs_in(parcels, name_of):
+    return [(n, len(list(run))) for parcel in parcels for n, run in groupby(map(name_of, parcel))]
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"temperature": 0.0}, {"seed": 0}])
+@pytest.mark.parametrize("opening", ["", passage("common")])
+async def test_repeats_whose_answer_cannot_differ_are_one_parcel_even_in_a_small_batch(
+    fields, opening
+):
+    parcels = await packed([row(f"{opening}{n % 5}", **fields) for n in range(100)])
+    assert runs_in(parcels, lambda index: index % 5) == [(n, 20) for n in range(5)]
+
+
+async def test_a_longer_run_fills_consecutive_parcels():
+    parcels = await packed([row("a", seed=1) if n % 4 else row(str(n)) for n in range(200)])
+    assert [len(parcel) for parcel in parcels[:5]] == [1, 64, 64, 22, 1]
+
+
+async def test_a_run_is_not_split_by_the_seats_of_the_rows_before_it():
+    rows = [row("wide", n=60), *[row("a", seed=1)] * 8, *(row(str(n)) for n in range(3000))]
+    assert (await packed(rows))[1][:8] == list(range(1, 9))
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 1}, {"seed": -1}])
+async def test_sampled_repeats_are_next_to_each_other_but_spread_like_any_rows(fields):
+    parcels = await packed([row(str(n % 2), **fields) for n in range(60)])
+    assert parcels == [[n] for n in (*range(0, 60, 2), *range(1, 60, 2))]
+
+
+async def test_runs_that_share_a_document_stay_together_within_a_parcels_rows():
+    rows = [row(passage(n) + str(q), seed=1) for _ in "abcd" for q in "12345" for n in range(200)]
+    parcels = await packed(rows)
+    assert sorted(runs_in(parcels, lambda index: index % 200)) == [(n, 20) for n in range(200)]
+    assert {length for _, length in runs_in(parcels, lambda index: index % 1000)} == {4}
+
+
+async def test_the_longest_answers_start_first_and_no_limit_counts_as_longest():
+    limits = [{"max_tokens": 5}, {"max_completion_tokens": 90.0}, {}, {"max_tokens": 90}]
+    parcels = await packed([row(passage(n), **limits[n % 4]) for n in range(8)])
+    assert [index for parcel in parcels for index in parcel] == [2, 6, 1, 3, 5, 7, 0, 4]
+
+
+async def test_the_longest_start_first_without_parting_rows_that_share_a_prefix():
+    def ask(task, n):
+        request = chat(("system", passage("all") + passage(task)), ("user", passage(n // 2)))
+        return request | {"max_tokens": 1 + n + 10 * (task * 3 % 5)}
+
+    rows = [ask(task, n) for n in range(200) for task in range(5)]
+    order = [index for parcel in await packed(rows) for index in parcel]
+    assert [task for task, _ in groupby(index % 5 for index in order)] == [3, 1, 4, 2, 0]
+    assert [pair for pair, _ in groupby(i // 10 for i in order)] == [*range(99, -1, -1)] * 5
+
+
 async def test_models_and_settled_rows_get_parcels_of_their_own():
     parcels = Collected()
     packer = Packer(parcels)
     kinds = [("a", False), ("b", False), ("a", True), (None, True)]
     for index in range(400):
         name, settled = kinds[index % 4]
-        each = Row(index, index + 1, str(index), b"{}" if name else b"")
+        each = Row(index, index + 1, str(index), b'{"seed": %d}' % index if name else b"")
         await packer.add(name, each, record_for(each, Refusal("no"), 0) if settled else None)
     await packer.flush()
     for name, rows, records in parcels:

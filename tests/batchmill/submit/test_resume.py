@@ -140,3 +140,9 @@ def test_a_damaged_state_folder_costs_only_the_rows_that_it_touches(run, tmp_pat
     second = run(numbered(300))
     assert reused(first, second).count(False) == lost
     assert [line["response"]["status_code"] for line in second] == [200] * 300
+
+
+def test_repeats_resume_whatever_the_order_of_their_keys_and_without_dedupe(run):
+    rows = [row("a", seed=1), {"seed": 1} | row("a")]
+    assert run(rows) == run(rows) == run(rows, "--no-dedupe")
+    assert len(run.starts) == 1
