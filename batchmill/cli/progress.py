@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
@@ -68,10 +69,17 @@ def wait_for(finished: Callable[[], bool], doing: Callable[[], str]) -> None:
                     log.info("progress", waiting=now)
 
 
-def watch(batch: Batch, starting: Callable[[], str] = lambda: "") -> Status:
-    """Show progress until the batch ends. `starting` says what a local service is busy with.
+def watch(batch: Batch) -> Status:
+    return deque(watching(batch), maxlen=1).pop()
 
-    A pause is an error, because only a person can end it.
+
+def watching(
+    batch: Batch, starting: Callable[[], str] = lambda: ""
+) -> Generator[Status, None, None]:
+    """Show progress, and wait a moment at each step. The last status is that of the batch's end.
+
+    `starting` says what a local service is busy with. A pause is an error, because only a person
+    can end it.
     """
     with _bar() as bar:
         task = bar.add_task("")
@@ -90,7 +98,8 @@ def watch(batch: Batch, starting: Callable[[], str] = lambda: "") -> Status:
                 log.info("progress", done=done, total=status.total, **doing)
             with suppress(TimeoutError):
                 batch.wait(REFRESH_SECONDS)
-    return status
+            yield status
+    yield status
 
 
 def tell(text: str, event: str, **fields: object) -> None:

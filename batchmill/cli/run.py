@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,9 +16,10 @@ from batchmill.cli import options, progress
 from batchmill.cli.reports import print_json
 from batchmill.client import DEFAULT_OWNER, Batch, Client, require_servers
 from batchmill.config import ModelConfig, ServiceConfig
+from batchmill.follow import Status
 from batchmill.inputs import files
 from batchmill.outputs import check_writable, is_stream, write_results
-from batchmill.protocol import InputRow, InvalidInput, Refusal, ServiceError
+from batchmill.protocol import InputRow, InvalidInput, Record, Refusal, ServiceError
 from batchmill.store import BatchOptions
 from batchmill.submit import EarlierResults, Submission, chunks_of
 
@@ -90,29 +91,56 @@ def run(
                 client, items, entry, overrides, strict, not no_dedupe, bool(input.limit)
             )
         (folder / LAST_USED).touch()
-        status, gave_up = batch.status(), None
-        if not status.done:
+
+        def write(records: Iterator[Record]) -> None:
+            records, writer = progress.telling_damage(records), _digest(str(folder.resolve()))
+            write_results(output, records, batch._answer_fields(), raw, writer=writer)
+
+        paused, written = False, False
+        if not batch.status().done:
             with ray:
-                try:
-                    status = progress.watch(batch, ray.doing)
-                except KeyboardInterrupt:
-                    progress.tell("stopping; the same command resumes", "run_interrupted")
-                    raise
-                except progress.Paused:
-                    status = batch.cancel()
-                    gave_up = (
-                        f"too many rows killed or hung the engine (log: {ray.log}); {output} has "
-                        "the results so far, and the same command resumes"
-                    )
-        records = progress.telling_damage(batch._records(ordered=True, wait=True))
-        counted = records if is_stream(output) else progress.counted(records, "writing")
-        write_results(output, counted, batch._answer_fields(), raw)
+                # A stream cannot take back what it was given, and its reader may be slow.
+                written = not is_stream(output)
+                paused = _follow(batch, ray.doing, write if written else None)
+        if not written:
+            records = batch._records(ordered=True, wait=True)
+            write(records if is_stream(output) else progress.counted(records, "writing"))
+        status = batch.status()
     progress.tell_summary(status, resumed=reused, output=str(output))
     if as_json:
         print_json(status)
-    if gave_up:
-        raise ServiceError(gave_up)
+    if paused:
+        raise ServiceError(
+            f"too many rows killed or hung the engine (log: {ray.log}); {output} has the results "
+            "so far, and the same command resumes"
+        )
     raise options.exit_for(status, fail_on)
+
+
+def _follow(
+    batch: Batch, starting: Callable[[], str], write: Callable[[Iterator[Record]], None] | None
+) -> bool:
+    """Show progress and write results until the batch ends. Returns whether it had paused."""
+    paused = False
+
+    def waiting() -> Generator[Status, None, None]:
+        nonlocal paused
+        try:
+            yield from progress.watching(batch, starting)
+        except progress.Paused:
+            paused = True
+            yield batch.cancel()
+
+    try:
+        with closing(waiting()) as moments:
+            if write:
+                write(batch._records_in_the_end(lambda: next(moments, None)))
+            for _ in moments:
+                pass
+    except KeyboardInterrupt:
+        progress.tell("stopping; the same command resumes", "run_interrupted")
+        raise
+    return paused
 
 
 def _check_apart(output: Path, inputs: list[str]) -> None:

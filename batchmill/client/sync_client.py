@@ -1,12 +1,12 @@
 """The blocking client: `AsyncClient`, run on a thread of its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any, Self
 
 from batchmill.client.async_client import DEFAULT_OWNER, AsyncBatch, AsyncClient
 from batchmill.client.loop_thread import LoopThread
-from batchmill.follow import Pages, Status, in_input_order
+from batchmill.follow import Pages, Status, as_sealed, in_input_order
 from batchmill.inputs import Reader, Schema, Source, with_schema
 from batchmill.protocol import Record, Result, result_of
 from batchmill.store import GROUPINGS, BatchOptions, LedgerEntry
@@ -63,6 +63,14 @@ class Batch:
     def _records(self, ordered: bool, wait: bool) -> Iterator[Record]:
         pages: Pages = self._batch._pages(wait)
         for page in self._thread.iterate(in_input_order(pages) if ordered else pages):
+            yield from page
+
+    def _records_in_the_end(self, pause: Callable[[], object]) -> Iterator[Record]:
+        """Every record in input order, for a reader in no hurry. `pause` does the waiting."""
+        pages = as_sealed(self._batch._connection, self.id)
+        for page in self._thread.iterate(in_input_order(pages)):
+            if not page:
+                pause()
             yield from page
 
 

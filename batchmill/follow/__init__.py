@@ -2,5 +2,5 @@
 
 from .pages import ResultPage
 from .status import ENDED, Status, status_of
-from .streams import Pages, as_committed, in_input_order
+from .streams import Pages, as_committed, as_sealed, in_input_order
 from .waiter import BatchWaiter

@@ -37,13 +37,15 @@ class ResultStream:
         self._count = 0
         self.complete = False
 
-    async def catch_up(self) -> Pages:
-        """Yield the records that have come since the last call."""
+    async def catch_up(self, with_open: bool = True) -> Pages:
+        """Yield the records that have come since the last call, or only those of whole parcels."""
         rewound = False
         while True:
             try:
                 async for step in self._cursor.steps(self._connection, PARCELS_PER_READ, False):
                     self._given = self._given or bytearray(step.total // 8 + 1)
+                    if step.kind == "open" and not with_open:
+                        return
                     async for page in self._read(step):
                         yield page
                     self.complete = step.state != "running" and self._count == step.total
@@ -108,6 +110,20 @@ async def as_committed(connection: Connection, batch: str, waiter: BatchWaiter |
             raise error
 
 
+async def as_sealed(connection: Connection, batch: str) -> Pages:
+    """Follow the batch to its end at the least cost, which is to read each parcel once.
+
+    An empty page says that there is no more for now. The caller should then wait a while.
+    """
+    stream = ResultStream(connection, batch)
+    while True:
+        async for page in stream.catch_up(with_open=False):
+            yield page
+        if stream.complete:
+            return
+        yield []
+
+
 async def in_input_order(pages: Pages) -> Pages:
     """Give each record once those before it have come, keeping early ones on scratch disk."""
     decode = msgspec.msgpack.Decoder(Record).decode
@@ -129,7 +145,7 @@ async def in_input_order(pages: Pages) -> Pages:
             async for arrived in pages:
                 arrived.sort(key=lambda record: record.index)
                 due = sum(record.index == given + n for n, record in enumerate(arrived))
-                if due:
+                if due or not arrived:
                     given += due
                     yield arrived[:due]
                 early.executemany(

@@ -66,18 +66,23 @@ def write_results(
     fields: dict[str, str] | None = None,
     raw: bool = False,
     live: bool = False,
+    writer: str | None = None,
 ) -> None:
-    """`fields` are those of the batch's schema. With `live`, each JSON line shows at once."""
+    """`fields` are those of the batch's schema. With `live`, each JSON line shows at once.
+
+    A `writer` that gives its name takes over the unfinished file that it left when it was killed.
+    """
+    unfinished = None if live and not is_table(path) else writer or secrets.token_hex(4)
     with _explained(path):
         if not is_table(path):
-            with _writing(path, in_place=live) as file:
+            with _writing(path, unfinished) as file:
                 for record in records:
                     file.write(output_line(record, raw))
                     if live:
                         file.flush()
                         getattr(file, "raw", file).flush()  # xopen puts a compressor there
             return
-        with table_of(records, fields, raw) as table, _writing(path, in_place=False) as file:
+        with table_of(records, fields, raw) as table, _writing(path, unfinished) as file:
             if delimiter := DELIMITERS.get(extension_of(path.name)):
                 write_delimited(file, table, delimiter)
             else:
@@ -87,11 +92,14 @@ def write_results(
 
 
 @contextmanager
-def _writing(path: Path, in_place: bool) -> Iterator[IO[bytes]]:
+def _writing(path: Path, unfinished: str | None) -> Iterator[IO[bytes]]:
+    """`unfinished` names the file until it is whole. With none, it is written in place."""
     if path == STANDARD_OUTPUT:
         opening: Any = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    elif unfinished is None or is_stream(path):
+        opening = path.open("wb")
     else:
-        opening = path.open("wb") if in_place or is_stream(path) else _replacing(path.resolve())
+        opening = _replacing(path.resolve(), unfinished)
     suffix = path.suffix.lower()
     level = 6 if suffix == ".gz" else None  # as gzip itself has
     compress: Any = partial(xopen, mode="wb", compresslevel=level, threads=0, format=suffix[1:])
@@ -100,9 +108,9 @@ def _writing(path: Path, in_place: bool) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _replacing(target: Path) -> Iterator[IO[bytes]]:
+def _replacing(target: Path, name: str) -> Iterator[IO[bytes]]:
     """A file that takes the target's place only once it is whole."""
-    unfinished = target.with_name(f".batchmill-{secrets.token_hex(4)}.part")
+    unfinished = target.with_name(f".batchmill-{name}.part")
     try:
         with unfinished.open("wb") as file:
             if target.exists():

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from batchmill import InvalidInput
+from batchmill.outputs import files
 from batchmill_router.local import service
 from tests.support.files import read_csv, save
 from tests.support.queue import MODEL, RigService, json_lines, reused
@@ -72,6 +73,41 @@ def test_a_run_on_standard_input_resumes(run, monkeypatch):
             return run("-")
 
     assert reused(piped(table("a")), piped(table("b", "a"))) == [False, True]
+
+
+@pytest.mark.slow
+def test_rows_are_written_while_others_run_and_the_file_is_whole_before_the_service_stops(
+    run, monkeypatch, tmp_path
+):
+    save("in.csv", table("a", f"hold {tmp_path}/go"))
+    output, seen = save("out.jsonl", "earlier"), []
+    output_line, stop = files.output_line, RigService.__exit__
+
+    def line_that_lets_the_next_row_end(*arguments):
+        seen.append(Path(output).read_text())
+        Path("go").touch()
+        return output_line(*arguments)
+
+    def stop_after_a_look(*arguments):
+        seen.append(json_lines(Path(output).read_text()))
+        stop(*arguments)
+
+    monkeypatch.setattr(files, "output_line", line_that_lets_the_next_row_end)
+    monkeypatch.setattr(RigService, "__exit__", stop_after_a_look)
+    assert seen == ["earlier", "earlier", run("in.csv")]
+
+
+@pytest.mark.slow
+def test_an_interrupt_leaves_the_earlier_output_and_no_unfinished_file(run, cli, monkeypatch):
+    def interrupt(service):
+        raise KeyboardInterrupt
+
+    save("in.csv", table("hold never"))
+    save("out.jsonl", "earlier")
+    monkeypatch.setattr(RigService, "doing", interrupt)
+    assert cli("run", "in.csv", *ASK, "-o", "out.jsonl").exit_code == 130
+    assert Path("out.jsonl").read_text() == "earlier"
+    assert not list(Path().glob(".*.part"))
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def test_two_runs_at_once_stop_without_a_trace_and_resume(tmp_path):
     (tmp_path / "go").touch()
     with start("a") as first, start("b") as second:
         assert (first.process.wait(), second.process.wait()) == (0, 0)
+    assert not list(tmp_path.glob(".*.part"))
     for name in "ab":
         before, _ = (
             r["response"]["body"] for r in json_lines((tmp_path / f"{name}.out").read_text())
