@@ -25,6 +25,7 @@ class Instant:
 
     def __init__(self) -> None:
         self.engine = self
+        self.defaults: dict[str, object] = {}
 
     async def respond(self, row: Row) -> Completion:
         self.steps += 1

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from msgspec.structs import astuple
 from typer import Option
 
 from batchmill import store
@@ -16,6 +15,7 @@ from batchmill.cli.reports import (
     print_json,
     print_status,
     print_table,
+    print_usage,
     print_verification,
 )
 from batchmill.client import DEFAULT_OWNER, Client
@@ -198,10 +198,4 @@ def usage(
         for entry in entries:
             print_json(entry)
         return
-    print_table(
-        [*groupings, "succeeded", "failed", "prompt", "cached", "completion", "reasoning"],
-        (
-            [*(getattr(e, name) for name in groupings), e.succeeded, e.failed, *astuple(e.usage)]
-            for e in entries
-        ),
-    )
+    print_usage(entries, groupings)

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
 import msgspec
+from msgspec.structs import astuple
 
 from batchmill.follow import Status
 from batchmill.protocol import Usage
-from batchmill.store import Verification
+from batchmill.store import LedgerEntry, Verification
 
 
 def print_json(value: object) -> None:
@@ -35,6 +36,19 @@ def print_verification(found: Verification) -> None:
         ("result", "damaged" if found.findings else "no damage was found"),
     ]
     print("\n".join(f"{name:<8} {text}" for name, text in lines if text))
+
+
+def print_usage(entries: Sequence[LedgerEntry], groupings: Sequence[str]) -> None:
+    header = [*groupings, "succeeded", "failed", "prompt", "cached", "completion", "reasoning"]
+    rows = [
+        [*(getattr(e, name) for name in groupings), e.succeeded, e.failed, *astuple(e.usage)]
+        for e in entries
+    ]
+    if any(entry.shared_usage != Usage() for entry in entries):
+        header += ["saved prompt", "saved completion"]
+        for row, entry in zip(rows, entries, strict=True):
+            row += [entry.shared_usage.prompt_tokens, entry.shared_usage.completion_tokens]
+    print_table(header, rows)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -68,6 +82,7 @@ def summary(status: Status) -> str:
     lines = {
         "rows": f"{status.succeeded:,} of {status.total:,} succeeded{others}",
         "tokens": _tokens(status.usage),
+        "shared": _savings(status) if status.shared else "",
         "replaced": _tokens(status.replaced_usage) if status.replaced_usage != Usage() else "",
         "flags": ", ".join(f"{count:,} {flag}" for flag, count in status.flags.items()),
         "rate": rate_text(status),
@@ -81,6 +96,14 @@ def _tokens(usage: Usage) -> str:
     return (
         f"{usage.prompt_tokens:,} prompt ({usage.cached_tokens:,} cached), "
         f"{usage.completion_tokens:,} completion ({usage.reasoning_tokens:,} reasoning)"
+    )
+
+
+def _savings(status: Status) -> str:
+    saved = status.shared_usage
+    return (
+        f"{status.shared:,} rows, which saved {saved.prompt_tokens:,} of the prompt tokens and "
+        f"{saved.completion_tokens:,} of the completion tokens"
     )
 
 

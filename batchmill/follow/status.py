@@ -35,6 +35,8 @@ class Status(Struct, frozen=True):
     rows_per_second: float | None
     seconds_left: float | None
     waiting: str | None  # why rows are not running, if they are not
+    shared: int = 0  # rows that were given the answer to an identical row
+    shared_usage: Usage = Usage()  # their part of `usage`, which was saved and not computed
 
     @property
     def done(self) -> bool:
@@ -65,7 +67,7 @@ def status_of(batch: StoredBatch, fleet: Fleet) -> Status:
         cancelled=0 if active else left,
         pending=left if active else 0,
         usage=usage_in(fields),
-        replaced_usage=usage_in(with_prefix(fields, "replaced")),
+        replaced_usage=usage_in(fields, "replaced:"),
         flags=with_prefix(fields, "flag"),
         fingerprints=with_prefix(fields, "fingerprint"),
         created_at=_moment(fields["created"]),
@@ -74,6 +76,8 @@ def status_of(batch: StoredBatch, fleet: Fleet) -> Status:
         rows_per_second=rate,
         seconds_left=left / rate if active and rate and not waiting else None,
         waiting=waiting,
+        shared=int(fields.get("shared:rows", 0)),
+        shared_usage=usage_in(fields, "shared:"),
     )
 
 

@@ -45,6 +45,7 @@ class Completion(Struct, frozen=True):
     raw: tuple[RawChoice, ...] = ()
     fingerprint: str = ""
     kept: Usage = Usage()  # the part of `usage` that came from earlier attempts
+    shared: bool = False  # whether it is a copy of the answer to an identical row
 
 
 class RowError(Struct, frozen=True):

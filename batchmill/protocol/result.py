@@ -54,6 +54,7 @@ class Result(Struct, frozen=True):
     usage: Usage
     body: dict[str, Any] | None  # OpenAI's whole chat.completion or text_completion object
     file: str | None = None  # if the input had several
+    shared: bool = False  # whether the answer was computed for an identical row
 
     @property
     def message(self) -> dict[str, Any]:
@@ -114,6 +115,7 @@ def result_of(record: Record) -> Result:
         usage=completion.usage if completion else Usage(),
         body=body,
         file=record.file or None,
+        shared=bool(completion and completion.shared),
     )
 
 
@@ -127,6 +129,8 @@ def output_line(record: Record, raw: bool = False) -> bytes:
     }
     if record.file:
         extra["file"] = record.file
+    if completion and completion.shared:
+        extra["shared"] = True
     if record.retry_error:
         extra["retry_error"] = record.retry_error.message
     if raw:

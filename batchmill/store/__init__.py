@@ -9,12 +9,12 @@ from .cursor import Cursor, StaleCursor, Step
 from .drafts import BatchOptions, Draft
 from .files import DamagedFile, NoSuchFile, StoredFile
 from .fleet import Fleet, ReplicaInfo, ServiceInfo, refuse_model
-from .leases import Lease, Parcel, PendingResult, Suspicion
+from .leases import Claim, Lease, Parcel, PendingResult, Suspicion
 from .ledger import GROUPINGS, LedgerEntry
 from .parcels import PARCELS_PER_READ, all_parcels, read_parcel, read_parcels
 from .retries import FAILED
 from .scratch import scratch_database
-from .seats import MAX_SEATS, first_seated, seats_of
+from .seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
 from .storage import StorageUnavailable, adopt_storage
 from .tickets import ApiBatch, BatchRequest, InputFileError
 from .verification import Verification, verify

@@ -16,6 +16,9 @@ def counts_of(record: Record) -> dict[str, int]:
         return counts | {"failed": 1}
     counts |= asdict(completion.usage)
     counts["succeeded"] = 1
+    if completion.shared:
+        counts["shared:rows"] = 1
+        counts |= {f"shared:{name}": tokens for name, tokens in asdict(completion.usage).items()}
     for flag in completion.flags:
         counts[f"flag:{flag}"] = 1
     if completion.fingerprint:
@@ -24,10 +27,11 @@ def counts_of(record: Record) -> dict[str, int]:
 
 
 def count(records: Iterable[Record]) -> Counter[str]:
-    counts: Counter[str] = Counter()
+    counts: dict[str, int] = {}
     for record in records:
-        counts.update(counts_of(record))
-    return counts
+        for name, added in counts_of(record).items():
+            counts[name] = counts.get(name, 0) + added
+    return Counter(counts)
 
 
 def count_stored(rows: Iterable[tuple[Row, Record | None]]) -> Counter[str]:
@@ -51,14 +55,16 @@ def count_retry(earlier: Record, record: Record) -> tuple[Counter[str], Counter[
     counts.subtract({_set_aside(name): n for name, n in counts_of(earlier).items()})
     kept = record.completion.kept if record.completion else Usage()
     spent.subtract(asdict(kept))
+    if record.retry_error:  # it has only kept its answer
+        spent = Counter({name: n for name, n in spent.items() if not name.startswith("shared:")})
     if earlier.completion:
         replaced = asdict(earlier.completion.usage - kept)
         counts.update({f"replaced:{name}": tokens for name, tokens in replaced.items()})
     return counts, spent
 
 
-def usage_in(counters: Mapping[str, str | int]) -> Usage:
-    return Usage(*(int(counters.get(name, 0)) for name in Usage.__struct_fields__))
+def usage_in(counters: Mapping[str, str | int], prefix: str = "") -> Usage:
+    return Usage(*(int(counters.get(prefix + name, 0)) for name in Usage.__struct_fields__))
 
 
 def with_prefix(counters: Mapping[str, str], kind: str) -> dict[str, int]:
@@ -68,3 +74,18 @@ def with_prefix(counters: Mapping[str, str], kind: str) -> dict[str, int]:
         for name, total in sorted(counters.items())
         if name.startswith(f"{kind}:") and int(total)
     }
+
+
+def count_commit(results: Iterable[tuple[Record, Record | None]]) -> dict[str, object]:
+    """What records, each with any that it replaces, add up to for `lua/commit.lua`."""
+    pairs = list(results)
+    counts = count(record for record, earlier in pairs if not earlier)
+    spent = counts.copy()
+    for record, earlier in pairs:
+        if earlier:
+            its_counts, its_spent = count_retry(earlier, record)
+            counts.update(its_counts)
+            spent.update(its_spent)
+    run = usage_in(spent) - usage_in(spent, "shared:")
+    computed = run.prompt_tokens - run.cached_tokens + run.completion_tokens
+    return {"counts": counts, "spent": spent, "computed": computed}

@@ -34,6 +34,7 @@ class ReplicaInfo(Struct, frozen=True):
     capacity: int = 0  # the most seats that it wants to hold
     failure: str = ""
     full_load: int = field(default=0, name="busy")  # the seats that keep its engine full
+    concurrency: int = 0  # the seats that its engine runs at once
 
 
 Member = ServiceInfo | ReplicaInfo

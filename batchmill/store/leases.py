@@ -1,8 +1,7 @@
 """Work in flight: leasing parcels, committing their results, and sealing or handing them back."""
 
 import secrets
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 import structlog
@@ -14,7 +13,6 @@ from batchmill.store import counters, damage
 from batchmill.store.connection import Connection, milliseconds
 from batchmill.store.packed import Damaged, pack, pack_record, unpack
 from batchmill.store.parcels import read_parcel
-from batchmill.store.seats import MAX_SEATS
 from batchmill.store.storage import ObjectStore
 
 # Longer delays the rows of a dead replica; shorter takes rows from one that merely stalled.
@@ -90,6 +88,12 @@ class PendingResult(Struct, frozen=True):
             )
 
 
+class Claim(Struct, frozen=True):
+    parcels: list[Parcel]
+    seats: int  # that the replica now holds
+    more: bool  # whether other parcels wait
+
+
 async def claim(
     connection: Connection,
     names: Sequence[str],
@@ -97,25 +101,27 @@ async def claim(
     capacity: int,
     share: float | None = None,
     full_load: int = 0,
-) -> list[Parcel]:
+    concurrency: int = 0,
+) -> Claim:
     """Lease parcels for any of `names` until the replica holds up to `capacity` seats.
 
     A replica that is one of several has a `share` of their capacity. It then gets no more than
-    that share of a small backlog, and as a large one runs out, no more than its `full_load`.
+    that share of a small backlog, and as a large one runs out, no more than its `full_load`. If
+    that leaves it with fewer seats than its `concurrency`, the others hand back what they can.
     """
     token = secrets.token_hex(12)
-    reply = await connection.run(
+    reply, seats, more = await connection.run(
         "claim",
         names=names,
         replica=replica,
         capacity=capacity,
-        max_seats=MAX_SEATS,
         share=share,
         full_load=full_load,
+        concurrency=concurrency,
         token=token,
         lease_ms=milliseconds(LEASE_SECONDS),
     )
-    return [
+    parcels = [
         Parcel(
             Lease(batch.decode(), parcel, token),
             done.decode(),
@@ -127,6 +133,7 @@ async def claim(
         )
         for batch, parcel, done, attempts, losses, suspects, rows, storage in reply
     ]
+    return Claim(parcels, seats, bool(more))
 
 
 async def rows_to_run(connection: Connection, model: str, parcel: Parcel) -> dict[int, Row]:
@@ -150,27 +157,50 @@ async def suspect(connection: Connection, lease: Lease, slot: int, suspicion: Su
     await connection.run("suspect", slot=slot, suspicion=suspicion, **asdict(lease))
 
 
-async def renew(connection: Connection, leases: Sequence[Lease]) -> list[Lease]:
-    """Extend the leases, and return those that are lost."""
-    kept = await connection.run("renew", leases=leases, lease_ms=milliseconds(LEASE_SECONDS))
+async def renew(
+    connection: Connection, leases: Sequence[Lease], spare: Mapping[Lease, int] = {}
+) -> list[Lease]:
+    """Extend the leases, and return those that are lost.
+
+    `spare` has the seats of those whose rows have not begun. An idle replica may take them.
+    """
+    entries = [asdict(each) | ({"spare": spare[each]} if each in spare else {}) for each in leases]
+    kept = await connection.run("renew", leases=entries, lease_ms=milliseconds(LEASE_SECONDS))
     return [lease for lease, holds in zip(leases, kept, strict=True) if not holds]
 
 
-async def commit(connection: Connection, model: str, results: Sequence[PendingResult]) -> None:
-    """Store results. Those under a lost lease are dropped."""
-    by_lease: dict[Lease, list[dict[str, Any]]] = {}
-    for place, pending in enumerate(results):
-        record, earlier = pending.record, pending.earlier
-        result = {"slot": pending.slot, "payload": place, "counts": counters.counts_of(record)}
-        if earlier:
-            result["counts"], result["spent"] = counters.count_retry(earlier, record)
-        by_lease.setdefault(pending.lease, []).append(result)
-    await connection.run(
-        "commit",
-        *(pending.packed for pending in results),
-        model=model,
-        groups=[{**asdict(lease), "results": its} for lease, its in by_lease.items()],
-    )
+async def commit(
+    connection: Connection,
+    model: str,
+    results: Sequence[PendingResult],
+    capacity: int | None = None,
+) -> None:
+    """Store results. Those under a lost lease are dropped. `capacity` is their replica's."""
+    while results:
+        grouped: dict[str, dict[Lease, list[PendingResult]]] = {}
+        for pending in results:
+            grouped.setdefault(pending.lease.batch, {}).setdefault(pending.lease, []).append(
+                pending
+            )
+        results = [each for its in grouped.values() for group in its.values() for each in group]
+        stale = await connection.run(
+            "commit",
+            *(pending.packed for pending in results),
+            model=model,
+            capacity=capacity,
+            batches=[_to_commit(batch, its) for batch, its in grouped.items()],
+        )
+        dropped = set(stale)
+        results = [each for place, each in enumerate(results) if stale and place not in dropped]
+
+
+def _to_commit(batch: str, results: dict[Lease, list[PendingResult]]) -> dict[str, object]:
+    parcels = [
+        {"parcel": lease.parcel, "token": lease.token, "slots": [each.slot for each in group]}
+        for lease, group in results.items()
+    ]
+    pairs = ((each.record, each.earlier) for group in results.values() for each in group)
+    return {"batch": batch, "parcels": parcels, **counters.count_commit(pairs)}
 
 
 async def seal(connection: Connection, parcel: Parcel) -> bool:

@@ -24,6 +24,7 @@ class LedgerEntry(Struct, frozen=True):
     succeeded: int
     failed: int
     usage: Usage
+    shared_usage: Usage = Usage()  # the part of `usage` that was saved, and not computed
 
 
 async def totals(
@@ -43,6 +44,14 @@ async def totals(
             groups[group][counter] += int(total)
         number += 1
     return [
-        LedgerEntry(owner, model, day, counts["succeeded"], counts["failed"], usage_in(counts))
-        for (day, owner, model), counts in sorted(groups.items())
+        LedgerEntry(
+            owner,
+            model,
+            day,
+            its["succeeded"],
+            its["failed"],
+            usage_in(its),
+            usage_in(its, "shared:"),
+        )
+        for (day, owner, model), its in sorted(groups.items())
     ]

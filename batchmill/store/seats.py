@@ -1,7 +1,8 @@
 """How much of a replica a row takes. A seat is room for one sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, compress
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -11,29 +12,59 @@ from batchmill.protocol import Row
 MAX_SEATS = 64  # of one row or one parcel; a row's further choices wait for its earlier ones
 SEAT_BYTES = 4 << 20  # a larger row takes more seats, so that seats also bound a replica's memory
 
+Request = tuple[bytes, bytes, int]  # a row's body and changes, and the attempts of its last result
 
-class _Choices(Struct):
+
+class _Fields(Struct):
     n: float | None = None
+    temperature: float | None = None
+    seed: float | None = None
 
 
-_decode_choices = msgspec.json.Decoder(_Choices).decode
+_decode = msgspec.json.Decoder(_Fields).decode
 
 
 def seats_of(row: Row) -> int:
     choices = len(row.redo)
     for fields in (row.changes, row.body):
         if not choices and b'"n":' in fields:
-            choices = int(_decode_choices(fields).n or 0)
+            choices = int(_decode(fields).n or 0)
     return min(max(choices, (len(row.body) + len(row.metadata)) // SEAT_BYTES + 1), MAX_SEATS)
+
+
+def fixed_request(row: Row, defaults: Mapping[str, Any] = {}) -> Request | None:
+    """What rows that can share an answer have in common. None if this row must have its own."""
+    if not row.repeated or row.redo:
+        return None
+    changed, given = _decode(row.changes), _decode(row.body)
+    temperature = _first(changed.temperature, given.temperature, defaults.get("temperature"))
+    seed = _first(changed.seed, given.seed, defaults.get("seed"))
+    if temperature == 0 or seed not in (None, -1):
+        return row.body, row.changes, row.earlier.attempts if row.earlier else 0
+    return None
 
 
 def mean_seats(rows: Sequence[Row]) -> float | None:
     """What a parcel stores of them. None stands for the usual one seat a row."""
-    seats = sum(map(seats_of, rows))
-    return seats / len(rows) if seats > len(rows) else None
+    seats = sum(_seats_in_turn(rows))
+    return seats / len(rows) if seats != len(rows) else None
 
 
 def first_seated(rows: dict[int, Row]) -> dict[int, Row]:
     """The rows that one lease runs: all, unless a retry or an earlier release made them wider."""
-    taken = accumulate(map(seats_of, rows.values()))
-    return dict(compress(rows.items(), (seats <= MAX_SEATS for seats in taken)))
+    taken = accumulate(_seats_in_turn(rows.values()))
+    return dict(compress(rows.items(), (int(seats) <= MAX_SEATS for seats in taken)))
+
+
+def _seats_in_turn(rows: Iterable[Row]) -> Iterator[float]:
+    """A row that shares an earlier one's answer takes only memory."""
+    seen: set[Request] = set()
+    for row in rows:
+        request = fixed_request(row)
+        yield (len(row.body) + len(row.metadata)) / SEAT_BYTES if request in seen else seats_of(row)
+        if request:
+            seen.add(request)
+
+
+def _first(*values: float | None) -> float | None:
+    return next((value for value in values if value is not None), None)

@@ -26,11 +26,11 @@ IN_FLIGHT = 256  # with 1,024, Serve's own queues make it slower
 class RowAtATime:
     async def __init__(self, url: str, responder: str, config: ModelConfig) -> None:  # type: ignore[misc]
         self._responder = await pkgutil.resolve_name(responder)("m", config)
-        self._committer = Committer(Connection(url), "m")
+        self._committer = Committer(Connection(url), "m", IN_FLIGHT, enough=1)
 
     async def __call__(self, lease: Lease, slot: int, row: Row) -> None:
         completion = await self._responder.respond(row)
-        await self._committer.commit(PendingResult(lease, slot, record_for(row, completion, 1)))
+        await self._committer.commit(PendingResult(lease, slot, record_for(row, completion, 1)), 1)
 
 
 async def route(url: str, handle: Any) -> None:
@@ -43,7 +43,7 @@ async def route(url: str, handle: Any) -> None:
 
     async with asyncio.TaskGroup() as tasks:
         while True:
-            for parcel in await leases.claim(connection, ["m"], "per-row", IN_FLIGHT):
+            for parcel in (await leases.claim(connection, ["m"], "per-row", IN_FLIGHT)).parcels:
                 tasks.create_task(send(parcel))
             await asyncio.sleep(0.01)
 

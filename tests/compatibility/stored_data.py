@@ -136,7 +136,7 @@ def interrupt_a_service(url):
         rig.stop_replica(replica)
 
         # One parcel had a row in an engine that died, and a replica that is lost holds the next.
-        first, *_ = on_store(url, lambda store: leases.claim(store, ["m"], "lost", 2))
+        first, *_ = on_store(url, lambda store: leases.claim(store, ["m"], "lost", 2)).parcels
         suspects = {first.lease: {first.done.index("0"): leases.Suspicion(1, 2)}}
         on_store(url, lambda store: leases.release(store, [first.lease], suspects))
         retried.retry(flags=["truncated"], overrides={"max_tokens": 50})

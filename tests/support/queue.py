@@ -9,7 +9,7 @@ from pathlib import Path
 
 from batchmill.client.loop_thread import LoopThread
 from batchmill.config.model import ModelConfig
-from batchmill.store import fleet
+from batchmill.store import fleet, leases
 from batchmill.store.connection import Connection
 from batchmill.store.storage import choose_storage
 from batchmill_router.dispatch.dispatcher import Dispatcher
@@ -19,10 +19,10 @@ from tests.support import simulated
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
 BATCHMILL = str(Path(sys.executable).with_name("batchmill"))
-# What may outlive every batch. A claim's key expires by itself.
+# What may outlive every batch. The keys of claims and idle seats expire by themselves.
 LASTING = {
     *("format", "turn", "services", "replicas", "served"),
-    *("storage", "storages", "days", "ledger", "claim", "indexed"),
+    *("storage", "storages", "days", "ledger", "claim", "idle", "indexed"),
 }
 
 
@@ -85,6 +85,10 @@ class Rig:
         if replaced:
             self.thread.run(self._spawn(self._replace(id, model, engine)))
         return id
+
+    def claim(self, replica, capacity):
+        """Take parcels as a replica that then does nothing."""
+        return self.thread.run(leases.claim(self.connection, ["m"], replica, capacity)).parcels
 
     def stop_replica(self, id):
         self.thread.run(self._stop_replica(id))

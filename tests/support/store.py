@@ -36,7 +36,7 @@ async def queued(store, sizes, **options):
 
 
 async def claim(store, capacity=1000, replica="a", names=("m",)):
-    return await leases.claim(store, names, replica, capacity)
+    return (await leases.claim(store, names, replica, capacity)).parcels
 
 
 async def answer(store, parcel, slots=None, text="x"):

@@ -2,10 +2,11 @@
 -- Lease parcels to a replica until it has its share or the next would not fit its capacity: by
 -- priority, then to the owner who has had the least work, then to that owner's batches in turn.
 --
--- args: names (a model's name and aliases), replica, capacity (in seats), max_seats (the most that
---       a parcel takes), token, lease_ms, and if the model has other replicas: share (this
---       one's part of their capacity) and full_load (the seats that keep its engine full)
--- returns: a list of {batch, parcel, done, attempts, losses, suspects, rows, storage}
+-- args: names (a model's name and aliases), replica, capacity (in seats), token, lease_ms, and if
+--       the model has other replicas: share (this one's part of their capacity), full_load (the
+--       seats that keep its engine full) and concurrency (those that it runs at once)
+-- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage}, the seats
+--          that the replica now holds, 1 if other parcels wait}
 
 local MAX_PARCELS, MAX_BYTES = 64, 8 * 2 ^ 20
 -- An owner's work is this for each seat that it is given, and each commit adds the tokens used.
@@ -14,22 +15,7 @@ local ROWS_PER_TURN = 64
 -- Near the end, rows that would only wait in a replica stay here for whichever frees up first.
 -- A replica this many times slower than the average still ends with the others.
 local MAX_SLOWDOWN = 4
-
--- A replica runs only a part of a wider parcel, such as a retry can make, and hands the rest back.
-local function seats_for(rows, each)
-  return math.max(rows, math.min(math.floor(rows * each + 0.5), args.max_seats))
-end
-
--- The rows and the seats that the replica holds.
-local function held_now()
-  local rows, extra = 0, 0
-  for _, count in ipairs(redis.call('HVALS', held_key(args.replica))) do rows = rows + count end
-  for lease, each in pairs(read_hash(seats_key(args.replica))) do
-    local count = redis.call('HGET', held_key(args.replica), lease) or 0
-    extra = extra + seats_for(tonumber(count), each) - count
-  end
-  return rows, rows + extra
-end
+local IDLE_MS = 3000
 
 local fair_rows = 0
 for _, name in ipairs(args.share and args.names or {}) do
@@ -93,8 +79,8 @@ local function lease_next(room)
   return rows, seats, redis.call('HSTRLEN', parcels_key(batch), parcel)
 end
 
+local bytes, rows, seats = 0, held_by(args.replica)
 if redis.call('EXISTS', claim_key(args.token)) == 0 then
-  local bytes, rows, seats = 0, held_now()
   for _ = 1, MAX_PARCELS do
     if bytes >= MAX_BYTES or not wants_more(rows, seats) then break end
     local more_rows, more_seats, more_bytes = lease_next(args.capacity - seats)
@@ -102,6 +88,14 @@ if redis.call('EXISTS', claim_key(args.token)) == 0 then
     rows, seats, bytes = rows + more_rows, seats + more_seats, bytes + more_bytes
   end
   redis.call('PEXPIRE', claim_key(args.token), args.lease_ms)
+end
+
+-- With nothing left to claim, ask the other replicas for rows that they have not begun.
+local more, idle = next_queue(), (args.concurrency or 0) - seats
+for _, name in ipairs(args.share and not more and idle > 0 and args.names or {}) do
+  if redis.call('HEXISTS', BACKLOG, name) == 1 and idle >= tonumber(redis.call('GET', idle_key(name)) or 0) then
+    redis.call('SET', idle_key(name), idle, 'PX', IDLE_MS)
+  end
 end
 
 local leases = {}
@@ -114,4 +108,4 @@ for _, lease in ipairs(redis.call('LRANGE', claim_key(args.token), 0, -1)) do
       redis.call('HGET', parcels_key(batch), parcel) or '', storage_of(batch)}
   end
 end
-return leases
+return {leases, seats, more and 1 or 0}

@@ -1,28 +1,26 @@
 #!lua flags=allow-oom
--- Store results and count them. A row's first result under the current lease wins; anything
--- stale or repeated changes nothing.
+-- Store results and count them. A row's first result under the current lease wins. If any result
+-- is stale or repeated, nothing changes, and the caller sends the others again.
 --
--- args: model (for the ledger), groups (a list of {batch, parcel, token, results}), where a
---       result is {slot, payload, counts, and optionally spent}: its places, from 0, in the parcel
---       and among the payloads, what it adds to the batch's counters, and what it adds to the
---       ledger if that differs
+-- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, parcels}: what
+--       its results add to its counters, to the ledger and to its owner's work, and a list of
+--       {parcel, token, slots}), and optionally capacity (the replica's; with it, the router is
+--       woken only once a whole parcel fits)
+-- payloads: the records, in the order of the slots
+-- returns: the places, from 0, of the payloads that are stale or repeated
 
-local LEDGER_COUNTERS = {'succeeded', 'failed', 'prompt_tokens', 'cached_tokens',
-  'completion_tokens', 'reasoning_tokens'}
+local LEDGER_COUNTERS = {succeeded = true, failed = true}
 local RATE_WINDOW_MS = 30000
 
-local function add(totals, counts)
-  for counter, count in pairs(counts) do totals[counter] = (totals[counter] or 0) + count end
-end
-
-local function add_to_ledger(owner, totals)
+local function add_to_ledger(owner, spent)
   local day = math.floor(now / 86400000)
+  local is_served = redis.call('HEXISTS', SERVED, args.model) == 1 -- or each misspelt name would stay for ever
   redis.call('ZADD', DAYS, day, day)
-  for _, counter in ipairs(LEDGER_COUNTERS) do
-    if totals[counter] then
-      local field = cjson.encode({owner, args.model, counter})
-      redis.call('HINCRBY', ledger_key(day), field, totals[counter])
+  for counter, count in pairs(spent) do
+    if LEDGER_COUNTERS[counter] or counter:find('_tokens$') then
+      redis.call('HINCRBY', ledger_key(day), cjson.encode({owner, args.model, counter}), count)
     end
+    if is_served and not counter:find('^fingerprint:') then add_total(args.model, counter, count) end
   end
 end
 
@@ -35,51 +33,52 @@ local function mark_progress(batch, done)
     'mark_at', now, 'mark_rows', done)
 end
 
-local replica_with_room
-local lasting = {}
-
-local function commit(group)
-  local batch, parcel = group.batch, group.parcel
-  local work = read_hash(work_key(batch, parcel))
-  local done, totals, spent, fresh = work.done, {}, {}, 0
-  for _, result in ipairs(group.results) do
-    if done:sub(result.slot + 1, result.slot + 1) == '0' then
-      done = done:sub(1, result.slot) .. '1' .. done:sub(result.slot + 2)
-      fresh = fresh + 1
-      redis.call('RPUSH', staged_key(batch, parcel), ARGV[result.payload + 2])
-      add(totals, result.counts)
-      add(spent, result.spent or result.counts)
+local stale, place = {}, 0
+for _, its in ipairs(args.batches) do
+  local state, retry = unpack(redis.call('HMGET', batch_key(its.batch), 'state', 'retry'))
+  for _, group in ipairs(its.parcels) do
+    local token, done, name, replica =
+      unpack(redis.call('HMGET', work_key(its.batch, group.parcel), 'token', 'done', 'name', 'replica'))
+    local holds = token == group.token and state == 'running' and not retry
+    group.first = place + 2
+    for _, slot in ipairs(group.slots) do
+      if holds and done:sub(slot + 1, slot + 1) == '0' then
+        done = done:sub(1, slot) .. '1' .. done:sub(slot + 2)
+      else
+        stale[#stale + 1] = place
+      end
+      place = place + 1
     end
+    group.done, group.name, group.replica = done, name, replica
   end
-  if fresh == 0 then return end
+end
+if #stale > 0 then return stale end
 
-  redis.call('HSET', work_key(batch, parcel), 'done', done)
-  redis.call('HSET', held_key(work.replica), batch .. ':' .. parcel, count_undone(done))
-  if redis.call('HINCRBY', batch_key(batch), 'left:' .. work.name, -fresh) == 0 then
-    redis.call('ZREM', waiting_key(work.name), batch)
+local replica
+for _, its in ipairs(args.batches) do
+  local batch, by_name, fresh = its.batch, {}, 0
+  for _, group in ipairs(its.parcels) do
+    replica, fresh = group.replica, fresh + #group.slots
+    by_name[group.name] = (by_name[group.name] or 0) + #group.slots
+    redis.call('RPUSH', staged_key(batch, group.parcel), unpack(ARGV, group.first, group.first + #group.slots - 1))
+    redis.call('HSET', work_key(batch, group.parcel), 'done', group.done)
+    redis.call('HSET', held_key(replica), batch .. ':' .. group.parcel, count_undone(group.done))
   end
-  replica_with_room = work.replica
-  for counter, count in pairs(totals) do redis.call('HINCRBY', batch_key(batch), counter, count) end
+  for counter, count in pairs(its.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
 
   local owner, priority, total, paused =
     unpack(redis.call('HMGET', batch_key(batch), 'owner', 'priority', 'total', 'paused'))
-  local tokens = (spent.prompt_tokens or 0) - (spent.cached_tokens or 0) + (spent.completion_tokens or 0)
-  redis.call('ZADD', owners_key(work.name, priority), 'XX', 'INCR', tokens, owner)
-  if not paused then add_backlog(work.name, -fresh) end
-  add_to_ledger(owner, spent)
-  add(lasting, spent)
+  for name, rows in pairs(by_name) do
+    if redis.call('HINCRBY', batch_key(batch), 'left:' .. name, -rows) == 0 then
+      redis.call('ZREM', waiting_key(name), batch)
+    end
+    redis.call('ZADD', owners_key(name, priority), 'XX', 'INCR', its.computed * rows / fresh, owner)
+    if not paused then add_backlog(name, -rows) end
+  end
+  add_to_ledger(owner, its.spent)
   local rows = rows_done(batch)
   mark_progress(batch, rows)
   if rows == tonumber(total) then finish(batch, 'completed') end
 end
-
-for _, group in ipairs(args.groups) do
-  local state, retry = unpack(redis.call('HMGET', batch_key(group.batch), 'state', 'retry'))
-  if holds_lease(group) and state == 'running' and not retry then commit(group) end
-end
-if redis.call('HEXISTS', SERVED, args.model) == 1 then -- or each misspelt name would stay for ever
-  for counter, count in pairs(lasting) do
-    if not counter:find('^fingerprint:') then add_total(args.model, counter, count) end
-  end
-end
-if replica_with_room then wake_routers(replica_with_room) end
+if not args.capacity or select(2, held_by(replica)) + MAX_SEATS <= args.capacity then wake_routers(replica) end
+return stale

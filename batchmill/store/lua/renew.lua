@@ -1,22 +1,35 @@
 #!lua flags=allow-oom
--- Extend leases, and end those whose batch has been cancelled, has expired or is being deleted.
+-- Extend leases. End those whose batch has been cancelled, has expired or is being deleted, and
+-- those whose rows have not begun while another replica stands idle.
 --
--- args: leases (a list of {batch, parcel, token}), lease_ms
+-- args: leases (a list of {batch, parcel, token, and if none of its rows has begun, spare: their
+--       seats}, oldest first), lease_ms
 -- returns: for each lease, 1 if it still holds, else 0
 
-local kept = {}
-for i, lease in ipairs(args.leases) do
+local function is_wanted_elsewhere(lease)
+  local name = redis.call('HGET', work_key(lease.batch, lease.parcel), 'name')
+  if tonumber(redis.call('GET', idle_key(name)) or 0) <= 0 then return false end
+  redis.call('DECRBY', idle_key(name), lease.spare)
+  return true
+end
+
+local kept, states, gave = {}, {}, false
+for i = #args.leases, 1, -1 do
+  local lease = args.leases[i]
+  states[lease.batch] = states[lease.batch] or state_of(lease.batch)
   kept[i] = 0
-  if holds_lease(lease) then
-    local state = state_of(lease.batch)
-    if state == 'running' or state == 'completed' then
-      redis.call('ZADD', LEASES, now + args.lease_ms, lease.batch .. ':' .. lease.parcel)
-      kept[i] = 1
-    else
-      requeue(lease.batch, lease.parcel)
-    end
-  else
+  if not holds_lease(lease) then
     forgive_loss(lease)
+  elseif states[lease.batch] ~= 'running' and states[lease.batch] ~= 'completed' then
+    requeue(lease.batch, lease.parcel)
+  elseif lease.spare and is_wanted_elsewhere(lease) then
+    redis.call('HINCRBY', work_key(lease.batch, lease.parcel), 'attempts', -1)
+    requeue(lease.batch, lease.parcel)
+    gave = true
+  else
+    redis.call('ZADD', LEASES, now + args.lease_ms, lease.batch .. ':' .. lease.parcel)
+    kept[i] = 1
   end
 end
+if gave then wake_routers() end
 return kept

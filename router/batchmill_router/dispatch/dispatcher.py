@@ -1,8 +1,9 @@
 """The router's job: keep each ready replica supplied with parcels, and keep the queue tidy."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import structlog
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from batchmill.store import (
     fleet,
     leases,
 )
+from batchmill_router.dispatch.feeders import Feeder, Feeders
 
 POLL_SECONDS = 0.5
 # Spaces out the claims for one replica, so that a flood of single jobs travels in groups.
@@ -30,15 +32,6 @@ GRACE_SECONDS = 20.0
 log = structlog.get_logger()
 
 Send = Callable[[ReplicaInfo, list[Parcel]], Awaitable[bool]]
-
-
-def share_of(replica: ReplicaInfo, live: Iterable[ReplicaInfo]) -> float | None:
-    """Its part of its model's capacity, or None if it has no other replica to leave rows for.
-
-    One that is loading has no capacity yet, so it is left only the rows that would have to wait.
-    """
-    others = [r.capacity for r in live if r.model == replica.model and r.id != replica.id]
-    return replica.capacity / (replica.capacity + sum(others)) if others else None
 
 
 class Dispatcher:
@@ -53,8 +46,7 @@ class Dispatcher:
         self._service = service
         self._send = send
         self._retention = retention
-        self._feeders: dict[str, asyncio.Event] = {}
-        self._live: dict[str, ReplicaInfo] = {}  # those of other services too
+        self._feeders = Feeders(service.id)
         self.autoscaler_failure = ""
 
     async def run(self) -> None:
@@ -62,7 +54,7 @@ class Dispatcher:
         farewell, seconds = self._service, 0
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._connection.listen("wake", self._wake))
+                tasks.create_task(self._connection.listen("wake", self._feeders.wake))
                 tasks.create_task(_repeat(lambda: self._look(tasks), POLL_SECONDS))
                 tasks.create_task(_repeat(self._sweep, 1))
                 tasks.create_task(_repeat(self._delete_due, 1))
@@ -79,46 +71,40 @@ class Dispatcher:
                 async with asyncio.timeout(2):
                     await fleet.heartbeat(self._connection, farewell, seconds)
 
-    def _wake(self, replica: str = "") -> None:
-        for name, wanted in self._feeders.items():
-            if replica in ("", name):
-                wanted.set()
-
     async def _look(self, tasks: asyncio.TaskGroup) -> None:
         await fleet.heartbeat(self._connection, self._service)
         serving = await fleet.read(self._connection)
         self.autoscaler_failure = serving.autoscaler_failure(self._service.id)
-        self._live = {r.id: r for r in serving.replicas if r.state != "failed"}
-        ready = {
-            r.id: r for r in serving.replicas if (r.service, r.state) == (self._service.id, "ready")
-        }
-        for gone in self._feeders.keys() - ready.keys():
-            self._feeders.pop(gone).set()
-        for new in ready.keys() - self._feeders.keys():
-            self._feeders[new] = asyncio.Event()
-            tasks.create_task(self._feed(ready[new], self._feeders[new]))
+        for new in self._feeders.update(serving.replicas):
+            tasks.create_task(self._feed(new))
         if serving.backlog:
-            self._wake()
+            self._feeders.poll()
 
-    async def _feed(self, replica: ReplicaInfo, wanted: asyncio.Event) -> None:
-        names = [name for name, model in self._service.names.items() if model == replica.model]
-        while await wanted.wait() and self._feeders.get(replica.id) is wanted:
-            wanted.clear()
+    async def _feed(self, feeder: Feeder) -> None:
+        names = [n for n, model in self._service.names.items() if model == feeder.replica.model]
+        while await feeder.wanted.wait() and not feeder.gone:
+            feeder.wanted.clear()
+            feeder.busy = True
             try:
-                replica = self._live[replica.id]
-                share = share_of(replica, self._live.values())
-                parcels = await leases.claim(
-                    self._connection, names, replica.id, replica.capacity, share, replica.full_load
+                replica = feeder.replica
+                claim = await leases.claim(
+                    self._connection,
+                    names,
+                    replica.id,
+                    replica.capacity,
+                    feeder.share,
+                    replica.full_load,
+                    replica.concurrency,
                 )
-                if parcels and await self._delivered(replica, parcels):
-                    wanted.set()  # a claim is bounded, so there may be room for more
-                elif parcels:
-                    await leases.release(self._connection, [p.lease for p in parcels])
+                self._feeders.claimed(feeder, claim)
+                if claim.parcels and not await self._delivered(replica, claim.parcels):
+                    await leases.release(self._connection, [p.lease for p in claim.parcels])
                     await asyncio.sleep(POLL_SECONDS)
             except QueueRefused:
                 raise
             except QueueUnavailable as error:
                 log.warning("claim_failed", cause=str(error))
+            feeder.busy = False
             await asyncio.sleep(CLAIM_PAUSE_SECONDS)
 
     async def _delivered(self, replica: ReplicaInfo, parcels: list[Parcel]) -> bool:
@@ -145,9 +131,8 @@ class Dispatcher:
         serving = await fleet.read(self._connection)
         for name in serving.never_served:
             refusal = fleet.refuse_model(name, serving.names)
-            while parcels := await leases.claim(
-                self._connection, [name], self._service.id, 4 * MAX_SEATS
-            ):
+            claim = partial(leases.claim, self._connection, [name], self._service.id, 4 * MAX_SEATS)
+            while parcels := (await claim()).parcels:
                 for parcel in parcels:
                     rows = await leases.rows_to_run(self._connection, name, parcel)
                     results = [

@@ -21,6 +21,7 @@ SERIES = {
     "rows_total": "Rows that have got a result.",
     "flags_total": "Rows whose result has the flag.",
     "tokens_total": "Tokens. Cached ones are part of prompt, and reasoning of completion.",
+    "shared_tokens_total": "The part of those that identical rows shared, and was not computed.",
     "quarantines_total": "Rows that failed because they killed or hung the engine.",
     "lease_expiries_total": "Parcels that were taken back from a silent replica.",
     "replicas": "This service's replicas. A failed load counts for 15 minutes.",
@@ -47,7 +48,9 @@ def samples(service: ServiceInfo, serving: Fleet, done: Activity) -> Iterator[Sa
         for flag in FLAGS:
             yield "flags_total", its | {"flag": flag}, totals[f"flag:{flag}"]
         for counter in Usage.__struct_fields__:
-            yield "tokens_total", its | {"kind": counter.removesuffix("_tokens")}, totals[counter]
+            kind = its | {"kind": counter.removesuffix("_tokens")}
+            yield "tokens_total", kind, totals[counter]
+            yield "shared_tokens_total", kind, totals[f"shared:{counter}"]
         states = [r.state for r in serving.replicas if (r.service, r.model) == (service.id, model)]
         for state in ("loading", "ready", "failed"):
             yield "replicas", its | {"state": state}, states.count(state)

@@ -247,7 +247,7 @@ def test_a_lost_refusal_does_not_promise_that_retry_mends_it(client, url):
 def test_large_staged_results_are_read_a_part_at_a_time(rig, client, monkeypatch):
     monkeypatch.setattr(packing, "SPREAD", 1)
     batch = client.submit(numbered(8))
-    (parcel,) = rig.thread.run(leases.claim(rig.connection, ["m"], "replica", 64))
+    (parcel,) = rig.claim("replica", 64)
     for slot, each in list(rig.thread.run(parcel.undone()).items())[:7]:
         large = replace(record_for(each, Refusal("no"), 1), metadata=b'"%b"' % (b"x" * (3 << 20)))
         pending = leases.PendingResult(parcel.lease, slot, large)

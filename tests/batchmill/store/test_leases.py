@@ -96,7 +96,7 @@ async def test_owners_share_by_rows_and_their_batches_take_turns(store):
 @pytest.mark.parametrize(("backlog", "held"), [(8, 2), (100, 10), (400, 25), (2000, 60)])
 async def test_one_of_four_replicas_gets_less_as_the_backlog_runs_out(store, backlog, held):
     await queued(store, [1] * min(backlog, 100) + [50] * (backlog // 50 - 2))
-    assert len(await leases.claim(store, ["m"], "a", 60, share=0.25, full_load=10)) == held
+    assert len((await leases.claim(store, ["m"], "a", 60, 0.25, 10)).parcels) == held
 
 
 async def test_names_with_separators_do_not_mix(store):

@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 
 from batchmill.protocol.records import Row
-from batchmill.store import leases
 from batchmill.store.seats import SEAT_BYTES, seats_of
 from tests.support.queue import numbered, row, until
 
@@ -31,7 +30,7 @@ def test_two_owners_get_like_numbers_of_seats_whatever_their_n(rig, client):
     wide = client.submit(numbered(200, n=256), owner="ann")
     plain = client.submit(numbered(5000), owner="bob")
     rows = Counter()
-    for parcel in rig.thread.run(leases.claim(rig.connection, ["m"], "replica", 1024)):
+    for parcel in rig.claim("replica", 1024):
         rows[parcel.lease.batch] += len(parcel.done)
     assert rows == {wide.id: 8, plain.id: 512}
 

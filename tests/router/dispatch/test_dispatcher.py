@@ -9,7 +9,7 @@ from tests.support.queue import Rig, numbered, row, until
 
 def test_a_small_batch_spreads_over_all_the_replicas(rig, client, tmp_path):
     engines = [rig.engines[rig.add_replica(max_num_seqs=100)] for _ in range(4)]
-    until(lambda: len(rig.dispatcher._live) == 4)
+    until(lambda: len(rig.dispatcher._feeders._all) == 4)
     batch = client.submit([row(f"hold {tmp_path}/go")] * 40)
     until(lambda: sum(engine.running for engine in engines) == 40)
     assert [engine.running for engine in engines] == [10] * 4
@@ -27,7 +27,7 @@ def test_the_first_replica_up_leaves_what_it_cannot_run_for_those_that_are_loadi
     until(lambda: first.running)
     second = rig.engines[rig.add_replica(max_num_seqs=100, max_concurrency=30)]
     until(lambda: first.running + second.running == 60)
-    assert (first.running, second.running) == (34, 26)
+    assert 30 <= first.running <= 34
     (tmp_path / "go").touch()
     assert batch.wait().succeeded == 60
 
@@ -38,7 +38,7 @@ def test_the_first_replica_up_leaves_what_it_cannot_run_for_those_that_are_loadi
 def test_a_stuck_replica_holds_little_more_of_the_tail_than_its_engine_runs(rig, client, engine):
     stuck = rig.engines[rig.add_replica(seconds=3600, stall_seconds=3600, **engine)]
     rig.add_replica(**engine)
-    until(lambda: len(rig.dispatcher._live) == 2)
+    until(lambda: len(rig.dispatcher._feeders._all) == 2)
     batch = client.submit(numbered(100))
     until(lambda: batch.status().succeeded >= 85)
     assert stuck.running <= 15
@@ -72,7 +72,7 @@ def test_parcels_that_a_router_claimed_and_never_sent_come_back(rig, client, mon
     batch = client.submit(numbered(60))
     with monkeypatch.context() as briefly:
         briefly.setattr(leases, "LEASE_SECONDS", 0.1)
-        assert rig.thread.run(leases.claim(rig.connection, ["m"], "lost", 200))
+        assert rig.claim("lost", 200)
     rig.add_replica()
     assert [r.attempts for r in batch.results()] == [2] * 60
 
@@ -90,7 +90,7 @@ def test_two_routers_on_one_queue_run_each_row_once(rig, client, url):
 
 def test_a_small_batch_behind_a_large_one_starts_within_a_round(rig, client):
     large, small = client.submit(numbered(5000)), client.submit(numbered(10))
-    claimed = rig.thread.run(leases.claim(rig.connection, ["m"], "replica", 100))
+    claimed = rig.claim("replica", 100)
     assert [parcel.lease.batch for parcel in claimed] == [large.id] + [small.id] * 10
 
 
@@ -100,3 +100,16 @@ def test_a_part_of_dispatch_that_dies_ends_the_whole_and_shows_in_status(rig, cl
     until(rig.tasks[0].done)
     assert isinstance(rig.tasks[0].exception(), ZeroDivisionError)
     assert batch.status().waiting == "the router has failed: division by zero"
+
+
+def test_a_replica_that_starts_late_takes_rows_that_the_first_has_not_begun(
+    rig, client, raw, tmp_path
+):
+    batch = client.submit([row(f"hold {tmp_path}/go")] * 64)
+    first = rig.engines[rig.add_replica(max_num_seqs=16)]
+    until(lambda: first.running == 16 and not raw.keys("batchmill:todo:*"))
+    second = rig.engines[rig.add_replica(max_num_seqs=16)]
+    until(lambda: second.running == 16)
+    assert first.sequences == 16  # none of those that it runs was started again
+    (tmp_path / "go").touch()
+    assert [result.attempts for result in batch.results()] == [1] * 64

@@ -80,7 +80,7 @@ def test_a_model_that_has_done_its_part_of_a_batch_has_no_oldest_row(rig, client
 
 def test_an_expired_lease_counts_once(rig, client, raw):
     client.submit(numbered(1), model="m")
-    (parcel,) = rig.thread.run(leases.claim(rig.connection, ["m"], "silent", 64))
+    (parcel,) = rig.claim("silent", 64)
     raw.zadd("batchmill:leases", {f"{parcel.lease.batch}:0": 0})
     for _ in range(2):
         rig.thread.run(leases.sweep(rig.connection))

@@ -55,9 +55,7 @@ def test_a_long_generation_is_no_hang(rig, client, tmp_path):
 def test_leases_lost_with_their_nodes_make_no_suspects(rig, client, raw):
     batch = client.submit([row("innocent")])
     for node in range(50):
-        (parcel,) = until(
-            lambda n=node: rig.thread.run(leases.claim(rig.connection, ["m"], str(n), 9))
-        )
+        (parcel,) = until(lambda n=node: rig.claim(str(n), 9))
         assert parcel.suspects == {}
         raw.zadd("batchmill:leases", {f"{batch.id}:0": 0})
         rig.thread.run(leases.sweep(rig.connection))
@@ -88,7 +86,7 @@ def test_deaths_are_not_charged_to_a_batch_that_only_shared_the_engine(rig, clie
     monkeypatch.setattr(leases, "RESTARTS", 0)
     batches = [client.submit([row("x")]) for _ in range(2)]
     for sharing in (2, 1):
-        held = [p.lease for p in rig.thread.run(leases.claim(rig.connection, ["m"], "r", sharing))]
+        held = [p.lease for p in rig.claim("r", sharing)]
         suspects = {lease: {0: leases.Suspicion(1)} for lease in held}
         rig.thread.run(leases.release(rig.connection, held, suspects))
         assert sum(batch.status().state == "paused" for batch in batches) == 2 - sharing

@@ -1,6 +1,7 @@
-"""Writes a replica's results to Redis in small timed groups."""
+"""Writes a replica's results to Redis in groups, since a call costs as much as ten rows in it."""
 
 import asyncio
+from contextlib import suppress
 from itertools import islice
 
 import structlog
@@ -8,7 +9,8 @@ import structlog
 from batchmill.store import Connection, PendingResult, is_outage, leases
 
 # A longer wait makes fewer calls, and a crash then repeats more rows.
-GATHER_SECONDS = 0.02
+GATHER_SECONDS = 1.0
+HURRIED_SECONDS = 0.01  # so that a flood of single jobs still travels in groups
 GROUP_ROWS = 256
 GROUP_BYTES = 8 << 20
 
@@ -18,32 +20,54 @@ log = structlog.get_logger()
 
 
 class Committer:
-    def __init__(self, connection: Connection, model: str) -> None:
+    def __init__(self, connection: Connection, model: str, capacity: int, enough: int) -> None:
+        """A group goes without waiting once it has `enough` seats."""
         self._connection = connection
         self._model = model
-        self._unwritten: dict[asyncio.Future[None], PendingResult] = {}
+        self._capacity = capacity
+        self._enough = enough
+        self._unwritten: Group = {}
+        self._seats = self._bytes = 0  # gathered since the last write
+        self._hurried = asyncio.Event()
         self._writing: asyncio.Task[None] | None = None
 
-    def commit(self, pending: PendingResult) -> asyncio.Future[None]:
+    def commit(self, pending: PendingResult, seats: int) -> asyncio.Future[None]:
         """Return a future for the write. The write goes ahead even if that is cancelled.
 
         An outage only delays it. Any other failure goes to the results of the lease at fault.
         """
         written = asyncio.get_running_loop().create_future()
         self._unwritten[written] = pending
+        self._seats += seats
+        self._bytes += len(pending.packed)
+        if self._seats >= self._enough or self._bytes >= GROUP_BYTES:
+            self.hurry()
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write())
         return written
 
+    def hurry(self) -> None:
+        if self._unwritten:
+            self._hurried.set()
+
     async def flush(self) -> None:
+        self.hurry()
         if self._writing:
             await self._writing
 
     async def _write(self) -> None:
         while self._unwritten:
             if len(self._unwritten) < GROUP_ROWS:
-                await asyncio.sleep(GATHER_SECONDS)
-            await self._send(self._next_group())
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(GATHER_SECONDS):
+                        await self._hurried.wait()
+                await asyncio.sleep(HURRIED_SECONDS)
+            group = self._next_group()
+            if len(group) == len(self._unwritten):
+                self._hurried.clear()
+                self._seats = self._bytes = 0
+            await self._send(group)
+        self._hurried.clear()
 
     def _next_group(self) -> Group:
         group: Group = {}
@@ -58,7 +82,7 @@ class Committer:
     async def _send(self, group: Group) -> None:
         failure = None
         try:
-            await leases.commit(self._connection, self._model, list(group.values()))
+            await leases.commit(self._connection, self._model, list(group.values()), self._capacity)
         except Exception as error:
             if is_outage(error):
                 log.warning("commit_delayed", rows=len(self._unwritten), cause=str(error))

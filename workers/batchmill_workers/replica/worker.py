@@ -1,7 +1,10 @@
 """A replica's queue worker: it takes parcels, runs their rows, and keeps their leases."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 
 import structlog
 from msgspec.structs import replace
@@ -15,14 +18,16 @@ from batchmill.store import (
     PendingResult,
     QueueRefused,
     ReplicaInfo,
+    Request,
     StorageUnavailable,
     first_seated,
     fleet,
     is_outage,
     leases,
+    seats_of,
 )
 from batchmill_workers.engines import EngineDead
-from batchmill_workers.replica import quarantine
+from batchmill_workers.replica import quarantine, sharing
 from batchmill_workers.replica.committer import Committer
 from batchmill_workers.respond import Responder
 
@@ -42,6 +47,18 @@ def _internal_error(parcel: Parcel, row: Row, error: Exception) -> Refusal:
     return Refusal(f"{type(error).__name__}: {error}", code="internal_error", status=500)
 
 
+def _storable(parcel: Parcel, slot: int, row: Row, outcome: Completion | Refusal) -> PendingResult:
+    def pending(of: Completion | Refusal) -> PendingResult:
+        return PendingResult(parcel.lease, slot, record_for(row, of, parcel.attempts), row.earlier)
+
+    try:
+        return pending(outcome)
+    except Refusal as refusal:
+        return pending(refusal)
+    except Exception as error:
+        return pending(_internal_error(parcel, row, error))
+
+
 class Worker:
     def __init__(
         self, connection: Connection, responder: Responder, info: ReplicaInfo, stall_seconds: float
@@ -53,10 +70,14 @@ class Worker:
         # The next whole parcel must fit while the engine is still busy.
         capacity = full_load_for(self._engine.info.max_num_seqs) + MAX_SEATS
         self._info = replace(info, state="ready", capacity=capacity)
-        self._committer = Committer(connection, info.model)
+        # A result keeps its seat until it is written, so only half of those to spare may wait.
+        enough = min(self._engine.info.max_num_seqs // 16, MAX_SEATS)
+        self._committer = Committer(connection, info.model, capacity, enough)
+        self._recent = sharing.RecentAnswers()
         self._gate = quarantine.QuarantineGate()
         self._leased: dict[Lease, asyncio.Task[None]] = {}
         self._in_engine: dict[tuple[Lease, int], Parcel] = {}
+        self._begun: set[Lease] = set()  # those that have had a row finish
         self._background = [*map(asyncio.create_task, (self._heartbeat(), self._watch_engine()))]
         self._stopping: asyncio.Task[None] | None = None
         self.failure = ""  # why it stopped, unless it was told to
@@ -113,9 +134,11 @@ class Worker:
         try:
             undone = await leases.rows_to_run(self._connection, self._info.model, parcel)
             seated = first_seated(undone)
-            async with asyncio.TaskGroup() as rows:
-                for slot, row in seated.items():
-                    rows.create_task(self._run_row(parcel, slot, row))
+            groups = sharing.twins_in(seated, self._responder.defaults)
+            async with asyncio.TaskGroup() as tasks:
+                running = [tasks.create_task(self._run_twins(parcel, *group)) for group in groups]
+            self._committer.hurry()
+            await asyncio.gather(*(written for task in running for written in task.result()))
             # Sealing fails if Redis lost commits in a restart; their rows then run again.
             if len(seated) < len(undone) or not await leases.seal(self._connection, parcel):
                 await leases.release(self._connection, [parcel.lease])
@@ -125,6 +148,7 @@ class Worker:
             await self._drop(parcel.lease, error)
         finally:
             self._leased.pop(parcel.lease, None)
+            self._begun.discard(parcel.lease)
 
     async def _drop(self, lease: Lease, error: Exception) -> None:
         """After an outage the lease runs out. Other trouble sets the batch aside, and says why."""
@@ -139,44 +163,47 @@ class Worker:
         with suppress(QueueUnavailable):
             await leases.postpone(self._connection, lease, cause)
 
-    async def _run_row(self, parcel: Parcel, slot: int, row: Row) -> None:
+    async def _run_twins(
+        self, parcel: Parcel, request: Request | None, twins: sharing.Twins
+    ) -> list[asyncio.Future[None]]:
+        """Run one row for itself and any that are identical. Returns the writes of the results."""
+        slot, row = next(iter(twins.items()))
         suspicion = quarantine.suspicion_of(parcel, slot)
         if suspicion is None:
-            async with self._gate.admitted(None):
-                outcome = await self._outcome(parcel, slot, row)
-            await self._commit(parcel, slot, row, outcome)
-        elif suspicion.kills < quarantine.KILLS_TO_QUARANTINE:
-            # It leaves only with its result stored, or the next suspect's kill would be its own.
-            async with self._gate.admitted(suspicion):
-                await asyncio.sleep(0)  # for the rest of its parcel to reach the gate
-                if_dead = quarantine.if_replica_dies(suspicion, self._gate.rows_of_this_size)
-                await leases.suspect(self._connection, parcel.lease, slot, if_dead)
-                await self._commit(parcel, slot, row, await self._outcome(parcel, slot, row))
-        else:
+            run = partial(self._run_unsuspected, parcel, slot, row)
+            outcome = await (self._recent.answer(parcel.lease, request, run) if request else run())
+            return self._commit(parcel, twins, outcome)
+        if suspicion.kills >= quarantine.KILLS_TO_QUARANTINE:
             log.warning("row_quarantined", batch=parcel.lease.batch, line=row.line)
             message = "this row killed or hung the engine twice with no other row in it"
-            refusal = Refusal(message, code="engine_killer", status=422)
-            await self._commit(parcel, slot, row, refusal)
+            return self._commit(parcel, twins, Refusal(message, code="engine_killer", status=422))
+        # It leaves only with its result stored, or the next suspect's kill would be its own.
+        async with self._gate.admitted(suspicion):
+            await asyncio.sleep(0)  # for the rest of its parcel to reach the gate
+            if_dead = quarantine.if_replica_dies(suspicion, self._gate.rows_of_this_size)
+            await leases.suspect(self._connection, parcel.lease, slot, if_dead)
+            writes = self._commit(parcel, twins, await self._outcome(parcel, slot, row))
+            self._committer.hurry()
+            await asyncio.gather(*writes)
+        return []
 
-    async def _commit(
-        self, parcel: Parcel, slot: int, row: Row, outcome: Completion | Refusal | None
-    ) -> None:
-        def pending(of: Completion | Refusal) -> PendingResult:
-            return PendingResult(
-                parcel.lease, slot, record_for(row, of, parcel.attempts), row.earlier
-            )
+    async def _run_unsuspected(self, parcel: Parcel, slot: int, row: Row) -> sharing.Outcome:
+        async with self._gate.admitted(None):
+            return await self._outcome(parcel, slot, row)
 
+    def _commit(
+        self, parcel: Parcel, twins: sharing.Twins, outcome: sharing.Outcome
+    ) -> list[asyncio.Future[None]]:
+        self._begun.add(parcel.lease)
+        writes: list[asyncio.Future[None]] = []
         if outcome is None:
-            return
-        try:
-            result = pending(outcome)
-        except Refusal as refusal:
-            result = pending(refusal)
-        except Exception as error:
-            result = pending(_internal_error(parcel, row, error))
-        await self._committer.commit(result)
+            return writes
+        for slot, row in twins.items():
+            result = _storable(parcel, slot, row, sharing.copy_of(outcome) if writes else outcome)
+            writes.append(self._committer.commit(result, 0 if writes else seats_of(row)))
+        return writes
 
-    async def _outcome(self, parcel: Parcel, slot: int, row: Row) -> Completion | Refusal | None:
+    async def _outcome(self, parcel: Parcel, slot: int, row: Row) -> sharing.Outcome:
         """None if the engine has died."""
         try:
             self._engine.check()  # a row that comes after the death is no suspect
@@ -196,9 +223,11 @@ class Worker:
         while True:
             try:
                 # With long rows, the KV cache fills before `max_num_seqs` is reached.
-                full_load = full_load_for(self._engine.max_concurrency)
-                await fleet.heartbeat(self._connection, replace(self._info, full_load=full_load))
-                for lost in await leases.renew(self._connection, list(self._leased)):
+                running = self._engine.max_concurrency
+                info = replace(self._info, full_load=full_load_for(running), concurrency=running)
+                await fleet.heartbeat(self._connection, info)
+                spare = self._not_begun(running)
+                for lost in await leases.renew(self._connection, list(self._leased), spare):
                     if task := self._leased.pop(lost, None):
                         task.cancel()
             except QueueRefused:
@@ -206,6 +235,11 @@ class Worker:
             except QueueUnavailable as error:
                 log.warning("renewal_delayed", cause=str(error))
             await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    def _not_begun(self, running: int) -> Counter[Lease]:
+        """The leases whose rows all wait, with those rows. An engine starts rows in their order."""
+        begun = self._begun | {lease for lease, _ in islice(self._in_engine, running)}
+        return Counter(lease for lease, _ in self._in_engine if lease not in begun)
 
     async def _watch_engine(self) -> None:
         """Notice an engine that has died while idle, or that has rows and takes no steps."""

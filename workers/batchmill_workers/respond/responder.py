@@ -11,7 +11,7 @@ import structlog
 from msgspec import structs
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import ChatRequest, Completion, Row, request_of
+from batchmill.protocol import ChatRequest, Completion, Row, overlay, request_of
 from batchmill_workers.engines import Engine, EngineFactory, NotQuick, quickly, vllm_engine
 from batchmill_workers.model import Model, Tokenizer, fingerprint_of, load_model
 from batchmill_workers.prompt import Plan, plan_for
@@ -44,6 +44,7 @@ class Responder:
         self._slow_rows = ThreadPoolExecutor(1, "slow-rows")
         self._slow_steps = 0
         self.engine = engine
+        self.defaults = overlay(engine.info.defaults, config.defaults)  # of a request's fields
 
     @property
     def steps(self) -> int:

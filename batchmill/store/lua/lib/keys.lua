@@ -30,7 +30,7 @@ local function batch_key(batch) return 'batchmill:batch:' .. batch end
 -- zset in the order of ids: an owner's listed batches
 local function owned_key(owner) return 'batchmill:owned:' .. owner end
 -- hash: parcel -> its rows; "parcel:name" -> its model's name; "parcel:seats" -> the seats that
--- its rows take on average, if over one; "parcel:reopened" -> the place in the sealed list where a
+-- its rows take on average, if not one; "parcel:reopened" -> the place in the sealed list where a
 -- retry last put it; while it is reopened, "parcel:done" -> a 0 or 1 for each row; and "ids:GROUP"
 -- -> the places and ids of the rows in a group of parcels
 local function parcels_key(batch) return 'batchmill:parcels:' .. batch end
@@ -52,6 +52,8 @@ local function staged_key(batch, parcel) return 'batchmill:staged:' .. batch .. 
 local function held_key(replica) return 'batchmill:held:' .. replica end
 -- hash: "batch:parcel" -> its seats, for those of the above that have that field
 local function seats_key(replica) return 'batchmill:seats:' .. replica end
+-- string, short-lived: the seats that stand empty in a replica of this model name
+local function idle_key(name) return 'batchmill:idle:' .. name end
 -- list, short-lived: what a claim took, for its replay
 local function claim_key(token) return 'batchmill:claim:' .. token end
 -- hash: JSON of [owner, model, counter] -> total; days count from 1970, in UTC

@@ -4,6 +4,23 @@ local function holds_lease(lease)
   return redis.call('HGET', work_key(lease.batch, lease.parcel), 'token') == lease.token
 end
 
+-- The most that a lease takes. A replica runs only a part of a wider parcel, such as a retry can
+-- make, and hands the rest back.
+local MAX_SEATS = 64
+
+local function seats_for(rows, each)
+  return math.min(math.max(math.floor(rows * each + 0.5), math.min(rows, 1)), MAX_SEATS)
+end
+
+-- The rows and the seats that a replica holds.
+local function held_by(replica)
+  local rows, seats, each = 0, 0, read_hash(seats_key(replica))
+  for lease, count in pairs(read_hash(held_key(replica))) do
+    rows, seats = rows + count, seats + (each[lease] and seats_for(tonumber(count), each[lease]) or count)
+  end
+  return rows, seats
+end
+
 -- The holder of a lease that ran out has spoken, so no row has killed it.
 local function forgive_loss(lease)
   local work = work_key(lease.batch, lease.parcel)

@@ -1,0 +1,91 @@
+"""Which replicas the router claims for, and when. No event costs a claim for every replica.
+
+A replica's commit wakes its own feeder once a parcel fits. New work wakes the replicas that have
+room one after another, for as long as some of it is left.
+"""
+
+import asyncio
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from itertools import islice
+
+from batchmill.store import MAX_SEATS, Claim, ReplicaInfo
+
+POLLED_AT_ONCE = 32  # wake-ups can be lost, so each replica is also claimed for in its turn
+
+
+class Feeder:
+    def __init__(self, replica: ReplicaInfo) -> None:
+        self.replica = replica
+        # Its part of its model's capacity, or None if it has no other replica to leave rows for.
+        self.share: float | None = None
+        self.wanted = asyncio.Event()
+        self.busy = False  # whether it is claiming or delivering
+        self.gone = False
+
+
+class Feeders:
+    def __init__(self, service: str) -> None:
+        self._service = service
+        self._all: dict[str, Feeder] = {}
+        self._with_room: defaultdict[str, dict[Feeder, None]] = defaultdict(dict)  # by model
+        self._to_wake: dict[str, deque[Feeder]] = {}
+
+    def update(self, replicas: Sequence[ReplicaInfo]) -> list[Feeder]:
+        """Follow the fleet, and return the feeders that are new."""
+        ready = {r.id: r for r in replicas if (r.service, r.state) == (self._service, "ready")}
+        for id in self._all.keys() - ready.keys():
+            feeder = self._all.pop(id)
+            self._with_room[feeder.replica.model].pop(feeder, None)
+            feeder.gone = True
+            feeder.wanted.set()
+        new = [Feeder(replica) for id, replica in ready.items() if id not in self._all]
+        for feeder in new:
+            self._all[feeder.replica.id] = feeder
+            self._with_room[feeder.replica.model][feeder] = None
+        # One that is loading has no capacity yet, so it is left only the rows that would wait.
+        count, capacity = Counter[str](), Counter[str]()
+        for replica in replicas:
+            if replica.state != "failed":
+                count[replica.model] += 1
+                capacity[replica.model] += replica.capacity
+        for id, replica in ready.items():
+            share = replica.capacity / capacity[replica.model] if count[replica.model] > 1 else None
+            self._all[id].replica, self._all[id].share = replica, share
+        return new
+
+    def wake(self, replica: str = "") -> None:
+        """For one replica that has made room, or with no name, for new work."""
+        if not replica:
+            for model, feeders in self._with_room.items():
+                self._to_wake[model] = deque(feeders)
+                self._wake_next(model)
+        elif feeder := self._all.get(replica):
+            feeder.wanted.set()
+
+    def poll(self) -> None:
+        self.wake()
+        for id in list(islice(self._all, POLLED_AT_ONCE)):
+            self._all[id] = self._all.pop(id)
+            self._all[id].wanted.set()
+
+    def claimed(self, feeder: Feeder, claim: Claim) -> None:
+        model = feeder.replica.model
+        self._with_room[model].pop(feeder, None)
+        if claim.seats + MAX_SEATS <= feeder.replica.capacity and not feeder.gone:
+            self._with_room[model][feeder] = None
+            if claim.parcels and claim.more:  # a claim is bounded
+                feeder.wanted.set()
+        if claim.more:
+            self._wake_next(model)
+        else:
+            self._to_wake.pop(model, None)
+
+    def _wake_next(self, model: str) -> None:
+        """It goes past any that is busy with a slow delivery."""
+        waiting = self._to_wake.get(model)
+        while waiting:
+            feeder = waiting.popleft()
+            feeder.wanted.set()
+            if not (feeder.busy or feeder.gone):
+                return

@@ -1,0 +1,58 @@
+"""Whom the router claims for."""
+
+from batchmill.store import Claim, ReplicaInfo
+from batchmill_router.dispatch.feeders import POLLED_AT_ONCE, Feeders
+
+FULL, PARCEL = Claim([], 100, more=True), object()
+
+
+def fleet_of(count):
+    feeders = Feeders("s")
+    replicas = [ReplicaInfo(str(n), "s", "m", "ready", 100) for n in range(count)]
+    return feeders, feeders.update(replicas)
+
+
+def claims(feeders, everyone, outcome):
+    """Answers each feeder that is woken, and returns those that were."""
+    asked = []
+    while woken := [feeder for feeder in everyone if feeder.wanted.is_set()]:
+        for feeder in woken:
+            feeder.wanted.clear()
+            asked.append(feeder)
+            feeders.claimed(feeder, outcome)
+    return asked
+
+
+def test_a_single_job_costs_one_claim_and_the_next_goes_to_another_replica():
+    feeders, everyone = fleet_of(1000)
+    for expected in everyone[:3]:
+        feeders.wake()
+        assert claims(feeders, everyone, Claim([PARCEL], 1, more=False)) == [expected]
+
+
+def test_a_large_batch_reaches_every_replica_and_full_ones_are_then_only_polled():
+    feeders, everyone = fleet_of(1000)
+    feeders.wake()
+    assert claims(feeders, everyone, FULL) == everyone
+    polled = []
+    for _ in range(2):
+        feeders.poll()
+        polled += claims(feeders, everyone, FULL)
+    assert polled == everyone[: 2 * POLLED_AT_ONCE]
+    feeders.wake("7")
+    assert claims(feeders, everyone, FULL) == [everyone[7]]
+
+
+def test_a_replica_that_is_slow_to_take_its_parcels_holds_up_no_other():
+    feeders, (slow, other) = fleet_of(2)
+    slow.busy = True
+    feeders.wake()
+    assert other.wanted.is_set()
+
+
+def test_a_share_counts_other_services_and_a_lone_replica_has_none():
+    feeders, (feeder,) = fleet_of(1)
+    assert feeder.share is None
+    feeders.update([feeder.replica, ReplicaInfo("x", "other", "m", "ready", 300)])
+    assert feeder.share == 0.25
+    assert feeders.update([]) == [] and feeder.gone

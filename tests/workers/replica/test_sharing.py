@@ -1,0 +1,100 @@
+"""Identical rows are computed once, where their answer cannot differ."""
+
+import pytest
+
+from batchmill import Usage
+from tests.support.queue import json_lines, row, until
+
+
+def total(results):
+    return sum((result.usage for result in results), Usage())
+
+
+def repeats(texts, times, **fields):
+    rows = (row(f"text {n % texts}", metadata=n, **fields) for n in range(texts * times))
+    return list(rows)
+
+
+@pytest.fixture
+def engine(rig):
+    return rig.engines[rig.add_replica()]
+
+
+@pytest.mark.parametrize(("texts", "times"), [(50, 4), (2, 500)])
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"seed": 0, "temperature": 1}])
+def test_each_gets_its_own_result_and_one_is_computed(client, engine, fields, texts, times):
+    batch = client.submit(repeats(texts, times, **fields))
+    results = list(batch.results())
+    assert [(r.metadata, r.content) for r in results] == [
+        (n, f"text {n % texts}") for n in range(texts * times)
+    ]
+    assert engine.sequences == sum(not r.shared for r in results) == texts
+    assert len({r.body["id"] for r in results}) == len(results)
+    status, (entry,) = batch.status(), client.usage(by=[])
+    assert (status.shared, status.usage) == (len(results) - texts, total(results))
+    assert status.shared_usage == entry.shared_usage == total(r for r in results if r.shared)
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 0.01}, {"seed": -1}])
+def test_sampled_rows_are_never_merged(client, engine, fields):
+    assert client.submit(repeats(2, 20, **fields)).wait().shared == 0
+    assert engine.sequences == 40
+
+
+def test_nothing_is_shared_between_batches_or_without_dedupe(client, engine):
+    for dedupe in (True, True, False):
+        client.submit(repeats(1, 10, temperature=0), dedupe=dedupe).wait()
+    assert engine.sequences == 12
+
+
+def test_a_models_default_temperature_counts_unless_the_row_has_its_own(rig, client, engine):
+    (worker,) = rig.workers.values()
+    worker._responder.defaults["temperature"] = 0
+    assert client.submit(repeats(1, 10)).wait().shared == 9
+    assert client.submit(repeats(1, 10, temperature=1)).wait().shared == 0
+
+
+@pytest.mark.parametrize(("changes", "shared"), [({"max_tokens": 9}, 9), ({"temperature": 1}, 0)])
+def test_a_retry_shares_by_its_own_settings(client, engine, changes, shared):
+    batch = client.submit(repeats(1, 10, temperature=0, max_tokens=1))
+    before = batch.wait().shared_usage
+    batch.retry(flags=["truncated"], overrides=changes)
+    status = batch.wait()
+    assert (status.shared, engine.sequences) == (shared, 11 - shared)
+    assert status.shared_usage == total(r for r in batch.results() if r.shared)
+    assert client.usage(by=[])[0].shared_usage == before + status.shared_usage
+
+
+def test_an_error_names_each_rows_own_line(client, engine):
+    results = client.submit([row("long " * 3000, temperature=0)] * 3).results()
+    assert [(r.error.message[:7], r.shared) for r in results] == [
+        (f"line {n}:", False) for n in (1, 2, 3)
+    ]
+
+
+def test_rows_that_kill_the_engine_are_found_together(rig, client):
+    rig.add_replica(replaced=True)
+    results = client.submit([row("die", temperature=0)] * 20).results()
+    assert [result.error.code for result in results] == ["engine_killer"] * 20
+    assert len(rig.engines) == 3
+
+
+def test_shared_rows_leave_the_seats_to_those_that_run(rig, client, tmp_path):
+    engine = rig.engines[rig.add_replica(max_num_seqs=128)]
+    batch = client.submit([row(f"hold {tmp_path}/go", seed=n % 200) for n in range(3200)])
+    until(lambda: engine.running == 128)
+    (tmp_path / "go").touch()
+    assert batch.wait().shared == 3000
+
+
+def test_the_commands_show_what_was_shared(client, engine, cli, url):
+    batch = client.submit(repeats(1, 3, temperature=0))
+    saved = batch.wait().shared_usage
+    lines = json_lines(cli("results", batch.id, "--redis", url).stdout)
+    assert [line["batchmill"].get("shared") for line in lines] == [None, True, True]
+    assert (
+        f"2 rows, which saved {saved.prompt_tokens}"
+        in cli("status", batch.id, "--redis", url).stdout
+    )
+    header, line = cli("usage", "--redis", url).stdout.splitlines()
+    assert header.endswith("saved completion") and line.endswith(f" {saved.completion_tokens}")

@@ -1,0 +1,72 @@
+"""Gives identical rows one answer, where theirs could not differ.
+
+Submitting has put such rows side by side, so they are in one parcel, or in parcels that follow
+each other.
+"""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from batchmill.protocol import Completion, Refusal, Row
+from batchmill.store import Lease, Request, fixed_request
+
+REMEMBERED = 256  # answers, for later parcels
+REMEMBERED_BYTES = 256 << 10  # of each
+
+_ID = re.compile(rb"[0-9a-f]{24}")  # a completion's body starts with its id
+
+Outcome = Completion | Refusal | None
+Twins = dict[int, Row]  # by slot; the first is the one that runs
+
+
+def twins_in(
+    rows: dict[int, Row], defaults: Mapping[str, Any]
+) -> list[tuple[Request | None, Twins]]:
+    """Each row is in one group. Only a group that has a request may share its answer."""
+    groups: dict[Request | int, Twins] = {}
+    for slot, row in rows.items():
+        groups.setdefault(fixed_request(row, defaults) or slot, {})[slot] = row
+    return [(None if isinstance(key, int) else key, twins) for key, twins in groups.items()]
+
+
+def copy_of(outcome: Completion | Refusal) -> Completion | Refusal:
+    if isinstance(outcome, Refusal):
+        return outcome
+    body = _ID.sub(secrets.token_hex(12).encode(), outcome.body, count=1)
+    return replace(outcome, body=body, shared=True)
+
+
+class RecentAnswers:
+    """What a replica has lately computed or is computing, for twins in another parcel."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, tuple[int, asyncio.Future[Completion | None]]] = {}
+
+    async def answer(
+        self, lease: Lease, request: Request, compute: Callable[[], Awaitable[Outcome]]
+    ) -> Outcome:
+        key = lease.batch, blake2b(msgspec.msgpack.encode(request)).digest()
+        while known := self._answers.get(key):
+            parcel, earlier = known
+            if completion := await asyncio.shield(earlier):
+                # Its own parcel is back, so the row that computed it has no result yet.
+                return completion if parcel == lease.parcel else copy_of(completion)
+        future = asyncio.get_running_loop().create_future()
+        self._answers[key] = lease.parcel, future
+        if len(self._answers) > REMEMBERED:
+            del self._answers[next(iter(self._answers))]
+        outcome = None
+        try:
+            return (outcome := await compute())
+        finally:
+            completion = outcome if isinstance(outcome, Completion) else None
+            future.set_result(completion)
+            if completion is None or len(completion.body) > REMEMBERED_BYTES:
+                self._answers.pop(key, None)
