@@ -4,22 +4,27 @@ import argparse
 import json
 import os
 import platform
+from collections.abc import Callable
+from functools import partial
 
 import psutil
 
 from batchmill.config.model import ModelConfig
 from batchmill_router.autoscale.limits import gpus_for, vllm_is_cpu_build
 from batchmill_workers.profile.source import locate
-from benchmarks import on_simulated, on_vllm
+from benchmarks import fleet, on_simulated, on_vllm, paced
+from benchmarks.rounds import Target, print_targets
 from benchmarks.setting import Setting
 
-BENCHMARKS = {
+BENCHMARKS: dict[str, Callable[[Setting], list[Target] | None]] = {
+    **{name: partial(paced.compare, workload) for name, workload in paced.WORKLOADS.items()},
+    "tail": on_simulated.tail,
+    "fleet": fleet.cost_of_a_row,
     "prefixes": on_vllm.prefixes,
     "unique": on_vllm.unique,
     "start": on_vllm.start,
     "overhead": on_simulated.overhead,
     "flood": on_simulated.flood,
-    "tail": on_simulated.tail,
 }
 
 
@@ -45,8 +50,9 @@ def main() -> None:
     device = "the CPU" if vllm_is_cpu_build() else "a GPU"
     print(f"{given.model} on {device}; {psutil.cpu_count()} {platform.machine()} cores.")
     print(f"Medians of {given.rounds} rounds, with the least and the most.", flush=True)
-    for name in given.names or BENCHMARKS:
-        BENCHMARKS[name](setting)
+    found = [BENCHMARKS[name](setting) for name in given.names or BENCHMARKS]
+    if targets := [target for its in found for target in its or ()]:
+        print_targets(targets)
 
 
 if __name__ == "__main__":

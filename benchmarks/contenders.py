@@ -30,6 +30,7 @@ class Job(Struct, frozen=True):
     model: str  # a folder, so that nobody spends time asking the hub
     engine: dict[str, Any]
     requests: list[Request]
+    environment: dict[str, str] = {}
 
 
 class Outcome(Struct, frozen=True):
@@ -39,6 +40,7 @@ class Outcome(Struct, frozen=True):
     exited: float
     began: float
     ended: float
+    written: float  # when the output file was in place
     usages: list[dict[str, Any]]  # OpenAI's usage object for each row
 
 
@@ -52,10 +54,13 @@ class Failed(Exception):
 def batchmill_run(job: Job) -> Outcome:
     with _files(job) as (source, output):
         command = [BATCHMILL, "run", source, "-o", output, "--model", job.model, "--json"]
-        launched, lines, exited = _watch([*command, "--engine-args", json.dumps(job.engine)])
+        launched, lines, exited = _watch(
+            [*command, "--engine-args", json.dumps(job.engine)], job.environment
+        )
         status = next(json.loads(line) for _, line in lines if '"finished_at"' in line)
         began, ended = (datetime.fromisoformat(status[at]) for at in ("started_at", "finished_at"))
-        return Outcome(launched, exited, began.timestamp(), ended.timestamp(), _usages(output))
+        times = began.timestamp(), ended.timestamp(), _written(output)
+        return Outcome(launched, exited, *times, _usages(output))
 
 
 def run_batch(job: Job) -> Outcome:
@@ -69,9 +74,12 @@ def run_batch(job: Job) -> Outcome:
     with _files(job) as (source, output):
         command = [sys.executable, "-u", "-m", "vllm.entrypoints.launchers.run_batch", *flags]
         command += ["--model", job.model, "--enable-prompt-tokens-details"]
-        launched, lines, exited = _watch([*command, "-i", source, "-o", output], LOCAL)
+        launched, lines, exited = _watch(
+            [*command, "-i", source, "-o", output], LOCAL | job.environment
+        )
         began = next(at for at, line in lines if "Running batch" in line)  # its progress bar
-        return Outcome(launched, exited, began, Path(output).stat().st_mtime, _usages(output))
+        written = _written(output)
+        return Outcome(launched, exited, began, written, written, _usages(output))
 
 
 def llm_chat(job: Job) -> Outcome:
@@ -87,9 +95,11 @@ def _script(name: str, job: Job, environment: dict[str, str]) -> Outcome:
     with _files(job) as (source, output):
         command = [sys.executable, "-m", f"benchmarks.peers.{name}", job.model]
         launched, _, exited = _watch(
-            [*command, json.dumps(job.engine), source, output], environment
+            [*command, json.dumps(job.engine), source, output], environment | job.environment
         )
-        return Outcome(launched, exited, **json.loads(Path(output).read_bytes()))
+        return Outcome(
+            launched, exited, written=_written(output), **json.loads(Path(output).read_bytes())
+        )
 
 
 @contextmanager
@@ -124,6 +134,10 @@ def _watch(
             return launched, lines, time.time()
         finally:
             end_session(process.pid)
+
+
+def _written(output: str) -> float:
+    return Path(output).stat().st_ctime  # which a rename sets too
 
 
 def _usages(output: str) -> list[dict[str, Any]]:

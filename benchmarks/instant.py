@@ -16,6 +16,16 @@ RESPONDER = "benchmarks.instant:start"
 ANSWER_CHARACTERS = 200
 
 
+def completion_for(prompt: str) -> Completion:
+    text = prompt[:ANSWER_CHARACTERS]
+    tokens = list(text[::4].encode())
+    message = {"role": "assistant", "content": text}
+    choice = {"index": 0, "message": message, "finish_reason": "stop", "flags": []}
+    answer = msgspec.json.encode({"id": secrets.token_hex(12), "choices": [choice]})
+    usage = Usage(250, 0, len(tokens))
+    return Completion(answer, usage, raw=(RawChoice(tokens, text, "stop"),), fingerprint="fp")
+
+
 class Instant:
     """A responder that is its own engine."""
 
@@ -29,13 +39,7 @@ class Instant:
 
     async def respond(self, row: Row) -> Completion:
         self.steps += 1
-        text = msgspec.json.decode(row.body)["messages"][-1]["content"][:ANSWER_CHARACTERS]
-        tokens = list(text[::4].encode())
-        message = {"role": "assistant", "content": text}
-        choice = {"index": 0, "message": message, "finish_reason": "stop", "flags": []}
-        answer = msgspec.json.encode({"id": secrets.token_hex(12), "choices": [choice]})
-        usage = Usage(250, 0, len(tokens))
-        return Completion(answer, usage, raw=(RawChoice(tokens, text, "stop"),), fingerprint="fp")
+        return completion_for(msgspec.json.decode(row.body)["messages"][-1]["content"])
 
     def check(self) -> None:
         pass

@@ -14,7 +14,7 @@ import redis
 import batchmill
 from batchmill.config.model import ModelConfig, Replicas
 from benchmarks import instant, timed, workloads
-from benchmarks.rounds import Figures, alternate, print_ratio, print_table
+from benchmarks.rounds import Figures, Target, alternate, print_ratio, print_table
 from benchmarks.services import batchmill_service, per_row_service, use_storage
 from benchmarks.setting import Setting
 from benchmarks.workloads import Request
@@ -128,14 +128,15 @@ async def _beside_bulk(url: str, flooded: bool) -> Figures:
     return figures
 
 
-def tail(setting: Setting) -> None:
-    replicas, max_num_seqs, token_seconds = 8, 16, 0.002
-    requests = workloads.unique(20_000, median_tokens=80, max_output=1024)
-    work = [request["max_tokens"] * token_seconds for request in requests]
-    even = sum(work) / (max_num_seqs * (replicas - 0.5))
-    bound = even + 2 * max(work)
+def tail(setting: Setting) -> list[Target]:
+    """The ideal time is the work over the capacity, as if rows could be cut and moved at no cost."""
+    replicas, max_num_seqs, token_seconds = 8, 32, 0.008
+    stated = workloads.unique(10_000, median_tokens=80, max_output=1024)
+    unstated = [each | {"max_tokens": 1024, "seed": each["max_tokens"]} for each in stated]
+    work = sum(request["max_tokens"] * token_seconds for request in stated)
+    ideal = work / (max_num_seqs * (replicas - 0.5))
 
-    def measure() -> Figures:
+    def measure(requests: list[Request]) -> Figures:
         with tempfile.TemporaryDirectory() as folder:
             engine = {
                 "max_num_seqs": max_num_seqs,
@@ -144,13 +145,17 @@ def tail(setting: Setting) -> None:
             }
             model = ModelConfig(setting.folder, engine=engine, replicas=Replicas(min=replicas))
             with batchmill_service(model, timed.RESPONDER) as url:
-                seconds, costs = costs_of(url, requests, PARTS)
-        return {
-            "s": seconds,
-            "÷ the bound": seconds / bound,
-            "÷ work over capacity": seconds / even,
-        } | costs
+                seconds = seconds_for(url, requests)
+        return {"s": seconds, "÷ the ideal": seconds / ideal}
 
-    results = alternate({"Batchmill": measure}, setting.rounds)
-    print_table("20,000 rows on 8 replicas, one at half speed", results)
-    print(f"- the bound is {bound:.1f} s, of which {even:.1f} s is work; target <= 1.05")
+    field = {"limits differ": partial(measure, stated), "one limit": partial(measure, unstated)}
+    results = alternate(dict(field), setting.rounds)
+    print_table(f"{len(stated):,} rows on 8 replicas, one at half speed", results)
+    return [
+        Target(
+            f"8 simulated replicas, long-tailed answers, {name}: times the ideal time",
+            [figures["÷ the ideal"] for figures in rounds],
+            "≤ 1.05",
+        )
+        for name, rounds in results.items()
+    ]

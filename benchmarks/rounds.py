@@ -3,9 +3,24 @@
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 Figures = dict[str, float]
 Results = dict[str, list[Figures]]  # each contender's figures, round by round
+
+
+class Target(NamedTuple):
+    """A line of the table that ends a run."""
+
+    what: str
+    measured: list[float]  # in each round
+    goal: str
+
+
+def print_targets(targets: Sequence[Target]) -> None:
+    print("\n### Targets\n\n| Work | Measured | Target |\n|---|---|---|")
+    for target in targets:
+        print(f"| {target.what} | {spread(target.measured)} | {target.goal} |")
 
 
 def alternate(contenders: dict[str, Callable[[], Figures]], rounds: int) -> Results:

@@ -6,14 +6,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import msgspec
 
 import batchmill
 from batchmill.config.model import ModelConfig
-from batchmill.config.service import ServiceConfig
+from batchmill.config.service import REDIS_VARIABLE, ServiceConfig
 from batchmill.store import fleet
 from batchmill.store.storage import choose_storage
 from batchmill_router.local.launcher import LocalRay
@@ -53,20 +53,23 @@ def batchmill_service(model: ModelConfig, responder: str) -> Iterator[str]:
         yield url
 
 
+def per_row_service(model: ModelConfig, responder: str) -> AbstractContextManager[str]:
+    return own_service("benchmarks.peers.per_row", responder, msgspec.json.encode(model).decode())
+
+
 @contextmanager
-def per_row_service(model: ModelConfig, responder: str) -> Iterator[str]:
-    with _queue() as (folder, url), (folder / "log").open("w") as log:
-        command = [sys.executable, "-m", "benchmarks.peers.per_row", url, responder]
-        with subprocess.Popen(
-            [*command, msgspec.json.encode(model).decode()],
-            env=os.environ | private_ray_environment(folder),
-            stdout=subprocess.PIPE,
-            stderr=log,
-            start_new_session=True,
-        ) as process:
-            try:
-                if b"ready\n" not in (process.stdout or ()):
-                    sys.exit((folder / "log").read_text())
-                yield url
-            finally:
-                end_session(process.pid)
+def own_service(module: str, *arguments: str) -> Iterator[str]:
+    """The queue's URL, once a module that starts its own Ray has printed that it is ready."""
+    with _queue() as (folder, url), (folder / "log").open("w") as log, subprocess.Popen(
+        [sys.executable, "-m", module, url, *arguments],
+        env=os.environ | private_ray_environment(folder) | {REDIS_VARIABLE: url},
+        stdout=subprocess.PIPE,
+        stderr=log,
+        start_new_session=True,
+    ) as process:
+        try:
+            if b"ready\n" not in (process.stdout or ()):
+                sys.exit((folder / "log").read_text())
+            yield url
+        finally:
+            end_session(process.pid)

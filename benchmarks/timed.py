@@ -1,7 +1,7 @@
 """A simulated engine that takes a set time for each token, behind the real `Responder`.
 
 Its engine arguments are `max_num_seqs`, `token_seconds`, and `one_slow`: a path, and the replica
-that creates it first runs at half speed.
+that creates it first runs at half speed. A row writes as many tokens as its seed, if it has one.
 """
 
 import asyncio
@@ -36,11 +36,12 @@ class Timed:
                 self._token_seconds *= 2
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
+        length = sampling.seed or sampling.max_tokens
         if self._token_seconds:
             async with self._seats:
-                await asyncio.sleep(sampling.max_tokens * self._token_seconds)
+                await asyncio.sleep(length * self._token_seconds)
         self.steps += 1
-        yield Output(self._tokens[: sampling.max_tokens], "length")
+        yield Output(self._tokens[:length], "length")
 
     def check(self) -> None:
         pass

@@ -52,3 +52,20 @@ def unique(count: int, median_tokens: int, max_output: int) -> list[Request]:
         )
         for _ in range(count)
     ]
+
+
+def long_answers(count: int) -> list[Request]:
+    """Prompts of 50 words, and answers of about 180 tokens, with a tail of up to 1,500."""
+    draw = random.Random(0)
+    lengths = (min(1 + int(draw.lognormvariate(5.2, 0.8)), 1500) for _ in range(count))
+    return [request(prose(draw, 50), length) for length in lengths]
+
+
+def labels(count: int, output_tokens: int, values: int | None = None) -> list[Request]:
+    """A system prompt of 150 words, and then 40 that are a row's own, or one of so many values."""
+    draw = random.Random(0)
+    system = {"role": "system", "content": prose(draw, 150)}
+    texts = [prose(draw, 40) for _ in range(values or count)]
+    chosen = draw.choices(texts, k=count) if values else texts
+    requests = [request(text, output_tokens) for text in chosen]
+    return [each | {"messages": [system, *each["messages"]]} for each in requests]

@@ -27,6 +27,8 @@ def main(model: str, engine: str, source: str, output: str) -> None:
         }
         for result in results
     ]
+    texts = (json.dumps({"text": result.outputs[0].text}) + "\n" for result in results)
+    Path(f"{output}.answers").write_text("".join(texts))
     Path(output).write_text(json.dumps({"began": began, "ended": ended, "usages": usages}))
 
 

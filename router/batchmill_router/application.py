@@ -97,6 +97,12 @@ def deployment_names(config: ServiceConfig) -> dict[str, str]:
     }
 
 
+def to_named_replica() -> RequestRouterConfig:
+    return RequestRouterConfig(
+        request_router_class="batchmill_router.dispatch.request_router:ToNamedReplica"
+    )
+
+
 def build(
     config: ServiceConfig, limits: ScalingLimits, target: DeployTarget, responder: str | None = None
 ) -> Any:
@@ -115,9 +121,7 @@ def build(
         deployment = serve.deployment(
             ModelReplica,
             name=deployment_name,
-            request_router_config=RequestRouterConfig(
-                request_router_class="batchmill_router.dispatch.request_router:ToNamedReplica"
-            ),
+            request_router_config=to_named_replica(),
             **size,
             **_replica_options(bounds, target),
         )

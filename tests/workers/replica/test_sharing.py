@@ -1,5 +1,7 @@
 """Identical rows are computed once, where their answer cannot differ."""
 
+from pathlib import Path
+
 import pytest
 
 from batchmill import Usage
@@ -90,7 +92,8 @@ def test_shared_rows_leave_the_seats_to_those_that_run(rig, client, tmp_path):
 def test_the_commands_show_what_was_shared(client, engine, cli, url):
     batch = client.submit(repeats(1, 3, temperature=0))
     saved = batch.wait().shared_usage
-    lines = json_lines(cli("results", batch.id, "--redis", url).stdout)
+    cli("results", batch.id, "-o", "out.jsonl", "--redis", url)
+    lines = json_lines(Path("out.jsonl").read_text())
     assert [line["batchmill"].get("shared") for line in lines] == [None, True, True]
     assert (
         f"2 rows, which saved {saved.prompt_tokens}"

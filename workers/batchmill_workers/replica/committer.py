@@ -6,7 +6,7 @@ from itertools import islice
 
 import structlog
 
-from batchmill.store import Connection, PendingResult, is_outage, leases
+from batchmill.store import MAX_SEATS, Connection, PendingResult, is_outage, leases
 
 # A longer wait makes fewer calls, and a crash then repeats more rows.
 GATHER_SECONDS = 1.0
@@ -17,6 +17,11 @@ GROUP_BYTES = 8 << 20
 Group = dict[asyncio.Future[None], PendingResult]
 
 log = structlog.get_logger()
+
+
+def enough_for(max_num_seqs: int) -> int:
+    """A result keeps its seat until it is written, so only half of the seats to spare may wait."""
+    return min(max_num_seqs // 16, MAX_SEATS)
 
 
 class Committer:

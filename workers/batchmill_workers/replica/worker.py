@@ -28,7 +28,7 @@ from batchmill.store import (
 )
 from batchmill_workers.engines import EngineDead
 from batchmill_workers.replica import quarantine, sharing
-from batchmill_workers.replica.committer import Committer
+from batchmill_workers.replica.committer import Committer, enough_for
 from batchmill_workers.respond import Responder
 
 HEARTBEAT_SECONDS = 2.0  # also how long a cancelled row can go on running
@@ -70,8 +70,7 @@ class Worker:
         # The next whole parcel must fit while the engine is still busy.
         capacity = full_load_for(self._engine.info.max_num_seqs) + MAX_SEATS
         self._info = replace(info, state="ready", capacity=capacity)
-        # A result keeps its seat until it is written, so only half of those to spare may wait.
-        enough = min(self._engine.info.max_num_seqs // 16, MAX_SEATS)
+        enough = enough_for(self._engine.info.max_num_seqs)
         self._committer = Committer(connection, info.model, capacity, enough)
         self._recent = sharing.RecentAnswers()
         self._gate = quarantine.QuarantineGate()

@@ -1,0 +1,77 @@
+"""A vLLM worker that computes nothing and takes as long as a GPU would, by a simple model.
+
+Everything else in vLLM stays real: the tokenizer, the scheduler, the prefix cache and the
+messages between its processes. So a machine with no GPU can show whether the Python around the
+engine keeps up with one. It says nothing about kernels or about what a model would write.
+
+`benchmarks/paced.py` has the engine arguments that select it.
+
+PACED_GPU names a row of PACES. PACED_LOG names a file that gets a line for each step:
+its start, its end, the tokens computed and the sequences in it. The first line, with no tokens,
+says when the model was loaded. Rows must set `max_tokens`.
+"""
+
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class Pace(NamedTuple):
+    """Seconds. A step costs the larger of the first two, plus the third."""
+
+    weights: float  # to read the weights once
+    per_token: float  # of arithmetic, for each token computed
+    per_context_token: float  # to read the KV cache, for each token in a sequence's context
+
+
+# An H100 that reads 2.7 TB/s and sustains 600 TFLOP/s (400 on a small model), in bfloat16.
+PACES = {
+    "h100-8b": Pace(6.0e-3, 27e-6, 55e-9),
+    "h100-0.6b": Pace(1.5e-3, 3e-6, 42e-9),
+}
+WORDS = range(1000, 3000)  # ordinary tokens in any vocabulary
+
+
+class PacedWorker(CPUWorker):  # type: ignore[misc]
+    def compile_or_warm_up_model(self) -> Any:
+        self._pace = PACES[os.environ.get("PACED_GPU", "h100-8b")]
+        self._log = Path(os.environ.get("PACED_LOG", os.devnull)).open("a", buffering=1)  # noqa: SIM115
+        self._prompts: dict[str, int] = {}
+        self._free_at = 0.0
+        warmed = super().compile_or_warm_up_model()
+        self._log.write(f"{time.time():.4f} {time.time():.4f} 0 0\n")
+        return warmed
+
+    def execute_model(self, step: Any) -> ModelRunnerOutput:
+        for request in step.finished_req_ids:
+            self._prompts.pop(request, None)
+        if not step.total_num_scheduled_tokens:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        old = step.scheduled_cached_reqs
+        computed = dict(zip(old.req_ids, old.num_computed_tokens, strict=True))
+        written = dict(zip(old.req_ids, old.num_output_tokens, strict=True))
+        for new in step.scheduled_new_reqs:
+            self._prompts[new.req_id] = len(new.prompt_token_ids)
+            computed[new.req_id] = new.num_computed_tokens
+
+        ids, sampled, context = list(step.num_scheduled_tokens), [], 0
+        for request, count in step.num_scheduled_tokens.items():
+            end = computed[request] + count
+            context += end
+            caught_up = end >= self._prompts[request] + written.get(request, 0)
+            sampled.append([WORDS[end * 7919 % len(WORDS)]] if caught_up else [])
+
+        pace, tokens = self._pace, step.total_num_scheduled_tokens
+        cost = max(pace.weights, tokens * pace.per_token) + context * pace.per_context_token
+        # As with vLLM's async scheduling, the next step is prepared while this one runs.
+        now = time.time()
+        start = max(now, self._free_at)
+        self._free_at = start + cost
+        time.sleep(start - now)
+        self._log.write(f"{start:.4f} {self._free_at:.4f} {tokens} {len(ids)}\n")
+        index = {request: at for at, request in enumerate(ids)}
+        return ModelRunnerOutput(req_ids=ids, req_id_to_index=index, sampled_token_ids=sampled)
