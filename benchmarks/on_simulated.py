@@ -129,7 +129,7 @@ async def _beside_bulk(url: str, flooded: bool) -> Figures:
 
 
 def tail(setting: Setting) -> list[Target]:
-    """The ideal time is the work over the capacity, as if rows could be cut and moved at no cost."""
+    """The ideal time is the work over the capacity, as if rows could be cut and moved freely."""
     replicas, max_num_seqs, token_seconds = 8, 32, 0.008
     stated = workloads.unique(10_000, median_tokens=80, max_output=1024)
     unstated = [each | {"max_tokens": 1024, "seed": each["max_tokens"]} for each in stated]

@@ -12,6 +12,7 @@ from tokenizers import normalizers
 
 from batchmill.protocol import ServiceError
 from batchmill_workers.model.model import Model
+from batchmill_workers.model.pieces import PieceCache
 from batchmill_workers.text import ESCAPE, PIECE, Spellings
 
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 and up.
@@ -40,6 +41,7 @@ class Tokenizer:
             self._compiled.no_truncation()
             self._compiled.no_padding()
             self._escaped = _escape_aware(self._compiled, markup)
+            self._pieces = PieceCache(self._compiled)
         encoded = {text: self.encode(text) for text in markup.all & model.files.added}
         self._markup_ids = {ids[0] for ids in encoded.values() if len(ids) == 1}
         self._tokens = Spellings(text for text, ids in encoded.items() if len(ids) == 1)
@@ -56,9 +58,9 @@ class Tokenizer:
         if self._python is not None:
             pieces = (self._python.encode(p, add_special_tokens=False) for p in text.split(ESCAPE))
             return list(itertools.chain.from_iterable(pieces))
-        compiled = self._escaped if ESCAPE in text else self._compiled
-        # Only the call for batches lets other threads run meanwhile.
-        return list(compiled.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        if ESCAPE not in text:
+            return self._pieces.encode(text)
+        return list(self._escaped.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Reads only as far as it must. Encoding takes 200 bytes of memory for each character."""

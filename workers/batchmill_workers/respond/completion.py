@@ -65,7 +65,8 @@ def completion_of(
             ended_by = "context"
         said = ids[:-1] if ids and ids[-1] in plan.sampling.stop_token_ids else ids
         text, tokens_before = tokenizer.decode_escaped(said, plan.guided)
-        floor = len(tokenizer.decode_escaped(said[: request.min_tokens], plan.guided)[0])
+        least = said[: request.min_tokens]
+        floor = len(tokenizer.decode_escaped(least, plan.guided)[0]) if least else 0
         finished = finish(model, request, text, ended_by, plan.reasoning_open, floor, budget)
         edges = [tokens_before(at) for span in finished.thoughts for at in (span.start, span.end)]
         thought = sum(edges[1::2]) - sum(edges[::2])
