@@ -105,7 +105,9 @@ class Input:
         def tell(note: str) -> None:
             progress.tell(note, "input_note", note=note)
 
-        reader = Reader(self.prompt, self.system, self.id_column, self.encoding, tell, self.quoted)
+        reader = Reader(
+            self.prompt, self.system, self.id_column, self.encoding, tell, self.quoted, defer=True
+        )
         return islice(reader.read(files_of(self.sources)), self.limit)
 
 

@@ -15,8 +15,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from batchmill.cli.reports import rate_text, summary
 from batchmill.client import Batch
 from batchmill.follow import Status
-from batchmill.protocol import BatchmillError, Record, Usage
-from batchmill.store import damage
+from batchmill.protocol import BatchmillError, Usage
 from batchmill.submit import Submission
 
 REFRESH_SECONDS = 0.5
@@ -108,17 +107,6 @@ def tell(text: str, event: str, **fields: object) -> None:
         print(text, file=sys.stderr)
     else:
         log.info(event, **msgspec.to_builtins(fields))
-
-
-def telling_damage(records: Iterable[Record]) -> Iterator[Record]:
-    """A batch's counts cannot show a result that was damaged after it was counted."""
-    lost = 0
-    for record in records:
-        lost += damage.is_lost(record)
-        yield record
-    if lost:
-        text = f"{lost:,} rows have an error because stored data is damaged; see `batchmill verify`"
-        tell(text, "rows_damaged", rows=lost)
 
 
 def tell_refusals(submission: Submission) -> None:

@@ -9,6 +9,7 @@ from typer import Option
 
 from batchmill import store
 from batchmill.cli import options, progress
+from batchmill.cli.export import export
 from batchmill.cli.options import AsJson, BatchId, FailOn, Redis
 from batchmill.cli.reports import (
     local_time,
@@ -20,7 +21,7 @@ from batchmill.cli.reports import (
 )
 from batchmill.client import DEFAULT_OWNER, Client
 from batchmill.follow import Status
-from batchmill.outputs import STANDARD_OUTPUT, check_writable, is_stream, is_table, write_results
+from batchmill.outputs import STANDARD_OUTPUT, check_writable, is_table
 from batchmill.store import GROUPINGS, BatchOptions
 from batchmill.submit import Submission, chunks_of
 
@@ -56,6 +57,7 @@ def submit(
             overrides=overrides,
             strict=strict,
             dedupe=not no_dedupe,
+            parallel=True,
         )
         batch = client._upload(submission, progress.counted(chunks_of(items), "reading", len))
         progress.tell_refusals(submission)
@@ -125,10 +127,7 @@ def results(
     with Client(redis) as client:
         batch = client.batch(id)
         before = batch.status()
-        live = follow and not is_table(output)
-        records = progress.telling_damage(batch._records(ordered=not live, wait=follow))
-        shown = records if is_stream(output) else progress.counted(records, "writing")
-        write_results(output, shown, batch._answer_fields(), raw, live)
+        export(batch, output, raw, wait=follow, live=follow and not is_table(output))
         if follow:
             raise options.exit_for(batch.status(), None)
     if not before.done:

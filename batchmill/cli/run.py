@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,13 +14,14 @@ import typer
 from typer import Option
 
 from batchmill.cli import options, progress
+from batchmill.cli.export import export
 from batchmill.cli.reports import print_json
 from batchmill.client import DEFAULT_OWNER, Batch, Client, require_servers
 from batchmill.config import ModelConfig, ServiceConfig
 from batchmill.follow import Status
 from batchmill.inputs import files
-from batchmill.outputs import check_writable, is_stream, write_results
-from batchmill.protocol import InputRow, InvalidInput, Record, Refusal, ServiceError
+from batchmill.outputs import check_writable, is_stream
+from batchmill.protocol import InputRow, InvalidInput, Refusal, ServiceError
 from batchmill.store import BatchOptions
 from batchmill.submit import EarlierResults, Submission, chunks_of
 
@@ -91,11 +93,7 @@ def run(
                 client, items, entry, overrides, strict, not no_dedupe, bool(input.limit)
             )
         (folder / LAST_USED).touch()
-
-        def write(records: Iterator[Record]) -> None:
-            records, writer = progress.telling_damage(records), _digest(str(folder.resolve()))
-            write_results(output, records, batch._answer_fields(), raw, writer=writer)
-
+        write = partial(export, batch, output, raw, writer=_digest(str(folder.resolve())))
         paused, written = False, False
         if not batch.status().done:
             with ray:
@@ -103,8 +101,7 @@ def run(
                 written = not is_stream(output)
                 paused = _follow(batch, ray.doing, write if written else None)
         if not written:
-            records = batch._records(ordered=True, wait=True)
-            write(records if is_stream(output) else progress.counted(records, "writing"))
+            write(wait=True)
         status = batch.status()
     progress.tell_summary(status, resumed=reused, output=str(output))
     if as_json:
@@ -117,9 +114,7 @@ def run(
     raise options.exit_for(status, fail_on)
 
 
-def _follow(
-    batch: Batch, starting: Callable[[], str], write: Callable[[Iterator[Record]], None] | None
-) -> bool:
+def _follow(batch: Batch, starting: Callable[[], str], write: Callable[..., None] | None) -> bool:
     """Show progress and write results until the batch ends. Returns whether it had paused."""
     paused = False
 
@@ -134,7 +129,7 @@ def _follow(
     try:
         with closing(waiting()) as moments:
             if write:
-                write(batch._records_in_the_end(lambda: next(moments, None)))
+                write(wait=lambda: next(moments, None))
             for _ in moments:
                 pass
     except KeyboardInterrupt:
@@ -229,6 +224,7 @@ def _submit(
             overrides=overrides,
             strict=strict,
             dedupe=dedupe,
+            parallel=True,
             earlier=earlier.take,
             check=Preflight(model).plan if strict else lambda row: None,
         )

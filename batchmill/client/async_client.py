@@ -11,7 +11,15 @@ from typing import Any, Self
 import msgspec
 
 from batchmill.config import redis_url
-from batchmill.follow import BatchWaiter, Pages, Status, as_committed, in_input_order, status_of
+from batchmill.follow import (
+    BatchWaiter,
+    Pages,
+    Rendering,
+    Status,
+    as_committed,
+    in_input_order,
+    status_of,
+)
 from batchmill.inputs import Reader, Schema, Source, fields_in, with_schema
 from batchmill.protocol import FLAGS, InvalidInput, QueueUnavailable, Result, RowFailed, result_of
 from batchmill.store import BatchOptions, Connection, batches, fleet, ledger, retries
@@ -90,8 +98,8 @@ class AsyncBatch:
     async def _answer_fields(self) -> dict[str, str] | None:
         return fields_in(msgspec.json.decode((await self._describe()).fields["labels"]))
 
-    def _pages(self, wait: bool) -> Pages:
-        return as_committed(self._connection, self.id, self._waiter if wait else None)
+    def _pages(self, wait: bool, rendering: Rendering | None = None) -> Pages:
+        return as_committed(self._connection, self.id, self._waiter if wait else None, rendering)
 
 
 async def _results(pages: Pages) -> AsyncIterator[Result]:
@@ -139,7 +147,7 @@ class AsyncClient:
     ) -> AsyncBatch:
         """As `Client.submit`. `rows` may also be an async iterable."""
         options = BatchOptions(owner, priority, key, deadline)
-        reader = Reader(prompt, system, id_column, encoding, quoted=quoted)
+        reader = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True)
         overrides = with_schema(overrides, schema)
         async with Submission(
             self._connection,
@@ -148,6 +156,7 @@ class AsyncClient:
             overrides=overrides,
             strict=strict,
             dedupe=dedupe,
+            parallel=not isinstance(rows, AsyncIterable),  # whose rows come one by one
         ) as submission:
             if isinstance(rows, AsyncIterable):
                 line = 0

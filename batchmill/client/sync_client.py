@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from batchmill.client.async_client import DEFAULT_OWNER, AsyncBatch, AsyncClient
 from batchmill.client.loop_thread import LoopThread
-from batchmill.follow import Pages, Status, as_sealed, in_input_order
+from batchmill.follow import Pages, Rendered, Rendering, Status, as_sealed, in_input_order
 from batchmill.inputs import Reader, Schema, Source, with_schema
 from batchmill.protocol import Record, Result, result_of
 from batchmill.store import GROUPINGS, BatchOptions, LedgerEntry
@@ -65,13 +65,20 @@ class Batch:
         for page in self._thread.iterate(in_input_order(pages) if ordered else pages):
             yield from page
 
-    def _records_in_the_end(self, pause: Callable[[], object]) -> Iterator[Record]:
-        """Every record in input order, for a reader in no hurry. `pause` does the waiting."""
-        pages = as_sealed(self._batch._connection, self.id)
-        for page in self._thread.iterate(in_input_order(pages)):
-            if not page:
-                pause()
-            yield from page
+    def _rendered(
+        self, rendering: Rendering, ordered: bool, wait: bool | Callable[[], object]
+    ) -> Iterator[list[Rendered]]:
+        """A reader in no hurry gives a function as `wait`, which then does the waiting."""
+        batch = self._batch
+        if callable(wait):
+            pages = as_sealed(batch._connection, self.id, rendering)
+        else:
+            pages = batch._pages(wait, rendering)
+        for page in self._thread.iterate(in_input_order(pages, Rendered) if ordered else pages):
+            if page:
+                yield page
+            elif callable(wait):
+                wait()
 
 
 class Client:
@@ -122,7 +129,7 @@ class Client:
         Identical rows whose answers cannot differ are computed once, unless `dedupe` is false.
         """
         options = BatchOptions(owner, priority, key, deadline)
-        items = Reader(prompt, system, id_column, encoding, quoted=quoted).items(rows)
+        items = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True).items(rows)
         overrides = with_schema(overrides, schema)
         submission = Submission(
             self._connection,
@@ -131,6 +138,7 @@ class Client:
             overrides=overrides,
             strict=strict,
             dedupe=dedupe,
+            parallel=True,
         )
         return self._upload(submission, chunks_of(items))
 

@@ -1,6 +1,8 @@
 """Following a batch: its status, its end, and its results as they come."""
 
+from .forms import Rendered, Rendering
+from .input_order import in_input_order
 from .pages import ResultPage
 from .status import ENDED, Status, status_of
-from .streams import Pages, as_committed, as_sealed, in_input_order
+from .streams import Pages, as_committed, as_sealed
 from .waiter import BatchWaiter

@@ -1,13 +1,15 @@
-"""Streams of a batch's records, as they finish or in input order."""
+"""Streams of a batch's results, as they finish."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing, closing
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import closing
 from itertools import islice
+from typing import Any
 
-import msgspec
-
+from batchmill.follow.forms import Rendering, formed, unpacked
 from batchmill.follow.waiter import BatchWaiter
+from batchmill.process_pool import ProcessPool
 from batchmill.protocol import Record, Row
 from batchmill.store import (
     PARCELS_PER_READ,
@@ -16,37 +18,47 @@ from batchmill.store import (
     StaleCursor,
     Step,
     damage,
+    fetch_parcels,
     read_parcels,
-    scratch_database,
+    salvage_parcel,
 )
 
 POLL_SECONDS = 0.2
 PAGE_ROWS = 256
+AHEAD_BYTES = 16 << 20  # of the pages that are read before they are asked for
 
-Pages = AsyncGenerator[list[Record], None]
+Pages = AsyncGenerator[list[Any], None]  # of `Record`, or with a `Rendering`, of `Rendered`
 
 
 class ResultStream:
-    """Gives each row's record once, whatever is retried or rolled back, at a bit for each row."""
+    """Gives each row's result once, whatever is retried or rolled back, at a bit for each row."""
 
-    def __init__(self, connection: Connection, batch: str) -> None:
+    def __init__(
+        self, connection: Connection, batch: str, rendering: Rendering | None = None
+    ) -> None:
         self._connection = connection
+        self._render = rendering.render if rendering else None
+        self._pool = rendering.pool if rendering else ProcessPool(0)
         self._cursor = Cursor(batch)
         self._seen: dict[int, int] = {}  # an open parcel -> how many of its records have been read
+        self._reads: deque[asyncio.Task[list[Any]]] = deque()  # of sealed parcels
+        self._page_bytes = 0  # of the last of those
         self._given = bytearray()
         self._count = 0
         self.complete = False
 
     async def catch_up(self, with_open: bool = True) -> Pages:
-        """Yield the records that have come since the last call, or only those of whole parcels."""
+        """Yield the results that have come since the last call, or only those of whole parcels."""
         rewound = False
         while True:
             try:
                 async for step in self._cursor.steps(self._connection, PARCELS_PER_READ, False):
                     self._given = self._given or bytearray(step.total // 8 + 1)
+                    async for page in self._read_sealed(step):
+                        yield page
                     if step.kind == "open" and not with_open:
                         return
-                    async for page in self._read(step):
+                    async for page in self._read_unsealed(step):
                         yield page
                     self.complete = step.state != "running" and self._count == step.total
                     if self.complete:
@@ -64,10 +76,42 @@ class ResultStream:
                 position, rewound = 0, True  # a restart of Redis has moved results behind it
             self._cursor, self._seen = Cursor(self._cursor.batch, position=position), {}
 
-    async def _read(self, step: Step) -> Pages:
+    def close(self) -> None:
+        for read in self._reads:
+            read.cancel()
+
+    async def _read_sealed(self, step: Step) -> Pages:
+        """While more are listed, some reads stay under way, to keep the pool's processes busy."""
+        if step.kind == "sealed" and step.parcels:
+            self._reads.append(read := asyncio.create_task(self._sealed(list(step.parcels))))
+            read.add_done_callback(lambda read: read.cancelled() or read.exception())  # no log
+        ahead = self._pool.ahead if step.kind in ("sealed", "more") else 0
+        while len(self._reads) > min(ahead, AHEAD_BYTES // (self._page_bytes + 1)):
+            results = await self._reads.popleft()
+            if self._render:
+                self._page_bytes = sum([len(each.data) for each in results])
+            if page := self._not_given(results, step.total):
+                yield page
+
+    async def _sealed(self, numbers: list[int]) -> list[Any]:
+        batch, results = self._cursor.batch, []
+        for number in numbers:
+            self._seen.pop(number, None)
+        async for fetched in fetch_parcels(self._connection, batch, numbers, with_rows=False):
+            unpacking = self._pool.submit(unpacked, fetched, self._render)
+            whole, damaged = await asyncio.wrap_future(unpacking)
+            results += whole
+            for number in damaged:
+                parcel = await salvage_parcel(self._connection, batch, number)
+                results += formed(parcel.records, self._render)
+        return results
+
+    async def _read_unsealed(self, step: Step) -> Pages:
         batch, is_open, is_rest = self._cursor.batch, step.kind == "open", step.kind == "rest"
         seen = self._seen
-        wanted = (n for n, done in step.parcels.items() if not is_open or done > seen.get(n, 0))
+        wanted = (
+            n for n, done in step.parcels.items() if is_rest or (is_open and done > seen.get(n, 0))
+        )
         while numbers := list(islice(wanted, PARCELS_PER_READ)):
             skip = {n: count for n in numbers if (count := seen.pop(n, 0)) and is_open}
             records: list[Record | None] = []
@@ -75,85 +119,56 @@ class ResultStream:
                 records += parcel.final_records(batch, step.state) if is_rest else parcel.records
                 if is_open:
                     seen[parcel.number] = skip.get(parcel.number, 0) + len(parcel.records)
-            if page := self._not_given(filter(None, records), step.total):
+            if page := self._not_given(formed(filter(None, records), self._render), step.total):
                 yield page
 
-    def _unfound(self, total: int) -> list[Record]:
+    def _unfound(self, total: int) -> list[Any]:
         """Errors for the next rows that damage has left with no record that says whose it is."""
         start = 8 * (len(self._given) - len(self._given.lstrip(b"\xff")))
         gaps = (n for n in range(start, total) if not self._given[n // 8] & 1 << n % 8)
         rows = (Row(index, 0, f"row-{index + 1}", b"") for index in islice(gaps, PAGE_ROWS))
-        return [damage.lost_row(self._cursor.batch, row) for row in rows]
+        return formed((damage.lost_row(self._cursor.batch, row) for row in rows), self._render)
 
-    def _not_given(self, records: Iterable[Record], total: int) -> list[Record]:
-        page = []
-        for record in records:
-            byte, bit = record.index // 8, 1 << record.index % 8
-            if 0 <= record.index < total and not self._given[byte] & bit:
-                self._given[byte] |= bit
-                page.append(record)
+    def _not_given(self, results: list[Any], total: int) -> list[Any]:
+        page, given = [], self._given
+        for result in results:
+            index = result.index
+            byte, bit = index >> 3, 1 << (index & 7)
+            if 0 <= index < total and not given[byte] & bit:
+                given[byte] |= bit
+                page.append(result)
         self._count += len(page)
         return page
 
 
-async def as_committed(connection: Connection, batch: str, waiter: BatchWaiter | None) -> Pages:
-    """Follow the batch to its end, or without a `waiter`, give only the records so far."""
-    stream = ResultStream(connection, batch)
-    while True:
-        async for page in stream.catch_up():
-            yield page
-        if stream.complete or waiter is None:
-            return
-        with waiter.expect(batch) as ended:
-            await asyncio.wait([ended], timeout=POLL_SECONDS)
-        if ended.done() and (error := ended.result()):
-            raise error
+async def as_committed(
+    connection: Connection,
+    batch: str,
+    waiter: BatchWaiter | None,
+    rendering: Rendering | None = None,
+) -> Pages:
+    """Follow the batch to its end, or without a `waiter`, give only the results so far."""
+    with closing(ResultStream(connection, batch, rendering)) as stream:
+        while True:
+            async for page in stream.catch_up():
+                yield page
+            if stream.complete or waiter is None:
+                return
+            with waiter.expect(batch) as ended:
+                await asyncio.wait([ended], timeout=POLL_SECONDS)
+            if ended.done() and (error := ended.result()):
+                raise error
 
 
-async def as_sealed(connection: Connection, batch: str) -> Pages:
+async def as_sealed(connection: Connection, batch: str, rendering: Rendering) -> Pages:
     """Follow the batch to its end at the least cost, which is to read each parcel once.
 
     An empty page says that there is no more for now. The caller should then wait a while.
     """
-    stream = ResultStream(connection, batch)
-    while True:
-        async for page in stream.catch_up(with_open=False):
-            yield page
-        if stream.complete:
-            return
-        yield []
-
-
-async def in_input_order(pages: Pages) -> Pages:
-    """Give each record once those before it have come, keeping early ones on scratch disk."""
-    decode = msgspec.msgpack.Decoder(Record).decode
-    with closing(scratch_database("CREATE TABLE early (i INTEGER PRIMARY KEY, record)")) as early:
-
-        def take(start: int | None) -> list[Record]:
-            """The next page of kept records; with `start`, only an unbroken run from there."""
-            page: list[Record] = []
-            for index, record in early.execute(f"SELECT * FROM early ORDER BY i LIMIT {PAGE_ROWS}"):
-                if start is not None and index != start + len(page):
-                    break
-                page.append(decode(record))
-            if page:
-                early.execute("DELETE FROM early WHERE i <= ?", (page[-1].index,))
-            return page
-
-        given = 0
-        async with aclosing(pages):
-            async for arrived in pages:
-                arrived.sort(key=lambda record: record.index)
-                due = sum(record.index == given + n for n, record in enumerate(arrived))
-                if due or not arrived:
-                    given += due
-                    yield arrived[:due]
-                early.executemany(
-                    "INSERT INTO early VALUES (?, ?)",
-                    ((record.index, msgspec.msgpack.encode(record)) for record in arrived[due:]),
-                )
-                while page := take(given):
-                    given += len(page)
-                    yield page
-        while page := take(None):  # an unfinished batch has gaps
-            yield page
+    with closing(ResultStream(connection, batch, rendering)) as stream:
+        while True:
+            async for page in stream.catch_up(with_open=False):
+                yield page
+            if stream.complete:
+                return
+            yield []

@@ -2,5 +2,5 @@
 
 from . import cells, files
 from .files import COMPRESSED, WORKBOOKS, extension_of, files_of
-from .reader import Reader, Source
+from .reader import Reader, Source, Unfilled
 from .schema import Schema, fields_in, labels_for, with_schema

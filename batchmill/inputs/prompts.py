@@ -3,7 +3,7 @@
 import functools
 import io
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jinja2
@@ -13,6 +13,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchmill.inputs import cells
+from batchmill.inputs.records import record_in
 from batchmill.inputs.text import is_undecoded
 from batchmill.protocol import InputRow, InvalidInput, Refusal, check_counts, detached, excerpt
 
@@ -76,6 +77,7 @@ class Prompter:
     def __init__(self, prompt: str, system: str | None, id_column: str | None) -> None:
         if is_undecoded(prompt + (system or "")):
             raise InvalidInput("the template is not valid UTF-8")
+        self._given = (prompt, system, id_column)
         self._id_column = id_column
         self._templates: dict[str, jinja2.Template] = {}
         self._variables: set[str] = set()
@@ -107,15 +109,22 @@ class Prompter:
         self._asked = list(dict.fromkeys(needed)) if uses == len(needed) else []
         self.needed = list(dict.fromkeys([*needed, *([id_column] if id_column else [])]))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _prompter, self._given
+
     def lacking(self, columns: Collection[str]) -> list[str]:
         """The needed columns that are not among these."""
         return [name for name in self.needed if not _spellings(name, columns)]
 
-    def row_for(self, item: InputRow, record: Mapping[str, Any], as_json: bytes) -> InputRow:
-        """A row that is refused still has its id, if it can, and its columns."""
+    def row_for(self, item: InputRow) -> tuple[InputRow, Collection[str]]:
+        """A record's row, and its columns unless it was unreadable.
+
+        A row that is refused still has its id, if it can, and its metadata.
+        """
+        record, as_json, unreadable = record_in(item.value, self._id_column)
         row: dict[str, Any] = {"metadata": msgspec.Raw(as_json)}
         columns = _Columns({name: "" if cell is None else cell for name, cell in record.items()})
-        refusal = item.refusal
+        refusal = unreadable = item.refusal or unreadable
         try:
             if self._id_column and _spellings(self._id_column, columns):
                 row["custom_id"] = _id_from(columns[self._id_column])
@@ -123,7 +132,8 @@ class Prompter:
                 row["messages"] = self._messages(columns)
         except Refusal as error:
             refusal = refusal or detached(error)
-        return InputRow(msgspec.json.encode(row).decode(), item.line, item.file, refusal)
+        text = msgspec.json.encode(row).decode()
+        return InputRow(text, item.line, item.file, refusal), () if unreadable else record
 
     def _messages(self, columns: _Columns) -> list[dict[str, str]]:
         if lacking := self.lacking(columns):
@@ -146,6 +156,12 @@ class Prompter:
             for role, text in texts.items()
             if text or role == "user"
         ]
+
+
+@functools.lru_cache(1)
+def _prompter(prompt: str, system: str | None, id_column: str | None) -> Prompter:
+    """Another process compiles the templates once, and not for each chunk of rows."""
+    return Prompter(prompt, system, id_column)
 
 
 def _rendered(template: jinja2.Template, values: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -15,7 +15,7 @@ from batchmill.inputs import cells, delimited
 from batchmill.inputs.files import JSON_LINES, InputFile, files_of, opened
 from batchmill.inputs.header import NO_DELIMITER, Layout, find_layout
 from batchmill.inputs.json_values import values_of
-from batchmill.inputs.records import record_in, unless_columns
+from batchmill.inputs.records import unless_columns
 from batchmill.inputs.text import BYTE_ORDER_MARK, is_undecoded, lines_of, not_encoded, pieces_of
 from batchmill.protocol import WRAPPERS, InputRow, InvalidInput, Refusal
 
@@ -37,8 +37,21 @@ Source = Iterable[Mapping[str, Any] | str] | str | os.PathLike[str]
 _log = logging.getLogger("batchmill")
 
 
+class Unfilled(InputRow, frozen=True):
+    """A record whose templates are still to be filled, which any process can do."""
+
+    prompter: "Prompter | None" = None
+
+    def filled(self) -> InputRow:
+        assert self.prompter
+        return self.prompter.row_for(self)[0]
+
+
 class Reader:
-    """With a `prompt`, an input holds records; without one, requests."""
+    """With a `prompt`, an input holds records; without one, requests.
+
+    With `defer`, a file's records come `Unfilled` once the first have shown its columns.
+    """
 
     def __init__(
         self,
@@ -48,11 +61,12 @@ class Reader:
         encoding: str | None = None,
         tell: Callable[[str], None] = _log.warning,
         quoted: bool | None = None,
+        defer: bool = False,
     ) -> None:
+        self._defer = defer
         self._encoding = encoding or "utf-8"
         self._tell = tell
         self._quoted = quoted
-        self._id_column = id_column
         self._prompter: Prompter | None = None
         self._needed: list[str] = []
         try:
@@ -80,12 +94,12 @@ class Reader:
 
     def item(self, value: object, line: int) -> object:
         """One row of a source that `items` cannot walk."""
-        return self._row(InputRow(value, line))[0] if self._prompter else value
+        return self._prompter.row_for(InputRow(value, line))[0] if self._prompter else value
 
     def read(self, files: Sequence[InputFile]) -> Iterator[InputRow]:
         for file in files:
             with closing(self._items_in(file)) as items:
-                for item in self._rows(items, file.name) if self._prompter else items:
+                for item in self._rows(items, file.name, self._defer) if self._prompter else items:
                     yield replace(item, file=file.name) if file.is_shard else item
 
     def _items_in(self, file: InputFile) -> Generator[InputRow, None, None]:
@@ -183,17 +197,20 @@ class Reader:
             problem = cells.no_column(lacking[0], header)
             raise ValueError(f"the header is line {line}, and {problem}" if line else problem)
 
-    def _rows(self, items: Iterator[InputRow], name: str) -> Iterator[InputRow]:
+    def _rows(
+        self, items: Iterator[InputRow], name: str, defer: bool = False
+    ) -> Iterator[InputRow]:
         """Rows are held back, while they are small, until each needed column has been seen."""
-        assert self._prompter
-        rows = (self._row(i) for i in items if not isinstance(i.value, str) or i.value.strip())
+        prompter = self._prompter
+        assert prompter
+        records = (i for i in items if not isinstance(i.value, str) or i.value.strip())
         held: list[InputRow] = []
         size = 0
         lacking = self._needed
         seen: dict[str, None] = {}  # for the message
-        for row, columns in islice(rows, SAMPLE_RECORDS):
+        for row, columns in map(prompter.row_for, islice(records, SAMPLE_RECORDS)):
             held.append(row)
-            if not (lacking := [n for n in self._prompter.lacking(columns) if n in lacking]):
+            if not (lacking := [n for n in prompter.lacking(columns) if n in lacking]):
                 break
             seen |= dict.fromkeys(c[:80] for c in islice(columns, max(0, 1000 - len(seen))))
             if (size := size + len(row.value)) > HELD_CHARACTERS:
@@ -204,14 +221,9 @@ class Reader:
                 raise InvalidInput(f"cannot read {name}: {cells.no_column(lacking[0], seen)}")
         yield from held
         held.clear()
-        yield from (row for row, _ in rows)
-
-    def _row(self, item: InputRow) -> tuple[InputRow, Collection[str]]:
-        """A record's row, and its columns, unless it was unreadable."""
-        assert self._prompter
-        record, as_json, refusal = record_in(item.value, self._id_column)
-        item = replace(item, refusal=item.refusal or refusal)
-        return self._prompter.row_for(item, record, as_json), () if item.refusal else record
+        for item in records:
+            row = Unfilled(item.value, item.line, item.file, item.refusal, prompter)
+            yield row if defer else row.filled()
 
 
 def _spans_lines(extension: str, start: str) -> bool:

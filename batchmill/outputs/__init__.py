@@ -1,3 +1,3 @@
 """Writing results as JSON lines or as a table."""
 
-from .files import STANDARD_OUTPUT, check_writable, is_stream, is_table, write_results
+from .files import STANDARD_OUTPUT, ResultWriter, check_writable, is_stream, is_table

@@ -3,28 +3,38 @@
 import csv
 import io
 import re
-from itertools import chain
-from typing import IO
+from collections.abc import Iterable
+from functools import partial
+from typing import IO, Any
 
 from batchmill.inputs import cells
-from batchmill.outputs.table import Table
+from batchmill.outputs.table import Table, TableLayout
+from batchmill.process_pool import ProcessPool
 
 # Some spreadsheets trim a cell first, and some take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?")
 
 
-def write_delimited(file: IO[bytes], table: Table, delimiter: str) -> None:
+def write_delimited(file: IO[bytes], table: Table, delimiter: str, pool: ProcessPool) -> None:
     # Without a byte-order mark, Excel reads UTF-8 as the machine's own code page.
-    file.write("\ufeff".encode())
+    file.write("\ufeff".encode() + _text([list(table.layout.columns)], delimiter))
+    for text in pool.map(partial(_page_text, table.layout, delimiter), table.pages):
+        file.write(text)
+
+
+def _page_text(layout: TableLayout, delimiter: str, page: list[bytes]) -> bytes:
+    return _text(layout.lines(page), delimiter)
+
+
+def _text(lines: Iterable[list[Any]], delimiter: str) -> bytes:
     text = io.StringIO()
-    writer = csv.writer(text, delimiter=delimiter)
-    for line in chain([list(table.columns)], table.lines):
-        writer.writerow([_inert(cells.text_of(cell)) for cell in line])
-        file.write(text.getvalue().encode())
-        text.seek(0)
-        text.truncate()
+    csv.writer(text, delimiter=delimiter).writerows(map(_inert, line) for line in lines)
+    return text.getvalue().encode()
 
 
-def _inert(text: str) -> str:
+def _inert(cell: object) -> object:
+    if cell is None or type(cell) is int:  # csv writes these as `text_of` would
+        return cell
+    text = cells.text_of(cell)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,9 @@ from xopen import xopen
 
 from batchmill.inputs import COMPRESSED, WORKBOOKS, extension_of
 from batchmill.outputs.delimited import write_delimited
-from batchmill.outputs.table import table_of
+from batchmill.outputs.parquet import write_parquet
+from batchmill.outputs.table import packed_lines, table_of
+from batchmill.process_pool import ProcessPool
 from batchmill.protocol import InvalidInput, Record, output_line
 
 STANDARD_OUTPUT = Path("-")
@@ -60,35 +62,44 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
-def write_results(
-    path: Path,
-    records: Iterable[Record],
-    fields: dict[str, str] | None = None,
-    raw: bool = False,
-    live: bool = False,
-    writer: str | None = None,
-) -> None:
-    """`fields` are those of the batch's schema. With `live`, each JSON line shows at once.
+class ResultWriter:
+    """Any process can `render` a record, in any order. `write` takes pages of what that gave."""
 
-    A `writer` that gives its name takes over the unfinished file that it left when it was killed.
-    """
-    unfinished = None if live and not is_table(path) else writer or secrets.token_hex(4)
-    with _explained(path):
-        if not is_table(path):
-            with _writing(path, unfinished) as file:
-                for record in records:
-                    file.write(output_line(record, raw))
-                    if live:
-                        file.flush()
-                        getattr(file, "raw", file).flush()  # xopen puts a compressor there
-            return
-        with table_of(records, fields, raw) as table, _writing(path, unfinished) as file:
-            if delimiter := DELIMITERS.get(extension_of(path.name)):
-                write_delimited(file, table, delimiter)
-            else:
-                from batchmill.outputs.parquet import write_parquet  # pyarrow is slow to import
+    def __init__(self, path: Path, fields: dict[str, str] | None = None, raw: bool = False) -> None:
+        """`fields` are those of the batch's schema."""
+        self._path = path
+        self._fields = fields
+        self.render: Callable[[Record], bytes] = (
+            partial(packed_lines, fields, raw) if is_table(path) else partial(output_line, raw=raw)
+        )
 
-                write_parquet(file, table)
+    def write(
+        self,
+        pages: Iterable[list[bytes]],
+        pool: ProcessPool,
+        live: bool = False,
+        writer: str | None = None,
+    ) -> None:
+        """With `live`, each page of JSON lines shows at once.
+
+        A `writer` that gives its name takes over the unfinished file that it left when killed.
+        """
+        path = self._path
+        unfinished = None if live and not is_table(path) else writer or secrets.token_hex(4)
+        with _explained(path):
+            if not is_table(path):
+                with _writing(path, unfinished) as file:
+                    for page in pages:
+                        file.write(b"".join(page))
+                        if live:
+                            file.flush()
+                            getattr(file, "raw", file).flush()  # xopen puts a compressor there
+                return
+            with table_of(pages, self._fields) as table, _writing(path, unfinished) as file:
+                if delimiter := DELIMITERS.get(extension_of(path.name)):
+                    write_delimited(file, table, delimiter, pool)
+                else:
+                    write_parquet(file, table, pool)
 
 
 @contextmanager

@@ -4,8 +4,9 @@ import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from batchmill.inputs import cells
@@ -33,27 +34,57 @@ LAST = {
 }
 OPTIONAL = ("file", "raw")
 
+# A row's input columns, and for each of its lines the answer's columns and our own.
+RowLines = tuple[dict[str, Any], list[tuple[dict[str, Any], dict[str, Any]]]]
+Shape = list[tuple[str, str, str | None]]  # the keys that a row adds to a table, with their kinds
+
+_split = msgspec.msgpack.Decoder(tuple[bytes, bytes]).decode
+
+
+class TableLayout(Struct, frozen=True):
+    columns: dict[str, Kind]
+    keys: list[Key]
+    spellings: dict[str, str]
+
+    def lines(self, page: list[bytes]) -> Iterator[list[Any]]:
+        origins = {origin: at for at, origin in enumerate((INPUT, ANSWER, OWN))}
+        places = [(origins[origin], name) for origin, name in self.keys]
+        for packed in page:
+            given, lines = pickle.loads(packed)
+            given = _respelled(given, self.spellings)
+            for line in lines:
+                parts = (given, *line)
+                yield [parts[at].get(name) for at, name in places]
+
 
 class Table(Struct, frozen=True):
-    columns: dict[str, Kind]
-    lines: Iterator[list[Any]]
+    layout: TableLayout
+    pages: Iterator[list[bytes]]  # each for `layout.lines`
+
+
+def packed_lines(fields: dict[str, str] | None, raw: bool, record: Record) -> bytes:
+    """A row's lines, after their shape, which is all that `table_of` has to read."""
+    given, lines = row = _lines_of(record, fields, raw)
+    shape: Shape = [(INPUT, name, _kind_of(cell)) for name, cell in given.items()]
+    for answer, own in lines:
+        shape += [(ANSWER, name, _kind_of(cell)) for name, cell in answer.items()]
+        shape += [(OWN, name, "string") for name in OPTIONAL if name in own]
+    return msgspec.msgpack.encode((msgspec.msgpack.encode(shape), pickle.dumps(row)))
 
 
 @contextmanager
-def table_of(
-    records: Iterable[Record], fields: dict[str, str] | None, raw: bool
-) -> Iterator[Table]:
+def table_of(pages: Iterable[list[bytes]], fields: dict[str, str] | None) -> Iterator[Table]:
     """The columns are known only after the last row, so the lines wait on scratch disk."""
     kinds = {(ANSWER, name): {kind} - {""} for name, kind in (fields or {}).items()}
     with tempfile.TemporaryFile() as scratch:
         count = 0
         spellings: dict[str, str] = {}
-        for record in records:
-            for line in _lines_of(record, _columns_of(record, spellings), fields, raw):
-                for key, cell in line.items():
-                    kinds.setdefault(key, set()).update(() if cell is None else [_kind_of(cell)])
-                pickle.dump(line, scratch)
-                count += 1
+        for page in pages:
+            shapes, rows = zip(*map(_split, page), strict=True)
+            for shape in dict.fromkeys(shapes):
+                _add_shape(msgspec.msgpack.decode(shape), kinds, spellings)
+            pickle.dump(list(rows), scratch)
+            count += 1
         own = {(OWN, n): {kind} for n, kind in (FIRST | LAST).items() if n not in OPTIONAL}
         kinds |= own
         keys = [
@@ -62,21 +93,20 @@ def table_of(
             *(key for name in LAST if (key := (OWN, name)) in kinds),
         ]
         columns = dict(zip(_names(keys), (_common(kinds[key]) for key in keys), strict=True))
-        yield Table(columns, _replay(scratch, count, keys))
+        scratch.seek(0)
+        layout = TableLayout(columns, keys, spellings)
+        yield Table(layout, (pickle.load(scratch) for _ in range(count)))
 
 
-def _replay(scratch: IO[bytes], count: int, keys: list[Key]) -> Iterator[list[Any]]:
-    scratch.seek(0)
-    for _ in range(count):
-        line = pickle.load(scratch)
-        yield [line.get(key) for key in keys]
+def _add_shape(shape: Shape, kinds: dict[Key, set[str]], spellings: dict[str, str]) -> None:
+    given = _respelled({name: kind for origin, name, kind in shape if origin == INPUT}, spellings)
+    others = [each for each in shape if each[0] != INPUT]
+    for origin, name, kind in [*((INPUT, *each) for each in given.items()), *others]:
+        kinds.setdefault((origin, name), set()).update([kind] if kind else ())
 
 
-def _columns_of(record: Record, spellings: dict[str, str]) -> dict[str, Any]:
+def _respelled(given: dict[str, Any], spellings: dict[str, str]) -> dict[str, Any]:
     """A column that shards spell in different letter cases keeps its first spelling."""
-    given = cells.decode(record.metadata)
-    if not isinstance(given, dict):
-        return {} if given is None else {"metadata": given}
     columns = {}
     for name, cell in given.items():
         first = spellings.setdefault(name.casefold(), name)
@@ -84,15 +114,18 @@ def _columns_of(record: Record, spellings: dict[str, str]) -> dict[str, Any]:
     return columns
 
 
-def _lines_of(
-    record: Record, given: dict[str, Any], fields: dict[str, str] | None, raw: bool
-) -> Iterator[dict[Key, Any]]:
-    place = {"line": record.line, "custom_id": record.custom_id}
-    row = _keyed(OWN, place | ({"file": record.file} if record.file else {})) | _keyed(INPUT, given)
+def _lines_of(record: Record, fields: dict[str, str] | None, raw: bool) -> RowLines:
+    given = cells.decode(record.metadata)
+    if not isinstance(given, dict):
+        given = {} if given is None else {"metadata": given}
+    place: dict[str, Any] = {"line": record.line, "custom_id": record.custom_id}
+    if record.file:
+        place["file"] = record.file
+    lines: list[tuple[dict[str, Any], dict[str, Any]]] = []
     if record.error:
-        yield row | _keyed(OWN, {"error": record.error.message, "error_code": record.error.code})
+        lines.append(({}, place | {"error": record.error.message, "error_code": record.error.code}))
     if not record.completion:
-        return
+        return given, lines
     usage = record.completion.usage
     generated = record.completion.raw
     for number, choice in enumerate(result_of(record).choices):
@@ -111,11 +144,8 @@ def _lines_of(
         }
         if raw:
             own["raw"] = generated[number].text
-        yield row | _keyed(ANSWER, _answer(choice.content, fields)) | _keyed(OWN, own)
-
-
-def _keyed(origin: str, values: dict[str, Any]) -> dict[Key, Any]:
-    return {(origin, name): value for name, value in values.items()}
+        lines.append((_answer(choice.content, fields), place | own))
+    return given, lines
 
 
 def _answer(content: str | None, fields: dict[str, str] | None) -> dict[str, Any]:
@@ -130,7 +160,9 @@ def _answer(content: str | None, fields: dict[str, str] | None) -> dict[str, Any
     return {name: answer.get(name) for name in fields} if isinstance(answer, dict) else {}
 
 
-def _kind_of(cell: object) -> str:
+def _kind_of(cell: object) -> str | None:
+    if cell is None:
+        return None
     if isinstance(cell, bool):
         return "boolean"
     if isinstance(cell, int):

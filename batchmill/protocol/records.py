@@ -1,7 +1,8 @@
 """What is stored for a row and for its result.
 
 These structs are the stored format, as MessagePack maps. A new field needs a default; any other
-change needs a new `store.connection.FORMAT` and a migration.
+change needs a new `store.connection.FORMAT` and a migration. They never form a cycle, and the
+garbage collector would take longer over them than decoding does.
 """
 
 import operator
@@ -13,7 +14,7 @@ from msgspec.structs import astuple, replace
 from batchmill.protocol.errors import Refusal
 
 
-class Usage(Struct, frozen=True):
+class Usage(Struct, frozen=True, gc=False):
     """Token counts. Cached tokens are part of the prompt's, reasoning of the completion's."""
 
     prompt_tokens: int = 0
@@ -28,7 +29,7 @@ class Usage(Struct, frozen=True):
         return Usage(*map(operator.sub, astuple(self), astuple(other)))
 
 
-class RawChoice(Struct, frozen=True):
+class RawChoice(Struct, frozen=True, gc=False):
     """One choice as the engine gave it, before stopping, parsing and sanitizing."""
 
     token_ids: list[int]
@@ -38,7 +39,7 @@ class RawChoice(Struct, frozen=True):
     reasoning_tokens: int = 0
 
 
-class Completion(Struct, frozen=True):
+class Completion(Struct, frozen=True, gc=False):
     body: bytes  # OpenAI's chat.completion or text_completion object, as JSON
     usage: Usage
     flags: tuple[str, ...] = ()  # the sorted union over the choices
@@ -48,7 +49,7 @@ class Completion(Struct, frozen=True):
     shared: bool = False  # whether it is a copy of the answer to an identical row
 
 
-class RowError(Struct, frozen=True):
+class RowError(Struct, frozen=True, gc=False):
     """Why a row has no completion. `status_code` is None if the row never ran."""
 
     code: str
@@ -57,7 +58,7 @@ class RowError(Struct, frozen=True):
     status_code: int | None = None
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
+class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     """A row's one result: either `completion` or `error`."""
 
     id: str
@@ -72,7 +73,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     file: str = ""  # as in the row
 
 
-class Row(Struct, frozen=True, omit_defaults=True):
+class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     index: int  # position in the batch, from 0 and without gaps
     line: int  # position in the input, from 1; blank lines count
     custom_id: str

@@ -11,9 +11,17 @@ from .files import DamagedFile, NoSuchFile, StoredFile
 from .fleet import Fleet, ReplicaInfo, ServiceInfo, refuse_model
 from .leases import Claim, Lease, Parcel, PendingResult, Suspicion
 from .ledger import GROUPINGS, LedgerEntry
-from .parcels import PARCELS_PER_READ, all_parcels, read_parcel, read_parcels
+from .parcels import (
+    PARCELS_PER_READ,
+    FetchedParcel,
+    all_parcels,
+    fetch_parcels,
+    read_parcel,
+    read_parcels,
+    salvage_parcel,
+)
 from .retries import FAILED
-from .scratch import scratch_database
+from .scratch import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
 from .seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
 from .storage import StorageUnavailable, adopt_storage
 from .tickets import ApiBatch, BatchRequest, InputFileError

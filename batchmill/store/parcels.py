@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
@@ -55,6 +56,22 @@ class _Held(Struct, array_like=True):
     reopened: bytes
 
 
+class FetchedParcel(Struct, frozen=True):
+    """A parcel that is still packed. None is an object that is missing or cannot be read."""
+
+    held: _Held
+    rows: bytes | None
+    results: bytes | None
+    with_rows: bool
+
+    def unpacked(self) -> StoredParcel | None:
+        """None if it is damaged, and so for `salvage_parcel`."""
+        if self.rows is not None and self.results is not None:
+            with suppress(Damaged):
+                return _unpacked(self.held, self.rows, self.results, self.with_rows)
+        return None
+
+
 async def all_parcels(
     connection: Connection, batch: str, skip_sealed: bool = False
 ) -> AsyncIterator[StoredParcel]:
@@ -79,22 +96,35 @@ async def read_parcels(
     skip_sealed: bool = False,
 ) -> AsyncIterator[StoredParcel]:
     """Of a parcel that is open, the first `seen` records are left out."""
+    async for fetched in fetch_parcels(connection, batch, numbers, with_rows, seen, skip_sealed):
+        for each in fetched:
+            yield each.unpacked() or await salvage_parcel(connection, batch, each.held.number)
+
+
+async def fetch_parcels(
+    connection: Connection,
+    batch: str,
+    numbers: Iterable[int],
+    with_rows: bool = True,
+    seen: Mapping[int, int] = {},
+    skip_sealed: bool = False,
+) -> AsyncIterator[list[FetchedParcel]]:
+    """The part of `read_parcels` that waits, without the part that computes."""
     options = {"with_rows": with_rows, "skip_sealed": skip_sealed, "seen": seen}
     wanted, start = list(numbers), 0
     while page := wanted[start : start + PARCELS_PER_READ]:
         passed, objects, found = await _read(connection, batch, parcels=page, **options)
         start += passed
-        fetching = (objects.get(each) for held in found for each in (held.rows, held.results))
-        fetched = await asyncio.gather(*fetching, return_exceptions=True)
-        for held, rows, results in zip(found, fetched[::2], fetched[1::2], strict=True):
-            try:
-                parcel = _unpacked(held, _unless_raised(rows), _unless_raised(results), with_rows)
-            except Damaged:
-                parcel = await _salvaged(connection, batch, held.number)
-            except StorageUnavailable:
+        names = [name for held in found for name in (held.rows, held.results) if name]
+        fetched = await asyncio.gather(*map(objects.get, names), return_exceptions=True)
+        contents: dict[bytes, bytes | None] = {b"": b""}
+        for name, content in zip(names, fetched, strict=True):
+            if isinstance(content, StorageUnavailable):
                 await batches.describe_one(connection, batch)  # it may just have been deleted
-                raise
-            yield parcel
+            if isinstance(content, BaseException) and not isinstance(content, Damaged):
+                raise content
+            contents[name] = None if isinstance(content, Damaged) else content
+        yield [FetchedParcel(h, contents[h.rows], contents[h.results], with_rows) for h in found]
 
 
 async def _read(
@@ -115,12 +145,6 @@ async def _read_on(connection: Connection, batch: str, held: _Held) -> bool:
             return False
         held.staged += more
     return True
-
-
-def _unless_raised(fetched: bytes | BaseException) -> bytes:
-    if isinstance(fetched, BaseException):
-        raise fetched
-    return fetched
 
 
 def _unpacked(held: _Held, rows: bytes, results: bytes, with_rows: bool) -> StoredParcel:
@@ -146,7 +170,7 @@ def _is_done(held: _Held, slot: int) -> bool:
     return held.done == b"sealed" or held.done[slot : slot + 1] == b"1"
 
 
-async def _salvaged(connection: Connection, batch: str, number: int) -> StoredParcel:
+async def salvage_parcel(connection: Connection, batch: str, number: int) -> StoredParcel:
     """Read a parcel again, piece by piece. A row whose result is lost gets an error instead."""
     _, objects, (held,) = await _read(connection, batch, parcels=[number], with_rows=True, seen={})
     wrong: dict[str, str] = {}

@@ -6,7 +6,7 @@ Equal text gives equal tokens, so this needs no tokenizer.
 import struct
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -23,19 +23,14 @@ _RANK = struct.Struct(">I?Q")
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
-class Run(msgspec.Struct, frozen=True, array_like=True):
-    """The rows that have one request, which are most often a single row."""
-
-    first: int  # its index
-    rows: int
-    tokens: int  # the most that an answer may have
-
-
-class PrefixGroup(msgspec.Struct, frozen=True):
-    """Rows that share more with each other than with any other row."""
-
-    outer_prefix: bytes  # the start of their keys that rows outside the group share
-    runs: list[Run]
+# A row's `prefix_key`, a hash of its request if it may share an answer, and its `expected_tokens`.
+SortKey = tuple[bytes, bytes | None, int]
+# The rows that have one request, which are most often a single row: their `prefix_key`, where the
+# first of them is kept, their number, and their `expected_tokens`.
+Run = tuple[bytes, int, int, int]
+# Runs that share more with each other than with any other, after the start of their keys that
+# runs outside the group share.
+PrefixGroup = tuple[bytes, list[Run]]
 
 
 def expected_tokens(request: dict[str, Any]) -> int:
@@ -49,65 +44,70 @@ def prefix_key(request: dict[str, Any]) -> bytes:
     return array(_HASH, [zlib.crc32(text[end - BLOCK_BYTES : end]) for end in ends]).tobytes()
 
 
-def _pieces(request: dict[str, Any]) -> Iterator[bytes]:
+def _pieces(request: dict[str, Any]) -> list[bytes]:
     """The prompt's parts, in the order that most templates render them."""
     messages = request.get("messages") or []
-    opening = int(bool(messages) and messages[0]["role"] in ("system", "developer"))
-    for message in messages[:opening]:
-        yield from _message(message)
+    opening = bool(messages) and messages[0]["role"] in ("system", "developer")
+    pieces = _message(messages[0]) if opening else []
     for field in ("tools", "chat_template_kwargs", "prompt", "prompt_token_ids"):
         if value := request.get(field):
-            yield _encode(value)
+            pieces.append(_encode(value))
     for message in messages[opening:]:
-        yield from _message(message)
+        pieces += _message(message)
+    return pieces
 
 
-def _message(message: dict[str, Any]) -> Iterator[bytes]:
-    yield message["role"].encode()
+def _message(message: dict[str, Any]) -> list[bytes]:
+    pieces = [message["role"].encode()]
     content = message.get("content") or ""
     for part in [{"text": content}] if isinstance(content, str) else content:
         text = part.get("text")
-        yield text.encode() if text is not None else _encode(part)
+        pieces.append(text.encode() if text is not None else _encode(part))
     if calls := message.get("tool_calls"):
-        yield _encode(calls)
+        pieces.append(_encode(calls))
+    return pieces
 
 
 def shared_blocks(one: bytes, other: bytes, block_bytes: int = _HASH_BYTES) -> int:
     """How many blocks two keys or prompts start with in common."""
+    if one[:block_bytes] != other[:block_bytes]:
+        return 0
     size = min(len(one), len(other))
     difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
     return (size * 8 - difference.bit_length()) // (8 * block_bytes)
 
 
-def groups(keyed: Iterable[tuple[bytes, Run]], max_rows: int) -> Iterator[PrefixGroup]:
+def groups(runs: Iterable[Run], max_rows: int) -> Iterator[PrefixGroup]:
     """Split runs, sorted by key, into the largest groups of one run or at most `max_rows` rows."""
-    source = iter(keyed)
-    window: list[tuple[bytes, Run]] = []
+    source = iter(runs)
+    window: list[Run] = []
     links: list[int] = []  # the blocks that each run of the window shares with the one before
     while True:
-        for key, run in islice(source, max_rows + 1 - len(window)):
-            links.append(shared_blocks(window[-1][0], key) if window else _NOTHING)
-            window.append((key, run))
-        if not window:
+        for run in islice(source, 2 * max_rows + 1 - len(window)):
+            links.append(shared_blocks(window[-1][0], run[0]) if window else _NOTHING)
+            window.append(run)
+        is_last = len(window) <= 2 * max_rows
+        links += [_NOTHING] * is_last
+        at = 0
+        while at < len(window) - (0 if is_last else max_rows):
+            end = _group_end(window, links, at, max_rows)
+            yield window[at][0][: max(links[at], links[end], 0) * _HASH_BYTES], window[at:end]
+            at = end
+        if is_last:
             return
-        if len(links) == len(window) <= max_rows:
-            links.append(_NOTHING)
-        size = _group_size(links, (run.rows for _, run in window), max_rows)
-        outer_prefix = window[0][0][: max(links[0], links[size], 0) * _HASH_BYTES]
-        yield PrefixGroup(outer_prefix, [run for _, run in window[:size]])
-        del window[:size], links[:size]
+        del window[:at], links[:at]
 
 
-def _group_size(links: Sequence[int], rows: Iterator[int], max_rows: int) -> int:
-    """The most runs from the front that are linked more weakly at both ends than within."""
-    size, weakest, outside = 1, links[1], max(links[0], 0)
-    total = next(rows)
-    for end in range(2, len(links)):
-        if weakest <= outside or (total := total + next(rows)) > max_rows:
+def _group_end(runs: list[Run], links: list[int], start: int, max_rows: int) -> int:
+    """After the most runs from `start` that are linked more weakly at both ends than within."""
+    end, weakest, outside = start + 1, links[start + 1], links[start]
+    rows, at = runs[start][2], end
+    while weakest > outside and weakest > 0 and at + 1 < len(links):
+        if (rows := rows + runs[at][2]) > max_rows:
             break
-        if links[end] < weakest:
-            size, weakest = end, links[end]
-    return size
+        if links[at := at + 1] < weakest:
+            end, weakest = at, links[at]
+    return end
 
 
 def branch_ranks(branches: Iterable[tuple[bytes, int]]) -> Iterator[tuple[bytes, bytes]]:
@@ -125,6 +125,5 @@ def branch_ranks(branches: Iterable[tuple[bytes, int]]) -> Iterator[tuple[bytes,
         yield above[-1]
 
 
-def group_rank(group: PrefixGroup) -> bytes:
-    tokens = max(run.tokens for run in group.runs)
-    return _RANK.pack(NO_LIMIT - tokens, False, min(run.first for run in group.runs))
+def group_rank(first: int, tokens: int) -> bytes:
+    return _RANK.pack(NO_LIMIT - tokens, False, first)

@@ -6,25 +6,27 @@ Rows wait on scratch disk until the last has come, because any two of them may s
 import asyncio
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import islice, starmap
 from sqlite3 import Connection
+from typing import IO
 
 import msgspec
 from msgspec.structs import replace
 
 from batchmill.protocol import Record, Row
-from batchmill.store import MAX_SEATS, Draft, scratch_database, seats_of
-from batchmill.submit.ordering import (
-    Run,
-    branch_ranks,
-    expected_tokens,
-    group_rank,
-    groups,
-    prefix_key,
+from batchmill.store import (
+    MAX_SEATS,
+    ROWS_PER_INSERT,
+    Draft,
+    insert_rows,
+    scratch_database,
+    scratch_file,
+    seats_of,
 )
-from batchmill.submit.repeats import is_deterministic, request_hash
+from batchmill.submit.ordering import Run, SortKey, branch_ranks, group_rank, groups
+from batchmill.submit.repeats import is_deterministic
 
 # Fewer rows make Serve's cost per call the limit; more leave one replica with a long tail.
 PARCEL_ROWS = 64
@@ -33,17 +35,18 @@ GROUP_BYTES = 8 << 20  # a parcel may grow to this to keep a prefix group whole
 # A parcel has at most one in so many of the rows that are left, so that a small batch, and the
 # end of a large one, can spread over this many replicas.
 SPREAD = 32
+PARCELS_AT_ONCE = 16  # made in one turn of the sorting thread, unless they are large
 
+# A row goes by where it starts in the scratch file, which is in the order of the input.
 SCHEMA = """
-CREATE TABLE rows (i INTEGER PRIMARY KEY, row);
-CREATE TABLE waiting (i INTEGER PRIMARY KEY, name, key, hash, tokens);
-CREATE TABLE settled (name, i, record);
+CREATE TABLE waiting (at INTEGER PRIMARY KEY, name, key, hash, tokens);
+CREATE TABLE settled (name, at, record);
 CREATE TABLE groups (outer_prefix, rank, tokens, runs);
 CREATE TABLE branches (prefix PRIMARY KEY, tokens, rank) WITHOUT ROWID;
 """
 RUNS = """
-SELECT key, min(i) AS first, count(*), tokens FROM waiting WHERE name IS ?
-GROUP BY hash ORDER BY key, first
+SELECT key, min(at) AS first, count(*), tokens FROM waiting WHERE name IS ?
+GROUP BY coalesce(hash, at) ORDER BY key, first
 """
 BRANCHES = "INSERT INTO branches SELECT outer_prefix, max(tokens), NULL FROM groups GROUP BY 1"
 LONGEST_UNDER = "SELECT max(tokens) FROM branches WHERE prefix BETWEEN ? AND ?"
@@ -52,16 +55,16 @@ SELECT runs FROM groups JOIN branches ON prefix = outer_prefix
 ORDER BY CAST(branches.rank || groups.rank AS BLOB)
 """
 REPEATS = """
-SELECT row FROM waiting AS first JOIN waiting USING (hash, name) JOIN rows ON rows.i = waiting.i
-WHERE first.i = ? ORDER BY waiting.i
+SELECT waiting.at FROM waiting AS first JOIN waiting USING (hash, name)
+WHERE first.at = ? AND waiting.at > first.at ORDER BY waiting.at
 """
 
 Parcel = tuple[str | None, list[Row], list[Record]]
+Places = list[tuple[int, int]]  # of the runs in a group, each with its length
 
-_encode = msgspec.msgpack.encode
+_encode = msgspec.msgpack.Encoder().encode
 _decode_row = msgspec.msgpack.Decoder(Row).decode
-_decode_runs = msgspec.msgpack.Decoder(list[Run]).decode
-_decode_body = msgspec.json.decode
+_decode_places = msgspec.msgpack.Decoder(Places).decode
 _decode_record = msgspec.msgpack.Decoder(Record).decode
 
 
@@ -69,25 +72,28 @@ def parcel_rows(left: int) -> int:
     return max(1, min(left // SPREAD, PARCEL_ROWS))
 
 
-def cut(grouped: Iterable[list[tuple[int, Iterator[Row]]]], left: int) -> Iterator[list[Row]]:
-    """Fill parcels with whole groups of runs, each with its length. `left` counts all the rows."""
+def cut(
+    grouped: Iterable[Places], rows_at: Callable[[int, int], Iterable[Row]], left: int
+) -> Iterator[list[Row]]:
+    """Fill parcels with whole groups of runs. `left` counts all the rows."""
     parcel: list[Row] = []
     size = seats = 0
+    usual = parcel_rows(left)
     for runs in grouped:
-        in_group = sum(length for length, _ in runs)
-        is_full = len(parcel) + in_group > parcel_rows(left) or size >= PARCEL_BYTES
-        for length, rows in runs:
-            first = next(rows)
-            its_seats = seats_of(first)
-            is_full = is_full or seats + length * its_seats > MAX_SEATS
-            spreads = 1 < length == in_group and not is_deterministic(_decode_body(first.body))
-            for row in chain([first], rows):
-                most = parcel_rows(left) if spreads else PARCEL_ROWS
+        in_group = runs[0][1] if len(runs) == 1 else sum([length for _, length in runs])
+        is_full = len(parcel) + in_group > usual or size >= PARCEL_BYTES
+        for at, length in runs:
+            spreads = None
+            for row in rows_at(at, length):
                 its_seats = seats_of(row)
-                is_full = is_full or len(parcel) >= most or seats + its_seats > MAX_SEATS
-                if parcel and (is_full or size >= GROUP_BYTES):
+                if spreads is None:
+                    is_full = is_full or seats + length * its_seats > MAX_SEATS
+                    spreads = 1 < length == in_group and not is_deterministic(row.body)
+                is_full = is_full or len(parcel) >= (usual if spreads else PARCEL_ROWS)
+                if parcel and (is_full or seats + its_seats > MAX_SEATS or size >= GROUP_BYTES):
                     yield parcel
                     left, parcel, size, seats = left - len(parcel), [], 0, 0
+                    usual = parcel_rows(left)
                 is_full = False
                 parcel.append(row)
                 seats += its_seats
@@ -99,31 +105,36 @@ def cut(grouped: Iterable[list[tuple[int, Iterator[Row]]]], left: int) -> Iterat
 class Packer:
     """Keeps models apart, and rows that have a result already apart from those that wait."""
 
-    def __init__(self, draft: Draft, dedupe: bool = True) -> None:
+    def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._dedupe = dedupe
-        self._first: tuple[str | None, Row, Record | None] | None = None
+        self._first: tuple[str | None, Row, Record | SortKey] | None = None
         self._counts: Counter[tuple[str | None, bool]] = Counter()
+        self._waiting: list[tuple[object, ...]] = []  # for the table of that name
+        self._end = 0  # of the scratch file
 
-    async def add(self, name: str | None, row: Row, record: Record | None) -> None:
+    def add(self, name: str | None, row: Row, about: Record | SortKey) -> None:
+        """A row comes with its result, or else with what to sort it by."""
         if self._first is None:  # kept aside, so that a single job opens no database
-            self._first = (name, row, record)
-        else:
-            self._keep(name, row, record)
+            self._first = (name, row, about)
+            return
+        if not self._end:
+            self._keep(*self._first)
+        self._keep(name, row, about)
 
     async def flush(self) -> None:
         if self._first is None:
             return
-        name, row, record = self._first
-        if not self._counts:
-            await self._draft.add(name, [row], [record] if record else [])
+        if not self._end:
+            name, row, about = self._first
+            await self._draft.add(name, [row], [about] if isinstance(about, Record) else [])
             return
-        self._keep(name, row, record)
+        self._insert_waiting()
         parcels = self._parcels()
         try:
             # The first step of a large sort takes minutes, so none runs on the event loop.
-            while parcel := await asyncio.to_thread(next, parcels, None):
-                await self._draft.add(*parcel)
+            while some := await asyncio.to_thread(_some_of, parcels):
+                for parcel in some:
+                    await self._draft.add(*parcel)
         except asyncio.CancelledError:
             self._scratch.interrupt()
             raise
@@ -134,38 +145,43 @@ class Packer:
         weakref.finalize(self, database.close)  # not sooner: a thread may outlive a cancellation
         return database
 
-    def _keep(self, name: str | None, row: Row, record: Record | None) -> None:
-        self._counts[name, record is None] += 1
-        execute = self._scratch.execute
-        execute("INSERT INTO rows VALUES (?, ?)", (row.index, _encode(row)))
-        if record:
-            execute("INSERT INTO settled VALUES (?, ?, ?)", (name, row.index, _encode(record)))
-        else:
-            request = _decode_body(row.body)
-            same = request_hash(request) if self._dedupe else row.index
-            about = (row.index, name, prefix_key(request), same, expected_tokens(request))
-            execute("INSERT INTO waiting VALUES (?, ?, ?, ?, ?)", about)
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        weakref.finalize(self, (file := scratch_file()).close)
+        return file
+
+    def _keep(self, name: str | None, row: Row, about: Record | SortKey) -> None:
+        at, packed = self._end, _encode(row)
+        self._end += self._file.write(len(packed).to_bytes(4) + packed)
+        self._counts[name, isinstance(about, tuple)] += 1
+        if isinstance(about, Record):
+            self._scratch.execute(
+                "INSERT INTO settled VALUES (?, ?, ?)", (name, at, _encode(about))
+            )
+            return
+        self._waiting.append((at, name, *about))
+        if len(self._waiting) == ROWS_PER_INSERT or len(packed) > PARCEL_BYTES:
+            self._insert_waiting()
+
+    def _insert_waiting(self) -> None:
+        insert_rows(self._scratch, "waiting", self._waiting)
+        self._waiting.clear()
 
     def _parcels(self) -> Iterator[Parcel]:
         for (name, waits), count in self._counts.items():
             if waits:
-                yield from ((name, rows, []) for rows in cut(self._ordered(name, count), count))
+                for rows in cut(self._ordered(name, count), self._rows_at, count):
+                    yield name, rows, []
             else:
                 yield from self._settled(name)
 
-    def _ordered(self, name: str | None, count: int) -> Iterator[list[tuple[int, Iterator[Row]]]]:
+    def _ordered(self, name: str | None, count: int) -> Iterator[Places]:
         """The prefix groups: related ones together, then the longest, then as they first appear."""
         execute = self._scratch.execute
         execute("DELETE FROM groups")
         execute("DELETE FROM branches")
-        keyed = ((key, Run(*run)) for key, *run in execute(RUNS, (name,)))
-        self._scratch.executemany(
-            "INSERT INTO groups VALUES (?, ?, ?, ?)",
-            (
-                (g.outer_prefix, group_rank(g), max(run.tokens for run in g.runs), _encode(g.runs))
-                for g in groups(keyed, parcel_rows(count))
-            ),
-        )
+        found = groups(execute(RUNS, (name,)), parcel_rows(count))
+        insert_rows(self._scratch, "groups", starmap(_group_row, found))
         execute(BRANCHES)
         (longest_key,) = execute("SELECT max(length(prefix)) FROM branches").fetchone()
         branches = (
@@ -178,26 +194,25 @@ class Packer:
         self._scratch.executemany(
             "UPDATE branches SET rank = ?2 WHERE prefix = ?1", branch_ranks(branches)
         )
-        execute("CREATE INDEX by_hash ON waiting (hash, name)")
-        for (packed,) in execute(GROUPS):
-            yield [(run.rows, self._rows_of(run)) for run in _decode_runs(packed)]
-        execute("DROP INDEX by_hash")
+        return (_decode_places(packed) for (packed,) in execute(GROUPS))
 
-    def _rows_of(self, run: Run) -> Iterator[Row]:
-        first = self._row(run.first)
-        if run.rows == 1:
-            yield first
-            return
-        for (packed,) in self._scratch.execute(REPEATS, (run.first,)):
-            yield replace(_decode_row(packed), body=first.body, repeated=True)
+    def _rows_at(self, first: int, length: int) -> Iterable[Row]:
+        return [self._row(first)] if length == 1 else self._repeats(first)
+
+    def _repeats(self, first: int) -> Iterator[Row]:
+        self._scratch.execute("CREATE INDEX IF NOT EXISTS by_hash ON waiting (hash, name)")
+        body = (row := self._row(first)).body
+        yield replace(row, repeated=True)
+        for (at,) in self._scratch.execute(REPEATS, (first,)):
+            yield replace(self._row(at), body=body, repeated=True)
 
     def _settled(self, name: str | None) -> Iterator[Parcel]:
         rows: list[Row] = []
         records: list[Record] = []
         size = 0
-        query = "SELECT i, record FROM settled WHERE name IS ?"
-        for index, record in self._scratch.execute(query, (name,)):
-            rows.append(self._row(index))
+        query = "SELECT at, record FROM settled WHERE name IS ?"
+        for at, record in self._scratch.execute(query, (name,)):
+            rows.append(self._row(at))
             records.append(_decode_record(record))
             size += len(rows[-1].body) + len(rows[-1].metadata) + len(record)
             if len(rows) == PARCEL_ROWS or size >= PARCEL_BYTES:
@@ -206,6 +221,24 @@ class Packer:
         if rows:
             yield name, rows, records
 
-    def _row(self, index: int) -> Row:
-        found = self._scratch.execute("SELECT row FROM rows WHERE i = ?", (index,))
-        return _decode_row(found.fetchone()[0])
+    def _row(self, at: int) -> Row:
+        file = self._file
+        file.seek(at)
+        return _decode_row(file.read(int.from_bytes(file.read(4))))
+
+
+def _group_row(outer_prefix: bytes, runs: list[Run]) -> tuple[object, ...]:
+    _, first, _, tokens = runs[0]
+    for _, at, _, its_tokens in runs[1:]:
+        first, tokens = min(first, at), max(tokens, its_tokens)
+    return outer_prefix, group_rank(first, tokens), tokens, _encode([run[1:3] for run in runs])
+
+
+def _some_of(parcels: Iterator[Parcel]) -> list[Parcel]:
+    some, size = [], 0
+    for parcel in islice(parcels, PARCELS_AT_ONCE):
+        some.append(parcel)
+        size += sum([len(row.body) + len(row.metadata) for row in parcel[1]])
+        if size >= PARCEL_BYTES or parcel[2]:
+            break
+    return some

@@ -37,6 +37,7 @@ def _as_written(value: object) -> Iterator[object]:
             yield from [value[name]] if name in _AS_WRITTEN else _as_written(value[name])
 
 
-def is_deterministic(request: dict[str, Any]) -> bool:
+def is_deterministic(body: bytes) -> bool:
     """Whether the request itself rules out another answer. A model's defaults may do so too."""
+    request: dict[str, Any] = msgspec.json.decode(body)
     return request.get("temperature") == 0 or request.get("seed", -1) != -1

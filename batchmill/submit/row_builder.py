@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from batchmill.inputs import Unfilled
 from batchmill.protocol import InputRow, ParsedRow, Refusal, Row, excerpt, parse_row, place
 from batchmill.store import scratch_database
 
@@ -14,9 +15,19 @@ SCHEMA = "CREATE TABLE ids (id TEXT PRIMARY KEY, file, line) WITHOUT ROWID"
 INSERT = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?)"
 SELECT = "SELECT file, line FROM ids WHERE id = ?"
 
+_encode = msgspec.msgpack.Encoder().encode
+
 
 def default_id(file: str, line: int) -> str:
     return f"{file}:line-{line}" if file else f"line-{line}"
+
+
+def parse_item(item: object, overrides: dict[str, Any]) -> tuple[str, int | None, ParsedRow | None]:
+    """Its file and line if it is an `InputRow`, and what it holds unless it is blank."""
+    if isinstance(item, Unfilled):
+        item = item.filled()
+    parsed = parse_row(item, overrides)
+    return (item.file, item.line, parsed) if isinstance(item, InputRow) else ("", None, parsed)
 
 
 class RowBuilder:
@@ -28,14 +39,19 @@ class RowBuilder:
         self.digest = hashlib.sha256()  # of the rows, whichever lines they are on
 
     def take(self, item: object) -> tuple[Row, ParsedRow] | None:
-        """Anything but an `InputRow` is the next line. A blank one gives None."""
+        """A blank line gives None."""
+        return self.number(*parse_item(item, self._overrides))
+
+    def number(
+        self, file: str, line: int | None, parsed: ParsedRow | None
+    ) -> tuple[Row, ParsedRow] | None:
+        """Take what `parse_item` gave. A row with no line is on the next."""
         self._line += 1
-        file, line = (item.file, item.line) if isinstance(item, InputRow) else ("", self._line)
-        parsed = parse_row(item, self._overrides)
         if parsed is None:
             return None
+        line = self._line if line is None else line
         content = (parsed.custom_id, parsed.body, parsed.metadata, str(parsed.refusal))
-        self.digest.update(msgspec.msgpack.encode(content))
+        self.digest.update(_encode(content))
         custom_id = self._unique_id(parsed, file, line)
         self.rows += 1
         return Row(self.rows - 1, line, custom_id, parsed.body, parsed.metadata, file=file), parsed

@@ -1,13 +1,17 @@
 """Turning a stream of input rows into a published batch."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from batchmill.inputs import labels_for
+from batchmill.process_pool import ProcessPool
 from batchmill.protocol import (
     InvalidInput,
     KeyConflict,
@@ -22,7 +26,9 @@ from batchmill.protocol import (
     record_for,
 )
 from batchmill.store import BatchOptions, Connection, Draft, batches, fleet
+from batchmill.submit.ordering import SortKey
 from batchmill.submit.packing import Packer
+from batchmill.submit.preparing import Prepared, prepare
 from batchmill.submit.row_builder import RowBuilder
 
 MAX_MODELS = 64
@@ -36,6 +42,7 @@ class Submission:
 
     Use it as an async context manager, which removes the upload if it was not published.
     With `dedupe`, rows that have the same request are marked, so that they may share an answer.
+    With `parallel`, rows may be checked in other processes, and so after `add` has returned.
     `earlier` can supply a row's result from another batch, in which case the row does not run.
     `check` can raise a `Refusal` for a request that the usual checks passed.
     `watch` is shown each row's line and what was parsed.
@@ -50,6 +57,7 @@ class Submission:
         overrides: Mapping[str, Any] | None = None,
         strict: bool = False,
         dedupe: bool = True,
+        parallel: bool = False,
         earlier: Callable[[Row], tuple[Row, Record | None]] = lambda row: (row, None),
         check: Callable[[Row], object] = lambda row: None,
         watch: Callable[[int, ParsedRow], None] = lambda line, parsed: None,
@@ -67,7 +75,10 @@ class Submission:
         labels = options.labels | labels_for(self._overrides)
         self._draft = Draft(connection, replace(options, labels=labels))
         self.id = self._draft.id
-        self._packer = Packer(self._draft, dedupe)
+        self._packer = Packer(self._draft)
+        self._pool = ProcessPool(None if parallel else 0)
+        self._prepare = partial(prepare, overrides=self._overrides, dedupe=dedupe)
+        self._chunks: deque[tuple[list[object], Future[list[Prepared]]]] = deque()
         self._rows = RowBuilder(self._overrides)
         self._known: dict[str, str] = {}
         self._names: set[str] = set()
@@ -92,20 +103,22 @@ class Submission:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._pool.close()
         self._rows.close()
         if not self._published:
             with suppress(QueueUnavailable, TimeoutError):  # then the draft expires by itself
                 async with asyncio.timeout(5):
                     await self._draft.discard()
 
-    async def add(self, items: Iterable[object]) -> None:
-        for item in items:
-            if taken := self._rows.take(item):
-                await self._add(*taken)
+    async def add(self, items: list[object]) -> None:
+        self._chunks.append((items, preparing := self._pool.submit(self._prepare, items)))
+        await self._take_chunks(leaving=0 if preparing.done() else self._pool.ahead)
         await asyncio.sleep(0)
 
     async def publish(self) -> str:
         """Queue the batch and return its id, or that of the same batch under the same key."""
+        await self._take_chunks(leaving=0)
+        self._pool.close()
         if not self.rows:
             raise InvalidInput("the input has no rows")
         if self._strict and self.refused:
@@ -129,7 +142,22 @@ class Submission:
         lines = [*self.problems, *([f"and {more:,} more"] if more else [])]
         return "\n  ".join([f"{self.refused:,} of {self.rows:,} rows cannot run", *lines])
 
-    async def _add(self, row: Row, parsed: ParsedRow) -> None:
+    async def _take_chunks(self, leaving: int) -> None:
+        while len(self._chunks) > leaving:
+            items, preparing = self._chunks.popleft()
+            prepared = (
+                preparing.result() if preparing.done() else await asyncio.wrap_future(preparing)
+            )
+            while prepared:
+                for file, line, fields, key in prepared:
+                    if taken := self._rows.number(
+                        file, line, ParsedRow(*fields) if fields else None
+                    ):
+                        self._add(*taken, key)
+                items = items[len(prepared) :]
+                prepared = self._prepare(items)
+
+    def _add(self, row: Row, parsed: ParsedRow, key: SortKey | None) -> None:
         self._watch(row.line, parsed)
 
         queue = parsed.refusal or self._queue_for(row, parsed.model)
@@ -140,9 +168,11 @@ class Submission:
         if self._keyed or (self._strict and self.refused):
             return  # this upload will not be published
         if isinstance(queue, Refusal):
-            await self._packer.add(None, row, record_for(row, queue, attempts=0))
+            self._packer.add(None, row, record_for(row, queue, attempts=0))
         else:
-            await self._packer.add(queue, *self._earlier(row))
+            row, record = self._earlier(row)
+            assert key
+            self._packer.add(queue, row, record or key)
 
     def _queue_for(self, row: Row, name: str | None) -> str | Refusal:
         try:

@@ -83,10 +83,10 @@ def test_rows_are_written_while_others_run_and_the_file_is_whole_before_the_serv
     output, seen = save("out.jsonl", "earlier"), []
     output_line, stop = files.output_line, RigService.__exit__
 
-    def line_that_lets_the_next_row_end(*arguments):
+    def line_that_lets_the_next_row_end(*arguments, raw):
         seen.append(Path(output).read_text())
         Path("go").touch()
-        return output_line(*arguments)
+        return output_line(*arguments, raw)
 
     def stop_after_a_look(*arguments):
         seen.append(json_lines(Path(output).read_text()))

@@ -5,9 +5,15 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from batchmill.outputs import write_results
+from batchmill.outputs import ResultWriter
+from batchmill.process_pool import ProcessPool
 from batchmill.protocol import Refusal, Row, record_for
 from tests.support.queue import json_lines, row
+
+
+def write_results(path, records, live=False):
+    output = ResultWriter(path)
+    output.write(([output.render(record)] for record in records), ProcessPool(), live)
 
 
 def test_the_name_chooses_the_format_and_the_compression(written):

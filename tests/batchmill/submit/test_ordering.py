@@ -1,6 +1,6 @@
 import random
 
-from batchmill.submit.ordering import Run, groups, prefix_key, shared_blocks
+from batchmill.submit.ordering import groups, prefix_key, shared_blocks
 from tests.support.queue import passage, row, tool
 
 
@@ -25,11 +25,11 @@ def test_random_keys_are_split_into_groups_that_are_whole_and_within_the_limit()
     for most in (1, 2, 5, 64):
         blocks = ([b"aaaa", b"bbbb", b"cccc"], [4, 2, 1])
         keys = sorted(b"".join(draw.choices(*blocks, k=draw.randint(0, 6))) for _ in range(300))
-        found = list(groups(((each, Run(n, 1, 0)) for n, each in enumerate(keys)), most))
-        assert [run.first for group in found for run in group.runs] == list(range(300))
-        for group in found:
-            first, last = group.runs[0].first, group.runs[-1].first
-            assert len(group.runs) <= most
+        found = [runs for _, runs in groups(((k, n, 1, 0) for n, k in enumerate(keys)), most)]
+        assert [run[1] for runs in found for run in runs] == list(range(300))
+        for runs in found:
+            first, last = runs[0][1], runs[-1][1]
+            assert len(runs) <= most
             within = shared_blocks(keys[first], keys[last])
             beside = [keys[n] for n in (first - 1, last + 1) if 0 <= n < 300]
             assert first == last or all(shared_blocks(keys[first], k) < within for k in beside)

@@ -10,6 +10,7 @@ from batchmill.protocol.errors import Refusal
 from batchmill.protocol.records import Row, record_for
 from batchmill.submit import packing
 from batchmill.submit.packing import PARCEL_ROWS, Packer
+from batchmill.submit.preparing import sort_key
 from tests.support.queue import passage, row, tool
 
 
@@ -23,7 +24,8 @@ async def packed(requests):
     parcels = Collected()
     packer = Packer(parcels)
     for index, request in enumerate(requests):
-        await packer.add("m", Row(index, index + 1, str(index), msgspec.json.encode(request)), None)
+        body = msgspec.json.encode(request)
+        packer.add("m", Row(index, index + 1, str(index), body), sort_key(body))
     await packer.flush()
     places = [[row.index for row in rows] for _, rows, _ in parcels]
     assert sorted(index for parcel in places for index in parcel) == list(range(len(requests)))
@@ -164,7 +166,9 @@ async def test_models_and_settled_rows_get_parcels_of_their_own():
     for index in range(400):
         name, settled = kinds[index % 4]
         each = Row(index, index + 1, str(index), b'{"seed": %d}' % index if name else b"")
-        await packer.add(name, each, record_for(each, Refusal("no"), 0) if settled else None)
+        packer.add(
+            name, each, record_for(each, Refusal("no"), 0) if settled else sort_key(each.body)
+        )
     await packer.flush()
     for name, rows, records in parcels:
         assert {kinds[each.index % 4] for each in rows} == {(name, bool(records))}

@@ -1,0 +1,33 @@
+"""The work on a row that depends on no other row, and so can be done in any process."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import astuple
+
+from batchmill.submit.chunks import CHUNK_BYTES
+from batchmill.submit.ordering import SortKey, expected_tokens, prefix_key
+from batchmill.submit.repeats import request_hash
+from batchmill.submit.row_builder import parse_item
+
+# A row's file and line, the fields of its `ParsedRow` unless it is blank, and its key unless it is
+# refused. These are plain tuples, which pass between processes several times faster than objects.
+Prepared = tuple[str, int | None, tuple[Any, ...] | None, SortKey | None]
+
+
+def prepare(items: list[object], overrides: dict[str, Any], dedupe: bool) -> list[Prepared]:
+    """It stops early if a template or the overrides make the rows large."""
+    prepared: list[Prepared] = []
+    size = 0
+    for item in items:
+        file, line, parsed = parse_item(item, overrides)
+        key = sort_key(parsed.body, dedupe) if parsed and not parsed.refusal else None
+        prepared.append((file, line, astuple(parsed) if parsed else None, key))
+        if parsed and (size := size + len(parsed.body) + len(parsed.metadata)) > 4 * CHUNK_BYTES:
+            break
+    return prepared
+
+
+def sort_key(body: bytes, dedupe: bool = True) -> SortKey:
+    request = msgspec.json.decode(body)
+    return prefix_key(request), request_hash(request) if dedupe else None, expected_tokens(request)
