@@ -3,6 +3,7 @@
 multiprocessing's pools either fork, which is unsafe with threads, or run the user's script again.
 """
 
+import gc
 import io
 import math
 import os
@@ -141,6 +142,8 @@ def _start_child() -> tuple[subprocess.Popen[bytes], Connection]:
 
 
 def serve() -> None:
+    gc.freeze()
+    gc.set_threshold(50_000)  # a call's objects all live until its end
     link = Connection(0)
     link.send_bytes(b"ready")
     while True:

@@ -12,7 +12,7 @@ import psutil
 from batchmill.config.model import ModelConfig
 from batchmill_router.autoscale.limits import gpus_for, vllm_is_cpu_build
 from batchmill_workers.profile.source import locate
-from benchmarks import fleet, on_simulated, on_vllm, paced
+from benchmarks import bulk, fleet, on_simulated, on_vllm, paced
 from benchmarks.rounds import Target, print_targets
 from benchmarks.setting import Setting
 
@@ -20,6 +20,7 @@ BENCHMARKS: dict[str, Callable[[Setting], list[Target] | None]] = {
     **{name: partial(paced.compare, workload) for name, workload in paced.WORKLOADS.items()},
     "tail": on_simulated.tail,
     "fleet": fleet.cost_of_a_row,
+    "bulk": bulk.submit_and_export,
     "prefixes": on_vllm.prefixes,
     "unique": on_vllm.unique,
     "start": on_vllm.start,

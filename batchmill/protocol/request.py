@@ -168,6 +168,7 @@ _SYNONYMS = (
     {"response_format", "structured_outputs"},
     {"messages", "prompt", "prompt_token_ids"},
 )
+_REPLACED = frozenset(_OF_CHAT).union(*_SYNONYMS)  # by more than a field of the same name
 
 
 def request_of(row: Row, defaults: dict[str, Any]) -> ChatRequest:
@@ -224,8 +225,8 @@ def check_fields(fields: dict[str, Any]) -> None:
 def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Merge two bodies. `over` wins wherever it is not null, under either name of a setting."""
     said = {name: value for name, value in over.items() if value is not None}
-    if not under:
-        return said
+    if _REPLACED.isdisjoint(under):
+        return under | said
     replaced = {name for group in _SYNONYMS if not group.isdisjoint(said) for name in group}
     if "prompt" in said:
         replaced.update(_OF_CHAT)  # a model's defaults for its chats

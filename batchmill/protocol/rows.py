@@ -113,7 +113,9 @@ def _take_id(fields: dict[str, Raw], name: str) -> str | None:
 
 
 def _take_metadata(fields: dict[str, Raw], parsed: ParsedRow) -> None:
-    metadata = bytes(fields.pop("metadata", b"null"))
+    if "metadata" not in fields:
+        return
+    metadata = bytes(fields.pop("metadata"))
     if msgspec.json.decode(metadata) is None:
         return
     if parsed.metadata != b"null":
@@ -149,9 +151,9 @@ def _match_url(body: dict[str, Any], parsed: ParsedRow) -> None:
 
 
 def _take_one_of(fields: dict[str, Raw], name: str, *allowed: str) -> str | None:
-    given = msgspec.json.decode(fields.pop(name, b"null"))
-    if given is None:
-        return None
+    given: str | None = msgspec.json.decode(fields.pop(name, b"null"))
+    if given is None or given in allowed:
+        return given
     for value in allowed:
         # Azure writes its URLs without the version.
         if str(given).lower() in (value.lower(), value.removeprefix("/v1")):

@@ -1,0 +1,186 @@
+"""Times `submit` and `results` on a large batch beside an earlier release, with no service.
+
+    python -m benchmarks.bulk [--rows N] [--rounds N] [--input KIND] [--output KIND] [--alone]
+
+Each is a whole command, start-up included, on one Redis with a folder as storage. Both releases
+export the same stored batch, and must write the same results.
+"""
+
+import argparse
+import compileall
+import csv
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+
+import msgspec
+import psutil
+import pyarrow.parquet
+from xopen import xopen
+
+import batchmill
+from batchmill.protocol import Completion, RawChoice, Record, Row, Usage, record_for
+from batchmill.store import BatchOptions, Connection, Draft, all_parcels
+from batchmill_router.local.private_redis import private_redis
+from benchmarks.rounds import Figures, Results, Target, alternate, print_ratio, print_table
+from benchmarks.services import use_storage
+from benchmarks.setting import Setting
+
+ROOT = Path(__file__).parents[1]
+RELEASE, OURS = "08686cb", "Batchmill"
+ROWS = 500_000
+INPUTS = ("short", "documents", "table")
+OUTPUTS = ("jsonl", "jsonl.gz", "csv", "parquet")
+INSTRUCTION = "Say whether this review is good or bad. Answer with one word, and nothing else."
+
+
+def submit_and_export(setting: Setting) -> list[Target]:
+    results = measure(ROWS, setting.rounds)
+    pairs = list(zip(results[RELEASE], results[OURS], strict=True))
+    return [
+        Target(
+            f"{step.title()} {ROWS:,} rows, times as fast as {RELEASE}",
+            [theirs[f"{step} s"] / ours[f"{step} s"] for theirs, ours in pairs],
+            "≥ 2",
+        )
+        for step in ("submit", "export")
+    ]
+
+
+def measure(
+    rows: int, rounds: int, kind: str = "short", extension: str = "jsonl", alone: bool = False
+) -> Results:
+    with (
+        tempfile.TemporaryDirectory(prefix="bulk-") as name,
+        private_redis(folder := Path(name)) as url,
+        batchmill.Client(url) as client,
+    ):
+        use_storage(client, str(folder / "storage"))
+        trees = {OURS: ROOT} if alone else {OURS: ROOT, RELEASE: checkout(folder / RELEASE)}
+        for tree in trees.values():  # as an installed release has it
+            compileall.compile_dir(tree / "batchmill", quiet=1)
+        source = write_input(folder, kind, rows)
+        finished: list[str] = []
+
+        def one_round(contender: str) -> Figures:
+            run = partial(timed, trees[contender], url)
+            id, figures = run("submit", "submit", *source, "--model", "m")
+            if not finished:
+                finished.append(client._thread.run(answered(client._connection, id)))
+            client.batch(id).delete()
+            output = str(folder / f"{contender}.{extension}")
+            return figures | run("export", "results", finished[0], "-o", output)[1]
+
+        results = alternate({name: partial(one_round, name) for name in trees}, rounds)
+        if not alone and not is_same(*(folder / f"{name}.{extension}" for name in trees)):
+            sys.exit("the releases wrote different results")
+    print_table(f"Submitting and exporting {rows:,} rows ({kind}, {extension})", results)
+    for step in () if alone else ("submit", "export"):
+        print_ratio(results, f"{step} s", RELEASE, OURS, "2")
+    return results
+
+
+def is_same(one: Path, other: Path) -> bool:
+    if one.suffix == ".parquet":
+        return bool(pyarrow.parquet.read_table(one).equals(pyarrow.parquet.read_table(other)))
+    with xopen(one, "rb") as first, xopen(other, "rb") as second:
+        return all(a == b for a, b in zip_longest(first, second))
+
+
+def checkout(folder: Path) -> Path:
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASE, "batchmill"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
+
+
+def write_input(folder: Path, kind: str, rows: int) -> list[str]:
+    """The arguments that name it."""
+    if kind == "table":
+        with (path := folder / "in.csv").open("w", newline="") as file:
+            table = csv.writer(file)
+            table.writerow(["id", "text"])
+            table.writerows(enumerate(reviews(rows)))
+        return [str(path), "--system", INSTRUCTION, "--prompt", "{{ text }}", "--id-column", "id"]
+    draw = random.Random(1)
+    with (path := folder / "in.jsonl").open("w") as file:
+        for number, text in enumerate(reviews(rows)):
+            if kind == "documents":  # shuffled, with six questions each on average
+                text = f"Document {draw.randrange(rows // 6)}. ".ljust(20) * 40 + text
+            body = {"messages": [{"role": "user", "content": text}], "max_tokens": 16}
+            line = {"custom_id": f"r{number}", "method": "POST", "url": "/v1/chat/completions"}
+            file.write(json.dumps(line | {"body": body}) + "\n")
+    return [str(path)]
+
+
+def reviews(rows: int) -> Iterator[str]:
+    draw = random.Random(0)
+    words = ["".join(draw.choices("aeioubcdfglmnrst", k=draw.randint(2, 9))) for _ in range(9999)]
+    return (" ".join(draw.choices(words, k=draw.randint(6, 20))) for _ in range(rows))
+
+
+async def answered(connection: Connection, batch: str) -> str:
+    """A copy of a batch in which every row has a result, in the order that they would run in."""
+    draft = Draft(connection, BatchOptions("default"))
+    async for parcel in all_parcels(connection, batch):
+        rows = [row for row, _ in parcel.rows]
+        await draft.add(parcel.name, rows, list(map(answer, rows)))
+    return (await draft.publish(""))[0]
+
+
+def answer(row: Row) -> Record:
+    text = msgspec.json.decode(row.body)["messages"][-1]["content"][-48:]
+    message = {"role": "assistant", "content": text, "reasoning": None, "tool_calls": None}
+    choice = {"index": 0, "message": message, "finish_reason": "stop", "flags": []}
+    usage = {"prompt_tokens": 50, "completion_tokens": 16, "total_tokens": 66}
+    about = {"id": f"chatcmpl-{row.index:024x}", "object": "chat.completion", "model": "m"}
+    body = msgspec.json.encode(about | {"choices": [choice], "usage": usage})
+    raw = RawChoice([300 * byte for byte in text[::3].encode()], text, "stop")
+    return record_for(row, Completion(body, Usage(50, 0, 16), raw=(raw,), fingerprint="fp"), 1)
+
+
+def timed(tree: Path, url: str, step: str, *arguments: str) -> tuple[str, Figures]:
+    """A command's output. Its CPU time and its memory include those of its children."""
+    command = [sys.executable, "-P", "-c", "from batchmill.cli import main; main()", *arguments]
+    started, before = time.monotonic(), os.times()
+    with psutil.Popen(
+        [*command, "--redis", url],
+        env=os.environ | {"PYTHONPATH": str(tree)},
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        peak = 0
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children()]))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.2)
+        seconds, cpu = time.monotonic() - started, sum(os.times()[2:4]) - sum(before[2:4])
+        if process.returncode:
+            sys.exit(f"batchmill {arguments[0]} failed")
+        figures = {f"{step} s": seconds, f"{step} CPU s": cpu, f"{step} MB": peak / 2**20}
+        return process.stdout.read().strip(), figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=ROWS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--input", choices=INPUTS, default=INPUTS[0])
+    parser.add_argument("--output", choices=OUTPUTS, default=OUTPUTS[0])
+    parser.add_argument("--alone", action="store_true", help="leave the earlier release out")
+    given = parser.parse_args()
+    measure(given.rows, given.rounds, given.input, given.output, given.alone)
+
+
+if __name__ == "__main__":
+    main()
