@@ -60,13 +60,17 @@ def per_row_service(model: ModelConfig, responder: str) -> AbstractContextManage
 @contextmanager
 def own_service(module: str, *arguments: str) -> Iterator[str]:
     """The queue's URL, once a module that starts its own Ray has printed that it is ready."""
-    with _queue() as (folder, url), (folder / "log").open("w") as log, subprocess.Popen(
-        [sys.executable, "-m", module, url, *arguments],
-        env=os.environ | private_ray_environment(folder) | {REDIS_VARIABLE: url},
-        stdout=subprocess.PIPE,
-        stderr=log,
-        start_new_session=True,
-    ) as process:
+    with (
+        _queue() as (folder, url),
+        (folder / "log").open("w") as log,
+        subprocess.Popen(
+            [sys.executable, "-m", module, url, *arguments],
+            env=os.environ | private_ray_environment(folder) | {REDIS_VARIABLE: url},
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as process,
+    ):
         try:
             if b"ready\n" not in (process.stdout or ()):
                 sys.exit((folder / "log").read_text())

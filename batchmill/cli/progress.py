@@ -124,6 +124,8 @@ def tell_summary(status: Status, **more: object) -> None:
     text = "\n".join([summary(status), *(f"{name:<8} {value}" for name, value in more.items())])
     if len(status.fingerprints) > 1:
         more["fingerprints"] = status.fingerprints
+    if status.shared:
+        more |= {"shared": status.shared, "shared_usage": status.shared_usage}
     if status.replaced_usage != Usage():
         more["replaced_usage"] = status.replaced_usage
     tell(text, "batch_ended", **{name: getattr(status, name) for name in names}, **more)

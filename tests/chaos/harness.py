@@ -49,7 +49,7 @@ PARTS = {
 # Each takes the place of its batch's first row, and has the outcome that is given.
 BAD_ROWS = {
     "unstorable": (row("x", structured_outputs={"json": '{"$ref": "\\ud800"}'}), "invalid_request"),
-    "wide": (row("wide", n=256), "wide"),
+    "wide": (row("wide", n=256, temperature=1), "wide"),
     "engine-killing": (row("die"), "engine_killer"),
     "replica-killing": (row("die-hard"), "engine_killer"),
 }
@@ -166,10 +166,13 @@ class Chaos:
 
 
 def rows_of(batch, size):
-    return [row(text_of(batch, n), custom_id=str(n)) for n in range(size)]
+    return [row(text_of(batch, n), custom_id=str(n), temperature=0) for n in range(size)]
 
 
 def text_of(batch, number):
+    """Every fourth row has twins, and in a large batch the last value fills several parcels."""
+    if number % 4 == 3:
+        return f"batch {batch} value {min(number // 16, 100)}"
     return f"batch {batch} row {number}"
 
 
@@ -183,6 +186,9 @@ def check(batch, number, size, followed, expected):
     status, failed = batch.status(), sum(bool(r.error) for r in results)
     assert (status.state, status.succeeded, status.failed) == ("completed", size - failed, failed)
     assert status.usage == sum((r.usage for r in results), batchmill.Usage())
+    shared = [r.usage for r in results if r.shared]
+    assert (status.shared, status.shared_usage) == (len(shared), sum(shared, batchmill.Usage()))
+    assert shared
     return results
 
 
@@ -228,6 +234,7 @@ def run(folder, rows, faults, seed, longest_freeze=30, kinds=KINDS):
                 total += result.usage
         answers = rows - errors.total() + chaos.rows_rerun
         assert [(each.succeeded, each.usage) for each in client.usage(by=[])] == [(answers, total)]
+        shared = sum(batch.status().shared for batch in batches)
         assert {status.id for status in client.batches()} == {batch.id for batch in batches}
 
         for batch in batches:
@@ -241,6 +248,7 @@ def run(folder, rows, faults, seed, longest_freeze=30, kinds=KINDS):
     return {
         "rows": rows,
         "faults": dict(sorted(Counter(" ".join(kind) for kind in plan[:faults]).items())),
+        "shared": shared,
         "replies_dropped": proxy.dropped,
         "errors": dict(errors),
         "damaged_results_rerun": chaos.rows_rerun,
