@@ -34,7 +34,10 @@ PrefixGroup = tuple[bytes, list[Run]]
 
 
 def expected_tokens(request: dict[str, Any]) -> int:
-    return int(request.get("max_completion_tokens", request.get("max_tokens", NO_LIMIT)))
+    for name in ("max_completion_tokens", "max_tokens"):
+        if (limit := request.get(name)) is not None:
+            return int(limit)
+    return NO_LIMIT
 
 
 def prefix_key(request: dict[str, Any]) -> bytes:

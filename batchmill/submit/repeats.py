@@ -18,7 +18,7 @@ def request_hash(request: dict[str, Any]) -> bytes:
     """The same for two requests only if they differ at most in an order of keys that is unseen."""
     found = hashlib.sha256(_encode_sorted(request))
     holders = [request[name] for name in _HOLDERS if name in request]
-    for message in request.get("messages", ()):
+    for message in request.get("messages") or ():
         if "tool_calls" in message:
             holders.append(message["tool_calls"])
     if holders:
@@ -40,4 +40,4 @@ def _as_written(value: object) -> Iterator[object]:
 def is_deterministic(body: bytes) -> bool:
     """Whether the request itself rules out another answer. A model's defaults may do so too."""
     request: dict[str, Any] = msgspec.json.decode(body)
-    return request.get("temperature") == 0 or request.get("seed", -1) != -1
+    return request.get("temperature") == 0 or request.get("seed") not in (None, -1)

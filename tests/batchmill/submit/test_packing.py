@@ -129,7 +129,7 @@ async def test_a_run_is_not_split_by_the_seats_of_the_rows_before_it():
     assert (await packed(rows))[1][:8] == list(range(1, 9))
 
 
-@pytest.mark.parametrize("fields", [{}, {"temperature": 1}, {"seed": -1}])
+@pytest.mark.parametrize("fields", [{}, {"temperature": 1}, {"seed": -1}, {"seed": None}])
 async def test_sampled_repeats_are_next_to_each_other_but_spread_like_any_rows(fields):
     parcels = await packed([row(str(n % 2), **fields) for n in range(60)])
     assert parcels == [[n] for n in (*range(0, 60, 2), *range(1, 60, 2))]
@@ -146,6 +146,11 @@ async def test_the_longest_answers_start_first_and_no_limit_counts_as_longest():
     limits = [{"max_tokens": 5}, {"max_completion_tokens": 90.0}, {}, {"max_tokens": 90}]
     parcels = await packed([row(passage(n), **limits[n % 4]) for n in range(8)])
     assert [index for parcel in parcels for index in parcel] == [2, 6, 1, 3, 5, 7, 0, 4]
+
+
+async def test_a_null_field_counts_as_absent():
+    rows = [row("a", max_tokens=5, max_completion_tokens=None), row("b", max_tokens=None)]
+    assert await packed([*rows, {"prompt": "c", "messages": None}]) == [[1], [2], [0]]
 
 
 async def test_the_longest_start_first_without_parting_rows_that_share_a_prefix():
