@@ -38,7 +38,7 @@ class ProcessPool:
     """A call runs here whenever no child can take it, so its outcome never depends on them."""
 
     def __init__(self, size: int | None = None) -> None:
-        self._size = size
+        self._size = pool_size() if size is None else size
         self._seconds = 0.0
         self._threads: ThreadPoolExecutor | None = None
         self._children: list[tuple[subprocess.Popen[bytes], Connection]] = []
@@ -59,11 +59,9 @@ class ProcessPool:
         started, future = time.thread_time(), Future[T]()
         future.set_result(function(*arguments))
         self._seconds += time.thread_time() - started
-        if self._seconds >= START_SECONDS and not (self._threads or self._closed):
-            self._size = pool_size() if self._size is None else self._size
-            if self._size:
-                self._threads = ThreadPoolExecutor(self._size + 1, "batchmill-pool")
-                self._threads.submit(self._start_children, self._size)
+        if self._size and self._seconds >= START_SECONDS and not (self._threads or self._closed):
+            self._threads = ThreadPoolExecutor(self._size + 1, "batchmill-pool")
+            self._threads.submit(self._start_children)
         return future
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
@@ -86,9 +84,9 @@ class ProcessPool:
             process.wait()
             link.close()
 
-    def _start_children(self, count: int) -> None:
+    def _start_children(self) -> None:
         """One at a time, so that work that is nearly done loses little to them."""
-        for _ in range(count):
+        for _ in range(self._size):
             with self._lock:
                 if self._closed:
                     return
@@ -110,6 +108,7 @@ class ProcessPool:
 
 
 def pool_size() -> int:
+    """One child for each core that this process may use, or none if that is a single core."""
     if given := os.environ.get(SIZE_VARIABLE):
         if not given.isdecimal():
             raise InvalidInput(f"{SIZE_VARIABLE} must be a whole number, not {given!r}")
@@ -120,10 +119,9 @@ def pool_size() -> int:
         with suppress(OSError, ValueError):  # no container, or "max"
             quota, period = map(int, CPU_QUOTA.read_text().split())
             cores = min(cores, math.ceil(quota / period))
-        cores *= cores > 1
     # In a frozen or embedding program, the executable is that program.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
-    return cores if is_python and os.name == "posix" else 0
+    return cores if cores > 1 and is_python and os.name == "posix" else 0
 
 
 def _start_child() -> tuple[subprocess.Popen[bytes], Connection]:

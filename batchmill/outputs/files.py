@@ -22,6 +22,7 @@ from batchmill.protocol import InvalidInput, Record, output_line
 
 STANDARD_OUTPUT = Path("-")
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
+BUFFER_BYTES = 1 << 18
 
 
 def is_stream(path: Path) -> bool:
@@ -90,7 +91,7 @@ class ResultWriter:
             if not is_table(path):
                 with _writing(path, unfinished) as file:
                     for page in pages:
-                        file.write(b"".join(page))
+                        file.writelines(page)
                         if live:
                             file.flush()
                             getattr(file, "raw", file).flush()  # xopen puts a compressor there
@@ -106,9 +107,9 @@ class ResultWriter:
 def _writing(path: Path, unfinished: str | None) -> Iterator[IO[bytes]]:
     """`unfinished` names the file until it is whole. With none, it is written in place."""
     if path == STANDARD_OUTPUT:
-        opening: Any = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+        opening: Any = os.fdopen(os.dup(sys.stdout.fileno()), "wb", BUFFER_BYTES)
     elif unfinished is None or is_stream(path):
-        opening = path.open("wb")
+        opening = path.open("wb", BUFFER_BYTES)
     else:
         opening = _replacing(path.resolve(), unfinished)
     suffix = path.suffix.lower()
@@ -123,7 +124,7 @@ def _replacing(target: Path, name: str) -> Iterator[IO[bytes]]:
     """A file that takes the target's place only once it is whole."""
     unfinished = target.with_name(f".batchmill-{name}.part")
     try:
-        with unfinished.open("wb") as file:
+        with unfinished.open("wb", BUFFER_BYTES) as file:
             if target.exists():
                 shutil.copymode(target, unfinished)
             yield file

@@ -4,6 +4,7 @@ import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
@@ -31,8 +32,10 @@ LAST = {
     "cached_tokens": "integer",
     "completion_tokens": "integer",
     "reasoning_tokens": "integer",
+    "shared_answer": "boolean",
 }
-OPTIONAL = ("file", "raw")
+OPTIONAL = {"file": "string", "raw": "string", "shared_answer": "boolean"}
+PAGE_BYTES = 1 << 19
 
 # A row's input columns, and for each of its lines the answer's columns and our own.
 RowLines = tuple[dict[str, Any], list[tuple[dict[str, Any], dict[str, Any]]]]
@@ -68,7 +71,7 @@ def packed_lines(fields: dict[str, str] | None, raw: bool, record: Record) -> by
     shape: Shape = [(INPUT, name, _kind_of(cell)) for name, cell in given.items()]
     for answer, own in lines:
         shape += [(ANSWER, name, _kind_of(cell)) for name, cell in answer.items()]
-        shape += [(OWN, name, "string") for name in OPTIONAL if name in own]
+        shape += [(OWN, name, kind) for name, kind in OPTIONAL.items() if name in own]
     return msgspec.msgpack.encode((msgspec.msgpack.encode(shape), pickle.dumps(row)))
 
 
@@ -79,11 +82,10 @@ def table_of(pages: Iterable[list[bytes]], fields: dict[str, str] | None) -> Ite
     with tempfile.TemporaryFile() as scratch:
         count = 0
         spellings: dict[str, str] = {}
-        for page in pages:
-            shapes, rows = zip(*map(_split, page), strict=True)
-            for shape in dict.fromkeys(shapes):
+        for shapes, rows in _evenly(pages):
+            for shape in shapes:
                 _add_shape(msgspec.msgpack.decode(shape), kinds, spellings)
-            pickle.dump(list(rows), scratch)
+            pickle.dump(rows, scratch)
             count += 1
         own = {(OWN, n): {kind} for n, kind in (FIRST | LAST).items() if n not in OPTIONAL}
         kinds |= own
@@ -96,6 +98,20 @@ def table_of(pages: Iterable[list[bytes]], fields: dict[str, str] | None) -> Ite
         scratch.seek(0)
         layout = TableLayout(columns, keys, spellings)
         yield Table(layout, (pickle.load(scratch) for _ in range(count)))
+
+
+def _evenly(pages: Iterable[list[bytes]]) -> Iterator[tuple[dict[bytes, None], list[bytes]]]:
+    """Pages of about one size, each after the distinct shapes of its rows."""
+    shapes: dict[bytes, None] = {}
+    rows, size = [], 0
+    for shape, row in map(_split, chain.from_iterable(pages)):
+        shapes[shape] = None
+        rows.append(row)
+        if (size := size + len(row)) >= PAGE_BYTES:
+            yield shapes, rows
+            shapes, rows, size = {}, [], 0
+    if rows:
+        yield shapes, rows
 
 
 def _add_shape(shape: Shape, kinds: dict[Key, set[str]], spellings: dict[str, str]) -> None:
@@ -144,6 +160,8 @@ def _lines_of(record: Record, fields: dict[str, str] | None, raw: bool) -> RowLi
         }
         if raw:
             own["raw"] = generated[number].text
+        if record.completion.shared:
+            own["shared_answer"] = True
         lines.append((_answer(choice.content, fields), place | own))
     return given, lines
 

@@ -168,7 +168,8 @@ _SYNONYMS = (
     {"response_format", "structured_outputs"},
     {"messages", "prompt", "prompt_token_ids"},
 )
-_REPLACED = frozenset(_OF_CHAT).union(*_SYNONYMS)  # by more than a field of the same name
+# Setting one of these does more than replace the field of the same name.
+_REPLACING = frozenset({"chat_template_kwargs"}).union(*_SYNONYMS)
 
 
 def request_of(row: Row, defaults: dict[str, Any]) -> ChatRequest:
@@ -225,7 +226,7 @@ def check_fields(fields: dict[str, Any]) -> None:
 def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Merge two bodies. `over` wins wherever it is not null, under either name of a setting."""
     said = {name: value for name, value in over.items() if value is not None}
-    if _REPLACED.isdisjoint(under):
+    if not under or _REPLACING.isdisjoint(said):
         return under | said
     replaced = {name for group in _SYNONYMS if not group.isdisjoint(said) for name in group}
     if "prompt" in said:
