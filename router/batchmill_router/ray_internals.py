@@ -56,3 +56,10 @@ def confine_worker() -> None:
         return add_port(server, address.replace("[::]", "127.0.0.1"))
 
     replica.add_port_to_grpc_server = add_loopback_port
+
+
+def nvml_bindings() -> Any:
+    """The copy of NVIDIA's `pynvml` with which Ray counts GPUs. Both extras have it."""
+    from ray._private.thirdparty import pynvml
+
+    return pynvml

@@ -8,6 +8,7 @@ from types import ModuleType
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.engine import Engine
+from batchmill_workers.engines.vllm_engine.toolchain import CUDA_MAJOR, Toolchain, find_toolchain
 
 # vLLM reads these as it is imported. A replica's processes all live on one machine.
 _ENVIRONMENT = {

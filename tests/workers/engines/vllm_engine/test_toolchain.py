@@ -1,0 +1,25 @@
+import sysconfig
+from pathlib import Path
+
+from batchmill_workers.engines.vllm_engine import find_toolchain
+
+
+def program(file, says=""):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(f"#!/bin/sh\necho '{says}'\n")
+    file.chmod(0o755)
+
+
+def test_ninja_is_found_in_a_venv_that_is_not_activated(tmp_path):
+    toolchain = find_toolchain({"PATH": str(tmp_path), "CUDA_HOME": str(tmp_path)})
+    assert Path(toolchain.ninja).parent == Path(sysconfig.get_path("scripts"))
+    assert toolchain.lacks == ["nvcc 12.9 or later", "a C++ compiler"]
+
+
+def test_cuda_home_wins_over_path_and_an_old_nvcc_is_not_usable(tmp_path):
+    program(tmp_path / "c++")
+    program(tmp_path / "nvcc", "Cuda compilation tools, release 11.5, V11.5.119")
+    program(tmp_path / "cuda/bin/nvcc", "Cuda compilation tools, release 13.0, V13.0.88")
+    old = find_toolchain({"PATH": str(tmp_path)})
+    assert (old.nvcc_release, old.lacks) == ((11, 5), ["nvcc 12.9 or later"])
+    assert find_toolchain({"PATH": str(tmp_path), "CUDA_HOME": f"{tmp_path}/cuda"}).lacks == []

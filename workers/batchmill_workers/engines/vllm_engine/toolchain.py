@@ -1,0 +1,59 @@
+"""The programs with which FlashInfer builds its kernels while a model loads."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+CUDA_MAJOR = 13  # what the pinned vLLM and torch are built for
+_OLDEST_NVCC = (12, 9)  # that FlashInfer supports
+
+
+class Toolchain(Struct, frozen=True):
+    """Each is None where it is missing."""
+
+    nvcc: str | None
+    nvcc_release: tuple[int, int] | None
+    ninja: str | None
+    cxx: str | None
+
+    @property
+    def lacks(self) -> list[str]:
+        """What keeps FlashInfer from building. With nothing here, the toolchain is usable."""
+        found = {
+            "nvcc {}.{} or later".format(*_OLDEST_NVCC): (self.nvcc_release or ()) >= _OLDEST_NVCC,
+            "ninja": self.ninja,
+            "a C++ compiler": self.cxx,
+        }
+        return [name for name, present in found.items() if not present]
+
+
+def path_with_scripts(environment: Mapping[str, str]) -> str:
+    """`ninja` is installed beside Python, in a folder that only an activated venv has on PATH."""
+    folders = [*os.get_exec_path(environment), sysconfig.get_path("scripts")]
+    return os.pathsep.join(dict.fromkeys(folders))
+
+
+def find_toolchain(environment: Mapping[str, str]) -> Toolchain:
+    """Looks where FlashInfer will, in a replica that starts with `environment`."""
+    path = path_with_scripts(environment)
+    if home := environment.get("CUDA_HOME") or environment.get("CUDA_PATH"):
+        nvcc = shutil.which(Path(home, "bin", "nvcc"))
+    else:
+        nvcc = shutil.which("nvcc", path=path) or shutil.which("/usr/local/cuda/bin/nvcc")
+    cxx = shutil.which(environment.get("CXX", "c++"), path=path)
+    return Toolchain(nvcc, _release(nvcc) if nvcc else None, shutil.which("ninja", path=path), cxx)
+
+
+def _release(nvcc: str) -> tuple[int, int] | None:
+    try:
+        said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        return None
+    found = re.search(r"release (\d+)\.(\d+)", said)
+    return (int(found[1]), int(found[2])) if found else None
