@@ -2,9 +2,11 @@
 
 import asyncio
 import errno
+import functools
 import os
 import secrets
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,12 +19,22 @@ from batchmill.store.packed import Damaged
 
 REFERENCE = b"@"  # packed data starts with zstd's magic number instead
 _OF_ONE_OBJECT = (errno.EIO, errno.EBADMSG, errno.EISDIR)  # errors that a bad sector can give
+THREADS = 32
 
 T = TypeVar("T")
 
 
 class StorageUnavailable(QueueUnavailable):
     pass
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Under Serve a loop's own pool has five threads, which a few slow calls would fill."""
+    return ThreadPoolExecutor(THREADS, "storage")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
 class ObjectStore:
@@ -68,7 +80,7 @@ class ObjectStore:
             return action(files, f"{root.rstrip('/')}/{self._batch}")
 
         try:
-            return await asyncio.to_thread(act)
+            return await asyncio.get_running_loop().run_in_executor(_threads(), act)
         except Exception as error:  # each of fsspec's back ends has errors of its own
             where = without_secrets(self._storage)
             cause = f"{type(error).__name__}: {error}"  # the repr of an OSError lacks its path
@@ -78,7 +90,7 @@ class ObjectStore:
 def _read(files: Any, folder: str, name: str) -> bytes | Damaged:
     path = f"{folder}/{name}"
     try:
-        return bytes(files.cat_file(path))
+        return bytes(files.cat_file(path, max_concurrency=1))  # or s3fs first asks for its size
     except FileNotFoundError:
         # With the whole folder gone, the storage is more likely not mounted here than damaged.
         files.invalidate_cache()
@@ -120,6 +132,11 @@ def _remove(files: Any, folder: str) -> None:
     files.invalidate_cache()
     with suppress(FileNotFoundError):
         files.rm(folder, recursive=True)
+    # s3fs drops the errors of a bulk delete. That of a single object raises, with the cause.
+    files.invalidate_cache()
+    for path in files.find(folder):
+        with suppress(FileNotFoundError):
+            files.rm_file(path)
 
 
 def _absolute(storage: str) -> str:
@@ -138,7 +155,10 @@ async def choose_storage(
         url = _absolute(url)
         probe = ObjectStore(url, f"probe-{secrets.token_hex(6)}", is_new=True)
         await probe.get(await probe.put("probe", b"probe"))
-        await probe.purge()
+        try:
+            await probe.purge()
+        except StorageUnavailable as error:  # batches still run, and `delete` says the same
+            structlog.get_logger().warning("storage_cannot_delete", cause=str(error))
     before = await connection.run("storage", id=url and (id or url), url=url)
     return before.decode() if before else None
 

@@ -1,5 +1,10 @@
 """Rows and results in a folder, and in a real S3 server."""
 
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import fsspec
 import pytest
 
@@ -75,6 +80,55 @@ def test_a_crash_between_the_storage_and_redis_loses_nothing(
     assert len(objects(tmp_path)) == 4  # its rows, their ids, and its results twice
     batch.delete()
     assert objects(tmp_path) == []
+
+
+@pytest.fixture
+def s3_calls(monkeypatch):
+    """The calls made to S3. Once `denied`, deletes get the answers of a bucket that forbids them."""
+    from s3fs import S3FileSystem
+
+    calls, call = SimpleNamespace(made=[], denied=False), S3FileSystem._call_s3
+
+    async def watched(self, method, *arguments, **fields):
+        calls.made.append(method)
+        if calls.denied and method == "delete_objects":
+            return {
+                "Errors": [key | {"Code": "AccessDenied"} for key in fields["Delete"]["Objects"]]
+            }
+        if calls.denied and method == "delete_object":
+            raise PermissionError("Access Denied")
+        return await call(self, method, *arguments, **fields)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", watched)
+    return calls
+
+
+@pytest.mark.parametrize("storage", ["s3"], indirect=True)
+def test_a_delete_that_s3_denies_fails_and_can_be_finished(client, storage, s3_calls, tmp_path):
+    s3_calls.denied = True
+    use_storage(client, storage)
+    probe = objects(tmp_path)
+    batch = client.submit(numbered(3))
+    with pytest.raises(batchmill.QueueUnavailable, match="Access Denied"):
+        batch.delete()
+    assert objects(tmp_path) != probe
+    s3_calls.denied = False
+    batch.delete()
+    assert objects(tmp_path) == probe
+
+
+@pytest.mark.parametrize("storage", ["s3"], indirect=True)
+async def test_an_object_is_read_from_s3_in_one_call(storage, s3_calls):
+    store = ObjectStore(storage, "batch", is_new=True)
+    held = await store.put("rows", b"packed")
+    s3_calls.made.clear()
+    assert (await store.get(held), s3_calls.made) == (b"packed", ["get_object"])
+
+
+async def test_slow_calls_wait_neither_for_each_other_nor_for_the_loops_threads(tmp_path):
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(5))  # as Serve does
+    store, together = ObjectStore(str(tmp_path), "batch"), threading.Barrier(16, timeout=60)
+    await asyncio.gather(*(store._use(lambda *_: together.wait()) for _ in range(16)))
 
 
 def test_an_unusable_storage_is_named_before_anything_is_queued(client, tmp_path):
