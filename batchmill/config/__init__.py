@@ -2,7 +2,7 @@
 
 from .durations import seconds_in
 from .logs import configure_logging
-from .model import Delimiters, ModelConfig, Name, ProfileConfig
+from .model import PARALLEL_SIZES, Delimiters, ModelConfig, Name, ProfileConfig
 from .service import (
     REDIS_VARIABLE,
     SOCKET_NAME,

@@ -6,6 +6,14 @@ from msgspec import Meta, Struct
 
 Name = Annotated[str, Meta(min_length=1)]
 
+# The engine arguments whose product is the number of GPUs that a replica needs.
+PARALLEL_SIZES = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+    "data_parallel_size",
+)
+
 
 class Replicas(Struct, frozen=True, forbid_unknown_fields=True):
     min: Annotated[int, Meta(ge=0)] = 1

@@ -35,11 +35,12 @@ def _digest(row: Row) -> bytes:
 
 
 def _context(engine: dict[str, Any]) -> str:
-    """What decides the context's length. Unless it is set, it is what the cache can hold."""
+    """What decides the context's length. Unless it is set, the cache and a cap limit it."""
     length = engine.get("max_model_len")
     if length not in (None, -1):
         return str(length)
-    return str([engine.get(name) for name in CACHE_ARGUMENTS])
+    cache = str([engine.get(name) for name in CACHE_ARGUMENTS])
+    return f"uncapped {cache}" if length else cache
 
 
 def _still_holds(record: Record, same_context: bool) -> bool:

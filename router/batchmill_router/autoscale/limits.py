@@ -5,12 +5,11 @@ from importlib import metadata
 
 from msgspec.structs import replace
 
-from batchmill.config import ModelConfig
+from batchmill.config import PARALLEL_SIZES, ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_router.autoscale.decision import ScalingLimits
 from batchmill_router.autoscale.gpu_allocation import ALL, GpuRequest, ReplicaBounds, allocate
 
-PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 IDLE_SECONDS = 300
 
 

@@ -110,6 +110,14 @@ def test_more_memory_reruns_what_the_context_refused(run):
     assert reused(run(rows), run(rows, *bigger)) == [True, False]
 
 
+def test_lifting_the_cap_on_the_context_reruns_what_it_refused_and_the_refusal_says_how(run):
+    rows = [row("short"), row("long " * 3000)]
+    first = run(rows)
+    message = first[1]["response"]["body"]["error"]["message"]
+    assert "`max_model_len`" in message and "raise that engine argument" in message
+    assert reused(first, run(rows, "--engine-args", '{"max_model_len": -1}')) == [True, False]
+
+
 def test_mending_a_row_does_not_keep_another_copy_of_the_run(run, tmp_path):
     for text in "abc":
         run([*numbered(50), row(text)])

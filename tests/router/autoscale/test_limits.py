@@ -14,12 +14,14 @@ def place(models, gpus):
     return {name: (its.max, its.gpus) for name, its in bounds.items()}
 
 
-def test_a_replica_takes_its_tensor_times_pipeline_size_and_spare_gpus_are_used():
+def test_a_replica_takes_the_product_of_its_parallel_sizes_and_spare_gpus_are_used():
     wide = ModelConfig("x", engine={"tensor_parallel_size": 2, "pipeline_parallel_size": 2})
     capped = ModelConfig("x", replicas=Replicas(max=3))
     assert place({"wide": wide}, 9) == {"wide": (2, 4)}
     assert place({"w": wide, "c": capped}, 8) == {"w": (1, 4), "c": (3, 1)}
     assert place({"z": capped, "a": capped}, 3) == {"z": (2, 1), "a": (1, 1)}
+    long = ModelConfig("x", engine={"prefill_context_parallel_size": 2, "data_parallel_size": 2})
+    assert place({"long": long}, 9) == {"long": (2, 4)}
     assert place({"wide": wide}, None) == {"wide": (1, 0)}
     with pytest.raises(ServiceError, match=r"need 4 GPUs.*has 2"):
         place({"wide": wide}, 2)

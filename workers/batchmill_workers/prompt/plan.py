@@ -206,7 +206,8 @@ def _banned(tokenizer: Tokenizer, words: list[str], vocab_size: int) -> list[lis
 def _too_long(request: ChatRequest, size: str, context: int) -> Refusal:
     return Refusal(
         f"the prompt is too long: it has {size}, and the model's context (`max_model_len`)"
-        f" holds {context} tokens, the answer included",
+        f" holds {context} tokens, the answer included; if the model takes more, raise that"
+        " engine argument",
         param=_prompt_field(request),
         code="context_length_exceeded",
     )

@@ -1,7 +1,7 @@
 import sysconfig
 from pathlib import Path
 
-from batchmill_workers.engines.vllm_engine import find_toolchain
+from batchmill_workers.engines.vllm_engine import Toolchain, environment_for, find_toolchain
 
 
 def program(file, says=""):
@@ -23,3 +23,15 @@ def test_cuda_home_wins_over_path_and_an_old_nvcc_is_not_usable(tmp_path):
     old = find_toolchain({"PATH": str(tmp_path)})
     assert (old.nvcc_release, old.lacks) == ((11, 5), ["nvcc 12.9 or later"])
     assert find_toolchain({"PATH": str(tmp_path), "CUDA_HOME": f"{tmp_path}/cuda"}).lacks == []
+
+
+def test_flashinfers_sampler_is_turned_off_where_it_cannot_be_built():
+    sampler, given = "VLLM_USE_FLASHINFER_SAMPLER", {"PATH": "/usr/bin"}
+    path = {"PATH": f"/usr/bin:{sysconfig.get_path('scripts')}"}
+    whole, driver_only = (
+        Toolchain("nvcc", (13, 0), "ninja", "c++"),
+        Toolchain(None, None, "ninja", "c++"),
+    )
+    assert environment_for(given, whole) == environment_for(path, whole) == path
+    assert environment_for(given, driver_only) == path | {sampler: "0"}
+    assert environment_for(given | {sampler: "1"}, driver_only) == path

@@ -8,7 +8,12 @@ from types import ModuleType
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.engine import Engine
-from batchmill_workers.engines.vllm_engine.toolchain import CUDA_MAJOR, Toolchain, find_toolchain
+from batchmill_workers.engines.vllm_engine.toolchain import (
+    CUDA_MAJOR,
+    Toolchain,
+    environment_for,
+    find_toolchain,
+)
 
 # vLLM reads these as it is imported. A replica's processes all live on one machine.
 _ENVIRONMENT = {
@@ -34,5 +39,6 @@ def load(module: str) -> ModuleType:
 
 async def start(config: ModelConfig) -> Engine:
     """Load a model into vLLM, or raise `ServiceError`."""
+    os.environ.update(environment_for(os.environ, find_toolchain(os.environ)))
     engine: Engine = await (await asyncio.to_thread(load, "engine")).VllmEngine.start(config)
     return engine

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 import secrets
 from pathlib import Path
 from typing import Any, get_args
@@ -11,11 +12,14 @@ from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 
-from batchmill.config import ModelConfig
+from batchmill.config import PARALLEL_SIZES, ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.profile import read_json
 
+# Before it fits the context to its cache, each GPU's process pins 4 bytes of the host's memory for
+# every token of every seat. At 1,024 seats this is 1 GiB, where Llama 4 Scout's own would be 40.
+LONGEST_DEFAULT_CONTEXT = 1 << 18
 _CPU_CACHE_BYTES = 2 << 30
 # The prefix cache reuses whole blocks, so vLLM's 128 wastes more. The fast kernels need 32.
 _CPU_BLOCK_TOKENS = 32
@@ -25,23 +29,29 @@ _MEDIA = {"image": 32, "video": 0, "audio": 0}
 _TYPES = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 
 
-def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
-    given = {name: value for name, value in config.engine.items() if value is not None}
+def checked_arguments(engine: dict[str, Any], elsewhere: bool = False) -> dict[str, Any]:
+    """The user's arguments as vLLM takes them.
+
+    If the model runs `elsewhere`, only names and types are judged: vLLM's own rules ask the GPU.
+    """
+    given = {name: value for name, value in engine.items() if value is not None}
     # vLLM's "auto" keeps the backend that its first row chose, and only xgrammar knows our EOS.
     structure = given.get("structured_outputs_config", {})
     if isinstance(structure, dict):
         given["structured_outputs_config"] = {"backend": "xgrammar"} | structure
     if isinstance(media := given.get("limit_mm_per_prompt", {}), dict):
         given["limit_mm_per_prompt"] = _MEDIA | media
-    given = {name: _checked(name, value) for name, value in given.items()}
+    given = {name: _checked(name, value, elsewhere) for name, value in given.items()}
     if "model" in given:
         raise ServiceError("the engine argument `model` cannot be set: `source` names the model")
     if given.get("distributed_executor_backend", "mp") not in ("mp", "uni"):
         raise ServiceError("the engine argument `distributed_executor_backend` must be mp or uni")
+    return given
 
-    processes = 1
-    for kind in ("tensor", "pipeline", "data"):
-        processes *= given.get(f"{kind}_parallel_size", 1)
+
+def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
+    given = checked_arguments(config.engine)
+    processes = math.prod(given.get(name, 1) for name in PARALLEL_SIZES)
     folder = Path(config.source).expanduser()
     defaults = {
         "model": str(folder) if folder.is_dir() else config.source,
@@ -69,6 +79,12 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
     return AsyncEngineArgs(**defaults | given)
 
 
+def longest_context(config: ModelConfig, derived: int) -> int:
+    """`derived` is what vLLM makes of the model and the arguments."""
+    is_set = config.engine.get("max_model_len") is not None
+    return derived if is_set else min(derived, LONGEST_DEFAULT_CONTEXT)
+
+
 def _lora_defaults(adapters: list[Path], given: dict[str, Any]) -> dict[str, Any]:
     rank = max(read_json(folder / "adapter_config.json").get("r", 1) for folder in adapters)
     at_once = given.get("max_loras", min(len(adapters), _ADAPTERS_AT_ONCE))
@@ -80,7 +96,7 @@ def _lora_defaults(adapters: list[Path], given: dict[str, Any]) -> dict[str, Any
     }
 
 
-def _checked(name: str, value: Any) -> Any:
+def _checked(name: str, value: Any, elsewhere: bool) -> Any:
     """vLLM does not check these types, and fails much later without naming the argument."""
     if name not in _TYPES:
         near = difflib.get_close_matches(name, _TYPES, n=1)
@@ -100,6 +116,8 @@ def _checked(name: str, value: Any) -> Any:
         )
     except pydantic.ValidationError as error:
         first = error.errors()[0]
+        if elsewhere and first["type"] == "value_error":
+            return value
         within = f" at `{first['loc'][0]}`" if section and first["loc"] else ""
         problem = f"{first['msg']}, got {first['input']!r}"
         raise ServiceError(f"the engine argument `{name}` is wrong{within}: {problem}") from None

@@ -19,6 +19,7 @@ from batchmill_workers.engines.engine import Candidates, EngineDead, EngineInfo,
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
+from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
 from batchmill_workers.engines.vllm_engine.vision import vision_of
 from batchmill_workers.profile import locate
 
@@ -37,7 +38,7 @@ class VllmEngine:
             internals.leave_grammars_unchecked(llm)
         cache = llm.vllm_config.cache_config.cache_dtype
         self.info = EngineInfo(
-            max_num_seqs=llm.vllm_config.scheduler_config.max_num_seqs,
+            max_num_seqs=seats_of(llm.vllm_config),
             max_model_len=model.max_model_len,
             vocab_size=model.get_vocab_size(),
             identity=f"vllm {vllm.__version__} {model.dtype} {model.quantization} {cache}"
@@ -76,8 +77,7 @@ class VllmEngine:
 
     @property
     def max_concurrency(self) -> int:
-        share, max_num_seqs = self._counter.cache_share, self.info.max_num_seqs
-        return max(1, min(max_num_seqs, int(1 / share))) if share else max_num_seqs
+        return seats_in_cache(self._llm.vllm_config, self._counter.cache_shares)
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         try:

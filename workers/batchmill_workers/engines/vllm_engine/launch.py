@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
+import structlog
+from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.platforms import current_platform
@@ -21,9 +23,12 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
-from batchmill_workers.engines.vllm_engine.arguments import engine_arguments
+from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
+from batchmill_workers.engines.vllm_engine.seats import seats_that_would_load
 
 _RECORD = "\x1e"
+
+log = structlog.get_logger()
 
 
 class StepCounter(StatLoggerBase):  # type: ignore[misc]
@@ -31,13 +36,16 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.steps = 0
-        self.cache_share = 0.0  # of the KV cache, for each sequence in the last step that had any
+        # By rank: the share of its KV cache for each sequence, in its last step that had any.
+        self.cache_shares: dict[int, float] = {}
 
-    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+    def record(
+        self, scheduler_stats: Any, iteration_stats: Any, engine_idx: int = 0, **_: Any
+    ) -> None:
         running = scheduler_stats.num_running_reqs if scheduler_stats else 0
         self.steps += bool(iteration_stats or running)
         if running:
-            self.cache_share = scheduler_stats.kv_cache_usage / running
+            self.cache_shares[engine_idx] = scheduler_stats.kv_cache_usage / running
 
     def log_engine_initialized(self) -> None:
         pass
@@ -45,17 +53,45 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
 
 def launch(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> Any:
     """Blocks until the model has loaded."""
+    try:
+        return _load(config, adapters, counter)
+    except ServiceError as error:
+        seats = seats_that_would_load(str(error))
+        if not seats or config.engine.get("max_num_seqs") is not None:
+            raise
+    log.warning("loading_again", model=config.source, max_num_seqs=seats)
+    return _load(_with(config, max_num_seqs=seats), adapters, counter)
+
+
+def engine_settings(config: ModelConfig, adapters: list[Path], errors: Path) -> tuple[Any, Any]:
+    """vLLM's arguments, and the config that it makes of them. It will log failures to `errors`."""
+    arguments = engine_arguments(config, adapters)
+    logging = arguments.logging_config = arguments.create_logging_config()
+    if logging.configure_logging and not logging.pylogging_config_file:
+        logging.pylogging_config_file = str(_also_log_to(errors))
+    # This context selects the batch sizes that vLLM uses for offline work.
+    settings = arguments.create_engine_config(UsageContext.LLM_CLASS)
+    own = settings.model_config.max_model_len
+    if (context := longest_context(config, own)) < own:
+        log.warning("context_capped", model=config.source, max_model_len=context, of=own)
+        arguments, settings = engine_settings(
+            _with(config, max_model_len=context), adapters, errors
+        )
+        settings.model_config.original_max_model_len = -1  # so a small cache still shortens it
+    return arguments, settings
+
+
+def _with(config: ModelConfig, **engine: int) -> ModelConfig:
+    return replace(config, engine=config.engine | engine)
+
+
+def _load(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> Any:
     with tempfile.TemporaryDirectory(prefix="batchmill-") as scratch:
         errors = Path(scratch, "errors.log")
         errors.touch()
         try:
-            arguments = engine_arguments(config, adapters)
-            logging = arguments.logging_config = arguments.create_logging_config()
-            if logging.configure_logging and not logging.pylogging_config_file:
-                logging.pylogging_config_file = str(_also_log_to(errors))
             with _cpu_in_one_process():
-                # This context selects the batch sizes that vLLM uses for offline work.
-                settings = arguments.create_engine_config(UsageContext.LLM_CLASS)
+                arguments, settings = engine_settings(config, adapters, errors)
                 if settings.model_config.runner_type != "generate":
                     raise ValueError("it is not a model that generates text")
                 if settings.structured_outputs_config.backend == "xgrammar":

@@ -6,7 +6,7 @@ from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.engine import EngineInfo
 from batchmill_workers.engines.vllm_engine.admission import Admission
-from batchmill_workers.engines.vllm_engine.arguments import engine_arguments
+from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
 from batchmill_workers.engines.vllm_engine.launch import one_line
 from batchmill_workers.engines.vllm_engine.vision import vision_without_weights
 
@@ -20,6 +20,9 @@ def info_without_weights(config: ModelConfig) -> EngineInfo:
         vision = vision_without_weights(model, tokenizer)
     except Exception as error:
         raise ServiceError(f"the model {config.source} cannot load: {one_line(error)}") from error
-    context, defaults = model.max_model_len, model.get_diff_sampling_param()
+    context, defaults = (
+        longest_context(config, model.max_model_len),
+        model.get_diff_sampling_param(),
+    )
     admit = Admission(model, arguments.structured_outputs_config, tokenizer)
     return EngineInfo(0, context, model.get_vocab_size(), "", defaults, tokenizer, vision, admit)

@@ -57,3 +57,12 @@ def _release(nvcc: str) -> tuple[int, int] | None:
         return None
     found = re.search(r"release (\d+)\.(\d+)", said)
     return (int(found[1]), int(found[2])) if found else None
+
+
+def environment_for(environment: Mapping[str, str], toolchain: Toolchain) -> dict[str, str]:
+    """The variables to change before vLLM starts."""
+    changes = {"PATH": path_with_scripts(environment)}
+    # vLLM's warm-up builds FlashInfer's sampler even with no toolchain. Its own sampler needs none.
+    if toolchain.lacks and "VLLM_USE_FLASHINFER_SAMPLER" not in environment:
+        changes["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    return changes

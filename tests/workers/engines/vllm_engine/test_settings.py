@@ -1,0 +1,113 @@
+"""What a model's config becomes in vLLM's own config classes. No engine is started."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from batchmill.config.model import ModelConfig
+from batchmill.protocol.errors import ServiceError
+from batchmill_workers.engines import vllm_engine
+from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
+from tests.support import scripted_model
+from tests.support.models import OWN
+
+pytestmark = pytest.mark.slow
+
+CAP, MILLION = 262_144, 1 << 20
+
+
+@pytest.fixture(scope="module")
+def launch():
+    return vllm_engine.load("launch")
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    """Makes configs of a model with a context of a million tokens."""
+    folder = tmp_path_factory.mktemp("long") / "m"
+    scripted_model.build(OWN / "plain", folder, {"only": ["Hi"]})
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_position_embeddings": MILLION}))
+    return lambda **engine: ModelConfig(str(folder), engine)
+
+
+@pytest.fixture
+def settings(launch, config, tmp_path):
+    return lambda **engine: launch.engine_settings(config(**engine), [], tmp_path / "errors")[1]
+
+
+@pytest.mark.parametrize(("given", "context"), [(None, CAP), (-1, MILLION), (300_000, 300_000)])
+def test_only_the_default_context_is_capped_and_check_agrees(settings, config, given, context):
+    assert settings(max_model_len=given).model_config.max_model_len == context
+    info = vllm_engine.load("limits").info_without_weights(config(max_model_len=given))
+    assert info.max_model_len == context
+
+
+def test_a_capped_context_is_still_fitted_to_a_small_cache(settings):
+    import torch
+    from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
+    from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+    capped = settings()
+    layer = FullAttentionSpec(block_size=32, num_kv_heads=1, head_size=64, dtype=torch.float16)
+    get_kv_cache_configs(capped, [{"layer": layer}], [100 * layer.page_size_bytes])
+    assert 3000 < capped.model_config.max_model_len <= 3200
+
+
+def test_the_gpus_that_a_replica_takes_are_vllms_world(config):
+    from vllm.config import ParallelConfig
+
+    from batchmill.config import PARALLEL_SIZES
+    from batchmill_router.autoscale.limits import gpus_for
+
+    for name in PARALLEL_SIZES:
+        arguments = vllm_engine.load("arguments").engine_arguments(config(**{name: 2}), [])
+        assert arguments.distributed_executor_backend == "mp"
+        world = ParallelConfig(**{name: 2}, distributed_executor_backend="mp").world_size_across_dp
+        assert gpus_for("m", config(**{name: 2})) == world == 2
+
+
+def test_each_data_parallel_rank_adds_its_seats_and_its_own_cache(launch, settings):
+    from vllm.v1.metrics.loggers import PerEngineStatLoggerAdapter
+    from vllm.v1.metrics.stats import SchedulerStats
+
+    ranks, counter = settings(data_parallel_size=3, max_num_seqs=100), launch.StepCounter()
+    assert seats_of(ranks) == seats_in_cache(ranks, counter.cache_shares) == 300
+    logger = PerEngineStatLoggerAdapter(ranks, [0, 1, 2], lambda *_: counter)
+    for rank, running, usage in [(0, 8, 0.5), (2, 8, 1 / 64), (0, 0, 0.0)]:
+        stats = SchedulerStats(num_running_reqs=running, kv_cache_usage=usage)
+        logger.record(stats, None, engine_idx=rank)
+    assert seats_in_cache(ranks, counter.cache_shares) == 16 + 100 + 100
+
+
+@pytest.fixture
+def hybrid_loads(launch, monkeypatch):
+    """The seats of each load. In place of a load runs the GPU's own check, with 90 blocks."""
+    from vllm.config import CompilationConfig
+    from vllm.v1.attention.backend import AttentionCGSupport
+
+    loads = []
+
+    def load(settings, **_):
+        loads.append(settings.scheduler_config.max_num_seqs)
+        CompilationConfig(cudagraph_mode="FULL").resolve_cudagraph_mode_and_sizes(
+            AttentionCGSupport.ALWAYS,
+            None,
+            kv_cache_config=SimpleNamespace(has_mamba_layers=True, num_blocks=90),
+            max_num_reqs=loads[-1],
+        )
+
+    monkeypatch.setattr(launch.AsyncLLM, "from_vllm_config", load)
+    return loads
+
+
+def test_a_hybrid_model_loads_again_with_the_seats_that_fit(launch, config, hybrid_loads):
+    launch.launch(config(), [], launch.StepCounter())
+    assert hybrid_loads == [256, 90]
+
+
+def test_seats_that_the_user_chose_are_not_lowered(launch, config, hybrid_loads):
+    with pytest.raises(ServiceError, match="lower max_num_seqs to at most 90"):
+        launch.launch(config(max_num_seqs=200), [], launch.StepCounter())
+    assert hybrid_loads == [200]
