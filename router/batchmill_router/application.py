@@ -29,6 +29,8 @@ _COMMON: dict[str, Any] = {
     "health_check_timeout_s": 10,  # three in a row replace a frozen replica or router
     "logging_config": {"enable_access_log": False},
 }
+# Ray would set OMP_NUM_THREADS=1. vLLM takes that for the user's choice, and loads on one thread.
+_VLLM_CHOOSES_THREADS = {"env_vars": {"RAY_NUM_THREADS_ENV_VARS": ""}}
 
 
 class DeployTarget(Struct, frozen=True):
@@ -108,7 +110,7 @@ def build(
     for name, deployment_name in deployment_names(config).items():
         model, bounds = config.models[name], limits.models[name]
         size = (
-            {"autoscaling_config": autoscaling_config(name, limits, config.names)}
+            {"autoscaling_config": autoscaling_config(name, limits, config)}
             if scales or target.cluster
             else {"num_replicas": bounds.min}
         )
@@ -136,10 +138,11 @@ def _replica_options(bounds: ReplicaBounds, target: DeployTarget) -> dict[str, A
     if target.cluster and not bounds.gpus:
         # Asking for a CPU keeps it off a head that offers none. vLLM then uses all of the node's.
         return _options(resource, retry_forever, num_cpus=1) | {"max_replicas_per_node": 1}
-    return _options(resource, retry_forever, num_gpus=bounds.gpus)
+    on_gpus = {"runtime_env": _VLLM_CHOOSES_THREADS} if bounds.gpus else {}
+    return _options(resource, retry_forever, num_gpus=bounds.gpus, **on_gpus)
 
 
-def _options(resource: str | None, retry_forever: bool, **needs: int) -> dict[str, Any]:
+def _options(resource: str | None, retry_forever: bool, **needs: Any) -> dict[str, Any]:
     """Without `retry_forever` a failed start is final, for the sake of a command that waits."""
     marked = {"resources": {resource: MARKER_AMOUNT}} if resource else {}
     return _COMMON | {

@@ -7,9 +7,10 @@ import ray
 from msgspec import Meta, Struct
 
 from batchmill.config import REDIS_VARIABLE, Name, ServiceConfig, converted
-from batchmill.protocol import InvalidInput
+from batchmill.protocol import InvalidInput, ServiceError
 from batchmill_router.application import DeployTarget, build
 from batchmill_router.autoscale import limits_on_cluster
+from batchmill_workers.engines import vllm_engine
 
 
 class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,5 +31,20 @@ def application(args: dict[str, Any]) -> Any:
         raise InvalidInput(f"set {REDIS_VARIABLE} on every node, before Ray starts there")
     present = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else 0
     limits = limits_on_cluster(given.config.models, given.gpus, present)
+    if not given.responder:
+        _check_engine_arguments(given.config)
     target = DeployTarget(cluster=True, control_resource=given.control_resource)
     return build(given.config, limits, target, given.responder)
+
+
+def _check_engine_arguments(config: ServiceConfig) -> None:
+    """Or a model at zero replicas would deploy as healthy, and first fail on a GPU node.
+
+    Serve builds in a process that then ends, so vLLM does not stay in the head's memory.
+    """
+    for name, model in config.models.items():
+        if model.engine:
+            try:
+                vllm_engine.load("arguments").checked_arguments(model.engine, elsewhere=True)
+            except ServiceError as error:
+                raise InvalidInput(f"`models.{name}.engine`: {error}") from error

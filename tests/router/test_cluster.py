@@ -32,7 +32,12 @@ def test_each_deployment_asks_for_its_nodes_and_holds_no_secret(deployments):
     built = deployments(config=config, gpus={"spot": 4}, control_resource="control")
     control = {"num_cpus": 0, "resources": {"control": 0.001}}
     assert {name: its.ray_actor_options for name, its in built.items()} == {
-        "model-0-gpu": {"num_cpus": 0, "num_gpus": 2, "resources": {"batchmill-group-spot": 0.001}},
+        "model-0-gpu": {
+            "num_cpus": 0,
+            "num_gpus": 2,
+            "resources": {"batchmill-group-spot": 0.001},
+            "runtime_env": {"env_vars": {"RAY_NUM_THREADS_ENV_VARS": ""}},
+        },
         "model-1-cpu": {"num_cpus": 1},
         "router": control,
         "api": control,
@@ -66,7 +71,36 @@ def test_wrong_arguments_are_named(deployments, args, message):
 
 
 @pytest.mark.slow
-def test_the_builder_does_not_import_vllm(monkeypatch):
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [
+        ({"max_model_length": 9}, "did you mean `max_model_len`"),
+        ({"gpu_memory_utilization": "0.9"}, "should be a valid number, got '0.9'"),
+        ({"mamba_config": {"bakend": "x"}}, "is wrong at `bakend`"),
+    ],
+)
+def test_engine_arguments_are_checked_before_any_gpu_is_asked_for(deployments, engine, message):
+    with pytest.raises(BatchmillError, match=f"`models.a.engine`: .*{message}"):
+        deployments(config={"models": {"a": {"source": "s", "engine": engine}}})
+
+
+@pytest.mark.slow
+def test_the_head_leaves_to_a_replica_what_only_its_gpu_can_decide(deployments):
+    engine = {"mamba_config": {"enable_stochastic_rounding": True}}
+    assert deployments(config={"models": {"a": {"source": "s", "engine": engine}}})
+
+
+@pytest.mark.slow
+def test_a_corrected_model_gets_a_new_autoscaler(deployments):
+    def policy(source):
+        built = deployments(config={"models": {"a": {"source": source}}})
+        return built["model-0-a"]._deployment_config.autoscaling_config.policy.policy_kwargs
+
+    assert policy("s") == policy("s") != policy("t")
+
+
+@pytest.mark.slow
+def test_the_builder_imports_vllm_only_for_engine_arguments(monkeypatch):
     monkeypatch.setenv(REDIS_VARIABLE, URL)
     program = f"""
 import sys

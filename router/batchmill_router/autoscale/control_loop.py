@@ -21,6 +21,7 @@ from batchmill_router.autoscale.rate_estimates import ModelSnapshot
 ROUND_SECONDS = 1.0
 MAX_FAILED_ROUNDS = 3
 FAILURE_SHOWN_SECONDS = 5
+RESTING = "; it keeps failing, so it has given its GPUs back, and tries again within an hour"
 
 log = structlog.get_logger()
 
@@ -30,6 +31,7 @@ class AutoscalerConfig(Struct, frozen=True):
 
     limits: ScalingLimits
     names: dict[str, str]
+    models_digest: str = ""  # so that a corrected model gets a new autoscaler, and loads at once
 
 
 class DeploymentSize(Struct, frozen=True):
@@ -47,7 +49,7 @@ def snapshot_of(
     replicas = [replica for replica in serving.replicas if replica.model == model]
     own = [replica for replica in replicas if replica.service == service.id]
     others = [r for r in replicas if r.service != service.id and r.service in running]
-    failures = sum(replica.state == "failed" for replica in own)
+    failed = frozenset(replica.id for replica in own if replica.state == "failed")
     return ModelSnapshot(
         backlog=serving.backlog_of(model, service.names),
         done=done.totals[model]["succeeded"] + done.totals[model]["failed"],
@@ -56,7 +58,8 @@ def snapshot_of(
         loading=sum(replica.state == "loading" for replica in own),
         ready_elsewhere=sum(replica.state == "ready" for replica in others),
         capacity=max((replica.capacity for replica in own), default=0) or None,
-        failing=not size.ready and failures >= max(size.target, 1),
+        failing=not size.ready and len(failed) >= max(size.target, 1),
+        failed=failed,
     )
 
 
@@ -131,6 +134,15 @@ class Autoscaler:
         own = [replica for replica in serving.replicas if replica.service == self._service.id]
         for killed in self._killed_loads.find(own, self._targets, time.monotonic()):
             await fleet.heartbeat(connection, killed, fleet.FAILURE_SHOWN_SECONDS)
+        # A rest outlasts the report of its cause, which `status` and the alert need.
+        for model, failed in {r.model: r for r in own if r.state == "failed"}.items():
+            history = self._state.models.get(model)
+            if history and history.failed_loads.is_resting(time.monotonic()):
+                cause = failed.failure.removesuffix(RESTING) + (
+                    "" if self._targets[model] else RESTING
+                )
+                shown = msgspec.structs.replace(failed, failure=cause)
+                await fleet.heartbeat(connection, shown, fleet.FAILURE_SHOWN_SECONDS)
 
     def _log_changes(self, snapshots: Mapping[str, ModelSnapshot], last: Mapping[str, int]) -> None:
         for model, snapshot in snapshots.items():

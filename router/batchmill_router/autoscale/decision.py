@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchmill.store import ModelSpeed
+from batchmill_router.autoscale.failed_loads import FailedLoads, count_failures
 from batchmill_router.autoscale.gpu_allocation import GpuRequest, ReplicaBounds, allocate
 from batchmill_router.autoscale.rate_estimates import Estimates, ModelSnapshot, estimate
 from batchmill_router.autoscale.replica_demand import load_seconds, needed
@@ -36,6 +37,7 @@ class ModelHistory(Struct, frozen=True):
     placed_at: float  # when it last had a GPU, or wanted none
     progressed: bool = False  # whether it has finished a row since it began to have replicas
     needs: dict[int, float] = {}  # replicas -> when it last needed that many
+    failed_loads: FailedLoads = FailedLoads()
 
 
 class AutoscalerState(Struct, frozen=True):
@@ -75,6 +77,7 @@ def _updated(
         estimates=estimates,
         progressed=history.progressed or worked,
         needs=needs | {min(needed(estimates), bounds.max): now},
+        failed_loads=count_failures(history.failed_loads, was, snapshot, now),
     )
     if snapshot.backlog or worked:  # quick rows come and go between two snapshots
         history = replace(history, busy_at=now)
@@ -104,7 +107,7 @@ def _gpu_request(
 ) -> GpuRequest:
     snapshot, idle = history.estimates.snapshot, now - history.busy_at
     ready = min(snapshot.ready, snapshot.target)
-    need = min(needed(history.estimates), bounds.max)
+    need = history.failed_loads.replicas(min(needed(history.estimates), bounds.max), now)
     if ready and idle < min(bounds.idle_seconds, PAUSE_SECONDS):
         need = max(need, 1)
     kept = min(ready, max(*history.needs, int(idle < bounds.idle_seconds)))

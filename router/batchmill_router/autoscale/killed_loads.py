@@ -27,7 +27,7 @@ class KilledLoads:
         present = {replica.id for replica in own}
         gone = [replica for replica in self._loading if replica.id not in present]
         self._loading, self._targets = [r for r in own if r.state == "loading"], targets
-        cause = "was killed while it loaded, perhaps for lack of memory or with its node"
+        cause = "was killed while it loaded, perhaps for lack of memory or disk, or with its node"
         return [
             replace(r, state="failed", failure=f"a replica of {r.model!r} {cause}")
             for r in gone

@@ -29,6 +29,7 @@ class ModelSnapshot(Struct, frozen=True):
     ready_elsewhere: int = 0  # in other services on this queue
     capacity: int | None = None  # of a ready replica
     failing: bool = False  # none is ready, and as many loads have lately failed as are wanted
+    failed: frozenset[str] = frozenset()  # the replicas whose loads have lately failed
 
 
 class RowCount(Struct, frozen=True):

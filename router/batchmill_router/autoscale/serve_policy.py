@@ -1,12 +1,13 @@
 """The autoscaling policy that Serve calls. Serve copies this module, so it holds no state."""
 
+import hashlib
 from typing import Any
 
 import msgspec
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from ray.util.metrics import Gauge
 
-from batchmill.config import configure_logging
+from batchmill.config import ServiceConfig, configure_logging
 from batchmill_router.autoscale.control_loop import AutoscalerConfig, DeploymentSize, autoscaler_for
 from batchmill_router.autoscale.decision import ScalingLimits
 from batchmill_workers.service_id import service_id
@@ -34,8 +35,9 @@ class Policy:
         return target, {}
 
 
-def autoscaling_config(model: str, limits: ScalingLimits, names: dict[str, str]) -> Any:
-    config = msgspec.json.encode(AutoscalerConfig(limits, names)).decode()
+def autoscaling_config(model: str, limits: ScalingLimits, service: ServiceConfig) -> Any:
+    digest = hashlib.sha256(msgspec.json.encode(service.models)).hexdigest()
+    config = msgspec.json.encode(AutoscalerConfig(limits, service.names, digest)).decode()
     return AutoscalingConfig(
         min_replicas=limits.models[model].min,
         max_replicas=limits.models[model].max,

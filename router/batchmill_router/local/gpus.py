@@ -1,13 +1,14 @@
 """This machine's NVIDIA driver and GPUs, and which of the GPUs are free enough for vLLM."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
+from batchmill_router.autoscale import limits_on_machine
 from batchmill_router.ray_internals import nvml_bindings
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
@@ -84,3 +85,32 @@ def memory_share(models: Iterable[ModelConfig]) -> float:
 
 def free_and_busy(gpus: Sequence[Gpu], share: float) -> tuple[list[Gpu], list[Gpu]]:
     return [g for g in gpus if g.is_free(share)], [g for g in gpus if not g.is_free(share)]
+
+
+def gpus_to_leave_out(
+    gpus: Sequence[Gpu], models: Mapping[str, ModelConfig], *, scales: bool
+) -> list[Gpu]:
+    """The busy ones. Raises `ServiceError` if the rest are too few for what must load now."""
+    limits_on_machine(models, len(gpus), scales=scales)  # no other program is to blame for this
+    share = memory_share(models.values())
+    free, busy = free_and_busy(gpus, share)
+    try:
+        limits_on_machine(models, len(free), scales=scales)
+    except ServiceError:
+        if scales and not any(model.replicas.min for model in models.values()):
+            return []  # they may be free by the time that rows come
+        raise ServiceError(
+            f"too few GPUs are free: vLLM wants {share:.0%} of the memory of each, and other "
+            f"programs are using {', '.join(map(str, busy))}; stop those, or lower the engine "
+            "argument `gpu_memory_utilization`"
+        ) from None
+    return busy
+
+
+def environment_without(
+    busy: Sequence[Gpu], gpus: Sequence[Gpu], visible: str | None
+) -> dict[str, str]:
+    """Variables under which Ray and CUDA see only the other GPUs."""
+    # CUDA's own numbers put the fastest first. A user's list keeps the meaning that it had.
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if visible is None else {}
+    return order | {VISIBLE_VARIABLE: ",".join(gpu.id for gpu in gpus if gpu not in busy)}

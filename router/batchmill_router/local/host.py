@@ -20,6 +20,12 @@ import structlog
 from batchmill.config import configure_logging
 from batchmill.protocol import BatchmillError, QueueUnavailable, ServiceError
 from batchmill.store import Connection, QueueRefused, fleet, is_outage
+from batchmill_router.local.gpus import (
+    VISIBLE_VARIABLE,
+    environment_without,
+    gpus_to_leave_out,
+    read_driver,
+)
 from batchmill_router.local.launcher import STOP_SECONDS, HostConfig, HostStatus
 from batchmill_router.local.processes import end_session, is_alive
 from batchmill_router.local.starting import START_SECONDS
@@ -38,6 +44,19 @@ def always_loaded(spec: HostConfig) -> list[str]:
     return [name for name, m in spec.config.models.items() if m.replicas.min or not spec.scales]
 
 
+def hide_busy_gpus(spec: HostConfig, report: Callable[[HostStatus], None]) -> None:
+    """Ray would put a replica on each, and vLLM would refuse it."""
+    visible = os.environ.get(VISIBLE_VARIABLE)
+    try:
+        gpus = read_driver(visible).gpus
+    except ServiceError as error:  # Ray has the last word on whether there are GPUs
+        log.warning("gpus_not_read", cause=str(error))
+        return
+    if busy := gpus_to_leave_out(gpus, spec.config.models, scales=spec.scales):
+        os.environ.update(environment_without(busy, gpus, visible))
+        report(HostStatus(busy_gpus=list(map(str, busy))))
+
+
 def start(spec: HostConfig, report: Callable[[HostStatus], None]) -> None:
     import ray
     from ray import serve
@@ -46,6 +65,9 @@ def start(spec: HostConfig, report: Callable[[HostStatus], None]) -> None:
     from batchmill_router.application import DeployTarget, build
     from batchmill_router.autoscale import limits_on_machine, vllm_is_cpu_build
 
+    on_cpu = spec.gpus is None and vllm_is_cpu_build()
+    if spec.gpus is None and not on_cpu:
+        hide_busy_gpus(spec, report)
     allow_slow_start(START_SECONDS)
     init_ray(
         spec.scratch,
@@ -56,7 +78,6 @@ def start(spec: HostConfig, report: Callable[[HostStatus], None]) -> None:
         # Replicas get the real home back, with its model cache, tokens and credentials.
         runtime_env={"env_vars": {"HOME": spec.home}, "worker_process_setup_hook": WORKER_HOOK},
     )
-    on_cpu = spec.gpus is None and vllm_is_cpu_build()
     gpus = None if on_cpu else int(ray.cluster_resources().get("GPU", 0))
     limits = limits_on_machine(spec.config.models, gpus, scales=spec.scales)
     serve.start(**serve_options(spec.config))
@@ -86,6 +107,8 @@ def wait_until_each_has_run(spec: HostConfig) -> None:
                 or status.status_trigger == "HEALTH_CHECK_FAILED"
             ):
                 have_run.add(name)
+            elif status.replica_states.get("STARTING"):
+                continue  # once one of these runs, Serve starts again any that have failed
             elif name not in have_run and status.status == "DEPLOY_FAILED":
                 failures = [r.failure for r in asyncio.run(own_replicas(spec)) if r.failure]
                 died = "a process died while the model loaded, perhaps for lack of memory"

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 import msgspec
+import structlog
 from msgspec import Struct
 
 from batchmill.config import REDIS_VARIABLE, ModelConfig, ServiceConfig
@@ -48,6 +49,7 @@ class HostStatus(Struct, frozen=True):
     """What the child says back."""
 
     doing: str = ""
+    busy_gpus: list[str] = []  # those that it leaves out
     ready: bool = False
     failure: str = ""
     at_fault: Literal["ray", "model", "queue"] = "ray"
@@ -185,6 +187,9 @@ class LocalRay:
             for report in self._host.reports():
                 if report.failure:
                     return was_ready, report
+                if report.busy_gpus:
+                    structlog.get_logger().warning("busy_gpus_left_out", gpus=report.busy_gpus)
+                    continue
                 self._latest = report
                 if report.ready:
                     was_ready = True

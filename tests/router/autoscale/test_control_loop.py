@@ -12,7 +12,7 @@ import pytest
 from batchmill.config.service import REDIS_VARIABLE
 from batchmill.store import activity, fleet
 from batchmill.store.activity import Activity, ModelSpeed
-from batchmill_router.autoscale import control_loop
+from batchmill_router.autoscale import control_loop, failed_loads
 from batchmill_router.autoscale.control_loop import (
     AutoscalerConfig,
     DeploymentSize,
@@ -85,6 +85,20 @@ def test_one_bad_node_does_not_call_off_the_replicas_that_are_loading(failures, 
     failed = [fleet.ReplicaInfo(str(n), "service", "m", "failed") for n in range(failures)]
     seen, done = fleet.Fleet([service], failed, {}, []), Activity({"m": Counter()}, {}, {}, 0)
     assert snapshot_of("m", DeploymentSize(4, 0), service, seen, done).failing == failing
+
+
+def test_a_model_that_has_given_its_gpus_back_still_says_why(client, targets, monkeypatch):
+    def announce(member):
+        client._thread.run(fleet.heartbeat(client._connection, member, 600))
+
+    monkeypatch.setattr(failed_loads, "SECONDS_BEFORE_REST", 0)
+    announce(fleet.ServiceInfo("service", NAMES))
+    batch = client.submit(numbered(1), model="m")
+    until(lambda: targets() == (1, 0))
+    for id in "abc":
+        announce(fleet.ReplicaInfo(id, "service", "m", "failed", failure="too large"))
+    until(lambda: targets(DeploymentSize(1, 0)) == (0, 0))
+    until(lambda: batch.status().waiting == f"too large{control_loop.RESTING}")
 
 
 def test_a_replica_that_is_killed_while_loading_counts_as_failed(client, targets):

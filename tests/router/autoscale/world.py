@@ -27,7 +27,7 @@ class Model:
     backlog: float = 0
     arrivals: float = 0
     done: float = 0
-    failed: bool = False
+    failed: int = 0  # loads
     replicas: list = field(default_factory=list)  # when each is ready; None until it has GPUs
 
 
@@ -70,7 +70,10 @@ class World:
 
     def _work(self, model):
         if model.broken and self._ready(model):
-            model.failed, model.replicas = True, [None] * len(model.replicas)
+            model.failed, model.replicas = (
+                model.failed + self._ready(model),
+                [None] * len(model.replicas),
+            )
         if self.reachable:
             model.backlog += model.arrivals * TICK
             rows = min(model.backlog, self._ready(model) * model.rate * TICK)
@@ -100,5 +103,6 @@ class World:
             ready=ready,
             loading=len(model.replicas) - model.replicas.count(None) - ready,
             capacity=model.capacity if ready else None,
-            failing=model.failed and not ready,
+            failing=bool(model.failed) and not ready,
+            failed=frozenset(map(str, range(model.failed))),
         )

@@ -1,9 +1,21 @@
+import os
+
 import pytest
 
-from batchmill.config import ModelConfig
+from batchmill.config import ModelConfig, ServiceConfig
+from batchmill.config.model import Replicas
 from batchmill.protocol import ServiceError
-from batchmill_router.local import gpus
-from batchmill_router.local.gpus import Gpu, free_and_busy, memory_share, read_driver, visible_ids
+from batchmill_router.local import gpus, host
+from batchmill_router.local.gpus import (
+    Gpu,
+    environment_without,
+    free_and_busy,
+    gpus_to_leave_out,
+    memory_share,
+    read_driver,
+    visible_ids,
+)
+from batchmill_router.local.launcher import HostConfig, HostStatus
 from batchmill_router.ray_internals import nvml_bindings
 
 GIB = 2**30
@@ -86,6 +98,41 @@ def test_a_gpu_is_busy_if_vllm_would_refuse_it_for_any_of_the_models():
         [idle, untold],
         [half],
     )
+
+
+IDLE, BUSY = Gpu("0", "H100", 80 * GIB, 79 * GIB), Gpu("1", "H100", 80 * GIB, 20 * GIB)
+
+
+def test_a_busy_gpu_is_left_out_unless_the_models_cannot_do_without_it():
+    narrow, wide = ({"m": ModelConfig("m", {"tensor_parallel_size": n})} for n in (1, 2))
+    assert gpus_to_leave_out([IDLE, BUSY], narrow, scales=False) == [BUSY]
+    with pytest.raises(ServiceError, match=r"92%.*GPU 1 \(H100, 20.0 of 80.0 GiB free\); stop"):
+        gpus_to_leave_out([IDLE, BUSY], wide, scales=False)
+    with pytest.raises(ServiceError, match=r"need 2 GPUs.*has 1"):
+        gpus_to_leave_out([BUSY], wide, scales=False)
+
+
+def test_a_service_that_loads_nothing_yet_starts_on_busy_gpus():
+    asleep = {"m": ModelConfig("m", replicas=Replicas(min=0))}
+    assert gpus_to_leave_out([BUSY], asleep, scales=True) == []
+    with pytest.raises(ServiceError, match="too few GPUs are free"):
+        gpus_to_leave_out([BUSY], asleep, scales=False)
+
+
+def test_a_users_list_of_gpus_keeps_its_order():
+    assert environment_without([BUSY], [BUSY, IDLE], "1,0") == {"CUDA_VISIBLE_DEVICES": "0"}
+
+
+def test_ray_counts_only_the_free_gpus_and_the_user_is_told(machine, monkeypatch):
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
+
+    monkeypatch.setattr(os, "environ", {})
+    spec = HostConfig(ServiceConfig({"m": ModelConfig("m")}), "", "", "", None, None, False)
+    reports = []
+    host.hide_busy_gpus(spec, reports.append)
+    assert reports == [HostStatus(busy_gpus=["GPU 1 (H100, 20.0 of 79.0 GiB free)"])]
+    assert Nvidia.get_current_process_visible_accelerator_ids() == ["0", "2"]
+    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The Serve application and the launcher on a real Ray, with the simulated engine for faults."""
 
+import asyncio
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,19 +22,52 @@ from tests.support.simulated import RESPONDER
 pytestmark = pytest.mark.engine
 
 
-def test_replicas_take_their_gpus_share_the_work_and_are_replaced(client, url, raw, tmp_path):
+async def stumbling(name, config):
+    """The first `narrow` fails to load, and the next loads until Serve has given up for that."""
+    assert "OMP_NUM_THREADS" not in os.environ
+    if name == "narrow":
+        try:
+            Path(config.engine["mark"]).touch(exist_ok=False)  # noqa: ASYNC240
+        except FileExistsError:
+            await asyncio.to_thread(given_up_once, Path(config.engine["mark"] + "-seen"))
+        else:
+            raise ServiceError("the GPU is busy")
+    return await simulated.responder(name, config)
+
+
+def given_up_once(seen):
+    from ray import serve
+
+    def given_up():
+        deployments = serve.status().applications["batchmill"].deployments
+        return deployments["model-1-narrow"].status == "DEPLOY_FAILED"
+
+    eventually(lambda: seen.exists() or given_up())
+    seen.touch()
+    time.sleep(1)  # for the launcher to see it too
+
+
+def test_replicas_take_their_gpus_share_the_work_and_are_replaced(
+    client, url, raw, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     models = {
         "wide/model": ModelConfig(MODEL, engine={"tensor_parallel_size": 2}),
-        "narrow": ModelConfig(MODEL, aliases=["alias"]),
+        "narrow": ModelConfig(MODEL, {"mark": f"{tmp_path}/failed"}, aliases=["alias"]),
     }
 
     def ready():
         seen = client._thread.run(fleet.read(client._connection))
         return sorted(r.model for r in seen.replicas if r.state == "ready")
 
-    with LocalRay(ServiceConfig(models), url, tmp_path, responder=RESPONDER, gpus=4) as service:
+    options = {"responder": f"{__name__}:stumbling", "gpus": 4}
+    with LocalRay(ServiceConfig(models), url, tmp_path, **options) as service:
         service.wait_until_ready()
-        assert until(lambda: len(ready()) == 3 and ready()) == ["narrow", "narrow", "wide/model"]
+        assert until(lambda: len(ready()) == 3 and ready(), 300) == [
+            "narrow",
+            "narrow",
+            "wide/model",
+        ]
 
         held = row(f"hold {tmp_path}/go")
         rows = [held | {"model": name} for name in ["alias", "wide/model"] for _ in range(128)]
