@@ -30,12 +30,20 @@ COPY requirements requirements
 RUN if [ "$DEVICE" = cpu ]; then export UV_OVERRIDE=requirements/cpu-overrides.txt; fi \
     && uv pip install --no-cache --compile-bytecode --constraints requirements/constraints.txt \
         --requirements pyproject.toml --extra "$DEVICE" $EXTRA_PACKAGES
+# Or each new machine builds FlashInfer's kernels while its GPUs wait. `vllm download-kernels` runs
+# this same command, but does not start without a GPU.
+ARG PRECOMPILED_KERNELS=true
+RUN if [ "$DEVICE" = gpu ] && [ "$PRECOMPILED_KERNELS" = true ]; then \
+        PIP_NO_CACHE_DIR=1 python -m flashinfer download-kernels; \
+    fi
 COPY . .
 RUN uv pip install --no-cache --compile-bytecode --no-deps .
 
 # Ubuntu's image has this user. Kubernetes can tell that it is not root only by a number.
 USER 1000:1000
-ENV HOME=/home/ubuntu HF_HOME=/cache XDG_STATE_HOME=/state
+ENV HOME=/home/ubuntu HF_HOME=/cache XDG_STATE_HOME=/state \
+    VLLM_CACHE_ROOT=/cache/vllm TRITON_CACHE_DIR=/cache/triton \
+    FLASHINFER_WORKSPACE_BASE=/cache/flashinfer
 WORKDIR /home/ubuntu
 ENTRYPOINT ["batchmill"]
 CMD ["--help"]

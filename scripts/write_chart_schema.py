@@ -61,6 +61,7 @@ def values_schema() -> Schema:
         minPods=whole(0),
         maxPods=whole(1),
         priority={"type": "integer"},
+        disk=quantity,
         runtimeClassName=TEXT,
         annotations=texts,
         **pod,

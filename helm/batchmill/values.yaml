@@ -24,6 +24,7 @@ retention: ""
 #     minPods: 0
 #     maxPods: 4
 #     priority: 0                 # of groups that fit a replica equally well, the highest grows
+#     disk: 20Gi                  # of the node's, for weights: 20Gi a GPU, or 5Gi with modelCache
 #     resources:                  # 3 CPUs and 24Gi for each GPU
 #       requests: {cpu: 3, memory: 24Gi}
 #       limits: {memory: 24Gi}
@@ -84,7 +85,8 @@ storage:
   existingClaim: ""  # a ReadWriteMany claim, in place of `url`
   existingSecret: ""  # each key becomes a variable, such as AWS_ACCESS_KEY_ID
 
-# A ReadWriteMany volume for weights. Without one, each new pod downloads its model.
+# A ReadWriteMany volume for weights and compiled kernels. Without one, each new pod downloads its
+# model to its `disk`, and compiles again.
 modelCache:
   size: ""  # such as 500Gi: makes a claim
   storageClass: ""

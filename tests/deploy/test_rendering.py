@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 import tomllib
 
 import msgspec
@@ -144,13 +145,62 @@ def test_only_changes_to_pods_start_a_new_cluster():
         groups = ray_groups(render(**values))
         for ignored in ("replicas", "minReplicas", "maxReplicas"):
             del groups["gpu"][ignored]
-        del groups["gpu"]["template"]["spec"]["tolerations"]
+        for group in groups.values():
+            group["template"]["spec"].pop("tolerations", None)
         return groups
 
     usual = compared()
     assert compared(models={"other": {"source": "org/other"}}, retention="1d") == usual
     assert compared(workerGroups={"gpu": {"maxPods": 5}}) != usual
     assert compared(workerGroups={"gpu": {"tolerations": [{"operator": "Exists"}]}}) != usual
+    tolerant = compared(head={"tolerations": [{"key": "a"}]})
+    assert usual != tolerant != compared(head={"tolerations": [{"key": "b"}]})
+
+
+@pytest.mark.parametrize(
+    ("values", "disk"),
+    [
+        ({}, "20Gi"),
+        ({"workerGroups": {"gpu": {"gpus": 4}}}, "80Gi"),
+        ({"workerGroups": {"gpu": {"gpus": 4}}, "modelCache": {"size": "1Ti"}}, "5Gi"),
+        (
+            {"workerGroups": {"gpu": {"disk": "150Gi", "resources": {"limits": {"cpu": 2}}}}},
+            "150Gi",
+        ),
+        (
+            {"workerGroups": {"gpu": {"resources": {"requests": {"ephemeral-storage": "1Gi"}}}}},
+            "1Gi",
+        ),
+        ({"workerGroups": {"gpu": {"resources": {"limits": {"ephemeral-storage": "1Gi"}}}}}, None),
+    ],
+)
+def test_a_worker_asks_for_the_disk_that_its_weights_take(values, disk):
+    resources = container(ray_groups(render(**values))["gpu"])["resources"]
+    assert resources.get("requests", {}).get("ephemeral-storage") == disk
+
+
+def test_what_a_worker_compiles_stays_in_the_cache_and_its_compilers_are_few():
+    objects = render(env=[{"name": "TRITON_CACHE_DIR", "value": "/mine"}])
+    worker = container(ray_groups(objects)["gpu"])
+    variables = environment(worker, secrets_in(objects))
+    assert len(variables) == len(worker["env"])
+    assert (variables["MAX_JOBS"], variables["TRITON_CACHE_DIR"]) == ("3", "/mine")
+    assert {"name": "cache", "mountPath": "/cache"} in worker["volumeMounts"]
+    for name in ("VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE"):
+        assert variables[name].startswith("/cache/")
+        assert f"{name}={variables[name]}" in (ROOT / "deploy/Dockerfile").read_text()
+
+
+def test_the_autoscalers_container_starts_it_again_until_the_pod_is_deleted():
+    options = the(render(), "RayService")["spec"]["rayClusterConfig"]["autoscalerOptions"]
+    failing = {"KUBERAY_GEN_AUTOSCALER_START_CMD": "expr 0"}  # prints a line, and exits with 1
+    command = [*options["command"], *options["args"]]
+    with subprocess.Popen(command, env=failing, stdout=subprocess.PIPE) as shell:
+        try:
+            assert [shell.stdout.readline() for _ in range(2)] == [b"0\n"] * 2
+        finally:
+            shell.terminate()
+    assert shell.returncode >= 0  # it ended by itself: a container's first process is not killed
 
 
 def test_generated_secrets_are_in_secrets_alone_and_only_the_head_has_the_keys():
@@ -236,6 +286,7 @@ def qwen3(**fields):
         ({"release": "a" * 38}, "Choose another release name"),
         ({"release": "1st"}, "Choose another release name"),
         (qwen3(engine={"tensor_parallel_size": 2}), "needs 2 GPUs in one pod"),
+        (qwen3(engine={"prefill_context_parallel_size": 2}), "needs 2 GPUs in one pod"),
         (qwen3(replicas={"gpus": 4}), "needs 4 GPUs in one pod"),
         (qwen3(replicas={"gpus": 0}), "needs a worker group with `gpus: 0`"),
         (qwen3(replicas={"gpus": 1}, engine={"data_parallel_size": 2}), "below the 2"),

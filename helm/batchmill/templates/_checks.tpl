@@ -74,7 +74,7 @@
 {{- range $name, $model := .Values.models }}
   {{- $engine := $model.engine | default dict }}
   {{- $replicas := $model.replicas | default dict }}
-  {{- $gpus := mul ($engine.tensor_parallel_size | default 1) ($engine.pipeline_parallel_size | default 1) ($engine.data_parallel_size | default 1) }}
+  {{- $gpus := mul ($engine.tensor_parallel_size | default 1) ($engine.pipeline_parallel_size | default 1) ($engine.prefill_context_parallel_size | default 1) ($engine.data_parallel_size | default 1) }}
   {{- if and $replicas.gpus (lt (int $replicas.gpus) $gpus) }}
     {{- fail (printf "models.%s.replicas.gpus is below the %d that its parallel sizes need." $name $gpus) }}
   {{- end }}

@@ -81,6 +81,14 @@ spec:
         - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
         {{- end }}
         - {name: HF_HOME, value: /cache}
+        {{- /* What vLLM compiles stays beside the weights. */}}
+        {{- $builds := dict "VLLM_CACHE_ROOT" "/cache/vllm" "TRITON_CACHE_DIR" "/cache/triton" "FLASHINFER_WORKSPACE_BASE" "/cache/flashinfer" }}
+        {{- /* Without it, ninja starts a compiler for each core of the node, in the pod's memory. */}}
+        {{- $_ := set $builds "MAX_JOBS" (mul 3 (max 1 (.pod.gpus | default 0))) }}
+        {{- range $values.env }}{{ $_ := unset $builds .name }}{{ end }}
+        {{- range $variable, $value := ternary dict $builds .head }}
+        - {name: {{ $variable }}, value: {{ quote $value }}}
+        {{- end }}
         {{- /* Without it, SQLite sorts in /var/tmp, which is not on the scratch volume. */}}
         - {name: TMPDIR, value: /tmp}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ int $values.ray.drainSeconds | quote }}}
@@ -116,9 +124,23 @@ spec:
     {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
-{{/* A group's values with its GPUs, as JSON. */}}
+{{/* The head's values, as JSON. */}}
+{{- define "batchmill.headPod" -}}
+{{- $pod := deepCopy . }}
+{{- /* As for a group, KubeRay would ignore a change to these alone. */}}
+{{- with .tolerations }}
+  {{- $_ := set $pod "annotations" (set ($pod.annotations | default dict) "checksum/tolerations" (toJson . | sha256sum)) }}
+{{- end }}
+{{- toJson $pod }}
+{{- end }}
+
+{{/* A group's values with its GPUs and its disk, as JSON. */}}
 {{- define "batchmill.workerPod" -}}
 {{- $pod := deepCopy . }}
+{{- $requests := $pod.resources.requests | default dict }}
+{{- if not (or (hasKey $requests "ephemeral-storage") (dig "limits" "ephemeral-storage" "" $pod.resources)) }}
+  {{- $_ := set $pod.resources "requests" (set $requests "ephemeral-storage" .disk) }}
+{{- end }}
 {{- if .gpus }}
   {{- $limits := set ($pod.resources.limits | default dict) .gpuResource .gpus }}
   {{- $_ := set $pod.resources "limits" $limits }}

@@ -19,6 +19,13 @@ spec:
       idleTimeoutSeconds: {{ int .Values.ray.idleSeconds }}
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       securityContext: {{- include "batchmill.securityContext" . | nindent 8 }}
+      {{- /* Nothing restarts this container, and once it has ended the head is never Ready again. */}}
+      command: [/bin/bash, -c, --]
+      args:
+        - trap exit TERM; while true; do $KUBERAY_GEN_AUTOSCALER_START_CMD & wait $!; sleep 1; done
+      resources:
+        requests: {cpu: 500m, memory: 512Mi}
+        limits: {cpu: 500m, memory: 2Gi}
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"
@@ -26,7 +33,8 @@ spec:
         object-store-memory: {{ $objectStoreBytes }}
         {{- /* The inner quotes are for the shell in which KubeRay starts Ray. */}}
         resources: "'{\"batchmill-control\": 1}'"
-      template: {{- include "batchmill.rayPod" (dict "root" . "pod" .Values.head "head" true) | nindent 8 }}
+      {{- $head := include "batchmill.headPod" .Values.head | fromJson }}
+      template: {{- include "batchmill.rayPod" (dict "root" . "pod" $head "head" true) | nindent 8 }}
     workerGroupSpecs:
       {{- range $name, $group := include "batchmill.groups" . | fromJson }}
       - groupName: {{ quote $name }}
