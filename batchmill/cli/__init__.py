@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
-from batchmill.cli import check, models, queue, run, serve
+from batchmill.cli import check, doctor, models, queue, run, serve
 from batchmill.config import configure_logging
 from batchmill.protocol import BatchmillError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(run.run)
 app.command()(check.check)
+app.command()(doctor.doctor)
 app.command()(serve.serve)
 app.command()(queue.submit)
 app.command()(queue.status)

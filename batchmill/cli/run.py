@@ -69,6 +69,7 @@ def run(
     if not retry:
         items = options.with_first_read(items)
     require_servers()
+    from batchmill_router.doctor import quick_checks
     from batchmill_router.local import identity_of, local_service
 
     if schema and not retry:
@@ -90,6 +91,7 @@ def run(
         status, gave_up = batch.status(), None
         if not status.done:
             with ray:
+                quick_checks(service.models, folder)
                 try:
                     status = progress.watch(batch, ray.doing)
                 except KeyboardInterrupt:

@@ -48,6 +48,7 @@ def serve(
     settings = replace(settings, http=http)
     require_servers()
     from batchmill_router.api import check_exposure
+    from batchmill_router.doctor import quick_checks
     from batchmill_router.local import local_service
 
     check_exposure(settings)
@@ -56,6 +57,7 @@ def serve(
     named = redis or os.environ.get(REDIS_VARIABLE) or settings.redis
     service = local_service(settings, state_dir or default_state_dir(), named, may_scale=True)
     with suppress(KeyboardInterrupt), service as (url, ray), ray:
+        quick_checks(settings.models, ray.log.parent)
         log.info("service_starting", redis=without_secrets(url), log=str(ray.log))
         progress.wait_for(lambda: ray.wait_until_ready(0.5), ray.doing)
         log.info(

@@ -14,8 +14,12 @@ from batchmill.config import service_config
 from batchmill.protocol import ServiceError
 
 
+def has_servers() -> bool:
+    return bool(find_spec("ray") and find_spec("vllm"))
+
+
 def require_servers() -> None:
-    if not (find_spec("ray") and find_spec("vllm")):
+    if not has_servers():
         raise ServiceError(
             "this install is the light client, without Ray and vLLM; install Batchmill with its "
             "`gpu` or `cpu` extra, as its README shows"
@@ -47,6 +51,7 @@ def local(
     `state_dir` is given.
     """
     require_servers()
+    from batchmill_router.doctor import quick_checks
     from batchmill_router.local import local_service
 
     settings = service_config(model, Path(config) if config else None, dict(engine_args or {}))
@@ -54,7 +59,9 @@ def local(
         if state_dir is None:
             state_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="batchmill-"))
         url, ray = stack.enter_context(local_service(settings, Path(state_dir)))
-        stack.enter_context(ray).wait_until_ready()
+        stack.enter_context(ray)
+        quick_checks(settings.models, Path(state_dir))
+        ray.wait_until_ready()
         client = _OwningClient(url, stack.pop_all())
     client._client._waiter.check = ray.check
     return client

@@ -3,7 +3,7 @@
 from . import activity, batches, damage, files, fleet, leases, ledger, retries, tickets
 from .activity import Activity, ModelSpeed
 from .batches import StoredBatch
-from .connection import Connection, QueueRefused, is_outage, without_secrets
+from .connection import Connection, QueueRefused, is_outage, unsafe_settings, without_secrets
 from .counters import usage_in, with_prefix
 from .cursor import Cursor, StaleCursor, Step
 from .drafts import BatchOptions, Draft
@@ -15,6 +15,6 @@ from .parcels import PARCELS_PER_READ, all_parcels, read_parcel, read_parcels
 from .retries import FAILED
 from .scratch import scratch_database
 from .seats import MAX_SEATS, first_seated, seats_of
-from .storage import StorageUnavailable, adopt_storage
+from .storage import StorageUnavailable, adopt_storage, probe_storage, storage_in_use
 from .tickets import ApiBatch, BatchRequest, InputFileError
 from .verification import Verification, verify

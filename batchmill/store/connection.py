@@ -5,7 +5,7 @@ import copy
 import logging
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -52,6 +52,17 @@ def without_secrets(url: str) -> str:
     # Options can hold a password, and that an @; then nothing is safe to show.
     place = "" if re.search(r"\?\w+=.*@", rest) else rest.rpartition("@")[2].partition("?")[0]
     return f"{scheme}://{place}"
+
+
+def unsafe_settings(info: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each way in which a Redis with this reply to INFO loses rows, and its remedy."""
+    found = []
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        found.append((f"Redis's maxmemory-policy {policy} can evict rows", "set it to noeviction"))
+    if not info.get("aof_enabled"):
+        problem = "Redis has no append-only file, so a restart loses rows"
+        found.append((problem, "set appendonly yes"))
+    return found
 
 
 def _code(error: exceptions.RedisError) -> str:
@@ -155,11 +166,14 @@ class Connection:
         except exceptions.RedisError as error:
             warn(advice=f"cannot check Redis's eviction policy and persistence: {error}")
             return
-        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-            warn(advice=f"Redis's maxmemory-policy {policy} can evict rows; set it to noeviction")
-        if not info.get("aof_enabled"):
-            advice = "Redis has no append-only file, so a restart loses rows; set appendonly yes"
-            warn(advice=advice)
+        for problem, remedy in unsafe_settings(info):
+            warn(advice=f"{problem}; {remedy}")
+
+    async def info(self) -> dict[str, Any]:
+        try:
+            return dict(await self._redis.info())
+        except exceptions.RedisError as error:
+            raise QueueUnavailable(self._explain(error)) from error
 
     async def close(self) -> None:
         await self._redis.aclose()

@@ -126,6 +126,19 @@ def _absolute(storage: str) -> str:
     return storage if "://" in storage else str(Path(storage).expanduser().absolute())
 
 
+async def probe_storage(url: str) -> None:
+    """Write, read and delete an object, or raise `StorageUnavailable`."""
+    probe = ObjectStore(url, f"probe-{secrets.token_hex(6)}", is_new=True)
+    await probe.get(await probe.put("probe", b"probe"))
+    await probe.purge()
+
+
+async def storage_in_use(connection: Connection) -> str | None:
+    """Where new batches on this queue go, unless they stay in Redis."""
+    url = await connection.run("storage_in_use")
+    return url.decode() if url else None
+
+
 async def choose_storage(
     connection: Connection, url: str | None, id: str | None = None
 ) -> str | None:
@@ -136,9 +149,7 @@ async def choose_storage(
     """
     if url:
         url = _absolute(url)
-        probe = ObjectStore(url, f"probe-{secrets.token_hex(6)}", is_new=True)
-        await probe.get(await probe.put("probe", b"probe"))
-        await probe.purge()
+        await probe_storage(url)
     before = await connection.run("storage", id=url and (id or url), url=url)
     return before.decode() if before else None
 

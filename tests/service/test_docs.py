@@ -17,7 +17,7 @@ pytestmark = pytest.mark.engine
 FORWARDING = f"{sys.executable} -m tests.service.forwarding"
 COMMAND = f"""#!/bin/sh
 case $1 in
-    run) exec {FORWARDING} "$@" ;;
+    run|doctor) exec {FORWARDING} "$@" ;;
     serve) BATCHMILL_REDIS_URL= XDG_STATE_HOME=$PWD/state exec {FORWARDING} "$@" ;;
     *) exec {BATCHMILL} "$@" ;;
 esac

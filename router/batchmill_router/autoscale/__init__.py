@@ -2,5 +2,11 @@
 
 from .decision import ScalingLimits
 from .gpu_allocation import ReplicaBounds
-from .limits import limits_on_cluster, limits_on_machine, vllm_is_cpu_build
+from .limits import (
+    PARALLEL_SIZES,
+    gpus_for,
+    limits_on_cluster,
+    limits_on_machine,
+    vllm_is_cpu_build,
+)
 from .serve_policy import autoscaling_config

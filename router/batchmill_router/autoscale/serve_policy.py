@@ -1,10 +1,11 @@
-"""The autoscaling policy that Serve calls. Serve copies this module, so it holds no state."""
+"""The autoscaling policy that Serve calls. Serve copies this module, so it holds no state.
+
+Ray is imported where it is used: it takes seconds, and the quick checks import this folder.
+"""
 
 from typing import Any
 
 import msgspec
-from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
-from ray.util.metrics import Gauge
 
 from batchmill.config import configure_logging
 from batchmill_router.autoscale.control_loop import AutoscalerConfig, DeploymentSize, autoscaler_for
@@ -19,6 +20,8 @@ class Policy:
     """
 
     def __init__(self, model: str, config: str) -> None:
+        from ray.util.metrics import Gauge
+
         configure_logging()
         self._model = model
         self._autoscaler = autoscaler_for(config, service_id())
@@ -35,6 +38,8 @@ class Policy:
 
 
 def autoscaling_config(model: str, limits: ScalingLimits, names: dict[str, str]) -> Any:
+    from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
+
     config = msgspec.json.encode(AutoscalerConfig(limits, names)).decode()
     return AutoscalingConfig(
         min_replicas=limits.models[model].min,

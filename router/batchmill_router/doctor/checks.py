@@ -1,0 +1,123 @@
+"""Which checks a machine and its models get: all in `doctor`, and the quick ones at each start."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
+import structlog
+from huggingface_hub import constants
+
+from batchmill.config import ModelConfig
+from batchmill.doctor import Finding, check_disks, failure_of
+from batchmill.protocol import ServiceError
+from batchmill_router.autoscale import gpus_for, vllm_is_cpu_build
+from batchmill_router.doctor import compiler, gpus, install, weights
+from batchmill_router.doctor.disk_uses import disk_uses
+from batchmill_router.local import (
+    GPU_MEMORY_UTILIZATION,
+    VISIBLE_VARIABLE,
+    Gpu,
+    asks_to_scale,
+    memory_share,
+    read_driver,
+)
+from batchmill_workers.engines import vllm_engine
+from batchmill_workers.offline import Preflight
+from batchmill_workers.profile import locate
+
+Models = Mapping[str, ModelConfig]
+
+
+def quick_checks(models: Models, state_dir: Path) -> None:
+    """Raise `ServiceError` for what is certain to fail, and log what may.
+
+    A local service checks the rest as it starts: the queue, the storage, the models' names and
+    which GPUs are free. Call this after that, since it reads what the hub said of the models.
+    """
+    on_cpu, torch = vllm_is_cpu_build(), install.read_torch()
+    findings = [_check_compiler(on_cpu), *_check_disks(models, state_dir, on_cpu)]
+    if torch.cuda and not on_cpu:
+        findings.insert(0, _check_driver(torch.cuda)[0])
+    for finding in findings:
+        if finding.status == "warning":
+            structlog.get_logger().warning("check_warns", check=finding.check, advice=str(finding))
+    if failed := [str(finding) for finding in findings if finding.status == "failed"]:
+        raise ServiceError(". Also, ".join(failed))
+
+
+def check_machine(models: Models) -> Iterator[Finding]:
+    on_cpu, torch = vllm_is_cpu_build(), install.read_torch()
+    yield install.judge_install(torch, on_cpu, install.has_libnuma())
+    if on_cpu:
+        yield gpus.judge_unused(_visible_gpus())
+    elif torch.cuda:
+        finding, found = _check_driver(torch.cuda)
+        yield finding
+        if found is not None:
+            share = memory_share(models.values()) if models else GPU_MEMORY_UTILIZATION
+            yield from gpus.judge_gpus(found, share, models, asks_to_scale(models))
+        yield compiler.judge_toolchain(vllm_engine.find_toolchain(os.environ))
+    else:
+        yield Finding("driver", "skipped", "torch is not built for CUDA")
+    yield _check_compiler(on_cpu)
+
+
+def check_models(models: Models, state_dir: Path) -> Iterator[Finding]:
+    """Fetches each model's metadata, and no weights. The disks come last, as they depend on it."""
+    on_cpu = vllm_is_cpu_build()
+    for name, model in models.items():
+        try:
+            yield from _check_model(name, model, on_cpu)
+        except ServiceError as error:
+            yield failure_of("model", error, "mend the model's name, its config or --engine-args")
+    yield from _check_disks(models, state_dir, on_cpu)
+
+
+def _check_model(name: str, model: ModelConfig, on_cpu: bool) -> Iterator[Finding]:
+    for source in (model.source, *model.adapters.values()):  # before the slow import of vLLM
+        locate(source, model.engine.get("revision") if source == model.source else None)
+    preflight = Preflight(model)
+    context = f"a context of up to {preflight.info.max_model_len:,} tokens"
+    yield Finding("model", "ok", f"{name} can be read, and has {context}")
+    for warning in preflight.model.files.warnings:
+        yield Finding("model", "warning", f"{name}: {warning}", "see `batchmill inspect`")
+    found = weights.read_weights(model)
+    yield weights.judge_weights(name, found, constants.HF_HUB_OFFLINE)
+    if found and (room := psutil.virtual_memory().available if on_cpu else _gpu_room(name, model)):
+        yield weights.judge_fit(name, found, room, on_cpu)
+
+
+def _gpu_room(name: str, model: ModelConfig) -> float:
+    """Each data-parallel rank has a copy of the weights."""
+    ranks = model.engine.get("data_parallel_size", 1)
+    largest = max((gpu.total_bytes for gpu in _visible_gpus()), default=0)
+    return largest * memory_share([model]) * gpus_for(name, model) / int(ranks)
+
+
+def _visible_gpus() -> list[Gpu]:
+    try:
+        return read_driver(os.environ.get(VISIBLE_VARIABLE)).gpus
+    except ServiceError:
+        return []
+
+
+def _check_driver(torch_cuda: str) -> tuple[Finding, list[Gpu] | None]:
+    try:
+        driver = read_driver(os.environ.get(VISIBLE_VARIABLE))
+    except ServiceError as error:
+        cause, _, advice = str(error).rpartition(": ")
+        return Finding("driver", "failed", cause, advice), None
+    return gpus.judge_driver(driver, torch_cuda, gpus.has_newer_cuda(os.environ)), driver.gpus
+
+
+def _check_compiler(on_cpu: bool) -> Finding:
+    found = compiler.read_compiler(os.environ, on_cpu)
+    has_built = not (on_cpu or found.works) and compiler.triton_has_built(os.environ)
+    return compiler.judge_compiler(found, on_cpu, has_built)
+
+
+def _check_disks(models: Models, state_dir: Path, on_cpu: bool) -> list[Finding]:
+    found = {name: weights.read_weights(model) for name, model in models.items()}
+    missing = {name: each.missing_bytes for name, each in found.items() if each}
+    return check_disks(disk_uses(models, missing, state_dir, on_cpu))
