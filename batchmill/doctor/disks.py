@@ -25,6 +25,7 @@ class Disk(Struct, frozen=True):
     device: int
     writable: bool
     free_bytes: int | None  # None where the file system does not tell, as some FUSE mounts
+    reserve_bytes: int = 0  # what root may be able to use beyond that
 
 
 def temp_use(needs: int = LEAST_BYTES) -> DiskUse:
@@ -41,10 +42,13 @@ def nearest_existing(folder: Path) -> Path:
 def read_disk(folder: Path) -> Disk:
     path = nearest_existing(folder)
     system = os.statvfs(path)
-    blocks = system.f_bavail if os.geteuid() else system.f_bfree  # some are kept for root
-    free = 0 if system.f_files and not system.f_ffree else blocks * system.f_frsize
-    writable = path.is_dir() and os.access(path, os.W_OK | os.X_OK)
-    return Disk(path.stat().st_dev, writable, free if system.f_blocks else None)
+    device, writable = path.stat().st_dev, path.is_dir() and os.access(path, os.W_OK | os.X_OK)
+    if not system.f_blocks:
+        return Disk(device, writable, None)
+    if system.f_files and not system.f_ffree:  # no file can be made, whatever the space
+        return Disk(device, writable, 0)
+    reserve = 0 if os.geteuid() else system.f_bfree - system.f_bavail
+    return Disk(device, writable, system.f_bavail * system.f_frsize, reserve * system.f_frsize)
 
 
 def check_disks(uses: Iterable[DiskUse]) -> list[Finding]:
@@ -69,7 +73,7 @@ def judge_disk(disk: Disk, uses: Sequence[DiskUse]) -> Finding:
         return Finding("disk", "skipped", f"the disk does not tell its free space for {names}")
     figures: dict[str, float] = {"free_bytes": free, "needed_bytes": needs}
     message, remedy = f"{size_text(free)} free for {names}", f"free some space, or {elsewhere}"
-    if free < needs:
+    if free + disk.reserve_bytes < needs:
         message = f"only {message}; at least {size_text(needs)} is needed"
         return Finding("disk", "failed", message, remedy, figures)
     if free < needs + max(use.spare for use in uses):

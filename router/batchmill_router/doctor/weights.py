@@ -26,7 +26,7 @@ class Weights(Struct, frozen=True):
 
 
 def read_weights(model: ModelConfig) -> Weights | None:
-    """From a folder, or from what `locate` has left in the hub's cache. None: there is no telling."""
+    """From a folder, or what `locate` has left in the hub's cache. None if there is no telling."""
     if any(model.engine.get(name) not in (None, "auto") for name in _OTHER_LOADING):
         return None
     try:
