@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from structlog.testing import capture_logs
 
 from tests.support.machine import GIB, h100, with_disks, with_gpus
 from tests.support.processes import free_port
@@ -21,8 +22,9 @@ def doctor(cli, monkeypatch, tmp_path):
     """The exit status, and what is not in order."""
 
     def run(*arguments):
-        done = cli("doctor", "--json", *arguments)
-        found = [line for line in json_lines(done.stdout) if "check" in line]
+        with capture_logs():
+            done = cli("doctor", "--json", *arguments)
+        found = json_lines(done.stdout)
         bad = [line for line in found if line["status"] in ("warning", "failed")]
         assert all(line["remedy"] for line in bad)
         return done.exit_code, {(line["check"], line["status"]) for line in bad}
