@@ -143,6 +143,19 @@ def _absolute(storage: str) -> str:
     return storage if "://" in storage else str(Path(storage).expanduser().absolute())
 
 
+async def write_probe(url: str) -> ObjectStore:
+    """Write and read an object, or raise `StorageUnavailable`. The caller purges it."""
+    probe = ObjectStore(url, f"probe-{secrets.token_hex(6)}", is_new=True)
+    await probe.get(await probe.put("probe", b"probe"))
+    return probe
+
+
+async def storage_in_use(connection: Connection) -> str | None:
+    """Where new batches on this queue go, unless they stay in Redis."""
+    url = await connection.run("storage_in_use")
+    return url.decode() if url else None
+
+
 async def choose_storage(
     connection: Connection, url: str | None, id: str | None = None
 ) -> str | None:
@@ -153,8 +166,7 @@ async def choose_storage(
     """
     if url:
         url = _absolute(url)
-        probe = ObjectStore(url, f"probe-{secrets.token_hex(6)}", is_new=True)
-        await probe.get(await probe.put("probe", b"probe"))
+        probe = await write_probe(url)
         try:
             await probe.purge()
         except StorageUnavailable as error:  # batches still run, and `delete` says the same

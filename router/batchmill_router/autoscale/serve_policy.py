@@ -1,11 +1,12 @@
-"""The autoscaling policy that Serve calls. Serve copies this module, so it holds no state."""
+"""The autoscaling policy that Serve calls. Serve copies this module, so it holds no state.
+
+Ray is imported where it is used: it takes seconds, and the quick checks import this folder.
+"""
 
 import hashlib
 from typing import Any
 
 import msgspec
-from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
-from ray.util.metrics import Gauge
 
 from batchmill.config import ServiceConfig, configure_logging
 from batchmill_router.autoscale.control_loop import AutoscalerConfig, DeploymentSize, autoscaler_for
@@ -20,6 +21,8 @@ class Policy:
     """
 
     def __init__(self, model: str, config: str) -> None:
+        from ray.util.metrics import Gauge
+
         configure_logging()
         self._model = model
         self._autoscaler = autoscaler_for(config, service_id())
@@ -36,6 +39,8 @@ class Policy:
 
 
 def autoscaling_config(model: str, limits: ScalingLimits, service: ServiceConfig) -> Any:
+    from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
+
     digest = hashlib.sha256(msgspec.json.encode(service.models)).hexdigest()
     config = msgspec.json.encode(AutoscalerConfig(limits, service.names, digest)).decode()
     return AutoscalingConfig(
