@@ -134,13 +134,15 @@ class Autoscaler:
         own = [replica for replica in serving.replicas if replica.service == self._service.id]
         for killed in self._killed_loads.find(own, self._targets, time.monotonic()):
             await fleet.heartbeat(connection, killed, fleet.FAILURE_SHOWN_SECONDS)
-        # A rest outlasts the report of its cause, which `status` and the alert need.
+        await self._show_rests(connection, own)
+
+    async def _show_rests(self, connection: Connection, own: list[fleet.ReplicaInfo]) -> None:
+        """A rest outlasts the report of its cause, which `status` and the alert need."""
         for model, failed in {r.model: r for r in own if r.state == "failed"}.items():
             history = self._state.models.get(model)
             if history and history.failed_loads.is_resting(time.monotonic()):
-                cause = failed.failure.removesuffix(RESTING) + (
-                    "" if self._targets[model] else RESTING
-                )
+                note = "" if self._targets[model] else RESTING
+                cause = failed.failure.removesuffix(RESTING) + note
                 shown = msgspec.structs.replace(failed, failure=cause)
                 await fleet.heartbeat(connection, shown, fleet.FAILURE_SHOWN_SECONDS)
 

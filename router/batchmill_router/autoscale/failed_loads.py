@@ -38,6 +38,5 @@ def count_failures(
     count, since = before.count + new, before.since if before.count else now
     if not snapshot.failing or count < FAILURES_BEFORE_REST or now - since < SECONDS_BEFORE_REST:
         return FailedLoads(count, since, before.rest_until)
-    return FailedLoads(
-        count, since, now + min(max(now - since, MIN_REST_SECONDS), MAX_REST_SECONDS)
-    )
+    rest = min(max(now - since, MIN_REST_SECONDS), MAX_REST_SECONDS)
+    return FailedLoads(count, since, now + rest)

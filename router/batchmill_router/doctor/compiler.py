@@ -1,5 +1,6 @@
 """The compilers that vLLM calls while it runs: Triton's on a GPU, and torch.compile's on a CPU."""
 
+import os
 import shutil
 import subprocess
 import sysconfig
@@ -29,7 +30,7 @@ def read_compiler(environment: Mapping[str, str], on_cpu: bool) -> Compiler:
     """Looks where Triton and torch do. Both take the variable as one word, with no options."""
     variable, language, usual = ("CXX", "c++", ["g++"]) if on_cpu else ("CC", "c", ["gcc", "clang"])
     names = [environment[variable]] if variable in environment else usual
-    folders = vllm_engine.toolchain.path_with_scripts(environment)
+    folders = environment.get("PATH", os.defpath)
     path = next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
     headers = Path(sysconfig.get_path("include", "posix_prefix"))
     error = _compile(path, language, headers, environment) if path else ""

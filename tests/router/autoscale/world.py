@@ -70,10 +70,8 @@ class World:
 
     def _work(self, model):
         if model.broken and self._ready(model):
-            model.failed, model.replicas = (
-                model.failed + self._ready(model),
-                [None] * len(model.replicas),
-            )
+            model.failed += self._ready(model)
+            model.replicas = [None] * len(model.replicas)
         if self.reachable:
             model.backlog += model.arrivals * TICK
             rows = min(model.backlog, self._ready(model) * model.rate * TICK)

@@ -63,11 +63,8 @@ def test_replicas_take_their_gpus_share_the_work_and_are_replaced(
     options = {"responder": f"{__name__}:stumbling", "gpus": 4}
     with LocalRay(ServiceConfig(models), url, tmp_path, **options) as service:
         service.wait_until_ready()
-        assert until(lambda: len(ready()) == 3 and ready(), 300) == [
-            "narrow",
-            "narrow",
-            "wide/model",
-        ]
+        until(lambda: len(ready()) == 3, 300)
+        assert ready() == ["narrow", "narrow", "wide/model"]
 
         held = row(f"hold {tmp_path}/go")
         rows = [held | {"model": name} for name in ["alias", "wide/model"] for _ in range(128)]

@@ -33,5 +33,5 @@ def test_flashinfers_sampler_is_turned_off_where_it_cannot_be_built():
         Toolchain(None, None, "ninja", "c++"),
     )
     assert environment_for(given, whole) == environment_for(path, whole) == path
-    assert environment_for(given, driver_only) == path | {sampler: "0"}
+    assert environment_for(given, driver_only) == {sampler: "0"}
     assert environment_for(given | {sampler: "1"}, driver_only) == path

@@ -20,9 +20,7 @@ def info_without_weights(config: ModelConfig) -> EngineInfo:
         vision = vision_without_weights(model, tokenizer)
     except Exception as error:
         raise ServiceError(f"the model {config.source} cannot load: {one_line(error)}") from error
-    context, defaults = (
-        longest_context(config, model.max_model_len),
-        model.get_diff_sampling_param(),
-    )
+    context = longest_context(config, model.max_model_len)
+    defaults = model.get_diff_sampling_param()
     admit = Admission(model, arguments.structured_outputs_config, tokenizer)
     return EngineInfo(0, context, model.get_vocab_size(), "", defaults, tokenizer, vision, admit)

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 CUDA_MAJOR = 13  # what the pinned vLLM and torch are built for
 _OLDEST_NVCC = (12, 9)  # that FlashInfer supports
+_SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 
 
 class Toolchain(Struct, frozen=True):
@@ -33,7 +34,7 @@ class Toolchain(Struct, frozen=True):
         return [name for name, present in found.items() if not present]
 
 
-def path_with_scripts(environment: Mapping[str, str]) -> str:
+def _path_with_scripts(environment: Mapping[str, str]) -> str:
     """`ninja` is installed beside Python, in a folder that only an activated venv has on PATH."""
     folders = [*os.get_exec_path(environment), sysconfig.get_path("scripts")]
     return os.pathsep.join(dict.fromkeys(folders))
@@ -41,7 +42,7 @@ def path_with_scripts(environment: Mapping[str, str]) -> str:
 
 def find_toolchain(environment: Mapping[str, str]) -> Toolchain:
     """Looks where FlashInfer will, in a replica that starts with `environment`."""
-    path = path_with_scripts(environment)
+    path = _path_with_scripts(environment)
     if home := environment.get("CUDA_HOME") or environment.get("CUDA_PATH"):
         nvcc = shutil.which(Path(home, "bin", "nvcc"))
     else:
@@ -61,8 +62,8 @@ def _release(nvcc: str) -> tuple[int, int] | None:
 
 def environment_for(environment: Mapping[str, str], toolchain: Toolchain) -> dict[str, str]:
     """The variables to change before vLLM starts."""
-    changes = {"PATH": path_with_scripts(environment)}
     # vLLM's warm-up builds FlashInfer's sampler even with no toolchain. Its own sampler needs none.
-    if toolchain.lacks and "VLLM_USE_FLASHINFER_SAMPLER" not in environment:
-        changes["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
-    return changes
+    # With `ninja` on PATH, vLLM would also try FlashInfer's other kernels on an nvcc of any age.
+    if toolchain.lacks and environment.get(_SAMPLER, "0") == "0":
+        return {_SAMPLER: "0"}
+    return {"PATH": _path_with_scripts(environment)}
