@@ -7,17 +7,17 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict
 
-from batchmill.config import ModelConfig, ProfileConfig
+from batchmill.config import PARALLEL_SIZES, ModelConfig, ProfileConfig
 from batchmill_workers.profile import locate, revision_of
 
 # Any other engine argument is taken to change results, which at worst costs a rerun.
 CAPACITY_ARGUMENTS = frozenset(
     {
+        *PARALLEL_SIZES,
         "async_scheduling",
         "block_size",
         "compilation_config",
         "cpu_offload_gb",
-        "data_parallel_size",
         "disable_custom_all_reduce",
         "disable_log_stats",
         "distributed_executor_backend",
@@ -36,8 +36,6 @@ CAPACITY_ARGUMENTS = frozenset(
         "max_num_batched_tokens",
         "max_num_seqs",
         "num_gpu_blocks_override",
-        "pipeline_parallel_size",
-        "tensor_parallel_size",
     }
 )
 

@@ -113,7 +113,7 @@ def test_an_outage_spoils_no_measurement_and_the_size_is_the_same_after_it():
 
 
 def test_a_model_that_cannot_load_holds_one_replica_until_it_can():
-    world = World(m=Model(backlog=ENDLESS, broken=True)).run(1000)
+    world = World(m=Model(backlog=ENDLESS, broken=True)).run(350)  # too soon for a rest
     assert world.sizes("m") == [16, 1]
     world.models["m"].broken = False
     assert world.run(200).sizes("m") == [16, 1, 16]
