@@ -84,7 +84,7 @@ def test_a_crash_between_the_storage_and_redis_loses_nothing(
 
 @pytest.fixture
 def s3_calls(monkeypatch):
-    """The calls made to S3. Once `denied`, deletes get the answers of a bucket that forbids them."""
+    """The calls made to S3. Once `denied`, deletes are answered as by a bucket that bars them."""
     from s3fs import S3FileSystem
 
     calls, call = SimpleNamespace(made=[], denied=False), S3FileSystem._call_s3
