@@ -70,7 +70,8 @@ def check_models(models: Models, state_dir: Path) -> Iterator[Finding]:
         try:
             yield from _check_model(name, model, on_cpu)
         except ServiceError as error:
-            yield failure_of("model", error, "mend the model's name, its config or --engine-args")
+            remedy = "check the model's name and settings, and for one on the hub, the network"
+            yield failure_of("model", error, remedy)
     yield from _check_disks(models, state_dir, on_cpu)
 
 

@@ -55,6 +55,16 @@ def test_a_capped_context_is_still_fitted_to_a_small_cache(settings):
     assert 3000 < capped.model_config.max_model_len <= 3200
 
 
+def test_with_no_toolchain_vllm_does_not_choose_flashinfers_sampler(launch, monkeypatch):
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
+
+    nothing = vllm_engine.Toolchain(None, None, None, None)
+    for name, value in vllm_engine.environment_for({}, nothing).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sampler.current_platform, "is_cuda", lambda: True)
+    assert not sampler.flashinfer_sampler_supported()
+
+
 def test_the_gpus_that_a_replica_takes_are_vllms_world(config):
     from vllm.config import ParallelConfig
 
