@@ -73,6 +73,7 @@ def run(
     if not retry:
         items = options.with_first_read(items)
     require_servers()
+    from batchmill_router.doctor import quick_checks
     from batchmill_router.local import identity_of, local_service
 
     if schema and not retry:
@@ -97,6 +98,7 @@ def run(
         paused, written = False, False
         if not batch.status().done:
             with ray:
+                quick_checks(service.models, folder)
                 # A stream cannot take back what it was given, and its reader may be slow.
                 written = not is_stream(output)
                 paused = _follow(batch, ray.doing, write if written else None)

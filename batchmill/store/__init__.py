@@ -3,7 +3,7 @@
 from . import activity, batches, damage, files, fleet, leases, ledger, retries, tickets
 from .activity import Activity, ModelSpeed
 from .batches import StoredBatch
-from .connection import Connection, QueueRefused, is_outage, without_secrets
+from .connection import Connection, QueueRefused, is_outage, unsafe_settings, without_secrets
 from .counters import usage_in, with_prefix
 from .cursor import Cursor, StaleCursor, Step
 from .drafts import BatchOptions, Draft
@@ -23,6 +23,6 @@ from .parcels import (
 from .retries import FAILED
 from .scratch import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
 from .seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
-from .storage import StorageUnavailable, adopt_storage
+from .storage import StorageUnavailable, adopt_storage, storage_in_use, write_probe
 from .tickets import ApiBatch, BatchRequest, InputFileError
 from .verification import Verification, verify
