@@ -56,10 +56,23 @@ async def test_a_flood_of_small_rows_lets_the_event_loop_run(monkeypatch):
     line, planned = planning_queue.PlanningQueue(), []
     rows = [line.run(functools.partial(planned.append, n), in_thread=False) for n in range(50)]
     flood = asyncio.gather(*rows)
-    await asyncio.sleep(0)
+    for _ in range(3):
+        await asyncio.sleep(0)
     assert 0 < len(planned) < 5
     await flood
     assert planned == [*range(50)]
+
+
+async def test_rows_that_come_together_are_all_planned_before_one_goes_on(monkeypatch):
+    monkeypatch.setattr(planning_queue, "_PASS_SECONDS", 600)
+    line, events = planning_queue.PlanningQueue(), []
+
+    async def one(number):
+        await line.run(lambda: events.append("planned"), in_thread=False)
+        events.append(number)
+
+    await asyncio.gather(*map(one, range(3)))
+    assert events == ["planned"] * 3 + [0, 1, 2]
 
 
 async def test_a_slow_row_is_passed(parrot, held, monkeypatch):

@@ -1,6 +1,7 @@
 """The class that Serve runs for each replica of a model."""
 
 import asyncio
+import gc
 import pkgutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -61,6 +62,7 @@ class ModelReplica:
         async with _reporting_load(connection, info):
             start = pkgutil.resolve_name(responder) if responder else Responder.start
             self._responder: Responder = await start(model, config)
+        gc.freeze()  # or each full collection would walk through all that vLLM has imported
         self._worker = Worker(connection, self._responder, info, config.stall_seconds)
         log.info("replica_ready", model=model, replica=self._id)
 

@@ -98,6 +98,7 @@ async def generate(
             found[index] = await _generate_choice(engine, plan, checker, index, index == indexes[0])
 
     if len(indexes) == 1:
+        await asyncio.sleep(0)  # as a task would, or it passes the choices of the row before
         await fill_a_seat()
         return found
     tasks = [asyncio.create_task(fill_a_seat()) for _ in indexes[:MAX_SEATS]]

@@ -1,6 +1,9 @@
 """Lets rows into the engine in the order in which they came, however long each takes to plan.
 
 Rows that share a prefix come side by side. They share the engine's cache only if they stay so.
+
+Many rows are planned before any of them goes on, so they reach the engine together. One at a time,
+a fast engine would take a step for each, and reading those steps costs as much as planning.
 """
 
 import asyncio
@@ -8,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -16,58 +19,51 @@ MAX_HOLD_UP_SECONDS = 1.0  # how long the first row may hold up the others
 _PASS_SECONDS = 0.05  # how much planning one pass of the event loop takes on
 _THREADS = 4  # of its own, so that long prompts cannot crowd out finishing and storage
 
+_Work = Callable[[], Any] | asyncio.Future[Any]  # still to do, or under way in a thread
+
 
 class PlanningQueue:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "planning")
-        self._turns: deque[asyncio.Future[None]] = deque()
-        self._timer: asyncio.TimerHandle | None = None
-        self._spent = 0.0  # in this pass of the event loop
+        self._waiting: deque[tuple[asyncio.Future[Any], _Work]] = deque()
+        self._draining: asyncio.Task[None] | None = None
 
     async def run(self, work: Callable[[], T], *, in_thread: bool) -> T:
         """Do the work, and return after the earlier calls have."""
-        if not in_thread and not self._turns and self._spent < _PASS_SECONDS:
-            return self._timed(work)
         loop = asyncio.get_running_loop()
-        turn = loop.create_future()
-        self._turns.append(turn)
-        if len(self._turns) == 1:
-            self._call_next()
+        turn: asyncio.Future[T] = loop.create_future()
+        threaded = loop.run_in_executor(self._threads, work) if in_thread else None
+        self._waiting.append((turn, threaded or work))
+        if self._draining is None or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        if threaded is None:
+            return await turn
         try:
-            if in_thread:
-                result = await loop.run_in_executor(self._threads, work)
-                await turn
-                return result
+            result = await threaded
             await turn
-            return work()
+            return result
         finally:
             turn.cancel()  # a row that failed gives up its place
-            # Later, so that the tasks for this row's choices start before the next row goes on.
-            loop.call_soon(self._leave, turn)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _timed(self, work: Callable[[], T]) -> T:
-        if not self._spent:
-            asyncio.get_running_loop().call_soon(setattr, self, "_spent", 0.0)
-        started = time.perf_counter()
-        try:
-            return work()
-        finally:
-            self._spent += time.perf_counter() - started
-
-    def _leave(self, turn: asyncio.Future[None]) -> None:
-        if self._turns and self._turns[0] is turn:
-            self._turns.popleft()
-            self._call_next()
-
-    def _call_next(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        while self._turns and self._turns[0].cancelled():
-            self._turns.popleft()
-        if self._turns:
-            first = self._turns[0]
-            first.set_result(None)
-            self._timer = first.get_loop().call_later(MAX_HOLD_UP_SECONDS, self._leave, first)
+    async def _drain(self) -> None:
+        spent = 0.0
+        while self._waiting:
+            turn, work = self._waiting.popleft()
+            if turn.cancelled():
+                continue
+            if isinstance(work, asyncio.Future):
+                turn.set_result(None)
+                if not work.done():
+                    await asyncio.wait([work], timeout=MAX_HOLD_UP_SECONDS)
+                continue
+            started = time.perf_counter()
+            try:
+                turn.set_result(work())
+            except Exception as error:
+                turn.set_exception(error)
+            if (spent := spent + time.perf_counter() - started) >= _PASS_SECONDS:
+                spent = 0.0
+                await asyncio.sleep(0)

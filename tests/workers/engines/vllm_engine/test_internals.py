@@ -35,6 +35,20 @@ def test_vllm_reads_outputs_in_the_task_that_is_cancelled(internals):
     assert "self.output_handler = asyncio.create_task(" in inspect.getsource(AsyncLLM)
 
 
+def test_vllm_records_each_step_in_the_list_of_loggers_that_is_thinned(internals):
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.metrics.loggers import StatLoggerManager
+
+    assert "self.logger_manager = StatLoggerManager(" in inspect.getsource(AsyncLLM.__init__)
+    assert "in self.stat_loggers:" in inspect.getsource(StatLoggerManager.record)
+
+
+def test_vllm_asks_the_renderer_for_the_eos_of_each_request(internals):
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    assert "self.renderer.get_eos_token_id()" in inspect.getsource(InputProcessor.process_inputs)
+
+
 def test_banned_token_ids_reach_the_sampler(internals):
     assert internals.sampling_params([[1, 2]], max_tokens=3).bad_words_token_ids == [[1, 2]]
 

@@ -101,6 +101,8 @@ def _check_tables(sampling: Sampling) -> None:
     if sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_STOP_IDS:
         message = f"`min_tokens` works with at most {_MAX_STOP_IDS} stop tokens"
         raise Refusal(message, param="stop_token_ids")
+    if not sampling.banned:
+        return
     forms, tokens = envs.VLLM_MAX_NUM_BAD_WORDS, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
     if len(sampling.banned) > forms or sum(map(len, sampling.banned)) > tokens:
         message = f"`bad_words` takes at most {forms // 2} words, of {tokens // 2} tokens in all"

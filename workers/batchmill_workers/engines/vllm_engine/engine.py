@@ -31,6 +31,8 @@ class VllmEngine:
         self._adapters = adapters
         self._ids = map(str, itertools.count())
         internals.ignore_generation_config(llm)
+        internals.skip_unread_metrics(llm)
+        internals.look_up_eos_once(llm)
         model = llm.model_config
         structured_outputs = llm.vllm_config.structured_outputs_config
         self._admission = Admission(model, structured_outputs, llm.renderer.tokenizer)

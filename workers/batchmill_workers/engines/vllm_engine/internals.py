@@ -1,10 +1,12 @@
 """Every use of a name that vLLM, xgrammar or torch keeps private. Each has a test of its own."""
 
+import functools
 from typing import Any
 
 import torch
 import xgrammar
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1.metrics.loggers import PrometheusStatLogger
 from xgrammar.testing import _is_grammar_accept_string
 
 
@@ -20,6 +22,17 @@ def ignore_generation_config(llm: Any) -> None:
 def leave_grammars_unchecked(llm: Any) -> None:
     """vLLM would parse a grammar again for each choice, on the event loop and with no limit."""
     llm.input_processor.structured_outputs_config = None
+
+
+def skip_unread_metrics(llm: Any) -> None:
+    """vLLM counts each step and request for Prometheus, but only its own server shows the counts."""
+    loggers = llm.logger_manager.stat_loggers
+    loggers[:] = [each for each in loggers if not isinstance(each, PrometheusStatLogger)]
+
+
+def look_up_eos_once(llm: Any) -> None:
+    """vLLM asks its pool of tokenizers again for each request."""
+    llm.renderer.get_eos_token_id = functools.cache(llm.renderer.get_eos_token_id)
 
 
 def structured_outputs(structure: dict[str, Any], unchecked: bool) -> Any:
