@@ -75,6 +75,14 @@ async def test_rows_that_come_together_are_all_planned_before_one_goes_on(monkey
     assert events == ["planned"] * 3 + [0, 1, 2]
 
 
+async def test_any_error_goes_to_its_own_row():
+    line = planning_queue.PlanningQueue()
+    works = (lambda: next(iter(())), lambda: 1 / 0, lambda: "planned")
+    rows = [line.run(work, in_thread=False) for work in works]
+    outcomes = await asyncio.gather(*rows, return_exceptions=True)
+    assert [*map(type, outcomes)] == [RuntimeError, ZeroDivisionError, str]
+
+
 async def test_a_slow_row_is_passed(parrot, held, monkeypatch):
     monkeypatch.setattr(planning_queue, "MAX_HOLD_UP_SECONDS", 0.01)
     engine = await parrot()

@@ -62,6 +62,8 @@ class PlanningQueue:
             started = time.perf_counter()
             try:
                 turn.set_result(work())
+            except StopIteration as error:  # which a future refuses to hold
+                turn.set_exception(RuntimeError(repr(error)))
             except Exception as error:
                 turn.set_exception(error)
             if (spent := spent + time.perf_counter() - started) >= _PASS_SECONDS:
