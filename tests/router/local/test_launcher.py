@@ -19,7 +19,7 @@ from tests.support.cluster import eventually
 from tests.support.queue import MODEL, numbered, row, until
 from tests.support.simulated import RESPONDER
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.ray
 
 
 async def stumbling(name, config):
