@@ -1,10 +1,15 @@
 """Identical rows are computed once, where their answer cannot differ."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from batchmill import Usage
+from batchmill.protocol import Completion
+from batchmill.store import leases
+from batchmill_workers.replica import committer, sharing
+from tests.support.models import CALL, TIDES
 from tests.support.queue import json_lines, row, until
 
 
@@ -54,6 +59,57 @@ def test_a_models_default_temperature_counts_unless_the_row_has_its_own(rig, cli
     worker._responder.defaults["temperature"] = 0
     assert client.submit(repeats(1, 10)).wait().shared == 9
     assert client.submit(repeats(1, 10, temperature=1)).wait().shared == 0
+
+
+async def test_the_configs_defaults_come_before_the_models_own(parrot):
+    assert (await parrot()).responder.defaults["temperature"] == 0.25
+    assert (await parrot(defaults={"temperature": 1})).responder.defaults["temperature"] == 1
+
+
+async def test_a_copy_has_ids_of_its_own_and_is_otherwise_the_same(parrot):
+    text = '{"id":"call_abc123"}'
+    answer = await (await parrot()).ask(text + CALL + CALL, tools=[TIDES])
+    body = {key: answer[key] for key in ("id", "choices", "usage")}
+    encoded = json.dumps(body, separators=(",", ":")).encode()
+    copy = json.loads(sharing.copy_of(Completion(encoded, Usage(), (), (), "")).body)
+    ids = [
+        holder.pop("id")
+        for each in (body, copy)
+        for holder in (each, *each["choices"][0]["message"]["tool_calls"])
+    ]
+    assert [(id[:5], len(id)) for id in ids] == [("chatc", 33), ("call_", 29), ("call_", 29)] * 2
+    assert len(set(ids)) == 6
+    assert copy == body and copy["choices"][0]["message"]["content"] == text
+
+
+def test_a_parcel_that_takes_several_leases_has_one_computed_row(rig, client, engine):
+    batch = client.submit(repeats(1, 64, temperature=0, max_tokens=1))
+    batch.wait()
+    (worker,) = rig.workers.values()
+    worker._responder.defaults["temperature"] = 0
+    batch.retry(flags=["truncated"], overrides={"n": 4, "temperature": None})
+    assert batch.wait().shared == 63
+    assert len({result.body["id"] for result in batch.results()}) == 64
+
+
+@pytest.mark.parametrize(("limit", "value"), [("GROUP_ROWS", 16), ("GROUP_BYTES", 8000)])
+def test_copies_are_made_only_as_fast_as_they_are_stored(
+    rig, client, engine, tmp_path, monkeypatch, limit, value
+):
+    (worker,) = rig.workers.values()
+    commit, unwritten = leases.commit, []
+
+    async def noting(*arguments):
+        unwritten.append(len(worker._committer._unwritten))
+        await commit(*arguments)
+
+    monkeypatch.setattr(leases, "commit", noting)
+    monkeypatch.setattr(committer, limit, value)
+    batch = client.submit([row(f"hold {tmp_path}/go", temperature=0)] * 640)
+    until(lambda: len(worker._leased) == 10 and engine.running)
+    (tmp_path / "go").touch()
+    assert batch.wait().shared == 639
+    assert max(unwritten) < 100
 
 
 @pytest.mark.parametrize(("changes", "shared"), [({"max_tokens": 9}, 9), ({"temperature": 1}, 0)])

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sys
 import threading
 
 import pytest
@@ -77,10 +78,10 @@ async def test_rows_that_come_together_are_all_planned_before_one_goes_on(monkey
 
 async def test_any_error_goes_to_its_own_row():
     line = planning_queue.PlanningQueue()
-    works = (lambda: next(iter(())), lambda: 1 / 0, lambda: "planned")
+    works = (lambda: next(iter(())), lambda: 1 / 0, sys.exit, lambda: "planned")
     rows = [line.run(work, in_thread=False) for work in works]
     outcomes = await asyncio.gather(*rows, return_exceptions=True)
-    assert [*map(type, outcomes)] == [RuntimeError, ZeroDivisionError, str]
+    assert [*map(type, outcomes)] == [RuntimeError, ZeroDivisionError, RuntimeError, str]
 
 
 async def test_a_slow_row_is_passed(parrot, held, monkeypatch):

@@ -13,6 +13,7 @@ GATHER_SECONDS = 1.0
 HURRIED_SECONDS = 0.01  # so that a flood of single jobs still travels in groups
 GROUP_ROWS = 256
 GROUP_BYTES = 8 << 20
+WAITING_GROUPS = 4  # beyond so many, results that can wait are not made yet
 
 Group = dict[asyncio.Future[None], PendingResult]
 
@@ -33,7 +34,10 @@ class Committer:
         self._enough = enough
         self._unwritten: Group = {}
         self._seats = self._bytes = 0  # gathered since the last write
+        self._unwritten_bytes = 0
         self._hurried = asyncio.Event()
+        self._wrote = asyncio.Event()
+        self._next_for_room = asyncio.Lock()
         self._writing: asyncio.Task[None] | None = None
 
     def commit(self, pending: PendingResult, seats: int) -> asyncio.Future[None]:
@@ -45,11 +49,22 @@ class Committer:
         self._unwritten[written] = pending
         self._seats += seats
         self._bytes += len(pending.packed)
+        self._unwritten_bytes += len(pending.packed)
         if self._seats >= self._enough or self._bytes >= GROUP_BYTES:
             self.hurry()
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write())
         return written
+
+    async def room(self) -> None:
+        """Wait until few results are unwritten. It is for those whose number no seats limit."""
+        async with self._next_for_room:
+            while (
+                len(self._unwritten) >= WAITING_GROUPS * GROUP_ROWS
+                or self._unwritten_bytes >= WAITING_GROUPS * GROUP_BYTES
+            ):
+                self._wrote.clear()
+                await self._wrote.wait()
 
     def hurry(self) -> None:
         if self._unwritten:
@@ -98,8 +113,9 @@ class Committer:
             for lease in held:
                 await self._send({w: each for w, each in group.items() if each.lease == lease})
             return
+        self._wrote.set()
         for written in group:
-            del self._unwritten[written]
+            self._unwritten_bytes -= len(self._unwritten.pop(written).packed)
             if written.done():
                 continue
             if failure:

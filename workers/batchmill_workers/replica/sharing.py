@@ -20,9 +20,11 @@ from batchmill.store import Lease, Request, fixed_request
 REMEMBERED = 256  # answers, for later parcels
 REMEMBERED_BYTES = 256 << 10  # of each
 
-_ID = re.compile(rb"[0-9a-f]{24}")  # a completion's body starts with its id
+# The random part of a completion's id or a tool call's. Within a text, the quotes are escaped.
+_ID = re.compile(rb'(\{"id":"(?:[a-z]+[-_])?)([0-9a-f]+)(?=")')
 
 Outcome = Completion | Refusal | None
+Place = tuple[int, int]  # a parcel, and a slot in it
 Twins = dict[int, Row]  # by slot; the first is the one that runs
 
 
@@ -39,7 +41,7 @@ def twins_in(
 def copy_of(outcome: Completion | Refusal) -> Completion | Refusal:
     if isinstance(outcome, Refusal):
         return outcome
-    body = _ID.sub(secrets.token_hex(12).encode(), outcome.body, count=1)
+    body = _ID.sub(lambda id: id[1] + secrets.token_hex()[: len(id[2])].encode(), outcome.body)
     return replace(outcome, body=body, shared=True)
 
 
@@ -47,19 +49,19 @@ class RecentAnswers:
     """What a replica has lately computed or is computing, for twins in another parcel."""
 
     def __init__(self) -> None:
-        self._answers: dict[Hashable, tuple[int, asyncio.Future[Completion | None]]] = {}
+        self._answers: dict[Hashable, tuple[Place, asyncio.Future[Completion | None]]] = {}
 
     async def answer(
-        self, lease: Lease, request: Request, compute: Callable[[], Awaitable[Outcome]]
+        self, lease: Lease, slot: int, request: Request, compute: Callable[[], Awaitable[Outcome]]
     ) -> Outcome:
         key = lease.batch, blake2b(msgspec.msgpack.encode(request)).digest()
         while known := self._answers.get(key):
-            parcel, earlier = known
+            place, earlier = known
             if completion := await asyncio.shield(earlier):
-                # Its own parcel is back, so the row that computed it has no result yet.
-                return completion if parcel == lease.parcel else copy_of(completion)
+                # If the row that computed it is back, its result was never stored.
+                return completion if place == (lease.parcel, slot) else copy_of(completion)
         future = asyncio.get_running_loop().create_future()
-        self._answers[key] = lease.parcel, future
+        self._answers[key] = (lease.parcel, slot), future
         if len(self._answers) > REMEMBERED:
             del self._answers[next(iter(self._answers))]
         outcome = None

@@ -170,18 +170,19 @@ class Worker:
         suspicion = quarantine.suspicion_of(parcel, slot)
         if suspicion is None:
             run = partial(self._run_unsuspected, parcel, slot, row)
-            outcome = await (self._recent.answer(parcel.lease, request, run) if request else run())
-            return self._commit(parcel, twins, outcome)
+            answer = self._recent.answer(parcel.lease, slot, request, run) if request else run()
+            return await self._commit(parcel, twins, await answer)
         if suspicion.kills >= quarantine.KILLS_TO_QUARANTINE:
             log.warning("row_quarantined", batch=parcel.lease.batch, line=row.line)
             message = "this row killed or hung the engine twice with no other row in it"
-            return self._commit(parcel, twins, Refusal(message, code="engine_killer", status=422))
+            refusal = Refusal(message, code="engine_killer", status=422)
+            return await self._commit(parcel, twins, refusal)
         # It leaves only with its result stored, or the next suspect's kill would be its own.
         async with self._gate.admitted(suspicion):
             await asyncio.sleep(0)  # for the rest of its parcel to reach the gate
             if_dead = quarantine.if_replica_dies(suspicion, self._gate.rows_of_this_size)
             await leases.suspect(self._connection, parcel.lease, slot, if_dead)
-            writes = self._commit(parcel, twins, await self._outcome(parcel, slot, row))
+            writes = await self._commit(parcel, twins, await self._outcome(parcel, slot, row))
             self._committer.hurry()
             await asyncio.gather(*writes)
         return []
@@ -190,7 +191,7 @@ class Worker:
         async with self._gate.admitted(None):
             return await self._outcome(parcel, slot, row)
 
-    def _commit(
+    async def _commit(
         self, parcel: Parcel, twins: sharing.Twins, outcome: sharing.Outcome
     ) -> list[asyncio.Future[None]]:
         self._begun.add(parcel.lease)
@@ -198,6 +199,8 @@ class Worker:
         if outcome is None:
             return writes
         for slot, row in twins.items():
+            if writes:
+                await self._committer.room()
             result = _storable(parcel, slot, row, sharing.copy_of(outcome) if writes else outcome)
             writes.append(self._committer.commit(result, 0 if writes else seats_of(row)))
         return writes

@@ -62,10 +62,9 @@ class PlanningQueue:
             started = time.perf_counter()
             try:
                 turn.set_result(work())
-            except StopIteration as error:  # which a future refuses to hold
-                turn.set_exception(RuntimeError(repr(error)))
-            except Exception as error:
-                turn.set_exception(error)
+            except BaseException as error:  # a panic in the tokenizer is no `Exception`
+                plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                turn.set_exception(error if plain else RuntimeError(repr(error)))
             if (spent := spent + time.perf_counter() - started) >= _PASS_SECONDS:
                 spent = 0.0
                 await asyncio.sleep(0)

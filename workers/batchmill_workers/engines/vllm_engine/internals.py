@@ -25,7 +25,7 @@ def leave_grammars_unchecked(llm: Any) -> None:
 
 
 def skip_unread_metrics(llm: Any) -> None:
-    """vLLM counts each step and request for Prometheus, but only its own server shows the counts."""
+    """vLLM counts each step and request for Prometheus, which only its own server shows."""
     loggers = llm.logger_manager.stat_loggers
     loggers[:] = [each for each in loggers if not isinstance(each, PrometheusStatLogger)]
 
