@@ -24,7 +24,7 @@ retention: ""
 #     minPods: 0
 #     maxPods: 4
 #     priority: 0                 # of groups that fit a replica equally well, the highest grows
-#     disk: 20Gi                  # of the node's, for weights: 20Gi a GPU, or 5Gi with modelCache
+#     disk: 20Gi                  # of the node's, for weights; 5Gi with modelCache
 #     resources:                  # 3 CPUs and 24Gi for each GPU
 #       requests: {cpu: 3, memory: 24Gi}
 #       limits: {memory: 24Gi}

@@ -161,7 +161,7 @@ def test_only_changes_to_pods_start_a_new_cluster():
     ("values", "disk"),
     [
         ({}, "20Gi"),
-        ({"workerGroups": {"gpu": {"gpus": 4}}}, "80Gi"),
+        ({"workerGroups": {"gpu": {"gpus": 4}}}, "20Gi"),
         ({"workerGroups": {"gpu": {"gpus": 4}}, "modelCache": {"size": "1Ti"}}, "5Gi"),
         (
             {"workerGroups": {"gpu": {"disk": "150Gi", "resources": {"limits": {"cpu": 2}}}}},

@@ -7,7 +7,7 @@ the user's. */}}
   {{- $memory := printf "%dGi" (mul 24 $shares) }}
   {{- $resources := dict "requests" (dict "cpu" (mul 3 $shares) "memory" $memory) "limits" (dict "memory" $memory) }}
   {{- $cached := or $.Values.modelCache.size $.Values.modelCache.existingClaim }}
-  {{- $disk := ternary (printf "%dGi" (mul 20 $shares)) "5Gi" (not $cached) }}
+  {{- $disk := ternary "20Gi" "5Gi" (not $cached) }}
   {{- $group := dict "disk" $disk "gpus" 1 "gpuResource" "nvidia.com/gpu" "minPods" 0 "maxPods" 4 "priority" 0 "resources" $resources }}
   {{- range $key, $value := $given }}{{ $_ := set $group $key $value }}{{ end }}
   {{- $_ := set $groups $name $group }}

@@ -24,7 +24,7 @@ from batchmill_router.local import (
 )
 from batchmill_workers.engines import vllm_engine
 from batchmill_workers.offline import Preflight
-from batchmill_workers.profile import locate
+from batchmill_workers.profile import locate, read_weights
 
 Models = Mapping[str, ModelConfig]
 
@@ -83,7 +83,7 @@ def _check_model(name: str, model: ModelConfig, on_cpu: bool) -> Iterator[Findin
     yield Finding("model", "ok", f"{name} can be read, and has {context}")
     for warning in preflight.model.files.warnings:
         yield Finding("model", "warning", f"{name}: {warning}", "see `batchmill inspect`")
-    found = weights.read_weights(model)
+    found = read_weights(model)
     yield weights.judge_weights(name, found, constants.HF_HUB_OFFLINE)
     if found and (room := psutil.virtual_memory().available if on_cpu else _gpu_room(name, model)):
         yield weights.judge_fit(name, found, room, on_cpu)
@@ -119,6 +119,6 @@ def _check_compiler(on_cpu: bool) -> Finding:
 
 
 def _check_disks(models: Models, state_dir: Path, on_cpu: bool) -> list[Finding]:
-    found = {name: weights.read_weights(model) for name, model in models.items()}
-    missing = {name: each.missing_bytes for name, each in found.items() if each}
+    found = {name: read_weights(model) for name, model in models.items()}
+    missing = {name: each.bytes_of_disk for name, each in found.items() if each}
     return check_disks(disk_uses(models, missing, state_dir, on_cpu))

@@ -7,7 +7,9 @@ from batchmill.config import ModelConfig
 from batchmill.doctor import Finding, failure_of
 from batchmill.protocol import ServiceError
 from batchmill_router.autoscale import limits_on_machine
-from batchmill_router.local import VISIBLE_VARIABLE, Driver, Gpu, free_and_busy
+from batchmill_router.local import VISIBLE_VARIABLE, Driver, Gpu, all_sleep, free_and_busy
+
+CONTEXT_BYTES = 1 << 30  # what CUDA may take in vLLM's process before vLLM looks at the free memory
 
 
 def has_newer_cuda(environment: Mapping[str, str]) -> bool:
@@ -49,7 +51,10 @@ def judge_gpus(
     free, busy = free_and_busy(gpus, share)
     for gpu in gpus:
         figures: dict[str, float] = {"free_bytes": gpu.free_bytes, "total_bytes": gpu.total_bytes}
-        if gpu in free:
+        if gpu in free and 0 < gpu.free_bytes < share * gpu.total_bytes + CONTEXT_BYTES:
+            message = f"{gpu} may be refused, because vLLM wants {share:.0%} once CUDA has its part"
+            yield Finding("gpu", "warning", message, _to_use(gpu), figures)
+        elif gpu in free:
             yield Finding("gpu", "ok", str(gpu), None, figures)
         else:
             message = f"{gpu} is left out, because vLLM wants {share:.0%} of its memory"
@@ -57,11 +62,13 @@ def judge_gpus(
     if not gpus:
         remedy = f"check {VISIBLE_VARIABLE}, and in a container, that it was given the GPUs"
         yield Finding("gpu", "failed", "the driver shows no GPU", remedy)
-    elif not free:
+    elif not free and not all_sleep(models, scales):
         yield Finding("gpu", "failed", "every GPU is busy", "free one, as above")
     elif models:
         try:
-            limits_on_machine(models, len(free), scales=scales)
+            limits_on_machine(
+                models, len(gpus if all_sleep(models, scales) else free), scales=scales
+            )
         except ServiceError as error:
             remedy = "lower the parallel sizes or `replicas.min`"
             yield failure_of("gpu", error, f"free the busy GPUs, or {remedy}" if busy else remedy)
@@ -69,7 +76,6 @@ def judge_gpus(
 
 def _to_use(gpu: Gpu) -> str:
     stop = "stop the programs that `nvidia-smi` shows on it"
-    # vLLM's own CUDA context takes some of what is free now.
-    fits = math.floor((gpu.free_bytes - 2**30) / gpu.total_bytes * 20) / 20
+    fits = math.floor((gpu.free_bytes - CONTEXT_BYTES) / gpu.total_bytes * 20) / 20
     lower = f", or lower the engine argument `gpu_memory_utilization` to {fits:g}"
     return stop + lower if fits >= 0.1 else stop

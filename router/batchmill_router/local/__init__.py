@@ -5,6 +5,7 @@ from .gpus import (
     VISIBLE_VARIABLE,
     Driver,
     Gpu,
+    all_sleep,
     free_and_busy,
     memory_share,
     read_driver,

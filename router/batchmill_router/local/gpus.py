@@ -79,12 +79,23 @@ def visible_ids(visible: str | None, count: int) -> list[str]:
 
 def memory_share(models: Iterable[ModelConfig]) -> float:
     """The share of a GPU's memory that must be free. Any of the models may land on any GPU."""
-    given = [model.engine.get("gpu_memory_utilization") for model in models]
-    return max(s if isinstance(s, int | float) else GPU_MEMORY_UTILIZATION for s in given)
+    return max(map(_share_of, models))
+
+
+def _share_of(model: ModelConfig) -> float:
+    if model.engine.get("load_format") == "ipc_cache":
+        return 0  # another process holds its weights, and vLLM allows for that
+    given = model.engine.get("gpu_memory_utilization")
+    return given if isinstance(given, int | float) else GPU_MEMORY_UTILIZATION
 
 
 def free_and_busy(gpus: Sequence[Gpu], share: float) -> tuple[list[Gpu], list[Gpu]]:
     return [g for g in gpus if g.is_free(share)], [g for g in gpus if not g.is_free(share)]
+
+
+def all_sleep(models: Mapping[str, ModelConfig], scales: bool) -> bool:
+    """Then busy GPUs stop nothing, since they may be free by the time that rows come."""
+    return scales and bool(models) and not any(model.replicas.min for model in models.values())
 
 
 def gpus_to_leave_out(
@@ -97,8 +108,8 @@ def gpus_to_leave_out(
     try:
         limits_on_machine(models, len(free), scales=scales)
     except ServiceError:
-        if scales and not any(model.replicas.min for model in models.values()):
-            return []  # they may be free by the time that rows come
+        if all_sleep(models, scales):
+            return []
         raise ServiceError(
             f"too few GPUs are free: vLLM wants {share:.0%} of the memory of each, and other "
             f"programs are using {', '.join(map(str, busy))}; stop those, or lower the engine "

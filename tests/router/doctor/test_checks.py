@@ -4,13 +4,15 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 from structlog.testing import capture_logs
 
 import batchmill
 from batchmill import ServiceError
 from batchmill.config import ModelConfig
-from batchmill_router.doctor import check_machine, quick_checks, weights
+from batchmill_router.doctor import check_machine, checks, quick_checks
 from batchmill_router.local import service
+from batchmill_workers.profile import Weights
 from tests.support.machine import GIB, h100, statuses, with_disks, with_gpus
 from tests.support.queue import MODEL, RigService, row, write_rows
 
@@ -46,7 +48,8 @@ def test_a_missing_compiler_stops_a_start_only_on_a_gpu_with_nothing_built(monke
 def test_a_disk_stops_a_start_only_if_the_download_cannot_fit(monkeypatch):
     with_disks(monkeypatch, GIB // 2)
     assert set(warnings_of_quick_checks()) == {"disk"}
-    monkeypatch.setattr(weights, "read_weights", lambda _: weights.Weights(9 * GIB, 9 * GIB))
+    monkeypatch.setattr(checks, "read_weights", lambda _: Weights(9 * GIB, 9 * GIB))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with pytest.raises(ServiceError, match=r"at least 9\.0 GiB.*HF_HOME"):
         warnings_of_quick_checks()
 

@@ -1,6 +1,7 @@
 import pytest
 
 from batchmill.config import ModelConfig
+from batchmill.config.model import Replicas
 from batchmill_router.doctor.gpus import has_newer_cuda, judge_driver, judge_gpus, judge_unused
 from batchmill_router.local import Driver, Gpu
 from tests.support.machine import h100
@@ -27,6 +28,7 @@ def test_the_driver_must_run_torchs_major_version_of_cuda(cuda, environment, sta
         ([h100(0), h100(1)], 2, ["ok", "ok"]),
         ([h100(0), h100(1, 40)], 1, ["ok", "warning"]),
         ([h100(0), h100(1, 40)], 2, ["ok", "warning", "failed"]),
+        ([h100(0, 74)], 1, ["warning"]),
         ([h100(0, 40)], 1, ["warning", "failed"]),
         ([Gpu("0", "GB10", 0, 0)], 1, ["ok"]),
         ([], 1, ["failed"]),
@@ -37,6 +39,11 @@ def test_a_busy_gpu_fails_only_if_the_free_ones_are_too_few(gpus, parallel, expe
     findings = list(judge_gpus(gpus, 0.92, models, scales=False))
     assert [finding.status for finding in findings] == expected
     assert all(finding.remedy for finding in findings if finding.status != "ok")
+
+
+def test_a_busy_gpu_is_no_failure_for_models_that_wait_for_rows():
+    models = {"m": ModelConfig("m", replicas=Replicas(min=0))}
+    assert [f.status for f in judge_gpus([h100(0, 40)], 0.92, models, scales=True)] == ["warning"]
 
 
 def test_the_advised_share_makes_a_busy_gpu_usable():

@@ -1,10 +1,12 @@
 import os
+import sys
 
 import pytest
 
 from batchmill.config import ModelConfig, ServiceConfig
 from batchmill.config.model import Replicas
 from batchmill.protocol import ServiceError
+from batchmill_router import autoscale
 from batchmill_router.local import gpus, host
 from batchmill_router.local.gpus import (
     Gpu,
@@ -119,6 +121,10 @@ def test_a_service_that_loads_nothing_yet_starts_on_busy_gpus():
         gpus_to_leave_out([BUSY], asleep, scales=False)
 
 
+def test_weights_that_another_process_holds_do_not_make_a_gpu_busy():
+    assert BUSY.is_free(memory_share([ModelConfig("m", {"load_format": "ipc_cache"})]))
+
+
 def test_a_users_list_of_gpus_keeps_its_order():
     assert environment_without([BUSY], [BUSY, IDLE], "1,0") == {"CUDA_VISIBLE_DEVICES": "0"}
 
@@ -128,8 +134,11 @@ def test_ray_counts_only_the_free_gpus_and_the_user_is_told(machine, monkeypatch
 
     monkeypatch.setattr(os, "environ", {})
     spec = HostConfig(ServiceConfig({"m": ModelConfig("m")}), "", "", "", None, None, False)
+    monkeypatch.setattr(autoscale, "vllm_is_cpu_build", lambda: False)
+    monkeypatch.setattr(host, "allow_slow_start", lambda _: sys.exit("Ray would start now"))
     reports = []
-    host.hide_busy_gpus(spec, reports.append)
+    with pytest.raises(SystemExit):
+        host.start(spec, reports.append)
     assert reports == [HostStatus(busy_gpus=["GPU 1 (H100, 20.0 of 79.0 GiB free)"])]
     assert Nvidia.get_current_process_visible_accelerator_ids() == ["0", "2"]
     assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"

@@ -7,3 +7,4 @@ from .profile import DelimiterPair, Profile, derive_profile
 from .source import locate, revision_of
 from .template import IMAGE, THOUGHT_KEYS, ChatTemplate, TemplateRefused, Turn, in_parts
 from .turn import Span, find_stop, opens_reasoning, spans_of, split
+from .weights import Weights, check_room_for, read_weights

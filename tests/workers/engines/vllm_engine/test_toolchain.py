@@ -1,6 +1,11 @@
+import os
 import sysconfig
 from pathlib import Path
 
+import pytest
+
+from batchmill.config import ModelConfig
+from batchmill_workers.engines import vllm_engine
 from batchmill_workers.engines.vllm_engine import Toolchain, environment_for, find_toolchain
 
 
@@ -35,3 +40,13 @@ def test_flashinfers_sampler_is_turned_off_where_it_cannot_be_built():
     assert environment_for(given, whole) == environment_for(path, whole) == path
     assert environment_for(given, driver_only) == {sampler: "0"}
     assert environment_for(given | {sampler: "1"}, driver_only) == path
+
+
+async def test_the_switch_is_set_before_vllm_is_imported(tmp_path, monkeypatch):
+    def load(module):
+        raise ImportError(os.environ["VLLM_USE_FLASHINFER_SAMPLER"])
+
+    monkeypatch.setattr(os, "environ", {"CUDA_HOME": str(tmp_path)})
+    monkeypatch.setattr(vllm_engine, "load", load)
+    with pytest.raises(ImportError, match=r"^0$"):
+        await vllm_engine.start(ModelConfig(str(tmp_path)))

@@ -14,6 +14,7 @@ from batchmill_workers.engines.vllm_engine.toolchain import (
     environment_for,
     find_toolchain,
 )
+from batchmill_workers.profile import check_room_for
 
 # vLLM reads these as it is imported. A replica's processes all live on one machine.
 _ENVIRONMENT = {
@@ -39,6 +40,7 @@ def load(module: str) -> ModuleType:
 
 async def start(config: ModelConfig) -> Engine:
     """Load a model into vLLM, or raise `ServiceError`."""
+    await asyncio.to_thread(check_room_for, config)
     os.environ.update(environment_for(os.environ, find_toolchain(os.environ)))
     engine: Engine = await (await asyncio.to_thread(load, "engine")).VllmEngine.start(config)
     return engine

@@ -1,0 +1,89 @@
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from batchmill.config import ModelConfig
+from batchmill.protocol import ServiceError
+from batchmill_workers.engines import vllm_engine
+from batchmill_workers.profile import Weights, check_room_for, locate, read_weights
+from batchmill_workers.profile.weights import files_loaded
+from tests.support.machine import with_disks
+from tests.support.queue import MODEL
+
+SHARDS = {"model-00001-of-00002.safetensors": 5, "model-00002-of-00002.safetensors": 5}
+
+
+@pytest.mark.parametrize(
+    ("others", "indexed", "total"),
+    [
+        ({"original/model.safetensors": 99, "pytorch_model.bin": 99}, (), 10),
+        ({"model.safetensors": 9}, (), 10),
+        ({"consolidated.safetensors": 11}, SHARDS, 11),
+        ({"mtp.safetensors": 1, "old.safetensors": 99}, [*SHARDS, "mtp.safetensors"], 11),
+    ],
+)
+def test_a_second_copy_of_the_weights_is_not_counted(others, indexed, total):
+    assert sum(files_loaded(SHARDS | others, indexed).values()) == total
+
+
+def test_the_test_model_is_all_here_by_name_and_by_folder():
+    folder = locate(MODEL)
+    whole = Weights((folder / "model.safetensors").stat().st_size, 0)
+    assert read_weights(ModelConfig(MODEL)) == read_weights(ModelConfig(str(folder))) == whole
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Lists some files as the hub's, and puts the named ones and some blobs into its cache."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    commit, root = "a" * 40, tmp_path / "models--some--model"
+
+    def write(listed, here=(), blobs=()):
+        files = {name: {"size": size, "blob_id": name} for name, size in listed.items()}
+        for name, text in {
+            "refs/main": commit,
+            f"trees/{commit}.json": json.dumps({"format_version": 1, "files": files}),
+            f"snapshots/{commit}/config.json": "{}",
+            **{f"snapshots/{commit}/{name}": "x" * listed[name] for name in here},
+            **{f"blobs/{name}": "x" * listed.get(name, 5) for name in (*here, *blobs)},
+        }.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+        return ModelConfig("some/model")
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("here", "blobs", "expected"),
+    [
+        ([], [], Weights(10, 10)),
+        ([], ["of-an-earlier-commit"], Weights(10, 5)),
+        ([min(SHARDS)], [], Weights(10, 5)),
+        ([min(SHARDS)], ["second.incomplete"], Weights(10, 5, 5)),
+    ],
+)
+def test_what_is_still_to_download(cached, here, blobs, expected):
+    assert read_weights(cached(SHARDS, here, blobs)) == expected
+
+
+def test_offline_the_copy_that_is_here_is_the_one_that_loads(cached, monkeypatch):
+    model = cached(SHARDS | {"consolidated.safetensors": 11}, here=SHARDS)
+    assert read_weights(model).bytes_of_disk == 11
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert read_weights(model) == Weights(10, 0)
+
+
+async def test_a_replica_starts_no_download_that_its_disk_cannot_hold(cached, monkeypatch):
+    with_disks(monkeypatch, 9)
+    with pytest.raises(ServiceError, match=r"some/model cannot load: only .* `modelCache`"):
+        await vllm_engine.start(cached(SHARDS))
+    check_room_for(cached(SHARDS, blobs=["another-replicas.incomplete"]))
+
+
+def test_nothing_is_claimed_of_weights_that_load_another_way_or_have_no_listing():
+    assert read_weights(ModelConfig(str(Path.cwd()), {"load_format": "dummy"})) is None
+    assert read_weights(ModelConfig("never/fetched")) is None
