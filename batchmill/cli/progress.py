@@ -68,8 +68,8 @@ def wait_for(finished: Callable[[], bool], doing: Callable[[], str]) -> None:
                     log.info("progress", waiting=now)
 
 
-def watch(batch: Batch) -> Status:
-    return deque(watching(batch), maxlen=1).pop()
+def watch(batch: Batch, starting: Callable[[], str] = lambda: "") -> Status:
+    return deque(watching(batch, starting), maxlen=1).pop()
 
 
 def watching(
