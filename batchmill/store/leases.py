@@ -173,9 +173,9 @@ async def commit(
     connection: Connection,
     model: str,
     results: Sequence[PendingResult],
-    capacity: int | None = None,
+    full_load: int | None = None,
 ) -> None:
-    """Store results. Those under a lost lease are dropped. `capacity` is their replica's."""
+    """Store results. Those under a lost lease are dropped. `full_load` is their replica's."""
     while results:
         grouped: dict[str, dict[Lease, list[PendingResult]]] = {}
         for pending in results:
@@ -187,7 +187,7 @@ async def commit(
             "commit",
             *(pending.packed for pending in results),
             model=model,
-            capacity=capacity,
+            full_load=full_load,
             batches=[_to_commit(batch, its) for batch, its in grouped.items()],
         )
         dropped = set(stale)

@@ -4,8 +4,8 @@
 --
 -- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, parcels}: what
 --       its results add to its counters, to the ledger and to its owner's work, and a list of
---       {parcel, token, slots}), and optionally capacity (the replica's; with it, the router is
---       woken only once a whole parcel fits)
+--       {parcel, token, slots}), and optionally full_load (the replica's; with it, the router is
+--       woken only once the replica holds no more seats than that)
 -- payloads: the records, in the order of the slots
 -- returns: the places, from 0, of the payloads that are stale or repeated
 
@@ -80,5 +80,5 @@ for _, its in ipairs(args.batches) do
   mark_progress(batch, rows)
   if rows == tonumber(total) then finish(batch, 'completed') end
 end
-if not args.capacity or select(2, held_by(replica)) + MAX_SEATS <= args.capacity then wake_routers(replica) end
+if not args.full_load or select(2, held_by(replica)) <= args.full_load then wake_routers(replica) end
 return stale

@@ -1,6 +1,6 @@
 """Which replicas the router claims for, and when. No event costs a claim for every replica.
 
-A replica's commit wakes its own feeder once a parcel fits. New work wakes the replicas that have
+A replica's commit wakes its own feeder once it runs low. New work wakes the replicas that have
 room one after another, for as long as some of it is left.
 """
 
@@ -21,6 +21,7 @@ class Feeder:
         self.share: float | None = None
         self.wanted = asyncio.Event()
         self.busy = False  # whether it is claiming or delivering
+        self.heard = False  # whether a commit has woken it since its last turn to be polled
         self.gone = False
 
 
@@ -61,13 +62,16 @@ class Feeders:
                 self._to_wake[model] = deque(feeders)
                 self._wake_next(model)
         elif feeder := self._all.get(replica):
+            feeder.heard = True
             feeder.wanted.set()
 
     def poll(self) -> None:
         self.wake()
         for id in list(islice(self._all, POLLED_AT_ONCE)):
-            self._all[id] = self._all.pop(id)
-            self._all[id].wanted.set()
+            feeder = self._all[id] = self._all.pop(id)
+            if not feeder.heard:
+                feeder.wanted.set()
+            feeder.heard = False
 
     def claimed(self, feeder: Feeder, claim: Claim) -> None:
         model = feeder.replica.model

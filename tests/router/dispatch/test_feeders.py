@@ -43,6 +43,15 @@ def test_a_large_batch_reaches_every_replica_and_full_ones_are_then_only_polled(
     assert claims(feeders, everyone, FULL) == [everyone[7]]
 
 
+def test_a_replica_whose_wake_ups_arrive_is_not_polled_until_they_stop():
+    feeders, everyone = fleet_of(1)
+    feeders.wake("0")
+    assert claims(feeders, everyone, FULL) == everyone
+    for expected in ([], everyone, everyone):
+        feeders.poll()
+        assert claims(feeders, everyone, FULL) == expected
+
+
 def test_a_replica_that_is_slow_to_take_its_parcels_holds_up_no_other():
     feeders, (slow, other) = fleet_of(2)
     slow.busy = True

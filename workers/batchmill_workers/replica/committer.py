@@ -6,10 +6,10 @@ from itertools import islice
 
 import structlog
 
-from batchmill.store import MAX_SEATS, Connection, PendingResult, is_outage, leases
+from batchmill.store import Connection, PendingResult, is_outage, leases
 
 # A longer wait makes fewer calls, and a crash then repeats more rows.
-GATHER_SECONDS = 1.0
+GATHER_SECONDS = 3.0
 HURRIED_SECONDS = 0.01  # so that a flood of single jobs still travels in groups
 GROUP_ROWS = 256
 GROUP_BYTES = 8 << 20
@@ -20,17 +20,12 @@ Group = dict[asyncio.Future[None], PendingResult]
 log = structlog.get_logger()
 
 
-def enough_for(max_num_seqs: int) -> int:
-    """A result keeps its seat until it is written, so only half of the seats to spare may wait."""
-    return min(max_num_seqs // 16, MAX_SEATS)
-
-
 class Committer:
-    def __init__(self, connection: Connection, model: str, capacity: int, enough: int) -> None:
+    def __init__(self, connection: Connection, model: str, full_load: int, enough: int) -> None:
         """A group goes without waiting once it has `enough` seats."""
         self._connection = connection
         self._model = model
-        self._capacity = capacity
+        self._full_load = full_load
         self._enough = enough
         self._unwritten: Group = {}
         self._seats = self._bytes = 0  # gathered since the last write
@@ -102,7 +97,8 @@ class Committer:
     async def _send(self, group: Group) -> None:
         failure = None
         try:
-            await leases.commit(self._connection, self._model, list(group.values()), self._capacity)
+            results = list(group.values())
+            await leases.commit(self._connection, self._model, results, self._full_load)
         except Exception as error:
             if is_outage(error):
                 log.warning("commit_delayed", rows=len(self._unwritten), cause=str(error))

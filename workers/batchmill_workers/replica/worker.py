@@ -28,18 +28,14 @@ from batchmill.store import (
 )
 from batchmill_workers.engines import EngineDead
 from batchmill_workers.replica import quarantine, sharing
-from batchmill_workers.replica.committer import Committer, enough_for
+from batchmill_workers.replica.committer import Committer
+from batchmill_workers.replica.stock import capacity_for, commit_size_for, full_load_for
 from batchmill_workers.respond import Responder
 
 HEARTBEAT_SECONDS = 2.0  # also how long a cancelled row can go on running
 STOP_SECONDS = 10
 
 log = structlog.get_logger()
-
-
-def full_load_for(max_num_seqs: int) -> int:
-    """Seats to fill so that one is waiting whenever a sequence ends."""
-    return max_num_seqs + max_num_seqs // 8 + 1
 
 
 def _internal_error(parcel: Parcel, row: Row, error: Exception) -> Refusal:
@@ -67,11 +63,11 @@ class Worker:
         self._responder = responder
         self._engine = responder.engine
         self._stall_seconds = stall_seconds
-        # The next whole parcel must fit while the engine is still busy.
-        capacity = full_load_for(self._engine.info.max_num_seqs) + MAX_SEATS
-        self._info = replace(info, state="ready", capacity=capacity)
-        enough = enough_for(self._engine.info.max_num_seqs)
-        self._committer = Committer(connection, info.model, capacity, enough)
+        seats = self._engine.info.max_num_seqs
+        self._info = replace(info, state="ready", capacity=capacity_for(seats))
+        self._committer = Committer(
+            connection, info.model, full_load_for(seats), commit_size_for(seats)
+        )
         self._recent = sharing.RecentAnswers()
         self._gate = quarantine.QuarantineGate()
         self._leased: dict[Lease, asyncio.Task[None]] = {}
@@ -136,7 +132,9 @@ class Worker:
             groups = sharing.twins_in(seated, self._responder.defaults)
             async with asyncio.TaskGroup() as tasks:
                 running = [tasks.create_task(self._run_twins(parcel, *group)) for group in groups]
-            self._committer.hurry()
+            # A batch ends with small parcels, or with the engine running out of rows.
+            if len(seated) <= MAX_SEATS // 2 or len(self._in_engine) < self._engine.max_concurrency:
+                self._committer.hurry()
             await asyncio.gather(*(written for task in running for written in task.result()))
             # Sealing fails if Redis lost commits in a restart; their rows then run again.
             if len(seated) < len(undone) or not await leases.seal(self._connection, parcel):
