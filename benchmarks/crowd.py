@@ -118,7 +118,7 @@ def main(url: str, size: str) -> None:
     class SlowRouter(Router):
         async def __init__(self, *arguments: Any) -> None:  # type: ignore[misc]
             slow_the_timers()
-            await super().__init__(*arguments)  # type: ignore[misc]
+            await super().__init__(*arguments)
 
     hook = {"worker_process_setup_hook": WORKER_HOOK}
     init_ray(str(Path.home()), num_cpus=0, include_dashboard=False, runtime_env=hook)

@@ -9,6 +9,7 @@ import fsspec
 import pytest
 
 import batchmill
+from batchmill.store import batches
 from batchmill.store.storage import ObjectStore, StorageUnavailable
 from batchmill.submit import packing
 from tests.support.processes import free_port, program, server
@@ -104,7 +105,7 @@ def s3_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("storage", ["s3"], indirect=True)
-def test_a_delete_that_s3_denies_fails_and_can_be_finished(client, storage, s3_calls, tmp_path):
+def test_a_delete_that_s3_denies_fails_and_is_left_to_a_router(client, storage, s3_calls, tmp_path):
     s3_calls.denied = True
     use_storage(client, storage)
     probe = objects(tmp_path)
@@ -113,7 +114,7 @@ def test_a_delete_that_s3_denies_fails_and_can_be_finished(client, storage, s3_c
         batch.delete()
     assert objects(tmp_path) != probe
     s3_calls.denied = False
-    batch.delete()
+    client._thread.run(batches.delete_due(client._connection))
     assert objects(tmp_path) == probe
 
 

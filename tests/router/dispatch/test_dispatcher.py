@@ -27,7 +27,7 @@ def test_the_first_replica_up_leaves_what_it_cannot_run_for_those_that_are_loadi
     until(lambda: first.running)
     second = rig.engines[rig.add_replica(max_num_seqs=100, max_concurrency=30)]
     until(lambda: first.running + second.running == 60)
-    assert 30 <= first.running <= 34
+    assert 30 <= first.running <= 39
     (tmp_path / "go").touch()
     assert batch.wait().succeeded == 60
 

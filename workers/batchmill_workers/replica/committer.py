@@ -26,7 +26,7 @@ class Committer:
         self._connection = connection
         self._model = model
         self._full_load = full_load
-        self._enough = enough
+        self.enough = enough
         self._unwritten: Group = {}
         self._seats = self._bytes = 0  # gathered since the last write
         self._unwritten_bytes = 0
@@ -45,7 +45,7 @@ class Committer:
         self._seats += seats
         self._bytes += len(pending.packed)
         self._unwritten_bytes += len(pending.packed)
-        if self._seats >= self._enough or self._bytes >= GROUP_BYTES:
+        if self._seats >= self.enough or self._bytes >= GROUP_BYTES:
             self.hurry()
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write())

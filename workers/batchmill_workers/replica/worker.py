@@ -224,6 +224,7 @@ class Worker:
             try:
                 # With long rows, the KV cache fills before `max_num_seqs` is reached.
                 running = self._engine.max_concurrency
+                self._committer.enough = commit_size_for(running)
                 info = replace(self._info, full_load=full_load_for(running), concurrency=running)
                 await fleet.heartbeat(self._connection, info)
                 spare = self._not_begun(running)
