@@ -27,7 +27,7 @@ _decode = msgspec.json.Decoder(_Fields).decode
 def seats_of(row: Row) -> int:
     choices = len(row.redo)
     for fields in (row.changes, row.body):
-        if not choices and b'"n":' in fields:
+        if fields and not choices and b'"n":' in fields:
             choices = int(_decode(fields).n or 0)
     return min(max(choices, (len(row.body) + len(row.metadata)) // SEAT_BYTES + 1), MAX_SEATS)
 
