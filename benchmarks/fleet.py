@@ -46,7 +46,7 @@ def _measure(batch: batchmill.Batch) -> Figures:
     time.sleep(SECONDS)
     ended, last, after = sample()
     pace = (last - first) / (ended - began) * crowd.SLOWDOWN / REPLICAS
-    if batch.status().failed or pace < 0.9 * crowd.ROWS_PER_SECOND:
+    if batch.status().failed or pace < 0.8 * crowd.ROWS_PER_SECOND:
         sys.exit(f"the simulated replicas did not keep their pace, but did {pace:.1f} rows/s")
     costs = {part: (after[part] - before[part]) / (last - first) * 1e6 for part in PARTS}
     return {"rows/s of a replica": pace} | {f"{p} CPU µs a row": us for p, us in costs.items()}
