@@ -6,6 +6,7 @@ from .errors import (
     InvalidInput,
     KeyConflict,
     QueueUnavailable,
+    QuotaExceeded,
     Refusal,
     ServiceError,
     UnknownModel,

@@ -30,7 +30,11 @@ class BatchNotFound(BatchmillError, LookupError):
 
 
 class QueueUnavailable(BatchmillError, ConnectionError):
-    """Redis cannot be reached or used."""
+    """The queue cannot be reached or used."""
+
+
+class QuotaExceeded(BatchmillError):
+    """The owner would pass a limit that the service's `owners` set."""
 
 
 class ServiceError(BatchmillError):

@@ -1,28 +1,28 @@
 """Everything kept in Redis and in the storage. `lua/lib/keys.lua` lists the keys."""
 
-from . import activity, batches, damage, files, fleet, leases, ledger, retries, tickets
+from . import activity, batches, damage, deltas, files, fleet, leases, ledger, owners, retries, tickets
 from .activity import Activity, ModelSpeed
 from .batches import StoredBatch
 from .connection import Connection, QueueRefused, is_outage, unsafe_settings, without_secrets
 from .counters import usage_in, with_prefix
 from .cursor import Cursor, StaleCursor, Step
-from .drafts import BatchOptions, Draft
+from .drafts import DIRECT, BatchOptions, Draft, DraftBase, DraftState, Opening, bytes_in, describe_draft
 from .files import DamagedFile, NoSuchFile, StoredFile
 from .fleet import Fleet, ReplicaInfo, ServiceInfo, refuse_model
 from .leases import Claim, Lease, Parcel, PendingResult, Suspicion
 from .ledger import GROUPINGS, LedgerEntry
+from .packed import Damaged, compress, decompress
 from .parcels import (
     PARCELS_PER_READ,
     FetchedParcel,
+    StoredParcel,
     all_parcels,
-    fetch_parcels,
     read_parcel,
-    read_parcels,
-    salvage_parcel,
 )
 from .retries import FAILED
 from .scratch import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
 from .seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
+from .sources import Advance, Count, ParcelSource, Place, StoredParcels, unpacked_parcels
 from .storage import StorageUnavailable, adopt_storage, storage_in_use, write_probe
-from .tickets import ApiBatch, BatchRequest, InputFileError
+from .tickets import ApiBatch, BatchRequest, InputFileError, TableOptions
 from .verification import Verification, verify

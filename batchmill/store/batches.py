@@ -1,4 +1,4 @@
-"""Published batches: finding, describing, cancelling and deleting them."""
+"""Published batches: finding, describing, steering and deleting them."""
 
 import secrets
 import time
@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from batchmill.protocol import BatchNotFound
+from batchmill.protocol import BatchNotFound, InvalidInput
 from batchmill.store import files
 from batchmill.store.connection import Connection, milliseconds
 from batchmill.store.storage import ObjectStore, StorageUnavailable
@@ -41,12 +41,17 @@ async def find_key(connection: Connection, owner: str, key: str) -> tuple[str, s
     return (reply[0].decode(), reply[1].decode()) if reply else None
 
 
-async def describe(connection: Connection, batches: Sequence[str]) -> list[StoredBatch]:
-    """Those of the batches that exist, in the order given."""
+async def describe(
+    connection: Connection, batches: Sequence[str], tickets: bool = False
+) -> list[StoredBatch]:
+    """Those of the batches that exist, in the order given.
+
+    With `tickets`, so do those whose file is being validated, or never became a batch.
+    """
     found = []
     for start in range(0, len(batches), PAGE):
         page = batches[start : start + PAGE]
-        reply = msgspec.json.decode(await connection.run("describe", batches=page))
+        reply = msgspec.json.decode(await connection.run("describe", batches=page, tickets=tickets))
         found += [
             StoredBatch(batch, int(reply["now"]), reply["batches"][batch])
             for batch in page
@@ -55,8 +60,8 @@ async def describe(connection: Connection, batches: Sequence[str]) -> list[Store
     return found
 
 
-async def describe_one(connection: Connection, batch: str) -> StoredBatch:
-    for found in await describe(connection, [batch]):
+async def describe_one(connection: Connection, batch: str, tickets: bool = False) -> StoredBatch:
+    for found in await describe(connection, [batch], tickets):
         return found
     raise not_found(batch)
 
@@ -77,7 +82,7 @@ async def owned(
 
 
 async def all_owned(
-    connection: Connection, owner: str, kind: Literal["files", "batches"]
+    connection: Connection, owner: str, kind: Literal["files", "tickets", "batches"]
 ) -> AsyncIterator[list[str]]:
     page: list[str] = []
     while page := await owned(connection, owner, kind, page[-1] if page else None):
@@ -91,11 +96,40 @@ async def listed(connection: Connection, owner: str | None = None) -> AsyncItera
             for description in await describe(connection, page):
                 yield description
         return
+    async for page in _indexed(connection, "batches"):
+        for description in await describe(connection, page):
+            yield description
+
+
+async def listed_with_tickets(
+    connection: Connection, owner: str | None = None
+) -> AsyncIterator[StoredBatch]:
+    """As `listed`, with the tickets that stand in for a batch among them."""
+    sources = (
+        [_indexed(connection, "validating"), _indexed(connection, "ended")]
+        if owner is None
+        else [all_owned(connection, owner, "tickets")]
+    )
+    tickets: dict[str, StoredBatch] = {}
+    for pages in sources:
+        async for page in pages:
+            found = await describe(connection, page, tickets=True)
+            tickets |= {each.id: each for each in found if "errors" in each.fields}
+    waiting = sorted(tickets)
+    async for batch in listed(connection, owner):
+        while waiting and waiting[-1] > batch.id:
+            yield tickets[waiting.pop()]
+        if batch.id not in tickets:  # it was published meanwhile
+            yield batch
+    for id in reversed(waiting):
+        yield tickets[id]
+
+
+async def _indexed(connection: Connection, index: str) -> AsyncIterator[list[str]]:
     seen: set[str] = set()  # a batch published meanwhile shifts the pages
     for start in count_from(0, PAGE):
-        page = [batch.decode() for batch in await connection.run("list", start=start, count=PAGE)]
-        for description in await describe(connection, [b for b in page if b not in seen]):
-            yield description
+        page = [id.decode() for id in await connection.run("list", index=index, start=start, count=PAGE)]
+        yield [id for id in page if id not in seen]
         if len(page) < PAGE:
             return
         seen.update(page)
@@ -104,6 +138,26 @@ async def listed(connection: Connection, owner: str | None = None) -> AsyncItera
 async def cancel(connection: Connection, batch: str) -> None:
     if not await connection.run("cancel", batch=batch):
         raise not_found(batch)
+
+
+async def pause(connection: Connection, batch: str, paused: bool) -> None:
+    outcome = await connection.run("pause", batch=batch, pause=paused)
+    _check_steered(batch, outcome, "paused" if paused else "resumed")
+
+
+async def prioritize(connection: Connection, batch: str, priority: int, limited: bool) -> None:
+    outcome = await connection.run("prioritize", batch=batch, priority=priority, limited=limited)
+    _check_steered(batch, outcome, "given a priority")
+
+
+def _check_steered(batch: str, outcome: bytes | None, done: str) -> None:
+    if outcome is None:
+        raise not_found(batch)
+    if outcome != b"done":
+        why = "a retry is choosing its rows" if outcome == b"retry" else f"it is {outcome.decode()}"
+        can_retry = done == "resumed" and outcome in (b"cancelled", b"expired")
+        advice = "; `retry` runs its unfinished rows" * can_retry
+        raise InvalidInput(f"{batch} cannot be {done}: {why.replace('is failed', 'failed')}{advice}")
 
 
 async def note_result_files(connection: Connection, batch: StoredBatch, **note: object) -> None:

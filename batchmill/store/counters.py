@@ -76,6 +76,11 @@ def with_prefix(counters: Mapping[str, str], kind: str) -> dict[str, int]:
     }
 
 
+def bytes_of(record: Record | None) -> int:
+    """What a result counts for in its owner's stored bytes."""
+    return len(record.completion.body) if record and record.completion else 0
+
+
 def count_commit(results: Iterable[tuple[Record, Record | None]]) -> dict[str, object]:
     """What records, each with any that it replaces, add up to for `lua/commit.lua`."""
     pairs = list(results)
@@ -88,4 +93,5 @@ def count_commit(results: Iterable[tuple[Record, Record | None]]) -> dict[str, o
             spent.update(its_spent)
     run = usage_in(spent) - usage_in(spent, "shared:")
     computed = run.prompt_tokens - run.cached_tokens + run.completion_tokens
-    return {"counts": counts, "spent": spent, "computed": computed}
+    added = sum([bytes_of(record) - bytes_of(earlier) for record, earlier in pairs])
+    return {"counts": counts, "spent": spent, "computed": computed, "bytes": added}

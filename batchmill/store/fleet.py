@@ -24,6 +24,7 @@ class ServiceInfo(Struct, frozen=True):
     # The models that it stops when they are idle, and starts for a backlog.
     scale_to_zero: list[str] = field(default=[], name="sleepers")
     obstacle: str = ""  # why it runs no rows now, as `status` is to say it
+    fixed_size: bool = False  # whether it has no autoscaler
 
 
 class ReplicaInfo(Struct, frozen=True):
@@ -35,6 +36,8 @@ class ReplicaInfo(Struct, frozen=True):
     failure: str = ""
     full_load: int = field(default=0, name="busy")  # the seats that keep its engine full
     concurrency: int = 0  # the seats that its engine runs at once
+    tokens_per_second: float = 0  # that its engine has lately written
+    kv_cache_use: float | None = None  # from 0 to 1
 
 
 Member = ServiceInfo | ReplicaInfo
@@ -94,6 +97,16 @@ async def read(connection: Connection) -> Fleet:
         {name.decode(): rows for name, rows, _ in backlog},
         [name.decode() for name, _, served in backlog if not served],
     )
+
+
+async def note_scaling(connection: Connection, service: str, notes: dict[str, str]) -> None:
+    """Say for each of a service's models why it has the replicas that it has."""
+    keep = {"service": service, "keep_ms": milliseconds(ALIVE_SECONDS)}
+    await connection.run("scaling_notes", msgspec.json.encode(notes), services=[], **keep)
+
+
+async def scaling_notes(connection: Connection, services: list[str]) -> list[dict[str, str]]:
+    return list(map(msgspec.json.decode, await connection.run("scaling_notes", services=services)))
 
 
 def refuse_model(name: str, known: dict[str, str]) -> Refusal:

@@ -55,6 +55,7 @@ class Parcel(Struct, frozen=True):
     rows: bytes
     storage: str
     losses: int = 0  # how often a replica has fallen silent while it held the parcel
+    direct: bool = False  # whether a caller is waiting for its one row
 
     @property
     def objects(self) -> ObjectStore:
@@ -92,6 +93,7 @@ class Claim(Struct, frozen=True):
     parcels: list[Parcel]
     seats: int  # that the replica now holds
     more: bool  # whether other parcels wait
+    more_direct: bool = False
 
 
 async def claim(
@@ -110,7 +112,7 @@ async def claim(
     that leaves it with fewer seats than its `concurrency`, the others hand back what they can.
     """
     token = secrets.token_hex(12)
-    reply, seats, more = await connection.run(
+    reply, seats, more, more_direct = await connection.run(
         "claim",
         names=names,
         replica=replica,
@@ -130,10 +132,11 @@ async def claim(
             rows,
             storage.decode(),
             losses,
+            bool(direct),
         )
-        for batch, parcel, done, attempts, losses, suspects, rows, storage in reply
+        for batch, parcel, done, attempts, losses, suspects, rows, storage, direct in reply
     ]
-    return Claim(parcels, seats, bool(more))
+    return Claim(parcels, seats, bool(more), bool(more_direct))
 
 
 async def rows_to_run(connection: Connection, model: str, parcel: Parcel) -> dict[int, Row]:

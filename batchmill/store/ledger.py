@@ -28,8 +28,9 @@ class LedgerEntry(Struct, frozen=True):
 
 
 async def totals(
-    connection: Connection, by: Sequence[str], since: date | None
+    connection: Connection, by: Sequence[str], since: date | None, only: str | None = None
 ) -> list[LedgerEntry]:
+    """Everyone's, or `only` one owner's."""
     for grouping in by:
         if grouping not in GROUPINGS:
             raise InvalidInput(f"cannot group usage by {grouping!r}; use owner, model or day")
@@ -41,7 +42,8 @@ async def totals(
         for field, total in zip(flat[::2], flat[1::2], strict=True):
             owner, model, counter = msgspec.json.decode(field)
             group = (day, owner if "owner" in by else None, model if "model" in by else None)
-            groups[group][counter] += int(total)
+            if only in (None, owner):
+                groups[group][counter] += int(total)
         number += 1
     return [
         LedgerEntry(

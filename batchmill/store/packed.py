@@ -26,7 +26,15 @@ def compress(data: bytes | bytearray, level: int = 3) -> bytes:
     return zstandard.ZstdCompressor(level, write_checksum=True).compress(data)
 
 
-def decompress(packed: bytes) -> bytes:
+def decompress(packed: bytes, limit: int | None = None) -> bytes:
+    """With a `limit`, it must say how large it is, and be no larger."""
+    if limit is not None:
+        try:
+            if not 0 <= zstandard.frame_content_size(packed) <= limit:
+                raise Damaged(f"is over {limit:,} bytes")
+            return zstandard.ZstdDecompressor().decompress(packed, allow_extra_data=False)
+        except zstandard.ZstdError:
+            raise Damaged(_CHANGED) from None
     # As a stream, so that a damaged length in the header reserves no memory.
     stream = zstandard.ZstdDecompressor().decompressobj()
     try:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchmill.protocol import Record, Row, RowError
 from batchmill.store import batches, damage
@@ -70,6 +71,11 @@ class FetchedParcel(Struct, frozen=True):
             with suppress(Damaged):
                 return _unpacked(self.held, self.rows, self.results, self.with_rows)
         return None
+
+    def to_send(self) -> "FetchedParcel":
+        """Without the objects' names, or in Redis their second copies."""
+        held = replace(self.held, rows=b"", results=self.held.results[:1])
+        return replace(self, held=held)
 
 
 async def all_parcels(

@@ -34,14 +34,23 @@ def choices_to_redo(record: Record, wanted: Collection[str]) -> tuple[int, ...] 
 
 
 async def retry(
-    connection: Connection, batch: str, wanted: Collection[str], changes: dict[str, Any]
+    connection: Connection,
+    batch: str,
+    wanted: Collection[str],
+    changes: dict[str, Any],
+    request: str | None = None,
 ) -> None:
-    """Queue the rows that are `wanted` (flags, or FAILED), and any that never finished."""
+    """Queue the rows that are `wanted` (flags, or FAILED), and any that never finished.
+
+    Of several calls with the same `request`, only one takes effect.
+    """
     token = secrets.token_hex(12)
-    reply = await connection.run("retry_begin", batch=batch, token=token)
+    reply = await connection.run("retry_begin", batch=batch, token=token, request=request)
     if reply is None:
         raise batches.not_found(batch)
     was, objects = reply[0].decode(), ObjectStore(reply[1].decode(), batch)
+    if was == "retried":
+        return
     if was == "running":
         raise InvalidInput(f"{batch} is still running; wait for its end, or cancel it first")
     if was in ("restarts", "storage"):  # resuming is all that was asked for
@@ -63,7 +72,7 @@ async def retry(
         await connection.run("retry_end", batch=batch, token=token, failed=True)
         await batches.describe_one(connection, batch)  # it may just have been deleted
         raise
-    await connection.run("retry_end", batch=batch, token=token)
+    await connection.run("retry_end", batch=batch, token=token, request=request)
 
 
 async def _recount(connection: Connection, batch: str, token: str) -> None:

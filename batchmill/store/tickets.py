@@ -14,6 +14,17 @@ from batchmill.store.connection import Connection, milliseconds
 from batchmill.store.files import NoSuchFile
 
 
+class TableOptions(Struct, frozen=True):
+    """How a file's records become rows. This is stored, so a new field needs a default."""
+
+    filename: str
+    prompt: str | None = None
+    system: str | None = None
+    id_column: str | None = None
+    encoding: str | None = None
+    quoted: bool | None = None
+
+
 class BatchRequest(Struct, frozen=True):
     """What was asked for. This is stored, so a new field needs a default."""
 
@@ -22,6 +33,9 @@ class BatchRequest(Struct, frozen=True):
     completion_window: str
     metadata: dict[str, str] | None = None
     keep_seconds: int | None = None  # how long the results are wanted after the end
+    model: str | None = None
+    overrides: dict[str, Any] | None = None
+    table: TableOptions | None = None
 
 
 class InputFileError(Struct, frozen=True):
@@ -127,8 +141,8 @@ async def settle(
     await connection.run("ticket_settle", errors, batch=lease.batch, token=lease.token, tries=tries)
 
 
-async def describe(connection: Connection, owner: str, ids: Sequence[str]) -> list[ApiBatch]:
-    """Those of the ids that exist and are the owner's, in the order given."""
+async def describe(connection: Connection, owner: str | None, ids: Sequence[str]) -> list[ApiBatch]:
+    """Those of the ids that exist and are the owner's, if one is named, in the order given."""
     reply = msgspec.json.decode(await connection.run("ticket_describe", owner=owner, batches=ids))
     return [
         ApiBatch(

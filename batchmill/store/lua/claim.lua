@@ -1,12 +1,13 @@
 #!lua flags=allow-oom
 -- Lease parcels to a replica until it has its share or the next would not fit its capacity: by
 -- priority, then to the owner who has had the least work, then to that owner's batches in turn.
+-- Direct answers come first and need no room, up to each owner's share of the engine.
 --
--- args: names (a model's name and aliases), replica, capacity (in seats), token, lease_ms, and if
---       the model has other replicas: share (this one's part of their capacity), full_load (the
---       seats that keep its engine full) and concurrency (those that it runs at once)
--- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage}, the seats
---          that the replica now holds, 1 if other parcels wait}
+-- args: names (a model's name and aliases), replica, capacity (in seats), concurrency (the seats that
+--       its engine runs at once), token, lease_ms, and if the model has other replicas: share (this
+--       one's part of their capacity) and full_load (the seats that keep its engine full)
+-- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage, direct},
+--          the seats that the replica now holds, 1 if other parcels wait, 1 if direct answers do}
 
 local MAX_PARCELS, MAX_BYTES = 64, 8 * 2 ^ 20
 -- An owner's work is this for each seat that it is given, and each commit adds the tokens used.
@@ -16,6 +17,7 @@ local ROWS_PER_TURN = 64
 -- A replica this many times slower than the average still ends with the others.
 local MAX_SLOWDOWN = 4
 local IDLE_MS = 3000
+local MAX_OWNERS = 200 -- that are looked at for direct answers
 
 local fair_rows = 0
 for _, name in ipairs(args.share and args.names or {}) do
@@ -30,7 +32,7 @@ end
 local function next_queue()
   local best
   for _, name in ipairs(args.names) do
-    local priority = redis.call('ZRANGE', priorities_key(name), -1, -1)[1]
+    local priority = top_priority(name)
     if priority then
       local rank, turn = tonumber(priority), tonumber(redis.call('HGET', SERVED, name)) or 0
       if not best or rank > best.rank or (rank == best.rank and turn < best.turn) then
@@ -41,13 +43,13 @@ local function next_queue()
   return best
 end
 
--- Returns the rows, seats and bytes leased, or nil if nothing waits or fits.
-local function lease_next(room)
-  local queue = next_queue()
-  if not queue then return nil end
-  local name, priority = queue.name, queue.priority
-  local owner = redis.call('ZRANGE', owners_key(name, priority), 0, 0)[1]
+-- Returns the rows, seats and bytes leased, or nil if the owner's next parcel does not fit.
+local function lease_from(name, priority, owner, room)
   local batch = redis.call('ZRANGE', turns_key(name, priority, owner), 0, 0)[1]
+  if state_of(batch) == 'running' and tokens_error(owner) then
+    set_aside(batch, 'tokens')
+    return 0, 0, 0
+  end
   local parcel, size = redis.call('LINDEX', todo_key(batch, name), 0):match('(%d+):(%d+)')
   local work = work_key(batch, parcel)
   local done = redis.call('HGET', work, 'done')
@@ -59,7 +61,7 @@ local function lease_next(room)
 
   local turn = redis.call('INCR', TURN)
   redis.call('LPOP', todo_key(batch, name))
-  redis.call('ZINCRBY', owners_key(name, priority), seats * TOKENS_PER_SEAT, owner)
+  redis.call('ZINCRBY', owners_key(name, priority), seats * TOKENS_PER_SEAT / weight_of(owner), owner)
   if redis.call('HINCRBY', batch_key(batch), 'in_turn', rows) >= ROWS_PER_TURN then
     redis.call('HDEL', batch_key(batch), 'in_turn')
     redis.call('ZADD', turns_key(name, priority, owner), turn, batch)
@@ -75,12 +77,65 @@ local function lease_next(room)
   redis.call('ZADD', LEASES, now + args.lease_ms, lease)
   redis.call('HSET', held_key(args.replica), lease, rows)
   if seats_each then redis.call('HSET', seats_key(args.replica), lease, seats_each) end
+  if priority == DIRECT then redis.call('HSET', direct_key(args.replica), lease, owner) end
   redis.call('RPUSH', claim_key(args.token), lease)
   return rows, seats, redis.call('HSTRLEN', parcels_key(batch), parcel)
 end
 
+local function lease_next(room)
+  local queue = next_queue()
+  if not queue then return nil end
+  local owner = redis.call('ZRANGE', owners_key(queue.name, queue.priority), 0, 0)[1]
+  return lease_from(queue.name, queue.priority, owner, room)
+end
+
+local function direct_waits()
+  for _, name in ipairs(args.names) do
+    if redis.call('EXISTS', owners_key(name, DIRECT)) == 1 then return true end
+  end
+  return false
+end
+
+-- The seats that each owner's direct answers have here, and the weight of all who want the engine.
+local function rivals()
+  local taken, weights = {}, 0
+  local function note(owner, seats)
+    if not taken[owner] then weights = weights + weight_of(owner) end
+    taken[owner] = (taken[owner] or 0) + seats
+  end
+  for lease, owner in pairs(read_hash(direct_key(args.replica))) do
+    local rows = tonumber(redis.call('HGET', held_key(args.replica), lease) or 0)
+    note(owner, seats_for(rows, redis.call('HGET', seats_key(args.replica), lease) or 1))
+  end
+  for _, name in ipairs(args.names) do
+    for _, priority in ipairs({DIRECT, top_priority(name)}) do
+      for _, owner in ipairs(redis.call('ZRANGE', owners_key(name, priority), 0, MAX_OWNERS - 1)) do note(owner, 0) end
+    end
+  end
+  return taken, weights
+end
+
+-- However many owners there are, direct answers take at most twice the engine's seats.
+local function lease_direct()
+  local taken, weights = rivals()
+  local engine = (args.concurrency or 0) > 0 and args.concurrency or args.capacity
+  local free, leased, bytes = 2 * engine, 0, 0
+  for _, seats in pairs(taken) do free = free - seats end
+  for _, name in ipairs(args.names) do
+    for _, owner in ipairs(redis.call('ZRANGE', owners_key(name, DIRECT), 0, MAX_OWNERS - 1)) do
+      while taken[owner] and taken[owner] < engine * weight_of(owner) / weights and free > 0
+        and leased < MAX_PARCELS and bytes < MAX_BYTES and redis.call('EXISTS', turns_key(name, DIRECT, owner)) == 1 do
+        local _, seats, more_bytes = lease_from(name, DIRECT, owner, MAX_SEATS)
+        taken[owner], free, leased, bytes = taken[owner] + seats, free - seats, leased + 1, bytes + more_bytes
+      end
+    end
+  end
+end
+
+local is_replay = redis.call('EXISTS', claim_key(args.token)) == 1
+if not is_replay and direct_waits() then lease_direct() end
 local bytes, rows, seats = 0, held_by(args.replica)
-if redis.call('EXISTS', claim_key(args.token)) == 0 then
+if not is_replay then
   for _ = 1, MAX_PARCELS do
     if bytes >= MAX_BYTES or not wants_more(rows, seats) then break end
     local more_rows, more_seats, more_bytes = lease_next(args.capacity - seats)
@@ -105,7 +160,8 @@ for _, lease in ipairs(redis.call('LRANGE', claim_key(args.token), 0, -1)) do
   if work.token == args.token then
     leases[#leases + 1] = {batch, tonumber(parcel), work.done, tonumber(work.attempts),
       tonumber(work.losses or 0), work.suspects or '',
-      redis.call('HGET', parcels_key(batch), parcel) or '', storage_of(batch)}
+      redis.call('HGET', parcels_key(batch), parcel) or '', storage_of(batch),
+      redis.call('HEXISTS', direct_key(args.replica), lease)}
   end
 end
-return {leases, seats, more and 1 or 0}
+return {leases, seats, more and 1 or 0, direct_waits() and 1 or 0}

@@ -2,27 +2,14 @@
 -- Store results and count them. A row's first result under the current lease wins. If any result
 -- is stale or repeated, nothing changes, and the caller sends the others again.
 --
--- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, parcels}: what
---       its results add to its counters, to the ledger and to its owner's work, and a list of
---       {parcel, token, slots}), and optionally full_load (the replica's; with it, the router is
---       woken only once the replica holds no more seats than that)
+-- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, bytes,
+--       parcels}: what its results add to its counters, to the ledger, to its owner's work and to
+--       what is stored, and a list of {parcel, token, slots}), and optionally full_load (the
+--       replica's; with it, the router is woken only once it holds no more seats than that)
 -- payloads: the records, in the order of the slots
 -- returns: the places, from 0, of the payloads that are stale or repeated
 
-local LEDGER_COUNTERS = {succeeded = true, failed = true}
 local RATE_WINDOW_MS = 30000
-
-local function add_to_ledger(owner, spent)
-  local day = math.floor(now / 86400000)
-  local is_served = redis.call('HEXISTS', SERVED, args.model) == 1 -- or each misspelt name would stay for ever
-  redis.call('ZADD', DAYS, day, day)
-  for counter, count in pairs(spent) do
-    if LEDGER_COUNTERS[counter] or counter:find('_tokens$') then
-      redis.call('HINCRBY', ledger_key(day), cjson.encode({owner, args.model, counter}), count)
-    end
-    if is_served and not counter:find('^fingerprint:') then add_total(args.model, counter, count) end
-  end
-end
 
 -- Two marks of progress, a window apart, let a reader work out the recent rate.
 local function mark_progress(batch, done)
@@ -54,7 +41,7 @@ for _, its in ipairs(args.batches) do
 end
 if #stale > 0 then return stale end
 
-local replica
+local replica, was_direct
 for _, its in ipairs(args.batches) do
   local batch, by_name, fresh = its.batch, {}, 0
   for _, group in ipairs(its.parcels) do
@@ -66,19 +53,28 @@ for _, its in ipairs(args.batches) do
   end
   for counter, count in pairs(its.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
 
-  local owner, priority, total, paused =
-    unpack(redis.call('HMGET', batch_key(batch), 'owner', 'priority', 'total', 'paused'))
+  local owner, priority, total, paused, uploader =
+    unpack(redis.call('HMGET', batch_key(batch), 'owner', 'priority', 'total', 'paused', 'uploader'))
+  local is_direct = tonumber(priority) == DIRECT
+  was_direct = was_direct or is_direct
   for name, rows in pairs(by_name) do
     if redis.call('HINCRBY', batch_key(batch), 'left:' .. name, -rows) == 0 then
       redis.call('ZREM', waiting_key(name), batch)
     end
-    redis.call('ZADD', owners_key(name, priority), 'XX', 'INCR', its.computed * rows / fresh, owner)
+    local work = its.computed * rows / fresh / weight_of(owner)
+    redis.call('ZADD', owners_key(name, is_direct and top_priority(name) or priority), 'XX', 'INCR', work, owner)
     if not paused then add_backlog(name, -rows) end
   end
-  add_to_ledger(owner, its.spent)
+  add_to_ledger(owner, args.model, its.spent)
+  if uploader and not is_direct then add_bytes(owner, batch, its.bytes) end
   local rows = rows_done(batch)
   mark_progress(batch, rows)
-  if rows == tonumber(total) then finish(batch, 'completed') end
+  set_holding('rows', owner, batch, total - rows)
+  if rows == tonumber(total) then
+    finish(batch, 'completed')
+  elseif not paused and tokens_error(owner) then
+    set_aside(batch, 'tokens')
+  end
 end
-if not args.full_load or select(2, held_by(replica)) <= args.full_load then wake_routers(replica) end
+if was_direct or not args.full_load or select(2, held_by(replica)) <= args.full_load then wake_routers(replica) end
 return stale

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Remove a batch or a draft, a bounded part in each call. The first call hides it, and a router
--- finishes the job if the caller does not. The ledger is untouched.
+-- finishes the job if the caller does not. The ledger loses nothing.
 --
 -- args: batch, purged (whether its objects are gone), and optionally only: "draft" or "due", a
 --       condition on starting to delete
@@ -16,6 +16,7 @@ if args.only == 'due' and not is_published(fields.state) and ticket_state(batch)
   redis.call('ZADD', EXPIRY, 'XX', now + HOUR_MS, batch)
   return {0, ''}
 end
+if not args.only and not is_published(fields.state) then drop_ticket(batch) end
 if fields.state and fields.state ~= 'deleting' then
   if args.only == 'draft' and fields.state ~= 'draft' then return {0, ''} end
   local due = tonumber(redis.call('ZSCORE', EXPIRY, batch))
@@ -32,9 +33,16 @@ if fields.state and fields.state ~= 'deleting' then
   withdraw(batch)
   for name in pairs(rows_left(fields)) do redis.call('UNLINK', todo_key(batch, name)) end
   if fields.owner then redis.call('ZREM', owned_key(fields.owner), batch) end
+  for _, kind in ipairs(fields.uploader and {'rows', 'bytes'} or fields.owner and {'rows'} or {}) do
+    set_holding(kind, fields.uploader or fields.owner, batch, 0)
+  end
+  if fields.unbilled and fields.state ~= 'completed' then -- its caller has had part of an answer
+    local unbilled = cjson.decode(fields.unbilled)
+    add_to_ledger(fields.owner, unbilled.model, unbilled.used)
+  end
   if fields.key then redis.call('HDEL', KEYED, length_prefixed(fields.owner) .. fields.key) end
   redis.call('HSET', batch_key(batch), 'state', 'deleting')
-  for _, index in ipairs({LISTED, ENDED, DEADLINES, POSTPONED}) do
+  for _, index in ipairs({LISTED, ENDED, DEADLINES, POSTPONED, OUT_OF_TOKENS}) do
     redis.call('ZREM', index, batch)
   end
   redis.call('ZADD', EXPIRY, now, batch)
@@ -47,6 +55,6 @@ end
 if redis.call('EXISTS', open_key(batch)) == 1 then return {1, ''} end
 if fields.storage and not args.purged then return {1, storage_of(batch)} end
 
-redis.call('UNLINK', batch_key(batch), parcels_key(batch), results_key(batch), sealed_key(batch))
+redis.call('UNLINK', batch_key(batch), parcels_key(batch), results_key(batch), sealed_key(batch), deltas_key(batch))
 redis.call('ZREM', EXPIRY, batch)
 return {0, ''}

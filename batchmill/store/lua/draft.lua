@@ -2,12 +2,14 @@
 -- Start a draft, which nothing else can see until it is published. This comes before any object
 -- is written, so that the sweep can find them all. A full Redis refuses this and `stage`.
 --
--- args: batch, draft_ms, inline (true to keep its rows and records in Redis in any case)
+-- args: batch, owner, draft_ms, inline (true to keep its rows and records in Redis in any case)
+-- payload: its options, as JSON
 -- returns: the URL of its storage, or ""
 
 if not state_of(args.batch) then
   redis.call('SET', FORMAT, args.format, 'NX')
-  redis.call('HSET', batch_key(args.batch), 'state', 'draft', 'format', args.format)
+  redis.call('HSET', batch_key(args.batch), 'state', 'draft', 'format', args.format,
+    'uploader', args.owner, 'options', ARGV[2])
   redis.call('ZADD', EXPIRY, now + args.draft_ms, args.batch)
   local storage = not args.inline and redis.call('GET', STORAGE)
   if storage then redis.call('HSET', batch_key(args.batch), 'storage', storage) end

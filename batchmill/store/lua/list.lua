@@ -1,5 +1,6 @@
 #!lua flags=no-writes
--- args: start, count
--- returns: a page of the listed batches, newest first
+-- args: index ("batches", or for tickets without one "validating" or "ended"), start, count
+-- returns: a page of its ids, newest first
 
-return redis.call('ZRANGE', LISTED, args.start, args.start + args.count - 1, 'REV')
+local indexes = {batches = LISTED, validating = VALIDATING, ended = TICKET_AGES}
+return redis.call('ZRANGE', indexes[args.index], args.start, args.start + args.count - 1, 'REV')

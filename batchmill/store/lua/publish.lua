@@ -10,9 +10,13 @@ local fields = read_hash(batch_key(args.batch))
 if is_published(fields.state) then return {args.batch, fields.digest} end
 if fields.state ~= 'draft' or tonumber(fields.parcels) ~= args.parcels then return nil end
 
+local earlier = args.key and redis.call('HGET', KEYED, length_prefixed(args.owner) .. args.key)
+if earlier then return {earlier, redis.call('HGET', batch_key(earlier), 'digest')} end
+local refusal = admission_error(args.owner, args.priority, fields.to_run, args.keep_ms)
+if refusal then return refusal end
+
+redis.call('HDEL', batch_key(args.batch), 'options', 'to_run')
 if args.key then
-  local earlier = redis.call('HGET', KEYED, length_prefixed(args.owner) .. args.key)
-  if earlier then return {earlier, redis.call('HGET', batch_key(earlier), 'digest')} end
   redis.call('HSET', KEYED, length_prefixed(args.owner) .. args.key, args.batch)
   redis.call('HSET', batch_key(args.batch), 'key', args.key)
 end

@@ -1,12 +1,13 @@
 #!lua flags=allow-oom
 -- Extend leases. End those whose batch has been cancelled, has expired or is being deleted, and
--- those whose rows have not begun while another replica stands idle.
+-- those whose rows have not begun while their batch is paused or another replica stands idle.
 --
 -- args: leases (a list of {batch, parcel, token, and if none of its rows has begun, spare: their
 --       seats}, oldest first), lease_ms
 -- returns: for each lease, 1 if it still holds, else 0
 
 local function is_wanted_elsewhere(lease)
+  if redis.call('HEXISTS', batch_key(lease.batch), 'paused') == 1 then return true end
   local name = redis.call('HGET', work_key(lease.batch, lease.parcel), 'name')
   if tonumber(redis.call('GET', idle_key(name)) or 0) <= 0 then return false end
   redis.call('DECRBY', idle_key(name), lease.spare)

@@ -2,14 +2,19 @@
 -- Hold a batch that has ended or paused still, so that its parcels can be reopened. It takes no
 -- commits until `retry_end`. A later retry takes over from one that was interrupted.
 --
--- args: batch, token
--- returns: {what it was: "running", "ended" or why it was paused, its storage};
---          nil if there is no such batch
+-- args: batch, token, and request (the same each time that one call is sent again)
+-- returns: {what it was: "running", "ended", why it was paused, or "retried" by that request, its
+--          storage}; nil if there is no such batch
 
 local batch = args.batch
 local fields = read_hash(batch_key(batch))
 if not is_published(fields.state) then return nil end
+if args.request and fields.retried == args.request then return {'retried', ''} end
 if fields.state == 'running' and not fields.paused then return {'running', ''} end
+-- Which rows are to run is not known yet, so a retry is let in unless a quota is used up.
+local refusal = not fields.retry
+  and admission_error(fields.owner, tonumber(fields.priority), fields.state == 'running' and 0 or 1, true)
+if refusal then return refusal end
 
 withdraw(batch)
 if fields.retry ~= args.token then

@@ -1,14 +1,22 @@
 #!lua
 -- Add a parcel to a draft.
 --
--- args: batch, parcel (from 0), rows, draft_ms, name (absent for rows that can never run), and
---       counts if its results are known already, or else seats if its rows average more than one
+-- args: batch, parcel (from 0), rows, bytes (unless it is a single job's), draft_ms, name (absent
+--       for rows that can never run), and counts if its results are known already, or else seats
+--       if its rows average more than one
 -- payloads: the rows; with counts, their records too
--- returns: 1, or 0 if the draft has expired
+-- returns: 1, or 0 if the draft has expired or lost an earlier parcel
 
 if redis.call('HEXISTS', parcels_key(args.batch), args.parcel) == 1 then return 1 end
-if state_of(args.batch) ~= 'draft' then return 0 end
+local state, owner, parcels, waiting =
+  unpack(redis.call('HMGET', batch_key(args.batch), 'state', 'uploader', 'parcels', 'to_run'))
+if state ~= 'draft' or tonumber(parcels or 0) ~= args.parcel then return 0 end
+local to_run = (waiting or 0) + (args.counts and 0 or args.rows)
+local refusal = holding_error('rows', owner, to_run) or (args.bytes and holding_error('bytes', owner, args.bytes))
+if refusal then return refusal end
 
+add_bytes(owner, args.batch, args.bytes or 0)
+redis.call('HSET', batch_key(args.batch), 'to_run', to_run)
 redis.call('ZADD', EXPIRY, now + args.draft_ms, args.batch)
 redis.call('HSET', parcels_key(args.batch), args.parcel, ARGV[2])
 redis.call('HINCRBY', batch_key(args.batch), 'parcels', 1)

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Requeue parcels whose leases have run out, end batches at their deadlines, let postponed ones
--- try again, and forget services and replicas that fell silent.
+-- and those that wait for tokens try again, and forget services and replicas that fell silent.
 --
 -- args: restarts, rows_per_restart
 -- returns: the number of leases ended
@@ -38,10 +38,18 @@ for _, batch in ipairs(redis.call('ZRANGE', POSTPONED, '-inf', now, 'BYSCORE', '
   end
 end
 
+for _, batch in ipairs(redis.call('ZRANGE', OUT_OF_TOKENS, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_IDS)) do
+  local paused, retry = unpack(redis.call('HMGET', batch_key(batch), 'paused', 'retry'))
+  if not retry then redis.call('ZREM', OUT_OF_TOKENS, batch) end
+  if paused == 'tokens' and not retry then unpause(batch) end
+end
+
 local expired = redis.call('ZRANGE', LEASES, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_IDS)
 for _, lease in ipairs(expired) do take_back(lease:match('(.*):(%d+)')) end
-add_total('', 'lease_expiries', #expired)
-if #expired > 0 then wake_routers() end
+if #expired > 0 then
+  redis.call('HINCRBY', TOTALS, cjson.encode({'', 'lease_expiries'}), #expired)
+  wake_routers()
+end
 
 for _, members in ipairs({SERVICES, REPLICAS}) do
   for id, entry in pairs(read_hash(members)) do

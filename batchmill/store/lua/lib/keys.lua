@@ -23,10 +23,16 @@ local SERVED = 'batchmill:served'     -- hash: each model name ever served -> it
 local DAYS = 'batchmill:days'         -- zset: the days that have a ledger
 local TOTALS = 'batchmill:ledger:totals' -- hash: JSON of [model or "", counter] -> total, ever
 local SPEEDS = 'batchmill:served:paces' -- hash: model -> JSON of its measured speeds
+local LIMITS = 'batchmill:limits'     -- hash: owner -> JSON of its weight and quotas
+local OUT_OF_TOKENS = 'batchmill:out-of-tokens' -- zset: batch -> when its owner may have tokens again
+
+-- The priority of direct answers, which is above any that a batch can have.
+local DIRECT = 1000001
 
 -- Rows and records are stored packed, or as a reference to an object in the batch's storage.
 -- hash: state, settings and counters; "left:NAME" counts a model's rows without a result, and
--- "has_ids" is set if its rows' ids were stored apart
+-- "has_ids" is set if its rows' ids were stored apart. "uploader" is its owner from the start, and a
+-- draft has "options". A streamed answer has "writer" (a lease's token) and "unbilled" (JSON).
 local function batch_key(batch) return 'batchmill:batch:' .. batch end
 -- zset in the order of ids: an owner's listed batches
 local function owned_key(owner) return 'batchmill:owned:' .. owner end
@@ -49,6 +55,10 @@ local function open_key(batch) return 'batchmill:open:' .. batch end
 local function work_key(batch, parcel) return 'batchmill:work:' .. batch .. ':' .. parcel end
 -- list for an open parcel: its records so far
 local function staged_key(batch, parcel) return 'batchmill:staged:' .. batch .. ':' .. parcel end
+-- list for a streamed answer: what has been written of it
+local function deltas_key(batch) return 'batchmill:deltas:' .. batch end
+-- hash: "batch:parcel" -> its owner, for the direct answers that a replica holds
+local function direct_key(replica) return 'batchmill:direct:' .. replica end
 -- hash: "batch:parcel" -> rows that the replica has yet to commit
 local function held_key(replica) return 'batchmill:held:' .. replica end
 -- hash: "batch:parcel" -> its seats, for those of the above that have that field
@@ -59,6 +69,12 @@ local function idle_key(name) return 'batchmill:idle:' .. name end
 local function claim_key(token) return 'batchmill:claim:' .. token end
 -- hash: JSON of [owner, model, counter] -> total; days count from 1970, in UTC
 local function ledger_key(day) return 'batchmill:ledger:' .. day end
+-- hash, short-lived: owner -> the tokens that count against its quota
+local function spent_key(day) return 'batchmill:ledger:spent:' .. day end
+-- hash: a batch or a file -> its pending "rows", or its "bytes"; under "", the total
+local function holdings_key(kind, owner) return 'batchmill:holdings:' .. kind .. ':' .. owner end
+-- string, short-lived: JSON of model -> why it has the replicas that it has
+local function scaling_key(service) return 'batchmill:served:scaling:' .. service end
 -- zset: batch -> when its rows were queued, for each batch in a model name's backlog
 local function waiting_key(name) return 'batchmill:waiting:' .. name end
 -- A model name's queue has three levels. zset: the priorities that have work
@@ -77,7 +93,7 @@ local VALIDATING = 'batchmill:validating'       -- zset: ticket -> when its vali
 local TICKET_AGES = 'batchmill:ticket-ages'     -- zset: ticket with no batch to come -> since when
 local TICKET_KEYS = 'batchmill:ticket-keys'     -- hash: owner and idempotency key -> ticket
 -- hash: state (uploading, ready or deleting), storage, readers (tickets that are validating it),
--- and once ready, owner, filename, bytes, chunks, created and optionally expires
+-- uploader, and once ready, owner, filename, bytes, chunks, created and optionally expires
 local function file_key(file) return 'batchmill:file:' .. file end
 -- hash: a chunk's number -> its bytes, packed, or a reference
 local function chunks_key(file) return 'batchmill:chunks:' .. file end

@@ -32,6 +32,7 @@ local function drop_lease(batch, parcel)
   if replica then
     redis.call('HDEL', held_key(replica), batch .. ':' .. parcel)
     redis.call('HDEL', seats_key(replica), batch .. ':' .. parcel)
+    redis.call('HDEL', direct_key(replica), batch .. ':' .. parcel)
   end
   redis.call('HDEL', work_key(batch, parcel), 'token', 'replica', 'running')
   redis.call('ZREM', LEASES, batch .. ':' .. parcel)

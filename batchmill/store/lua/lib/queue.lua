@@ -6,12 +6,8 @@ local function add_backlog(name, rows)
   end
 end
 
-local function add_total(model, counter, count)
-  if count > 0 then redis.call('HINCRBY', TOTALS, cjson.encode({model, counter}), count) end
-end
-
--- Tell routers to claim for one replica, or for all. Listeners also poll, so an ACL that forbids
--- channels must not stop a script between two of its writes.
+-- Tell routers to claim for one replica, for all, or with "direct:NAME" for a direct answer. They
+-- also poll, so an ACL that forbids channels must not stop a script between two of its writes.
 local function wake_routers(replica) redis.pcall('PUBLISH', 'batchmill:wake', replica or '') end
 
 local function publish_end(batch) redis.pcall('PUBLISH', 'batchmill:ended', batch) end
@@ -41,6 +37,7 @@ local function admit(batch)
     add_backlog(name, rows)
     if rows > 0 then redis.call('ZADD', waiting_key(name), fields.queued or now, batch) end
     if redis.call('EXISTS', todo_key(batch, name)) == 1 then enqueue(batch, name) end
+    if tonumber(fields.priority) == DIRECT then return wake_routers('direct:' .. name) end
   end
   wake_routers()
 end
@@ -56,11 +53,31 @@ local function withdraw(batch)
   end
 end
 
+-- Pause a running batch for its "user", or for want of "tokens".
+local function set_aside(batch, why)
+  withdraw(batch)
+  redis.call('HSET', batch_key(batch), 'paused', why)
+  redis.call('HSETNX', batch_key(batch), 'restarts', 0) -- earlier releases read it at any pause
+  if why == 'tokens' then redis.call('ZADD', OUT_OF_TOKENS, (today + 1) * 86400000, batch) end
+end
+
+-- The pause does not count in its rate.
+local function unpause(batch)
+  if tokens_error(redis.call('HGET', batch_key(batch), 'owner')) then return set_aside(batch, 'tokens') end
+  local done = rows_done(batch)
+  redis.call('HDEL', batch_key(batch), 'paused')
+  if redis.call('HEXISTS', batch_key(batch), 'started') == 1 then
+    redis.call('HSET', batch_key(batch), 'window_at', now, 'window_rows', done, 'mark_at', now, 'mark_rows', done)
+  end
+  admit(batch)
+end
+
 local function finish(batch, state)
   withdraw(batch)
+  set_holding('rows', redis.call('HGET', batch_key(batch), 'owner'), batch, 0)
   redis.call('HSET', batch_key(batch), 'state', state, 'finished', now)
   redis.call('HDEL', batch_key(batch), 'paused', 'retry', 'reopened')
-  for _, index in ipairs({DEADLINES, POSTPONED}) do redis.call('ZREM', index, batch) end
+  for _, index in ipairs({DEADLINES, POSTPONED, OUT_OF_TOKENS}) do redis.call('ZREM', index, batch) end
   local keep_ms = redis.call('HGET', batch_key(batch), 'keep_ms')
   redis.call('ZADD', keep_ms and EXPIRY or ENDED, now + (keep_ms or 0), batch)
   publish_end(batch)
@@ -78,6 +95,12 @@ local function start_running(batch)
   redis.call('HDEL', batch_key(batch), 'paused', 'retry', 'reopened', 'restarts', 'started',
     'finished', 'mark_at', 'mark_rows', 'window_at', 'window_rows')
   admit(batch)
-  local total = tonumber(redis.call('HGET', batch_key(batch), 'total'))
-  if rows_done(batch) == total then finish(batch, 'completed') end
+  local owner, total = unpack(redis.call('HMGET', batch_key(batch), 'owner', 'total'))
+  set_holding('rows', owner, batch, total - rows_done(batch))
+  if rows_done(batch) == tonumber(total) then finish(batch, 'completed') end
+end
+
+-- The highest priority at which batches wait for a model name.
+local function top_priority(name)
+  return redis.call('ZRANGE', priorities_key(name), DIRECT - 1, '-inf', 'BYSCORE', 'REV', 'LIMIT', 0, 1)[1]
 end
