@@ -9,7 +9,7 @@ import msgspec
 
 from batchmill.config.model import ModelConfig
 from batchmill.protocol.records import Completion, RawChoice, Row, Usage
-from batchmill_workers.engines.engine import EngineInfo
+from batchmill_workers.engines.engine import EngineInfo, EngineLoad
 from batchmill_workers.replica import committer
 
 RESPONDER = "benchmarks.instant:start"
@@ -32,6 +32,7 @@ class Instant:
     max_concurrency = 1024  # vLLM's default on a large GPU
     info = EngineInfo(max_concurrency, 0, 0, "instant")
     steps = 0
+    load = EngineLoad()
 
     def __init__(self) -> None:
         self.engine = self

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from batchmill.cli import check, doctor, models, queue, run, serve
+from batchmill.cli import ask, check, doctor, models, operate, queue, run, serve
 from batchmill.config import configure_logging
 from batchmill.protocol import BatchmillError
 
@@ -17,15 +17,21 @@ app.command()(run.run)
 app.command()(check.check)
 app.command()(doctor.doctor)
 app.command()(serve.serve)
+app.command()(ask.ask)
 app.command()(queue.submit)
 app.command()(queue.status)
 app.command("list")(queue.list_batches)
 app.command()(queue.results)
+app.command()(operate.pause)
+app.command()(operate.resume)
+# Or a negative priority would be taken for an option.
+app.command(context_settings={"ignore_unknown_options": True})(operate.priority)
 app.command()(queue.cancel)
 app.command()(queue.delete)
 app.command()(queue.retry)
 app.command()(queue.verify)
 app.command()(queue.usage)
+app.command()(operate.fleet)
 app.command()(models.inspect)
 app.command()(models.parse)
 

@@ -18,6 +18,7 @@ from batchmill.client import has_servers
 from batchmill.config import (
     REDIS_VARIABLE,
     SOCKET_NAME,
+    URL_VARIABLE,
     ServiceConfig,
     default_state_dir,
     service_config,
@@ -36,7 +37,7 @@ def doctor(
     ] = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
-    redis: options.Redis = None,
+    url: options.Url = None,
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="The state folder to check. Default: serve's.")
     ] = None,
@@ -48,7 +49,8 @@ def doctor(
         settings = service_config(model, config, options.engine_args_from(engine_args))
     elif engine_args:
         raise typer.BadParameter("give --model or --config too", param_hint="--engine-args")
-    named = redis or os.environ.get(REDIS_VARIABLE) or (settings.redis if settings else None)
+    named = url or os.environ.get(URL_VARIABLE) or os.environ.get(REDIS_VARIABLE)
+    named = named or (settings.redis if settings else None)
     folder = state_dir or default_state_dir()
     queue = _check_queue(named, settings.storage if settings else None, folder)
     if has_servers():
@@ -79,8 +81,8 @@ def _as_client(queue: list[Finding], loads: bool) -> Iterator[Finding]:
     yield Finding("install", "ok", "the light client, which works with a service elsewhere")
     yield Finding("gpu", "skipped", "this install runs no models, so it needs no GPU or compiler")
     yield from check_disks([temp_use()])
-    if not any(finding.check == "redis" for finding in queue):
-        remedy = f"give --redis, or set {REDIS_VARIABLE}"
+    if not any(finding.check in ("redis", "service") for finding in queue):
+        remedy = f"give --url, or set {URL_VARIABLE} or {REDIS_VARIABLE}"
         yield Finding("redis", "warning", "no queue is named", remedy)
     yield from queue
     if loads:

@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 from batchmill.cli import progress
-from batchmill.config import REDIS_VARIABLE, ModelConfig, seconds_in, service_config
+from batchmill.config import REDIS_VARIABLE, URL_VARIABLE, ModelConfig, seconds_in, service_config
 from batchmill.follow import Status
 from batchmill.inputs import Reader, files_of, with_schema
 from batchmill.protocol import FLAGS, InputRow, Refusal, check_fields
@@ -41,6 +41,12 @@ LocalModel = Annotated[
     str | None, Option(help="A hub name or a folder; with --config, one of its models.")
 ]
 Redis = Annotated[str | None, Option(metavar="URL", help=f"The queue. Default: ${REDIS_VARIABLE}.")]
+Url = Annotated[
+    str | None,
+    Option("--url", "--redis", metavar="URL", help=f"A service or its Redis. Default: ${URL_VARIABLE}, or ${REDIS_VARIABLE}."),
+]
+Owner = Annotated[str, Option(help="Whose share and usage it is. With a key, its owner's.")]
+SchemaFile = Annotated[Path | None, Option(metavar="FILE", help="Ask for JSON of this schema.")]
 AsJson = Annotated[bool, Option("--json", help="Report in JSON on standard output.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A service config in YAML.")]
 EngineArgs = Annotated[
@@ -178,4 +184,4 @@ def engine_args_from(text: str | None) -> dict[str, Any]:
 
 def exit_for(status: Status, fail_on: list[str] | None) -> typer.Exit:
     flagged = any(flag in status.flags for flag in fail_on or [])
-    return typer.Exit(ROWS_FAILED if status.failed or status.cancelled or flagged else 0)
+    return typer.Exit(ROWS_FAILED if status.failed or status.cancelled or flagged or not status.total else 0)

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from batchmill.cli.reports import rate_text, summary
 from batchmill.client import Batch
-from batchmill.follow import Status
+from batchmill.follow import USER_PAUSE, Status
 from batchmill.protocol import BatchmillError, Usage
 from batchmill.submit import Submission
 
@@ -77,14 +77,14 @@ def watching(
 ) -> Generator[Status, None, None]:
     """Show progress, and wait a moment at each step. The last status is that of the batch's end.
 
-    `starting` says what a local service is busy with. A pause is an error, because only a person
-    can end it.
+    `starting` says what a local service is busy with. A pause that nobody asked for is an error,
+    because only a person can end it.
     """
     with _bar() as bar:
         task = bar.add_task("")
         logged_at, logged_waiting = -float("inf"), None
         while not (status := batch.status()).done:
-            if status.state == "paused":
+            if status.state == "paused" and status.waiting != USER_PAUSE:
                 raise Paused(f"{batch.id} is {status.waiting}")
             waiting = starting() or status.waiting
             done = status.total - status.pending

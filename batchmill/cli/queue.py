@@ -1,16 +1,15 @@
 """The commands that work on a queue: they need only the light client."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from batchmill import store
 from batchmill.cli import options, progress
 from batchmill.cli.export import export
-from batchmill.cli.options import AsJson, BatchId, FailOn, Redis
+from batchmill.cli.options import AsJson, BatchId, FailOn, Url
 from batchmill.cli.reports import (
     local_time,
     print_json,
@@ -20,8 +19,9 @@ from batchmill.cli.reports import (
     print_verification,
 )
 from batchmill.client import DEFAULT_OWNER, Client
-from batchmill.follow import Status
+from batchmill.follow import State, Status
 from batchmill.outputs import STANDARD_OUTPUT, check_writable, is_table
+from batchmill.protocol import BatchNotFound, InvalidInput
 from batchmill.store import GROUPINGS, BatchOptions
 from batchmill.submit import Submission, chunks_of
 
@@ -30,7 +30,7 @@ from batchmill.submit import Submission, chunks_of
 def submit(
     input: options.Input,
     model: Annotated[str | None, Option(help="Use this model for every row.")] = None,
-    owner: Annotated[str, Option(help="Whose share and usage it is.")] = DEFAULT_OWNER,
+    owner: options.Owner = DEFAULT_OWNER,
     priority: Annotated[int, Option(help="Higher goes first.")] = 0,
     key: Annotated[str | None, Option(help="The same key and rows give the same batch.")] = None,
     deadline: Annotated[
@@ -40,7 +40,7 @@ def submit(
     no_dedupe: options.NoDedupe = False,
     wait: options.Wait = False,
     fail_on: FailOn = None,
-    redis: Redis = None,
+    url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """Queue a batch and print its id."""
@@ -49,9 +49,9 @@ def submit(
     batch_options = BatchOptions(owner, priority, key, options.deadline_from(deadline))
     if fail_on and not wait:
         raise typer.BadParameter("it needs --wait", param_hint="--fail-on")
-    with Client(redis) as client:
+    with Client(url) as client:
         submission = Submission(
-            client._connection,
+            client._transport.draft,
             batch_options,
             model=model,
             overrides=overrides,
@@ -72,41 +72,62 @@ def submit(
 
 
 def status(
-    id: BatchId,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="The batch's id.")] = None,
+    key: Annotated[str | None, Option(help="Find it by the key that it was submitted with.")] = None,
+    owner: Annotated[str | None, Option(help="Whose key that is.")] = None,
     watch: Annotated[bool, Option("--watch", help="Show progress until it ends.")] = False,
     fail_on: FailOn = None,
-    redis: Redis = None,
+    url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a batch's counts, tokens, flags and rate, and why it is waiting."""
     if fail_on and not watch:
         raise typer.BadParameter("it needs --watch", param_hint="--fail-on")
-    with Client(redis) as client:
-        now = progress.watch(client.batch(id)) if watch else client.batch(id).status()
+    if (id is None) == (key is None):
+        raise typer.BadParameter("give either an ID or --key")
+    with Client(url) as client:
+        batch = client.batch(_with_key(client, key, owner) if id is None else id)
+        now = progress.watch(batch) if watch else batch.status()
     print_status(now, as_json)
     if watch:
         raise options.exit_for(now, fail_on)
 
 
+def _with_key(client: Client, key: str | None, owner: str | None) -> str:
+    found = list(client.batches(owner=owner, key=key))
+    if not found:
+        raise BatchNotFound(f"no batch has the key {key!r}; `batchmill list` shows those that exist")
+    if found[1:]:
+        owners = ", ".join(sorted(each.owner for each in found))
+        raise InvalidInput(f"several owners have the key {key!r}; choose among {owners} with --owner")
+    return found[0].id
+
+
 def list_batches(
     owner: Annotated[str | None, Option(help="Only this owner's batches.")] = None,
-    redis: Redis = None,
+    model: Annotated[str | None, Option(help="Only those with rows for this model.")] = None,
+    state: Annotated[State | None, Option(help="Only those in this state.")] = None,
+    key: Annotated[str | None, Option(help="Only those with this key.")] = None,
+    url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """List the batches, newest first."""
-    with Client(redis) as client:
-        found = client.batches(owner=owner)
+    with Client(url) as client:
+        found = client.batches(owner=owner, model=model, state=state, key=key)
         if as_json:
             for batch in found:
                 print_json(batch)
             return
-        header = ["batch", "state", "owner", "created", "rows", "succeeded", "failed", "waiting"]
+        header = ["batch", "state", "owner", "model", "key", "priority", "created"]
+        header += ["rows", "succeeded", "failed", "ETA", "waiting"]
         print_table(header, map(_listed, found))
 
 
 def _listed(b: Status) -> list[object]:
-    created = local_time(b.created_at)
-    return [b.id, b.state, b.owner, created, b.total, b.succeeded, b.failed, b.waiting or ""]
+    about = [b.id, b.state, b.owner, ",".join(b.models), b.key or "", b.priority]
+    left = "" if b.seconds_left is None else timedelta(seconds=round(b.seconds_left))
+    counts = [b.total, b.succeeded, b.failed]
+    return [*about, local_time(b.created_at), *counts, left, b.waiting or b.error or ""]
 
 
 def results(
@@ -119,12 +140,12 @@ def results(
         bool, Option("--follow", help="Write rows as they finish, until the batch ends.")
     ] = False,
     raw: options.Raw = False,
-    redis: Redis = None,
+    url: Url = None,
     _: Annotated[bool, Option("--json", help="Results are JSON lines by default.")] = False,
 ) -> None:
     """Write the results so far, in input order."""
     check_writable(output)
-    with Client(redis) as client:
+    with Client(url) as client:
         batch = client.batch(id)
         before = batch.status()
         export(batch, output, raw, wait=follow, live=follow and not is_table(output))
@@ -135,9 +156,9 @@ def results(
         progress.tell(text, "results_incomplete", pending=before.pending, total=before.total)
 
 
-def cancel(id: BatchId, redis: Redis = None, as_json: AsJson = False) -> None:
+def cancel(id: BatchId, url: Url = None, as_json: AsJson = False) -> None:
     """Stop a batch and keep what has finished."""
-    with Client(redis) as client:
+    with Client(url) as client:
         print_status(client.batch(id).cancel(), as_json)
 
 
@@ -149,12 +170,12 @@ def retry(
     ] = None,
     settings: options.Settings = None,
     wait: options.Wait = False,
-    redis: Redis = None,
+    url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """Rerun the failed rows or flagged choices, and resume any that never finished."""
     overrides = options.overrides_from(settings)
-    with Client(redis) as client:
+    with Client(url) as client:
         now = client.batch(id).retry(flags=flag or (), overrides=overrides)
         if wait:
             now = progress.watch(client.batch(id))
@@ -163,10 +184,10 @@ def retry(
         raise options.exit_for(now, None)
 
 
-def verify(id: BatchId, redis: Redis = None, as_json: AsJson = False) -> None:
+def verify(id: BatchId, url: Url = None, as_json: AsJson = False) -> None:
     """Read all that is stored of a batch, and list what is damaged."""
-    with Client(redis) as client:
-        found = client._thread.run(store.verify(client._connection, id))
+    with Client(url) as client:
+        found = client._thread.run(client._transport.verify(id))
     if as_json:
         print_json(found)
     else:
@@ -174,9 +195,9 @@ def verify(id: BatchId, redis: Redis = None, as_json: AsJson = False) -> None:
     raise typer.Exit(options.ROWS_FAILED if found.findings else 0)
 
 
-def delete(id: BatchId, redis: Redis = None, as_json: AsJson = False) -> None:
+def delete(id: BatchId, url: Url = None, as_json: AsJson = False) -> None:
     """Remove a batch and its results. Its tokens stay in `usage`."""
-    with Client(redis) as client:
+    with Client(url) as client:
         client.batch(id).delete()
     if as_json:
         print_json({"id": id, "deleted": True})
@@ -190,14 +211,14 @@ def usage(
         datetime | None,
         Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="The first day, in UTC."),
     ] = None,
-    redis: Redis = None,
+    url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """Show token totals, those of deleted batches included."""
     groupings = [name.strip() for name in by.split(",") if name.strip()]
     if not set(groupings) <= set(GROUPINGS):
         raise typer.BadParameter(f"choose among {', '.join(GROUPINGS)}", param_hint="--by")
-    with Client(redis) as client:
+    with Client(url) as client:
         entries = client.usage(by=groupings, since=since.date() if since else None)
     if as_json:
         for entry in entries:

@@ -54,12 +54,18 @@ def print_usage(entries: Sequence[LedgerEntry], groupings: Sequence[str]) -> Non
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Numbers go to the right of their columns, and text to the left."""
     table = [header, *rows]
-    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in table]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else _plain(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligns = [">" if isinstance(cell, int) else "<" for cell in table[-1]]
     for row in cells:
         columns = zip(row, aligns, widths, strict=True)
         print("  ".join(f"{cell:{align}{width}}" for cell, align, width in columns).rstrip())
+
+
+def _plain(cell: object) -> str:
+    """One owner's key or file must not move the cursor in another's terminal."""
+    text = str(cell)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def local_time(moment: datetime) -> str:
@@ -87,9 +93,10 @@ def summary(status: Status) -> str:
         "flags": ", ".join(f"{count:,} {flag}" for flag, count in status.flags.items()),
         "rate": rate_text(status),
         "waiting": status.waiting,
+        "error": status.error,
         "warning": _mixed_fingerprints(status),
     }
-    return "\n".join(f"{name:<8} {text}" for name, text in lines.items() if text)
+    return "\n".join(f"{name:<8} {_plain(text)}" for name, text in lines.items() if text)
 
 
 def _tokens(usage: Usage) -> str:

@@ -221,7 +221,7 @@ def _submit(
     with closing(EarlierResults(client._connection, model.engine)) as earlier:
         client._thread.run(earlier.load())
         submission = Submission(
-            client._connection,
+            client._transport.draft,
             BatchOptions(DEFAULT_OWNER, labels=earlier.labels),
             overrides=overrides,
             strict=strict,

@@ -2,39 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from datetime import date
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-import msgspec
-
-from batchmill.config import redis_url
-from batchmill.follow import (
-    BatchWaiter,
-    Pages,
-    Rendering,
-    Status,
-    as_committed,
-    in_input_order,
-    status_of,
-)
+from batchmill.follow import BatchWaiter, Pages, Rendering, State, Status, as_committed, in_input_order
 from batchmill.inputs import Reader, Schema, Source, fields_in, with_schema
-from batchmill.protocol import FLAGS, InvalidInput, QueueUnavailable, Result, RowFailed, result_of
-from batchmill.store import BatchOptions, Connection, batches, fleet, ledger, retries
-from batchmill.submit import Submission, checked_overrides, chunks_of
+from batchmill.protocol import BatchNotFound, Delta, InvalidInput, QueueUnavailable, Result, RowFailed, result_of
+from batchmill.store import GROUPINGS, BatchOptions, LedgerEntry
+from batchmill.submit import Submission, check_priority, checked_overrides, chunks_of
+from batchmill.transport import SINGLE_JOB_SECONDS, BatchFilter, Transport, transport_for
 
 DEFAULT_OWNER = "default"
-# How long the result of a `generate` call outlives a caller that died.
-ABANDONED_SECONDS = 600
+VALIDATION_POLL_SECONDS = 0.2
 
 
 class AsyncBatch:
     """A handle on a batch. It holds no state, so any process can make one from the id."""
 
-    def __init__(self, connection: Connection, waiter: BatchWaiter, id: str) -> None:
-        self._connection = connection
+    def __init__(self, transport: Transport, waiter: BatchWaiter, id: str) -> None:
+        self._transport = transport
         self._waiter = waiter
         self.id = id
 
@@ -42,7 +31,7 @@ class AsyncBatch:
         return f"AsyncBatch({self.id!r})"
 
     async def status(self) -> Status:
-        return status_of(await self._describe(), await fleet.read(self._connection))
+        return await self._transport.status(self.id)
 
     async def wait(self, timeout: float | None = None) -> Status:
         """Wait until the batch has ended. A TimeoutError leaves it running."""
@@ -70,36 +59,65 @@ class AsyncBatch:
 
     async def cancel(self) -> Status:
         """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
-        await batches.cancel(self._connection, self.id)
+        await self._transport.cancel(self.id)
+        return await self.status()
+
+    async def pause(self) -> Status:
+        """Start no more rows until `resume`. Those that have begun finish."""
+        await self._transport.pause(self.id, True)
+        return await self.status()
+
+    async def resume(self) -> Status:
+        await self._transport.pause(self.id, False)
+        return await self.status()
+
+    async def set_priority(self, priority: int) -> Status:
+        check_priority(priority)
+        await self._transport.prioritize(self.id, priority)
         return await self.status()
 
     async def retry(
         self, *, flags: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
     ) -> Status:
         """As `Batch.retry`."""
-        wanted = [flags] if isinstance(flags, str) else list(flags) or [retries.FAILED]
-        for flag in wanted:
-            if flag not in (*FLAGS, retries.FAILED):
-                raise InvalidInput(f"{flag!r} is not one of {', '.join(FLAGS)} or {retries.FAILED}")
-        changes = checked_overrides(dict(overrides or {}))
-        if "model" in changes:
-            raise InvalidInput("a retry cannot change the model; submit the rows again")
-        await retries.retry(self._connection, self.id, wanted, changes)
+        wanted = [flags] if isinstance(flags, str) else list(flags)
+        await self._transport.retry(self.id, wanted, checked_overrides(dict(overrides or {})))
         return await self.status()
 
     async def delete(self) -> None:
         """Stop the batch and remove it with its results. Its tokens stay in the ledger."""
         await self.status()
-        await batches.delete(self._connection, self.id)
-
-    async def _describe(self) -> batches.StoredBatch:
-        return await batches.describe_one(self._connection, self.id)
+        await self._transport.delete(self.id)
 
     async def _answer_fields(self) -> dict[str, str] | None:
-        return fields_in(msgspec.json.decode((await self._describe()).fields["labels"]))
+        return fields_in(await self._transport.labels(self.id))
 
-    def _pages(self, wait: bool, rendering: Rendering | None = None) -> Pages:
-        return as_committed(self._connection, self.id, self._waiter if wait else None, rendering)
+    async def _pages(self, wait: bool, rendering: Rendering | None = None) -> Pages:
+        source, waiter = self._transport.parcels(self.id), self._waiter if wait else None
+        for is_last_try in (False, True):
+            try:
+                async with aclosing(as_committed(source, waiter, rendering)) as pages:
+                    async for page in pages:
+                        yield page
+                return
+            except BatchNotFound:
+                if is_last_try:
+                    raise
+            if not await self._has_rows(wait):
+                return
+
+    async def _has_rows(self, wait: bool) -> bool:
+        """A batch that is made from an uploaded file has none until that has been validated."""
+        while (status := await self.status()).state == "validating" and wait:  # noqa: ASYNC110
+            await asyncio.sleep(VALIDATION_POLL_SECONDS)
+        if status.error:
+            raise InvalidInput(f"{self.id} has no results, because its file is wrong: {status.error}")
+        return status.total > 0
+
+
+def _check_request(request: object) -> None:
+    if not isinstance(request, Mapping):
+        raise InvalidInput('the request must be a mapping, such as {"messages": [...]}')
 
 
 async def _results(pages: Pages) -> AsyncIterator[Result]:
@@ -112,9 +130,10 @@ async def _results(pages: Pages) -> AsyncIterator[Result]:
 class AsyncClient:
     """A connection to the queue, to share between the tasks of one event loop."""
 
-    def __init__(self, url: str | None = None) -> None:
-        self._connection = Connection(redis_url(url))
-        self._waiter = BatchWaiter(self._connection)
+    def __init__(self, url: str | None = None, *, api_key: str | None = None) -> None:
+        """`url` is a service's, which takes the `api_key`, or that of its Redis."""
+        self._transport = transport_for(url, api_key)
+        self._waiter = BatchWaiter(self._transport)
 
     async def __aenter__(self) -> Self:
         return self
@@ -124,7 +143,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         await self._waiter.close()
-        await self._connection.close()
+        await self._transport.close()
 
     async def submit(
         self,
@@ -150,7 +169,7 @@ class AsyncClient:
         reader = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True)
         overrides = with_schema(overrides, schema)
         async with Submission(
-            self._connection,
+            self._transport.draft,
             options,
             model=model,
             overrides=overrides,
@@ -180,18 +199,16 @@ class AsyncClient:
         priority: int = 0,
     ) -> Result:
         """Run one row and return its completion, or raise RowFailed. Nothing is left behind."""
-        if not isinstance(request, Mapping):
-            raise InvalidInput('the request must be a mapping, such as {"messages": [...]}')
-        options = BatchOptions(owner, priority, keep_seconds=ABANDONED_SECONDS)
-        submission = Submission(self._connection, options)
-        batch = self.batch(submission.id)
+        _check_request(request)
+        options = BatchOptions(owner, priority, keep_seconds=SINGLE_JOB_SECONDS)
+        submission = Submission(self._transport.draft, options)
         delete_seconds = 2
         try:
             # `wait` can say why it timed out, so this later limit is for a Redis that has stalled.
             async with asyncio.timeout(None if timeout is None else timeout + 1):
                 async with submission:
                     await submission.add([request])
-                    await submission.publish()
+                    batch = self.batch(await submission.publish())
                 await batch.wait(timeout)
                 (result,) = [result async for result in batch.as_completed()]
             if timeout is None:  # in no hurry, and thousands of calls may be ending at once
@@ -199,22 +216,44 @@ class AsyncClient:
         finally:
             with suppress(QueueUnavailable, TimeoutError):  # then it expires by itself
                 async with asyncio.timeout(delete_seconds):
-                    await batches.delete(self._connection, batch.id)
+                    await self._transport.delete(submission.id)
         if result.error:
             raise RowFailed(result)
         return result
 
-    def batch(self, id: str) -> AsyncBatch:
-        return AsyncBatch(self._connection, self._waiter, id)
+    async def stream(
+        self, request: Mapping[str, Any], *, owner: str = DEFAULT_OWNER
+    ) -> AsyncGenerator[Delta, None]:
+        """As `Client.stream`."""
+        _check_request(request)
+        async with aclosing(self._transport.answer(request, owner, streamed=True)) as pieces:
+            async for piece in pieces:
+                for delta in piece.deltas:
+                    yield delta
+                if piece.record:
+                    if (result := result_of(piece.record)).error:
+                        raise RowFailed(result)
+                    yield Delta(result=result)
 
-    async def batches(self, *, owner: str | None = None) -> AsyncIterator[Status]:
-        """The status of each batch, newest first."""
-        serving = await fleet.read(self._connection)
-        async for batch in batches.listed(self._connection, owner):
-            yield status_of(batch, serving)
+    def batch(self, id: str) -> AsyncBatch:
+        return AsyncBatch(self._transport, self._waiter, id)
+
+    async def batches(
+        self,
+        *,
+        owner: str | None = None,
+        model: str | None = None,
+        state: State | None = None,
+        key: str | None = None,
+    ) -> AsyncIterator[Status]:
+        """The status of each batch that has all that is given, newest first."""
+        if state not in (None, *get_args(State)):
+            raise InvalidInput(f"{state!r} is not one of {', '.join(get_args(State))}")
+        async for status in self._transport.statuses(BatchFilter(owner, model, state, key)):
+            yield status
 
     async def usage(
-        self, *, by: Sequence[str] = ledger.GROUPINGS, since: date | None = None
-    ) -> list[ledger.LedgerEntry]:
+        self, *, by: Sequence[str] = GROUPINGS, since: date | None = None
+    ) -> list[LedgerEntry]:
         """Token totals, grouped by any of "owner", "model" and "day"."""
-        return await ledger.totals(self._connection, [by] if isinstance(by, str) else by, since)
+        return await self._transport.usage([by] if isinstance(by, str) else by, since)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import TypeVar
@@ -45,6 +45,15 @@ class LoopThread:
         with suppress(StopAsyncIteration):
             while True:
                 yield self.run(anext(items))
+
+    def iterate_and_close(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
+        """Leaving the loop closes `items` at once, where the garbage collector might be late."""
+        try:
+            yield from self.iterate(items)
+        except GeneratorExit:  # after an interrupt, the cancellation has closed them
+            if threading.current_thread() is not self._thread and not self.closed:
+                self.run(items.aclose())
+            raise
 
     @contextmanager
     def enter(self, context: AbstractAsyncContextManager[T]) -> Iterator[T]:

@@ -6,11 +6,12 @@ from typing import Any, Self
 
 from batchmill.client.async_client import DEFAULT_OWNER, AsyncBatch, AsyncClient
 from batchmill.client.loop_thread import LoopThread
-from batchmill.follow import Pages, Rendered, Rendering, Status, as_sealed, in_input_order
+from batchmill.follow import Pages, Rendered, Rendering, State, Status, as_sealed, in_input_order
 from batchmill.inputs import Reader, Schema, Source, with_schema
-from batchmill.protocol import Record, Result, result_of
-from batchmill.store import GROUPINGS, BatchOptions, LedgerEntry
+from batchmill.protocol import Delta, Record, Result, result_of
+from batchmill.store import GROUPINGS, BatchOptions, Connection, LedgerEntry
 from batchmill.submit import Submission, chunks_of
+from batchmill.transport import Piece, RedisTransport
 
 
 class Batch:
@@ -43,6 +44,16 @@ class Batch:
         """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
         return self._thread.run(self._batch.cancel())
 
+    def pause(self) -> Status:
+        """Start no more rows until `resume`. Those that have begun finish."""
+        return self._thread.run(self._batch.pause())
+
+    def resume(self) -> Status:
+        return self._thread.run(self._batch.resume())
+
+    def set_priority(self, priority: int) -> Status:
+        return self._thread.run(self._batch.set_priority(priority))
+
     def retry(
         self, *, flags: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
     ) -> Status:
@@ -71,7 +82,7 @@ class Batch:
         """A reader in no hurry gives a function as `wait`, which then does the waiting."""
         batch = self._batch
         if callable(wait):
-            pages = as_sealed(batch._connection, self.id, rendering)
+            pages = as_sealed(batch._transport.parcels(self.id), rendering)
         else:
             pages = batch._pages(wait, rendering)
         for page in self._thread.iterate(in_input_order(pages, Rendered) if ordered else pages):
@@ -84,9 +95,10 @@ class Batch:
 class Client:
     """A connection to the queue, to share between threads."""
 
-    def __init__(self, url: str | None = None) -> None:
-        self._client = AsyncClient(url)
-        self._connection = self._client._connection
+    def __init__(self, url: str | None = None, *, api_key: str | None = None) -> None:
+        """`url` is a service's, which takes the `api_key`, or that of its Redis."""
+        self._client = AsyncClient(url, api_key=api_key)
+        self._transport = self._client._transport
         self._thread = LoopThread()
 
     def __enter__(self) -> Self:
@@ -132,7 +144,7 @@ class Client:
         items = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True).items(rows)
         overrides = with_schema(overrides, schema)
         submission = Submission(
-            self._connection,
+            self._transport.draft,
             options,
             model=model,
             overrides=overrides,
@@ -155,18 +167,34 @@ class Client:
             self._client.generate(request, timeout=timeout, owner=owner, priority=priority)
         )
 
+    def stream(self, request: Mapping[str, Any], *, owner: str = DEFAULT_OWNER) -> Iterator[Delta]:
+        """Run one row ahead of the batches, and give its answer as it is written.
+
+        The last delta has the result, unless RowFailed is raised. Leaving the loop stops the row.
+        """
+        return self._thread.iterate_and_close(self._client.stream(request, owner=owner))
+
     def batch(self, id: str) -> Batch:
         return Batch(self._thread, self._client.batch(id))
 
-    def batches(self, *, owner: str | None = None) -> Iterator[Status]:
-        """The status of each batch, newest first."""
-        return self._thread.iterate(self._client.batches(owner=owner))
+    def batches(self, *, owner: str | None = None, model: str | None = None, state: State | None = None, key: str | None = None) -> Iterator[Status]:
+        """The status of each batch that has all that is given, newest first."""
+        return self._thread.iterate(self._client.batches(owner=owner, model=model, state=state, key=key))
 
     def usage(
         self, *, by: Sequence[str] = GROUPINGS, since: date | None = None
     ) -> list[LedgerEntry]:
         """Token totals, grouped by any of "owner", "model" and "day"."""
         return self._thread.run(self._client.usage(by=by, since=since))
+
+    @property
+    def _connection(self) -> Connection:
+        """Only a client of Redis has one."""
+        assert isinstance(self._transport, RedisTransport)
+        return self._transport.connection
+
+    def _pieces(self, request: Mapping[str, Any], owner: str, streamed: bool) -> Iterator[Piece]:
+        return self._thread.iterate_and_close(self._transport.answer(request, owner, streamed))
 
     def _upload(self, submission: Submission, chunks: Iterator[list[object]]) -> Batch:
         # Rows are drawn on the caller's thread, as a database cursor may insist.

@@ -1,6 +1,5 @@
-"""The service config, and where the queue is when nobody says."""
+"""The service config."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -11,10 +10,8 @@ from msgspec import Meta, Struct
 
 from batchmill.config.durations import seconds_in
 from batchmill.config.model import ModelConfig, Name
-from batchmill.protocol import InvalidInput, QueueUnavailable, Refusal, check_fields
-
-REDIS_VARIABLE = "BATCHMILL_REDIS_URL"
-SOCKET_NAME = "redis.sock"
+from batchmill.config.owners import OwnerConfig
+from batchmill.protocol import InvalidInput, Refusal, check_fields
 
 T = TypeVar("T")
 
@@ -38,6 +35,7 @@ class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
     storage: Name | None = None  # a folder or an fsspec URL
     retention: str | None = None  # how long to keep a batch after its end; None: until deleted
     http: HttpConfig | None = None  # None: no HTTP API
+    owners: dict[Name, OwnerConfig] = {}  # by a key's name; `default` holds for those not listed
 
     def __post_init__(self) -> None:
         if self.retention is not None:
@@ -52,6 +50,9 @@ class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
                 check_fields(config.defaults)
             except Refusal as refusal:
                 raise ValueError(f"`models.{model}.defaults`: {refusal}") from None
+
+    def owner(self, name: str) -> OwnerConfig:
+        return self.owners.get(name) or self.owners.get("default") or OwnerConfig()
 
     @property
     def names(self) -> dict[str, str]:
@@ -107,24 +108,3 @@ def converted(document: object, kind: type[T], where: str) -> T:
     except msgspec.ValidationError as error:
         cause = re.sub(r"`\$\.?", "`", str(error))
         raise InvalidInput(f"{where}: {cause}") from error
-
-
-def default_state_dir() -> Path:
-    """Where `serve` keeps its private queue and its log."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "batchmill"
-
-
-def redis_url(given: str | None) -> str:
-    """The URL given, else the environment's, else that of a `serve` with default settings."""
-    if url := given or os.environ.get(REDIS_VARIABLE):
-        return url
-    socket = default_state_dir() / SOCKET_NAME
-    if socket.exists():
-        return socket_url(socket.resolve())
-    raise QueueUnavailable(
-        f"no queue is named: give a Redis URL, set {REDIS_VARIABLE}, or start `batchmill serve`"
-    )
-
-
-def socket_url(socket: Path) -> str:
-    return socket.as_uri().replace("file:", "unix:", 1)

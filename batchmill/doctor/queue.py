@@ -5,10 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from batchmill.config import is_http
 from batchmill.doctor.finding import Finding, failure_of, size_text
 from batchmill.doctor.storage import check_storage
-from batchmill.protocol import QueueUnavailable
+from batchmill.protocol import QueueUnavailable, QuotaExceeded
 from batchmill.store import (
+    BatchOptions,
     Connection,
     Fleet,
     fleet,
@@ -16,6 +18,7 @@ from batchmill.store import (
     unsafe_settings,
     without_secrets,
 )
+from batchmill.transport import transport_for
 
 NEARLY_FULL = 0.9
 _MAKE_ROOM = "delete finished batches, raise its maxmemory, or set `storage` in the config"
@@ -23,10 +26,25 @@ _MAKE_ROOM = "delete finished batches, raise its maxmemory, or set `storage` in 
 
 async def check_queue(url: str | None, storage: str | None) -> list[Finding]:
     """Changes nothing in Redis. The config's `storage` wins over the one that the queue has."""
+    if url and is_http(url):
+        return [await _check_service(url)]
     findings, in_use = await _check_redis(url) if url else ([], None)
     if storage or in_use:
         findings += await check_storage(storage or in_use or "", is_new=bool(storage))
     return findings
+
+
+async def _check_service(url: str) -> Finding:
+    transport = transport_for(url)
+    try:
+        names = (await transport.draft(BatchOptions("default")).open()).names
+    except QuotaExceeded as error:
+        return replace(failure_of("service", error, "ask for a higher quota"), status="warning")
+    except QueueUnavailable as error:
+        return failure_of("service", error, "check the URL and the key")
+    finally:
+        await transport.close()
+    return Finding("service", "ok", f"{url} takes batches, and has {', '.join(sorted(names))}")
 
 
 async def _check_redis(url: str) -> tuple[list[Finding], str | None]:

@@ -1,7 +1,7 @@
 """Results a page at a time, for a reader whose whole memory is a cursor that fits in a URL."""
 
 from batchmill.protocol import Record
-from batchmill.store import Connection, Cursor, Step, read_parcel
+from batchmill.store import Connection, Cursor, Step, StoredParcels, read_parcel
 
 MAX_PARTIAL_PARCELS = 128  # the rows of any further open parcels come when those are sealed
 PAGE_BYTES = 8 << 20
@@ -23,8 +23,8 @@ class ResultPage:
         return len(self.records) >= self._limit or self._bytes >= PAGE_BYTES
 
     async def fill(self) -> None:
-        partial = self._cursor.given
-        async for step in self._cursor.steps(self._connection, count=1, once=True):
+        partial, source = self._cursor.given, StoredParcels(self._connection, self._cursor.batch)
+        async for step in self._cursor.steps(source, count=1, once=True):
             self.done = step.kind == "end"
             for number, rows_done in step.parcels.items():
                 if step.kind == "open":

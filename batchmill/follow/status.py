@@ -3,13 +3,16 @@
 from datetime import UTC, datetime
 from typing import Literal, cast
 
+import msgspec
 from msgspec import Struct
 
-from batchmill.protocol import Usage
-from batchmill.store import Fleet, StoredBatch, refuse_model, usage_in, with_prefix
+from batchmill.protocol import Usage, over_quota
+from batchmill.store import Fleet, InputFileError, StoredBatch, refuse_model, usage_in, with_prefix
 
-State = Literal["queued", "running", "paused", "completed", "cancelled", "expired"]
-ENDED = ("completed", "cancelled", "expired")
+State = Literal["validating", "queued", "running", "paused", "completed", "cancelled", "expired", "failed"]
+ENDED = ("completed", "cancelled", "expired", "failed")
+USER_PAUSE = "it has been paused; `batchmill resume` lets it go on"
+ERRORS_SHOWN = 5
 
 
 class Status(Struct, frozen=True):
@@ -37,6 +40,8 @@ class Status(Struct, frozen=True):
     waiting: str | None  # why rows are not running, if they are not
     shared: int = 0  # rows that were given the answer to an identical row
     shared_usage: Usage = Usage()  # their part of `usage`, which was saved and not computed
+    models: tuple[str, ...] = ()  # the names that its rows ask for
+    error: str | None = None  # in the state `failed`, why its file did not become a batch
 
     @property
     def done(self) -> bool:
@@ -78,13 +83,15 @@ def status_of(batch: StoredBatch, fleet: Fleet) -> Status:
         waiting=waiting,
         shared=int(fields.get("shared:rows", 0)),
         shared_usage=usage_in(fields, "shared:"),
+        models=tuple(sorted(f.removeprefix("left:") for f in fields if f.startswith("left:"))),
+        error=_file_errors(fields) if state == "failed" else None,
     )
 
 
 def _state(fields: dict[str, str]) -> State:
-    if fields["state"] in ENDED:
+    if fields["state"] != "running":
         return cast(State, fields["state"])
-    if fields.get("paused") == "restarts":  # the other pauses end by themselves
+    if fields.get("paused") in ("restarts", "user"):  # the other pauses end by themselves
         return "paused"
     return "running" if "started" in fields else "queued"
 
@@ -106,11 +113,23 @@ def _rate(batch: StoredBatch) -> float | None:
     return (done - int(before)) * 1000 / elapsed if elapsed > 0 else None
 
 
+def _file_errors(fields: dict[str, str]) -> str:
+    errors = msgspec.json.decode(fields["errors"], type=list[InputFileError])
+    shown = [f"line {e.line}: {e.message}" if e.line else e.message for e in errors[:ERRORS_SHOWN]]
+    return "; ".join(shown + ["and more"] * (len(errors) > ERRORS_SHOWN))
+
+
 def _why_waiting(fields: dict[str, str], fleet: Fleet) -> str | None:
+    if fields["state"] == "validating":
+        return _file_errors(fields) or "its file is being checked"
     if "retry" in fields:
         return "a retry is choosing its rows; if that was interrupted, retry again"
     if fields.get("paused") == "storage":
         return f"a replica {fields['cause']}; it will try again"
+    if fields.get("paused") == "tokens":
+        return str(over_quota("tokens_per_day"))
+    if fields.get("paused") == "user":
+        return USER_PAUSE
     if "paused" in fields:
         return (
             f"paused, because engines died or hung {fields['restarts']} times with its rows in "

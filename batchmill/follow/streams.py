@@ -13,14 +13,12 @@ from batchmill.process_pool import ProcessPool
 from batchmill.protocol import Record, Row
 from batchmill.store import (
     PARCELS_PER_READ,
-    Connection,
     Cursor,
+    ParcelSource,
     StaleCursor,
     Step,
     damage,
-    fetch_parcels,
-    read_parcels,
-    salvage_parcel,
+    unpacked_parcels,
 )
 
 POLL_SECONDS = 0.2
@@ -34,12 +32,12 @@ class ResultStream:
     """Gives each row's result once, whatever is retried or rolled back, at a bit for each row."""
 
     def __init__(
-        self, connection: Connection, batch: str, rendering: Rendering | None = None
+        self, source: ParcelSource, rendering: Rendering | None = None
     ) -> None:
-        self._connection = connection
+        self._source = source
         self._render = rendering.render if rendering else None
         self._pool = rendering.pool if rendering else ProcessPool(0)
-        self._cursor = Cursor(batch)
+        self._cursor = Cursor(source.batch)
         self._seen: dict[int, int] = {}  # an open parcel -> how many of its records have been read
         self._reads: deque[asyncio.Task[list[Any]]] = deque()  # of sealed parcels
         self._page_bytes = 0  # of the last of those
@@ -52,7 +50,7 @@ class ResultStream:
         rewound = False
         while True:
             try:
-                async for step in self._cursor.steps(self._connection, PARCELS_PER_READ, False):
+                async for step in self._cursor.steps(self._source, PARCELS_PER_READ, False):
                     self._given = self._given or bytearray(step.total // 8 + 1)
                     async for page in self._read_sealed(step):
                         yield page
@@ -94,15 +92,15 @@ class ResultStream:
                 yield page
 
     async def _sealed(self, numbers: list[int]) -> list[Any]:
-        batch, results = self._cursor.batch, []
+        results = []
         for number in numbers:
             self._seen.pop(number, None)
-        async for fetched in fetch_parcels(self._connection, batch, numbers, with_rows=False):
+        async for fetched in self._source.fetch(numbers, False, {}):
             unpacking = self._pool.submit(unpacked, fetched, self._render)
             whole, damaged = await asyncio.wrap_future(unpacking)
             results += whole
             for number in damaged:
-                parcel = await salvage_parcel(self._connection, batch, number)
+                parcel = await self._source.salvage(number)
                 results += formed(parcel.records, self._render)
         return results
 
@@ -115,7 +113,7 @@ class ResultStream:
         while numbers := list(islice(wanted, PARCELS_PER_READ)):
             skip = {n: count for n in numbers if (count := seen.pop(n, 0)) and is_open}
             records: list[Record | None] = []
-            async for parcel in read_parcels(self._connection, batch, numbers, is_rest, skip):
+            async for parcel in unpacked_parcels(self._source, numbers, is_rest, skip):
                 records += parcel.final_records(batch, step.state) if is_rest else parcel.records
                 if is_open:
                     seen[parcel.number] = skip.get(parcel.number, 0) + len(parcel.records)
@@ -142,30 +140,29 @@ class ResultStream:
 
 
 async def as_committed(
-    connection: Connection,
-    batch: str,
+    source: ParcelSource,
     waiter: BatchWaiter | None,
     rendering: Rendering | None = None,
 ) -> Pages:
     """Follow the batch to its end, or without a `waiter`, give only the results so far."""
-    with closing(ResultStream(connection, batch, rendering)) as stream:
+    with closing(ResultStream(source, rendering)) as stream:
         while True:
             async for page in stream.catch_up():
                 yield page
             if stream.complete or waiter is None:
                 return
-            with waiter.expect(batch) as ended:
+            with waiter.expect(source.batch) as ended:
                 await asyncio.wait([ended], timeout=POLL_SECONDS)
             if ended.done() and (error := ended.result()):
                 raise error
 
 
-async def as_sealed(connection: Connection, batch: str, rendering: Rendering) -> Pages:
+async def as_sealed(source: ParcelSource, rendering: Rendering) -> Pages:
     """Follow the batch to its end at the least cost, which is to read each parcel once.
 
     An empty page says that there is no more for now. The caller should then wait a while.
     """
-    with closing(ResultStream(connection, batch, rendering)) as stream:
+    with closing(ResultStream(source, rendering)) as stream:
         while True:
             async for page in stream.catch_up(with_open=False):
                 yield page

@@ -1,20 +1,29 @@
 """Waiting for batches to end. Any number of waiters share one subscription and one poll."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 from batchmill.protocol import BatchmillError
-from batchmill.store import Connection, batches
 
-# A published message can be lost, so a poll backs them up. It slows down as waiters pile up.
-POLL_SECONDS = 1.0
-POLLED_PER_SECOND = 2000
+POLLED_PER_SECOND = 2000  # the poll slows down as waiters pile up
+
+
+class Ends(Protocol):
+    """A published message can be lost, so a poll backs them up."""
+
+    poll_seconds: float
+
+    async def listen(self, ended: Callable[[str], None]) -> None: ...
+
+    async def running(self, ids: Sequence[str]) -> set[str]:
+        """Those of the batches that exist and have not ended."""
 
 
 class BatchWaiter:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, ends: Ends) -> None:
+        self._ends = ends
         self._waiters: dict[str, set[asyncio.Future[Exception | None]]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self.check: Callable[[], None] = lambda: None  # raises if waiting has become pointless
@@ -23,7 +32,7 @@ class BatchWaiter:
     def expect(self, batch: str) -> Iterator[asyncio.Future[Exception | None]]:
         """A future for the batch's end or deletion, or for the error that prevents knowing."""
         if not self._tasks:
-            listening = self._connection.listen("ended", self._resolve)
+            listening = self._ends.listen(self._resolve)
             self._tasks = [asyncio.create_task(listening), asyncio.create_task(self._poll())]
         future = asyncio.get_running_loop().create_future()
         self._waiters.setdefault(batch, set()).add(future)
@@ -52,14 +61,13 @@ class BatchWaiter:
 
     async def _poll(self) -> None:
         while True:
-            await asyncio.sleep(max(POLL_SECONDS, len(self._waiters) / POLLED_PER_SECOND))
+            await asyncio.sleep(max(self._ends.poll_seconds, len(self._waiters) / POLLED_PER_SECOND))
             awaited = list(self._waiters)
             try:
                 self.check()
-                found = await batches.describe(self._connection, awaited)
+                running = await self._ends.running(awaited)
             except Exception as error:  # if this loop ended, its waiters would wait for ever
                 self._fail_all(error)
                 continue
-            running = {batch.id for batch in found if batch.fields["state"] == "running"}
             for batch in set(awaited) - running:
                 self._resolve(batch)

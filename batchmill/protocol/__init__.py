@@ -11,6 +11,7 @@ from .errors import (
     ServiceError,
     UnknownModel,
     excerpt,
+    over_quota,
 )
 from .json_text import (
     MAX_UNREAD_ID_BYTES,
@@ -39,5 +40,5 @@ from .request import (
     parse_request,
     request_of,
 )
-from .result import FLAGS, Choice, Result, RowFailed, output_line, result_of
+from .result import FLAGS, Choice, Delta, Result, RowFailed, output_line, result_of
 from .rows import CHAT_URL, TEXT_URL, InputRow, ParsedRow, parse_row

@@ -2,6 +2,14 @@
 
 QUOTED_CHARACTERS = 100
 MAX_MESSAGE_CHARACTERS = 2000
+_QUOTAS = {  # each takes what the amount would come to, and the limit
+    "max_priority": "the priority {0:,} is above the owner's `max_priority` of {1:,}",
+    "max_pending_rows": "the owner would have at least {0:,} pending rows, and its "
+    "`max_pending_rows` is {1:,}; wait for rows to finish, cancel a batch, or submit fewer",
+    "max_stored_bytes": "the owner would store at least {0:,} bytes, and its `max_stored_bytes` "
+    "is {1:,}; delete batches or files",
+    "tokens_per_day": "the owner has used its `tokens_per_day`; the count starts again at 00:00 UTC",
+}
 
 
 def excerpt(text: str, limit: int = QUOTED_CHARACTERS) -> str:
@@ -35,6 +43,10 @@ class QueueUnavailable(BatchmillError, ConnectionError):
 
 class QuotaExceeded(BatchmillError):
     """The owner would pass a limit that the service's `owners` set."""
+
+
+def over_quota(quota: str, amount: int = 0, limit: int = 0) -> QuotaExceeded:
+    return QuotaExceeded(_QUOTAS[quota].format(amount, limit))
 
 
 class ServiceError(BatchmillError):

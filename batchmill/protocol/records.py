@@ -84,6 +84,7 @@ class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     redo: tuple[int, ...] = ()  # the choices of `earlier` to run again; none means all
     file: str = ""  # the shard that it came from, if the input had several
     repeated: bool = False  # whether it may share an answer with a row that has the same body
+    streamed: bool = False  # whether its caller reads the answer while it is written
 
 
 def place(file: str, line: int) -> str:

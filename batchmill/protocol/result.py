@@ -84,8 +84,18 @@ class Result(Struct, frozen=True):
         return f"Result(custom_id={self.custom_id!r}, {outcome}, flags={self.flags!r})"
 
 
+class Delta(Struct, frozen=True, omit_defaults=True):
+    """A piece of a streamed answer. It has one of the last four fields."""
+
+    index: int = 0  # of the choice
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = []  # whole ones
+    result: Result | None = None  # in the last delta
+
+
 class RowFailed(BatchmillError):
-    """The row given to `generate` ended in an error; `result` holds it."""
+    """The row given to `generate` or `stream` ended in an error; `result` holds it."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)

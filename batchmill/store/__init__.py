@@ -6,7 +6,8 @@ from .batches import StoredBatch
 from .connection import Connection, QueueRefused, is_outage, unsafe_settings, without_secrets
 from .counters import usage_in, with_prefix
 from .cursor import Cursor, StaleCursor, Step
-from .drafts import DIRECT, BatchOptions, Draft, DraftBase, DraftState, Opening, bytes_in, describe_draft
+from .deltas import Opened, Write, Written
+from .drafts import BatchOptions, Draft, DraftBase, DraftState, Opening, bytes_in, describe_draft, draft_lost
 from .files import DamagedFile, NoSuchFile, StoredFile
 from .fleet import Fleet, ReplicaInfo, ServiceInfo, refuse_model
 from .leases import Claim, Lease, Parcel, PendingResult, Suspicion

@@ -25,6 +25,15 @@ class StoredBatch(Struct, frozen=True):
     now: int
     fields: dict[str, str]
 
+    @property
+    def is_ticket(self) -> bool:
+        """Whether these stand in for a batch whose file is being validated, or never became one."""
+        return "errors" in self.fields
+
+    @property
+    def is_active(self) -> bool:
+        return self.fields["state"] in ("validating", "running")
+
 
 def new_id(prefix: str = "batch_") -> str:
     """The time comes first, so that ids sort by age."""
@@ -114,7 +123,7 @@ async def listed_with_tickets(
     for pages in sources:
         async for page in pages:
             found = await describe(connection, page, tickets=True)
-            tickets |= {each.id: each for each in found if "errors" in each.fields}
+            tickets |= {each.id: each for each in found if each.is_ticket}
     waiting = sorted(tickets)
     async for batch in listed(connection, owner):
         while waiting and waiting[-1] > batch.id:

@@ -17,7 +17,7 @@ from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.commands.core import AsyncScript
 
-from batchmill.protocol import InvalidInput, QueueUnavailable, QuotaExceeded
+from batchmill.protocol import InvalidInput, QueueUnavailable, over_quota
 from batchmill.store.scripts import script_source
 
 FORMAT = 1  # of the keys in Redis, and of the rows and records there and in a storage
@@ -28,15 +28,6 @@ OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadO
 PASSING = ("BUSY", "MASTERDOWN", "NOREPLICAS", "NOSCRIPT", "UNBLOCKED")
 # These pass when someone makes room, or the work has gone to another process.
 NOT_FINAL = ("OOM", "MISCONF", "FENCED")
-_QUOTAS = {  # each takes what the amount would come to, and the limit
-    "max_priority": "the priority {0:,} is above the owner's `max_priority` of {1:,}",
-    "max_pending_rows": "the owner would have at least {0:,} pending rows, and its "
-    "`max_pending_rows` is {1:,}; wait for rows to finish, cancel a batch, or submit fewer",
-    "max_stored_bytes": "the owner would store at least {0:,} bytes, and its `max_stored_bytes` "
-    "is {1:,}; delete batches or files",
-    "tokens_per_day": "the owner has used its `tokens_per_day` of {1:,}; the count starts again "
-    "at 00:00 UTC",
-}
 
 _log = logging.getLogger("batchmill")
 
@@ -137,8 +128,7 @@ class Connection:
                 reply = await self._reply(script, arguments)
             except exceptions.RedisError as error:
                 if quota := re.match(r"QUOTA (\w+) (-?\d+) (-?\d+)", str(error)):
-                    amount, limit = int(quota[2]), int(quota[3])
-                    raise QuotaExceeded(_QUOTAS[quota[1]].format(amount, limit)) from None
+                    raise over_quota(quota[1], int(quota[2]), int(quota[3])) from None
                 if _is_final(error):
                     raise QueueRefused(self._explain(error)) from error
                 if isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError):

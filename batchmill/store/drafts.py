@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -34,6 +34,7 @@ class BatchOptions(Struct, frozen=True):
     keep_seconds: float | None = None
     labels: dict[str, str] = {}  # notes for the program that submitted it
     id: str | None = None  # chosen beforehand, with `batches.new_id`
+    direct: Literal["whole", "streamed"] | None = None  # for one row whose caller is waiting
 
 
 class Opening(Struct, frozen=True):
@@ -150,6 +151,8 @@ class Draft(DraftBase):
     ) -> None:
         if self._objects is None:
             await self.start()
+        if self._options.direct == "streamed":
+            rows = [replace(row, streamed=True) for row in rows]
         packed = {f"rows-{number}": pack(rows)}
         about: dict[str, Any] = {"parcel": number, "rows": len(rows), "name": name}
         if self._options.keep_seconds is None:
@@ -174,7 +177,7 @@ class Draft(DraftBase):
             batch=self.id,
             parcels=count,
             owner=options.owner,
-            priority=options.priority,
+            priority=DIRECT if options.direct else options.priority,
             key=options.key,
             deadline_ms=milliseconds(options.deadline),
             keep_ms=milliseconds(options.keep_seconds),
@@ -182,7 +185,7 @@ class Draft(DraftBase):
             digest=digest,
         )
         if reply is None:
-            raise _lost()
+            raise draft_lost()
         return reply[0].decode(), reply[1].decode()
 
     async def discard(self) -> None:
@@ -196,7 +199,7 @@ class Draft(DraftBase):
             upload = self._uploads.popleft()
             held = await upload.held
             if not await self._connection.run(upload.script, *held, batch=self.id, **upload.about):
-                raise _lost()
+                raise draft_lost()
 
     async def settle(self) -> None:
         """Wait for the objects that are being written, so that none appears after a delete."""
@@ -221,7 +224,7 @@ async def describe_draft(connection: Connection, batch: str) -> DraftState | Non
     return DraftState(owner.decode(), decoded, parcels, rows, storage.decode(), digest.decode())
 
 
-def _lost() -> QueueUnavailable:
+def draft_lost() -> QueueUnavailable:
     return QueueUnavailable(
         "Redis no longer has the rows uploaded so far, because it restarted or the upload "
         f"stalled for {DRAFT_SECONDS // 3600} hours; nothing was queued, so submit again"

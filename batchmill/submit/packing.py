@@ -19,7 +19,7 @@ from batchmill.protocol import Record, Row
 from batchmill.store import (
     MAX_SEATS,
     ROWS_PER_INSERT,
-    Draft,
+    DraftBase,
     insert_rows,
     scratch_database,
     scratch_file,
@@ -105,7 +105,7 @@ def cut(
 class Packer:
     """Keeps models apart, and rows that have a result already apart from those that wait."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: DraftBase) -> None:
         self._draft = draft
         self._first: tuple[str | None, Row, Record | SortKey] | None = None
         self._counts: Counter[tuple[str | None, bool]] = Counter()

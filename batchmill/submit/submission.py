@@ -25,7 +25,7 @@ from batchmill.protocol import (
     place,
     record_for,
 )
-from batchmill.store import BatchOptions, Connection, Draft, batches, fleet
+from batchmill.store import BatchOptions, DraftBase, fleet
 from batchmill.submit.ordering import SortKey
 from batchmill.submit.packing import Packer
 from batchmill.submit.preparing import Prepared, prepare
@@ -50,7 +50,7 @@ class Submission:
 
     def __init__(
         self,
-        connection: Connection,
+        new_draft: Callable[[BatchOptions], DraftBase],
         options: BatchOptions,
         *,
         model: str | None = None,
@@ -62,8 +62,7 @@ class Submission:
         check: Callable[[Row], object] = lambda row: None,
         watch: Callable[[int, ParsedRow], None] = lambda line, parsed: None,
     ) -> None:
-        _check_options(options)
-        self._connection = connection
+        check_options(options)
         self._options = options
         self._overrides = checked_overrides(
             {**(overrides or {}), **({"model": model} if model else {})}
@@ -73,8 +72,7 @@ class Submission:
         self._check = check
         self._watch = watch
         labels = options.labels | labels_for(self._overrides)
-        self._draft = Draft(connection, replace(options, labels=labels))
-        self.id = self._draft.id
+        self._draft = new_draft(replace(options, labels=labels))
         self._packer = Packer(self._draft)
         self._pool = ProcessPool(None if parallel else 0)
         self._prepare = partial(prepare, overrides=self._overrides, dedupe=dedupe)
@@ -88,18 +86,20 @@ class Submission:
         self.problems: list[str] = []  # the first few refusals
 
     @property
+    def id(self) -> str:
+        """Over HTTP it is empty until rows have gone up."""
+        return self._draft.id
+
+    @property
     def rows(self) -> int:
         return self._rows.rows
 
     async def __aenter__(self) -> "Submission":
-        self._known = (await fleet.read(self._connection)).names
+        opening = await self._draft.open()
+        self._known, self._keyed = opening.names, opening.keyed
         model = self._overrides.get("model")
         if model and self._known and model not in self._known:
             raise UnknownModel(str(fleet.refuse_model(model, self._known)))
-        if self._options.key is not None:
-            self._keyed = await batches.find_key(
-                self._connection, self._options.owner, self._options.key
-            )
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -195,19 +195,23 @@ class Submission:
         return name
 
 
-def _check_options(options: BatchOptions) -> None:
+def check_options(options: BatchOptions) -> None:
     if not isinstance(options.owner, str) or not options.owner:
         raise InvalidInput("the owner must be a string that is not empty")
     if options.key is not None and not (isinstance(options.key, str) and options.key):
         raise InvalidInput("the key must be a string that is not empty")
-    if type(options.priority) is not int or abs(options.priority) > MAX_PRIORITY:
-        raise InvalidInput(
-            f"the priority must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}"
-        )
+    check_priority(options.priority)
     if options.deadline is not None and not (
         type(options.deadline) in (int, float) and 0 < options.deadline <= MAX_DEADLINE_SECONDS
     ):
         raise InvalidInput("the deadline must be a number of seconds above 0, and at most a year")
+
+
+def check_priority(priority: int) -> None:
+    if type(priority) is not int or abs(priority) > MAX_PRIORITY:
+        raise InvalidInput(
+            f"the priority must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}"
+        )
 
 
 def checked_overrides(overrides: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ray.serve.config import RequestRouterConfig
 
 from batchmill.config import ServiceConfig, configure_logging, redis_url, seconds_in
 from batchmill.protocol import ServiceError
-from batchmill.store import Connection, Parcel, adopt_storage, fleet
+from batchmill.store import Connection, Parcel, adopt_storage, fleet, owners
 from batchmill_router import api
 from batchmill_router.autoscale import ReplicaBounds, ScalingLimits, autoscaling_config
 from batchmill_router.dispatch import Dispatcher, metrics
@@ -46,16 +46,17 @@ class Router:
         config: ServiceConfig,
         target: DeployTarget,
         scale_to_zero: list[str],
+        scales: bool,
         handles: dict[str, Any],
     ) -> None:
         configure_logging()
         self._handles = handles
-        service = fleet.ServiceInfo(service_id(), config.names, scale_to_zero)
+        service = fleet.ServiceInfo(service_id(), config.names, scale_to_zero, fixed_size=not scales)
         connection = Connection(redis_url(None))
         self._exporting = asyncio.create_task(metrics.export(connection, service))
         await fleet.register(connection, service, fleet.ALIVE_SECONDS)
         if target.cluster:
-            await set_up_queue(connection, service, config.storage)
+            await set_up_queue(connection, service, config)
         retention = seconds_in(config.retention) if config.retention else None
         self._dispatcher = Dispatcher(connection, service, self._send, retention)
         self._running = asyncio.create_task(self._dispatcher.run())
@@ -85,10 +86,11 @@ class Router:
             await asyncio.wait([running])
 
 
-async def set_up_queue(connection: Connection, me: fleet.ServiceInfo, storage: str | None) -> None:
+async def set_up_queue(connection: Connection, me: fleet.ServiceInfo, config: ServiceConfig) -> None:
     await connection.warn_of_unsafe_settings()
     alone = all(service.id == me.id for service in (await fleet.read(connection)).services)
-    await adopt_storage(connection, storage, alone=alone)
+    await adopt_storage(connection, config.storage, alone=alone)
+    await owners.adopt_limits(connection, config.owners, alone=alone)
 
 
 def deployment_names(config: ServiceConfig) -> dict[str, str]:
@@ -131,7 +133,7 @@ def build(
     control = _options(target.control_resource, retry_forever=target.cluster)
     scale_to_zero = [name for name, bounds in limits.models.items() if not bounds.min]
     routing = serve.deployment(Router, name="router", **control).bind(
-        config, target, scale_to_zero, handles
+        config, target, scale_to_zero, scales, handles
     )
     return api.in_front_of(routing, config, **control) if config.http else routing
 

@@ -17,6 +17,7 @@ from batchmill.store import Activity, Connection, Fleet, QueueRefused, ServiceIn
 from batchmill_router.autoscale.decision import AutoscalerState, ScalingLimits, decide
 from batchmill_router.autoscale.killed_loads import KilledLoads
 from batchmill_router.autoscale.rate_estimates import ModelSnapshot
+from batchmill_router.autoscale.reasons import reason_for
 
 ROUND_SECONDS = 1.0
 MAX_FAILED_ROUNDS = 3
@@ -135,6 +136,11 @@ class Autoscaler:
         for killed in self._killed_loads.find(own, self._targets, time.monotonic()):
             await fleet.heartbeat(connection, killed, fleet.FAILURE_SHOWN_SECONDS)
         await self._show_rests(connection, own)
+        reasons = {
+            model: reason_for(self._limits.models[model], its, self._targets[model], time.monotonic())
+            for model, its in self._state.models.items()
+        }
+        await fleet.note_scaling(connection, self._service.id, reasons)
 
     async def _show_rests(self, connection: Connection, own: list[fleet.ReplicaInfo]) -> None:
         """A rest outlasts the report of its cause, which `status` and the alert need."""

@@ -54,7 +54,7 @@ class Dispatcher:
         farewell, seconds = self._service, 0
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._connection.listen("wake", self._feeders.wake))
+                tasks.create_task(self._connection.listen("wake", self._wake))
                 tasks.create_task(_repeat(lambda: self._look(tasks), POLL_SECONDS))
                 tasks.create_task(_repeat(self._sweep, 1))
                 tasks.create_task(_repeat(self._delete_due, 1))
@@ -70,6 +70,12 @@ class Dispatcher:
             with suppress(QueueUnavailable, TimeoutError):
                 async with asyncio.timeout(2):
                     await fleet.heartbeat(self._connection, farewell, seconds)
+
+    def _wake(self, message: str) -> None:
+        if not message.startswith("direct:"):
+            self._feeders.wake(message)
+        elif model := self._service.names.get(message.removeprefix("direct:")):
+            self._feeders.wake_for_direct(model)
 
     async def _look(self, tasks: asyncio.TaskGroup) -> None:
         await fleet.heartbeat(self._connection, self._service)

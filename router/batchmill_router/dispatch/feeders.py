@@ -1,7 +1,8 @@
 """Which replicas the router claims for, and when. No event costs a claim for every replica.
 
 A replica's commit wakes its own feeder once it runs low. New work wakes the replicas that have
-room one after another, for as long as some of it is left.
+room one after another, for as long as some of it is left. A direct answer needs no room, so
+it wakes a few replicas in turn.
 """
 
 import asyncio
@@ -12,6 +13,9 @@ from itertools import islice
 from batchmill.store import MAX_SEATS, Claim, ReplicaInfo
 
 POLLED_AT_ONCE = 32  # wake-ups can be lost, so each replica is also claimed for in its turn
+# A direct answer that this many replicas have passed over is beyond its owner's share. It then
+# goes to the next that finishes one.
+TRIED_FOR_DIRECT = 8
 
 
 class Feeder:
@@ -31,6 +35,8 @@ class Feeders:
         self._all: dict[str, Feeder] = {}
         self._with_room: defaultdict[str, dict[Feeder, None]] = defaultdict(dict)  # by model
         self._to_wake: dict[str, deque[Feeder]] = {}
+        self._in_turn: defaultdict[str, deque[Feeder]] = defaultdict(deque)  # for direct answers
+        self._tries = Counter[str]()
 
     def update(self, replicas: Sequence[ReplicaInfo]) -> list[Feeder]:
         """Follow the fleet, and return the feeders that are new."""
@@ -38,11 +44,13 @@ class Feeders:
         for id in self._all.keys() - ready.keys():
             feeder = self._all.pop(id)
             self._with_room[feeder.replica.model].pop(feeder, None)
+            self._in_turn[feeder.replica.model].remove(feeder)
             feeder.gone = True
             feeder.wanted.set()
         new = [Feeder(replica) for id, replica in ready.items() if id not in self._all]
         for feeder in new:
             self._all[feeder.replica.id] = feeder
+            self._in_turn[feeder.replica.model].append(feeder)
             self._with_room[feeder.replica.model][feeder] = None
         # One that is loading has no capacity yet, so it is left only the rows that would wait.
         count, capacity = Counter[str](), Counter[str]()
@@ -65,6 +73,10 @@ class Feeders:
             feeder.heard = True
             feeder.wanted.set()
 
+    def wake_for_direct(self, model: str) -> None:
+        self._tries[model] = min(TRIED_FOR_DIRECT, len(self._in_turn[model]))
+        self._try_next(model)
+
     def poll(self) -> None:
         self.wake()
         for id in list(islice(self._all, POLLED_AT_ONCE)):
@@ -80,10 +92,21 @@ class Feeders:
             self._with_room[model][feeder] = None
             if claim.parcels and claim.more:  # a claim is bounded
                 feeder.wanted.set()
+        if claim.more_direct:
+            self._try_next(model)
         if claim.more:
             self._wake_next(model)
         else:
             self._to_wake.pop(model, None)
+
+    def _try_next(self, model: str) -> None:
+        turns = self._in_turn[model]
+        while turns and self._tries[model] > 0:
+            self._tries[model] -= 1
+            turns.rotate()
+            turns[0].wanted.set()
+            if not turns[0].busy:
+                return
 
     def _wake_next(self, model: str) -> None:
         """It goes past any that is busy with a slow delivery."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from batchmill.client import Client
 from batchmill.config import ServiceConfig
-from batchmill.store import adopt_storage, fleet
+from batchmill.store import adopt_storage, fleet, owners
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis
 from batchmill_router.local.state_dir import locked, prepared
@@ -36,4 +36,5 @@ def local_service(
             thread.run(queue.warn_of_unsafe_settings())
             ray = LocalRay(config, url, folder, may_scale=may_scale)
             thread.run(adopt_storage(queue, config.storage, storage_id, alone=not others))
+            thread.run(owners.adopt_limits(queue, config.owners, alone=not others))
         yield url, ray

@@ -64,6 +64,7 @@ class Sampling(Struct, frozen=True):
     adapter: str | None = None  # a key of the config's `adapters`
     media: Any = None  # the prompt's images, in the engine's own form
     stream: bool = False  # whether the caller reads along, and may stop early
+    urgent: bool = False  # whether it takes the next seat that comes free
 
 
 class Output(Struct, frozen=True):
@@ -76,6 +77,11 @@ class Output(Struct, frozen=True):
     prompt_logprobs: list[Candidates] = []  # from the second prompt token on; sent once
 
 
+class EngineLoad(Struct, frozen=True):
+    tokens: int = 0  # written since its start
+    kv_cache_use: float | None = None  # from 0 to 1
+
+
 class Engine(Protocol):
     info: EngineInfo
 
@@ -86,6 +92,9 @@ class Engine(Protocol):
     @property
     def max_concurrency(self) -> int:
         """How many sequences like the latest ones fit in the KV cache, up to `max_num_seqs`."""
+
+    @property
+    def load(self) -> EngineLoad: ...
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         """Run one sequence. Closing or cancelling the generator aborts it.

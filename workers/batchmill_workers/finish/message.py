@@ -12,7 +12,7 @@ from batchmill_workers.finish.matching import matches
 from batchmill_workers.model import Model
 from batchmill_workers.profile import Span, find_stop, spans_of
 from batchmill_workers.text import is_looping, map_strings, sanitize, unescape
-from batchmill_workers.toolcalls import FORCED_CALLS, Block, Call, ToolFormat, as_arguments
+from batchmill_workers.toolcalls import FORCED_CALLS, FORCED_START, Block, Call, ToolFormat, as_arguments
 
 log = structlog.get_logger()
 
@@ -28,6 +28,14 @@ class Finished(Struct, frozen=True):
     finish_reason: Literal["stop", "length", "tool_calls"]
     flags: list[str]
     thoughts: list[Span]  # where the reasoning lies in the raw text
+
+
+class Answer(Struct):
+    """A turn without its reasoning, before it is sanitized."""
+
+    text: str = ""
+    calls: list[Call] = []
+    starts_with_call: bool = False
 
 
 def finishing_budget() -> Budget:
@@ -72,18 +80,14 @@ def finish(
     thoughts = [span for span in spans if span.kind == "reasoning"]
     if not all(span.closed for span in thoughts):
         flags.add("unclosed_reasoning")
-    reasoning = clean("\n".join(text[span.start : span.end].strip("\n") for span in thoughts))
+    reasoning = clean(reasoning_of(text, spans))
 
-    pieces: list[str] = []
-    calls: list[Call] = []
-    for span in spans:
-        if span.kind == "answer":
-            answer = text[span.start : span.end]
-            pieces.append(_take_calls(model, request, answer, span, cut, calls, flags, budget))
-    content = clean("\n".join(filter(None, pieces)))
-    calls = [Call(clean(call.name), map_strings(call.arguments, clean)) for call in calls]
+    said = answer_of(model, request, text, spans, cut, flags, budget)
+    content = clean(said.text)
+    calls = [Call(clean(call.name), map_strings(call.arguments, clean)) for call in said.calls]
     if calls:
-        content = content.strip()
+        # Text that comes before any call keeps its start, which a stream has already sent.
+        content = content.strip() if said.starts_with_call else content.rstrip()
     elif not content.strip():
         flags.add("empty")
     flags |= _judge(request, content, calls, cut, budget)
@@ -97,17 +101,39 @@ def finish(
     )
 
 
+def reasoning_of(text: str, spans: list[Span]) -> str:
+    return "\n".join(text[s.start : s.end].strip("\n") for s in spans if s.kind == "reasoning")
+
+
+def answer_of(
+    model: Model,
+    request: ChatRequest,
+    text: str,
+    spans: list[Span],
+    cut: bool,
+    flags: set[str],
+    budget: Budget,
+) -> Answer:
+    said = Answer()
+    for span in spans:
+        if span.kind == "answer":
+            answer = text[span.start : span.end]
+            if left := _take_calls(model, request, answer, span, cut, said, flags, budget):
+                said.text += f"\n{left}" if said.text else left
+    return said
+
+
 def _take_calls(
     model: Model,
     request: ChatRequest,
     answer: str,
     span: Span,
     cut: bool,
-    calls: list[Call],
+    said: Answer,
     flags: set[str],
     budget: Budget,
 ) -> str:
-    """Move an answer's calls to `calls`, and return the text that is left."""
+    """Move an answer's calls to `said`, and return the text that is left."""
     tools = request.callable_tools
     if not tools or (tool_format := model.tool_format) is None:
         if span.recipient:
@@ -124,12 +150,13 @@ def _take_calls(
             log.warning("tool_calls_too_slow", parser=tool_format.name, text=excerpt(answer))
             flags.add("invalid_tool_call")
             return answer
-    left, at = [], 0
+    calls, left, at = said.calls, [], 0
     for block in blocks:
         too_many = not request.parallel_tool_calls and len(calls) + len(block.calls) > 1
         if too_many or not (block.calls or (cut and block.end == len(answer))):
             flags.add("invalid_tool_call")
         if block.calls and not (too_many and calls):
+            said.starts_with_call |= not (calls or said.text.strip() or answer[: block.start].strip())
             calls += block.calls
             left.append(answer[at : block.start])
             at = block.end
@@ -138,7 +165,7 @@ def _take_calls(
 
 def _blocks(tool_format: ToolFormat, request: ChatRequest, answer: str, cut: bool) -> list[Block]:
     tools = request.callable_tools
-    forced = (request.must_call or request.structure) and answer.startswith('[{"name"')
+    forced = (request.must_call or request.structure) and answer.startswith(FORCED_START)
     blocks = FORCED_CALLS.read(answer, tools, cut) if forced else []
     return blocks or tool_format.read(answer, tools, cut)
 

@@ -22,7 +22,7 @@ from batchmill_workers.profile import (
     opens_reasoning,
     read_text,
 )
-from batchmill_workers.text import CHANNEL, MESSAGE, START, Spellings
+from batchmill_workers.text import CHANNEL, CONSTRAIN, END, MESSAGE, START, Spellings
 from batchmill_workers.toolcalls import ToolFormat, find_tool_format
 
 
@@ -75,6 +75,13 @@ class Model:
             delimiters | calls | ({CHANNEL, MESSAGE, START} if profile.channels else set())
         )
         self.markup = Spellings(reserved | self.delimiters)
+
+    @cached_property
+    def awaited(self) -> Spellings:
+        """All that changes the meaning of a generation once it is spelled out."""
+        profile = self.profile
+        channels = [END, CONSTRAIN] if profile.channels else []
+        return Spellings([*self.markup.all, *profile.answer_starts, profile.answer_end, *channels])
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:

@@ -19,6 +19,7 @@ from batchmill_workers.text import ESCAPE, PIECE, Spellings
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTES = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_OTHERS)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 _CUT_TOKENS = 128  # more than a cut through a word, a token or an escape can add
 
@@ -120,12 +121,20 @@ class Tokenizer:
 
         return text, tokens_before
 
+    def without_loose_bytes(self, ids: list[int]) -> list[int]:
+        """A run of byte tokens is decoded as one, so a bad last byte would spoil all of it."""
+        name = self._python.convert_ids_to_tokens if self._python else self._compiled.id_to_token
+        end = len(ids)
+        while end and _BYTE_TOKEN.fullmatch(str(name(ids[end - 1]))):
+            end -= 1
+        return ids[:end]
+
     def token_bytes(self, token: int) -> bytes:
         """A token's own bytes, which may be only part of a character."""
         text = self.decode([token])
         if "\ufffd" in text and self._python is None:
             piece = self._compiled.id_to_token(token) or text
-            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            if byte := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(byte[1])
             if all(character in _BYTES for character in piece):
                 return bytes(_BYTES[character] for character in piece)

@@ -6,5 +6,5 @@ from .probe import ARGUMENTS, FUNCTION, QUESTION, TOOLS, VALUE, Dialect, IdStyle
 from .profile import DelimiterPair, Profile, derive_profile
 from .source import locate, revision_of
 from .template import IMAGE, THOUGHT_KEYS, ChatTemplate, TemplateRefused, Turn, in_parts
-from .turn import Span, find_stop, opens_reasoning, spans_of, split
+from .turn import Span, find_stop, opens_reasoning, settled_spans, spans_of, split, stop_may_start
 from .weights import Weights, check_room_for, read_weights

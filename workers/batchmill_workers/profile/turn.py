@@ -17,6 +17,8 @@ _HEADER = re.compile(
     r"(?s)(?!.{200})\s*\w*(?:\s+to?|\s*to=[^\s<]*)?(?:\s*<\|constrain\|>\s*\w*|\s+json|\s+code)?\s*"
 )
 _ADDRESS = re.compile(r"\s*+(?:to=[^\s<]*\s*)?")
+_ADDRESS_SO_FAR = re.compile(r"\s*+(?:to?|to=[^\s<]*\s*)?")
+_LONGEST_HEADER = 200
 
 
 class Span(Struct, frozen=True):
@@ -89,6 +91,35 @@ def find_stop(
         if hits:
             return span.start + _with_escapes(escaped, min(hits))
     return None
+
+
+def stop_may_start(text: str, spans: list[Span], stops: list[str]) -> int | None:
+    """Where the answer ends in the start of a stop string."""
+    if not stops or not spans or (span := spans[-1]).kind != "answer":
+        return None
+    escaped = text[span.start : span.end]
+    answer = unescape(escaped)
+    first = len(answer)
+    for stop in stops:
+        at = answer.find(stop[0], max(0, len(answer) - len(stop) + 1), first)
+        while at >= 0 and not stop.startswith(answer[at:]):
+            at = answer.find(stop[0], at + 1, first)
+        first = at if at >= 0 else first
+    return span.start + _with_escapes(escaped, first) if first < len(answer) else None
+
+
+def settled_spans(profile: Profile, text: str, spans: list[Span]) -> list[Span]:
+    """Without a last span that more text could show to be a label or a header."""
+    if not spans or (last := spans[-1]).end < len(text):
+        return spans
+    tail = text[last.start :]
+    if profile.channels:
+        before = text[: last.start]
+        in_header = before.endswith((START, CHANNEL)) and len(tail) < _LONGEST_HEADER
+        in_body = last.kind == "reasoning" or before.endswith(MESSAGE)
+        return spans[:-1] if in_header or (not in_body and _ADDRESS_SO_FAR.fullmatch(tail)) else spans
+    is_label = last.kind == "reasoning" and profile.reasoning_label.startswith(tail.lstrip())
+    return spans[:-1] if is_label else spans
 
 
 def _inside_tokens(escaped: str, special: Spellings) -> set[int]:

@@ -1,6 +1,7 @@
 """A replica's queue worker: it takes parcels, runs their rows, and keeps their leases."""
 
 import asyncio
+import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
@@ -30,6 +31,7 @@ from batchmill_workers.engines import EngineDead
 from batchmill_workers.replica import quarantine, sharing
 from batchmill_workers.replica.committer import Committer
 from batchmill_workers.replica.stock import capacity_for, commit_size_for, full_load_for
+from batchmill_workers.replica.streamer import Streamer
 from batchmill_workers.respond import Responder
 
 HEARTBEAT_SECONDS = 2.0  # also how long a cancelled row can go on running
@@ -68,6 +70,7 @@ class Worker:
         self._committer = Committer(
             connection, info.model, full_load_for(seats), commit_size_for(seats)
         )
+        self._streamer = Streamer(connection, info.model, self._abandon)
         self._recent = sharing.RecentAnswers()
         self._gate = quarantine.QuarantineGate()
         self._leased: dict[Lease, asyncio.Task[None]] = {}
@@ -208,7 +211,13 @@ class Worker:
         try:
             self._engine.check()  # a row that comes after the death is no suspect
             self._in_engine[parcel.lease, slot] = parcel
-            return await self._responder.respond(row)
+            if not parcel.direct:
+                return await self._responder.respond(row)
+            self._begun.add(parcel.lease)  # so that it is never handed to another replica
+            if not row.streamed:
+                return await self._responder.respond(row, urgent=True)
+            with self._streamer.streaming(parcel.lease) as live:
+                return await self._responder.respond(row, urgent=True, live=live)
         except Refusal as refusal:
             return refusal
         except EngineDead as death:
@@ -219,18 +228,24 @@ class Worker:
         finally:
             self._in_engine.pop((parcel.lease, slot), None)
 
+    def _abandon(self, lease: Lease) -> None:
+        if task := self._leased.pop(lease, None):
+            task.cancel()
+
     async def _heartbeat(self) -> None:
+        tokens, counted_at = self._engine.load.tokens, time.monotonic() - HEARTBEAT_SECONDS
         while True:
+            load, now = self._engine.load, time.monotonic()
+            rate, tokens, counted_at = (load.tokens - tokens) / (now - counted_at), load.tokens, now
             try:
                 # With long rows, the KV cache fills before `max_num_seqs` is reached.
                 running = self._engine.max_concurrency
                 self._committer.enough = commit_size_for(running)
-                info = replace(self._info, full_load=full_load_for(running), concurrency=running)
+                info = replace(self._info, full_load=full_load_for(running), concurrency=running, tokens_per_second=rate, kv_cache_use=load.kv_cache_use)
                 await fleet.heartbeat(self._connection, info)
                 spare = self._not_begun(running)
                 for lost in await leases.renew(self._connection, list(self._leased), spare):
-                    if task := self._leased.pop(lost, None):
-                        task.cancel()
+                    self._abandon(lost)
             except QueueRefused:
                 raise
             except QueueUnavailable as error:

@@ -10,29 +10,51 @@ import msgspec
 from msgspec.structs import replace
 
 from batchmill.protocol import ChatRequest, Completion, RawChoice, Usage
+from batchmill.store import Opened
 from batchmill_workers.finish import Finished, finish, finishing_budget
 from batchmill_workers.model import Model, Tokenizer
 from batchmill_workers.prompt import Plan, call_id
 from batchmill_workers.respond import logprobs
 from batchmill_workers.respond.generation import Generation
 from batchmill_workers.text import unescape
+from batchmill_workers.toolcalls import Call
 
 
-def message_of(model: Model, request: ChatRequest, finished: Finished) -> dict[str, Any]:
-    message: dict[str, Any] = {
+def opened_for(request: ChatRequest, fingerprint: str) -> Opened:
+    id = f"{'cmpl' if request.is_completion else 'chatcmpl'}-{secrets.token_hex(12)}"
+    return Opened(id, int(time.time()), request.model, fingerprint)
+
+
+def message_of(
+    model: Model, request: ChatRequest, finished: Finished, unique: str | None = None
+) -> dict[str, Any]:
+    return {
         "role": "assistant",
         "content": finished.content,
         "reasoning": finished.reasoning,
         "refusal": None,
-        "tool_calls": [],
+        "tool_calls": calls_of(model, request, finished.calls, unique or secrets.token_hex()),
     }
-    before = sum(len(past.tool_calls or ()) for past in request.messages) if finished.calls else 0
-    for number, call in enumerate(finished.calls, start=before):
+
+
+def calls_of(
+    model: Model, request: ChatRequest, calls: list[Call], unique: str
+) -> list[dict[str, Any]]:
+    """Their ids follow from `unique`, so that a stream and its result agree on them."""
+    before = sum(len(past.tool_calls or ()) for past in request.messages) if calls else 0
+    written = []
+    for number, call in enumerate(calls, start=before):
         arguments = json.dumps(call.arguments, ensure_ascii=False)
         function = {"name": _encodable(call.name), "arguments": _encodable(arguments)}
-        own_id = call_id(model.dialect.ids, function["name"], number, secrets.token_hex())
-        message["tool_calls"].append({"id": own_id, "type": "function", "function": function})
-    return message
+        own_id = call_id(model.dialect.ids, function["name"], number, f"{unique}:{number}")
+        written.append({"id": own_id, "type": "function", "function": function})
+    return written
+
+
+def floor_of(tokenizer: Tokenizer, plan: Plan, said: list[int]) -> int:
+    """The characters of the first `min_tokens`."""
+    least = said[: plan.request.min_tokens]
+    return len(tokenizer.decode_escaped(least, plan.guided)[0]) if least else 0
 
 
 def _usage_object(usage: Usage) -> dict[str, Any]:
@@ -50,9 +72,9 @@ def completion_of(
     tokenizer: Tokenizer,
     plan: Plan,
     generations: dict[int, Generation],
-    fingerprint: str,
+    opened: Opened,
 ) -> Completion:
-    request = plan.request
+    request, fingerprint = plan.request, opened.system_fingerprint
     if request.token_limit == 0:
         empty: dict[str, Any] = {"token_ids": [], "logprobs": [], "ended_by": "length"}
         generations = {index: replace(each, **empty) for index, each in generations.items()}
@@ -65,8 +87,7 @@ def completion_of(
             ended_by = "context"
         said = ids[:-1] if ids and ids[-1] in plan.sampling.stop_token_ids else ids
         text, tokens_before = tokenizer.decode_escaped(said, plan.guided)
-        least = said[: request.min_tokens]
-        floor = len(tokenizer.decode_escaped(least, plan.guided)[0]) if least else 0
+        floor = floor_of(tokenizer, plan, said)
         finished = finish(model, request, text, ended_by, plan.reasoning_open, floor, budget)
         edges = [tokens_before(at) for span in finished.thoughts for at in (span.start, span.end)]
         thought = sum(edges[1::2]) - sum(edges[::2])
@@ -74,11 +95,11 @@ def completion_of(
         raw.append(RawChoice(ids, whole, ended_by, plan.reasoning_open, thought))
         choice: dict[str, Any] = {"index": index}
         if request.is_completion:
-            choice["text"] = (_prompt_text(tokenizer, plan) if request.echo else "") + (
+            choice["text"] = (prompt_text(tokenizer, plan) if request.echo else "") + (
                 finished.content or ""
             )
         else:
-            choice["message"] = message_of(model, request, finished)
+            choice["message"] = message_of(model, request, finished, f"{opened.id}:{index}")
         choice |= {
             "finish_reason": finished.finish_reason,
             "flags": finished.flags,
@@ -95,9 +116,9 @@ def completion_of(
     cached = min(generation.cached_tokens for generation in generations.values())
     usage = _usage(raw, len(plan.prompt), cached)
     body: dict[str, Any] = {
-        "id": f"{'cmpl' if request.is_completion else 'chatcmpl'}-{secrets.token_hex(12)}",
+        "id": opened.id,
         "object": "text_completion" if request.is_completion else "chat.completion",
-        "created": int(time.time()),
+        "created": opened.created,
         "model": request.model,
         "system_fingerprint": fingerprint,
         "choices": choices,
@@ -131,7 +152,7 @@ def _flags(choices: list[dict[str, Any]]) -> tuple[str, ...]:
     return tuple(sorted({flag for choice in choices for flag in choice["flags"]}))
 
 
-def _prompt_text(tokenizer: Tokenizer, plan: Plan) -> str:
+def prompt_text(tokenizer: Tokenizer, plan: Plan) -> str:
     given = plan.request.prompt
     return given if isinstance(given, str) else tokenizer.document(plan.prompt)
 
@@ -145,7 +166,7 @@ def _logprobs(
         return logprobs.for_chat(tokenizer, generation.logprobs, top)
     # Nothing predicts the first token. OpenAI's schema allows no null, and 0 keeps sums right.
     echoed = [[(plan.prompt[0], 0.0, 1)], *first.prompt_logprobs] if request.echo else []
-    length = len(_prompt_text(tokenizer, plan))
+    length = len(prompt_text(tokenizer, plan))
     return logprobs.for_text(tokenizer, echoed, generation.logprobs, top, length)
 
 

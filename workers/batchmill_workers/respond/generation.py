@@ -3,7 +3,7 @@
 import asyncio
 import bisect
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,6 +26,9 @@ class Generation(Struct):
     cached_tokens: int = 0
     logprobs: list[Candidates] = []
     prompt_logprobs: list[Candidates] = []
+
+
+Watcher = Callable[[int, Generation], None]  # is shown a choice each time that it has grown
 
 
 class StopChecker:
@@ -86,7 +89,7 @@ class StopChecker:
 
 
 async def generate(
-    engine: Engine, model: Model, tokenizer: Tokenizer, plan: Plan, indexes: Sequence[int]
+    engine: Engine, model: Model, tokenizer: Tokenizer, plan: Plan, indexes: Sequence[int], watch: Watcher | None = None
 ) -> dict[int, Generation]:
     """Run the choices that have these indexes. If one fails, the others are aborted."""
     found: dict[int, Generation] = {}
@@ -95,7 +98,7 @@ async def generate(
     async def fill_a_seat() -> None:
         for index in waiting:
             checker = StopChecker(model, tokenizer, plan)
-            found[index] = await _generate_choice(engine, plan, checker, index, index == indexes[0])
+            found[index] = await _generate_choice(engine, plan, checker, index, index == indexes[0], watch)
 
     if len(indexes) == 1:
         await asyncio.sleep(0)  # as a task would, or it passes the choices of the row before
@@ -113,7 +116,7 @@ async def generate(
 
 
 async def _generate_choice(
-    engine: Engine, plan: Plan, checker: StopChecker, index: int, scores_prompt: bool
+    engine: Engine, plan: Plan, checker: StopChecker, index: int, scores_prompt: bool, watch: Watcher | None
 ) -> Generation:
     seed = plan.request.seed
     sampling = replace(
@@ -121,7 +124,7 @@ async def _generate_choice(
         # As in vLLM, -1 is no seed, and each choice takes the next one.
         seed=None if seed is None or seed == -1 else (seed + index) % 2**63,
         prompt_logprobs=plan.sampling.prompt_logprobs if scores_prompt else None,
-        stream=checker.needed,
+        stream=checker.needed or watch is not None,
     )
     result = Generation()
     async with contextlib.aclosing(engine.generate(plan.prompt, sampling)) as outputs:
@@ -135,6 +138,8 @@ async def _generate_choice(
                 count, result.ended_by = stop_point
                 del result.token_ids[count:], result.logprobs[count:]
                 break
+            if watch:
+                watch(index, result)
     if not result.ended_by:
         engine.check()
         raise Refusal("the engine left this row unfinished", code="generation_failed", status=422)

@@ -12,11 +12,13 @@ from msgspec import structs
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ChatRequest, Completion, Row, overlay, request_of
+from batchmill.store import Opened
 from batchmill_workers.engines import Engine, EngineFactory, NotQuick, quickly, vllm_engine
 from batchmill_workers.model import Model, Tokenizer, fingerprint_of, load_model
 from batchmill_workers.prompt import Plan, plan_for
-from batchmill_workers.respond.completion import completion_of, with_earlier_choices
+from batchmill_workers.respond.completion import completion_of, opened_for, with_earlier_choices
 from batchmill_workers.respond.generation import Generation, generate
+from batchmill_workers.respond.live import LiveAnswer
 from batchmill_workers.respond.planning_queue import PlanningQueue
 
 log = structlog.get_logger()
@@ -67,12 +69,22 @@ class Responder:
             await engine.close()
             raise
 
-    async def respond(self, row: Row) -> Completion:
-        """Raises `Refusal` for a bad row, and `EngineDead`. Cancelling aborts the generation."""
-        plan = await self._plan(row)
+    async def respond(
+        self, row: Row, urgent: bool = False, live: LiveAnswer | None = None
+    ) -> Completion:
+        """Raises `Refusal` for a bad row, and `EngineDead`. Cancelling aborts the generation.
+
+        An `urgent` row goes ahead of those that wait.
+        """
+        plan = await self._plan(row, urgent)
+        opened = opened_for(plan.request, self._fingerprint)
+        if urgent:
+            plan = structs.replace(plan, sampling=structs.replace(plan.sampling, urgent=True))
+        if live:
+            live.begin(self._model, self._tokenizer, plan, opened)
         indexes = row.redo or range(plan.request.n)
-        generations = await generate(self.engine, self._model, self._tokenizer, plan, indexes)
-        completion = await self._finish(plan, generations)
+        generations = await generate(self.engine, self._model, self._tokenizer, plan, indexes, live.grew if live else None)
+        completion = await self._finish(plan, generations, opened)
         earlier = row.earlier.completion if row.redo and row.earlier else None
         return with_earlier_choices(completion, row.redo, earlier) if earlier else completion
 
@@ -82,7 +94,7 @@ class Responder:
             threads.shutdown(wait=False, cancel_futures=True)
         await self.engine.close()
 
-    async def _plan(self, row: Row) -> Plan:
+    async def _plan(self, row: Row, urgent: bool) -> Plan:
         """A large row is decoded in the thread that plans it."""
         defaults, size = self._config.defaults, len(row.body) + len(row.changes)
         small = request_of(row, defaults) if size <= _INLINE_BYTES else None
@@ -96,11 +108,14 @@ class Responder:
 
         in_thread = small is None or _is_slow_to_plan(small)
         with contextlib.suppress(NotQuick):
+            if urgent:
+                quick = functools.partial(quickly, plan)
+                return await _run_in(self._finishing, quick) if in_thread else quick()
             return await self._planning.run(lambda: quickly(plan), in_thread=in_thread)
         return await self._slowly(plan)
 
-    async def _finish(self, plan: Plan, generations: dict[int, Generation]) -> Completion:
-        arguments = (self._model, self._tokenizer, plan, generations, self._fingerprint)
+    async def _finish(self, plan: Plan, generations: dict[int, Generation], opened: Opened) -> Completion:
+        arguments = (self._model, self._tokenizer, plan, generations, opened)
         complete = functools.partial(completion_of, *arguments)
         request, scored = plan.request, plan.sampling.prompt_logprobs is not None
         tokens = sum(len(g.token_ids) for g in generations.values()) * (1 + request.top_logprobs)

@@ -10,6 +10,7 @@ SHAPE = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z][A-Z_]{1,40}\]|◁[^▷\s]{1,40}�
 
 # The markup of formats that write a turn as messages on named channels.
 CHANNEL, MESSAGE, START, END = "<|channel|>", "<|message|>", "<|start|>", "<|end|>"
+CONSTRAIN = "<|constrain|>"
 ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
 RECIPIENT = " to=functions."
 

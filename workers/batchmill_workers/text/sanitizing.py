@@ -16,6 +16,15 @@ _CONTROLS = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+# What the next characters could still make a sequence of.
+_UNFINISHED = re.compile(
+    r"""
+    (?: (?:\x1b\[ | \x9b) [0-?]*+ [ -/]*+
+    | (?:\x1b[\]PX^_] | [\x90\x9d]) [^\x00-\x1f\x80-\x9f]*+ \x1b?
+    | \x1b[()*+\#%cDEHM]? ) \Z
+    """,
+    re.VERBOSE,
+)
 
 
 def without_controls(text: str) -> str:
@@ -29,6 +38,16 @@ def sanitize(text: str, special: Spellings) -> str:
     if removed and special.pattern.search(cleaned):
         return _without_nested(cleaned, special)
     return cleaned
+
+
+def settled_clean(text: str, special: Spellings) -> str:
+    """The start of what `sanitize` makes of this text, however it goes on."""
+    if unfinished := _UNFINISHED.search(text):
+        text = text[: unfinished.start()]
+    text, end = sanitize(text, special), None
+    while end != (end := special.unfinished_from(text, end)):  # one may be inside another
+        pass
+    return text[:end]
 
 
 def _without_nested(text: str, special: Spellings) -> str:

@@ -26,6 +26,7 @@ class Spellings:
         self.all = frozenset(filter(None, spellings))
         self._longest = max(map(len, self.all), default=0)
         trie: _Trie = {}
+        self._trie = trie
         for spelling in self.all:
             node = trie
             for character in spelling:
@@ -55,6 +56,18 @@ class Spellings:
         pieces = range(0, len(text), PIECE)
         counts = (len(self._starts.findall(text, start, start + PIECE)) for start in pieces)
         return any(count > limit for count in accumulate(counts))
+
+    def unfinished_from(self, text: str, end: int | None = None) -> int:
+        """Where the text ends in the start of a spelling, or else its length."""
+        end = len(text) if end is None else end
+        for start in range(max(0, end - self._longest + 1), end):
+            node: _Trie | None = self._trie
+            for at in range(start, end):
+                if not node or (node := node.get(text[at])) is None:
+                    break
+            if node and node.keys() != {""}:
+                return start
+        return end
 
     def escape_within(self, value: Any) -> Any:
         """Escape every string of a JSON value."""

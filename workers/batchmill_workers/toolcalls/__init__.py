@@ -2,4 +2,4 @@
 
 from .calls import Block, Call, ToolFormat, as_arguments
 from .detection import find_tool_format
-from .json_calls import FORCED_CALLS
+from .json_calls import FORCED_CALLS, FORCED_START

@@ -33,6 +33,9 @@ class ToolFormat(Protocol):
     def read(self, answer: str, tools: list[Function], cut: bool) -> list[Block]:
         """The blocks in an answer, in order. `cut` says that the limit ended it."""
 
+    def settled(self, answer: str) -> int:
+        """How much of an unfinished answer will be read as it is now, whatever follows."""
+
     def write(self, calls: list[Call]) -> str:
         """Calls as text, for a template that does not write them itself."""
 

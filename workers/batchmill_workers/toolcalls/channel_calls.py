@@ -18,6 +18,9 @@ class ChannelFormat:
         """A message's text holds no calls: its header makes it one."""
         return []
 
+    def settled(self, answer: str) -> int:
+        return len(answer)
+
     def write(self, calls: list[Call]) -> str:
         return "".join(
             f"{RECIPIENT}{call.name}{CHANNEL}commentary json{MESSAGE}"

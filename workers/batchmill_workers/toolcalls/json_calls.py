@@ -16,6 +16,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _OTHER_KEYS = ("id", "tool_call_id", "type")
 _GAP = re.compile(r"[\s,;]*")
 _BARE_START = re.compile(r'^[ \t]*(?:(```)|(?=\[?\s{0,16}\{\s{0,16}"))', re.MULTILINE)
+_BARE_SO_FAR = re.compile(r"^[ \t]*(?:\[\s{0,16}|\[?\s{0,16}\{\s{0,16})\Z", re.MULTILINE)
 
 
 class JsonFormat(Struct, frozen=True):
@@ -29,6 +30,23 @@ class JsonFormat(Struct, frozen=True):
     def read(self, answer: str, tools: list[Function], cut: bool) -> list[Block]:
         blocks = _delimited(self.pair, answer, cut) if self.pair else []
         return blocks if blocks or not self.bare else _bare(answer, tools)
+
+    def settled(self, answer: str) -> int:
+        """A bare call never is, because a later one between delimiters would void it."""
+        pair, end = self.pair, len(answer)
+        blocks = _delimited(pair, answer, cut=True) if pair else []
+        for block in blocks:
+            if not (block.calls and pair and answer.endswith(pair.close or "\0", 0, block.end)):
+                return block.start
+        if self.bare and not blocks:
+            fenced = False
+            for found in _BARE_START.finditer(answer):
+                if not (found[1] or fenced):
+                    return found.start()
+                fenced ^= bool(found[1])
+            if not fenced and (opening := _BARE_SO_FAR.search(answer, max(0, end - 256))):
+                return opening.start()
+        return end
 
     def write(self, calls: list[Call]) -> str:
         objects = [{"name": call.name, self.arguments_key: call.arguments} for call in calls]
@@ -67,6 +85,7 @@ class JsonFormat(Struct, frozen=True):
 
 # What a forced call looks like in a format that has no grammar of its own.
 FORCED_CALLS = JsonFormat(None, bare=True, listed=True)
+FORCED_START = '[{"name"'
 
 
 def _delimited(pair: DelimiterPair, answer: str, cut: bool) -> list[Block]:

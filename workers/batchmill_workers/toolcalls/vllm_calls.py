@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from batchmill.protocol import Function
 from batchmill_workers.profile import FUNCTION, TOOLS, DelimiterPair
-from batchmill_workers.text import SHAPE, closer_among
+from batchmill_workers.text import SHAPE, Spellings, closer_among
 from batchmill_workers.toolcalls.calls import MAX_FAILURES, Block, Call, as_arguments
 from batchmill_workers.toolcalls.json_calls import JsonFormat
 
@@ -67,6 +67,14 @@ class ParsedFormat:
             blocks += found
             start = answer.find(pair.open, found[-1].end)
         return blocks
+
+    def settled(self, answer: str) -> int:
+        """A block may run on until the next begins. With no delimiter, all of it may be a call."""
+        if self._pair is None:
+            return 0
+        if (last := answer.rfind(self._pair.open)) >= 0:
+            return last
+        return Spellings([self._pair.open]).unfinished_from(answer)
 
     def parse(self, block: str, tools: list[Function]) -> list[Call]:
         if _is_too_deep(block):

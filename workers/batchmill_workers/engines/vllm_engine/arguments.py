@@ -60,6 +60,7 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
         "tokenizer_mode": "hf",  # the only kind that reads a chat template's tokens from text
         "seed": secrets.randbelow(2**31),  # or every replica would draw the same samples
         "disable_log_stats": True,
+        "scheduling_policy": "priority",  # for direct answers; other rows keep their order
         "mm_processor_cache_gb": 1,  # in each process; rows that share an image are neighbours
     }
     if current_platform.is_cpu():

@@ -15,7 +15,7 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import Refusal, ServiceError
-from batchmill_workers.engines.engine import Candidates, EngineDead, EngineInfo, Output, Sampling
+from batchmill_workers.engines.engine import Candidates, EngineDead, EngineInfo, EngineLoad, Output, Sampling
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
@@ -81,6 +81,11 @@ class VllmEngine:
     def max_concurrency(self) -> int:
         return seats_in_cache(self._llm.vllm_config, self._counter.cache_shares)
 
+    @property
+    def load(self) -> EngineLoad:
+        use = self._counter.cache_use.values()
+        return EngineLoad(self._counter.tokens, max(use, default=0.0))
+
     async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         try:
             parameters = _parameters(sampling, self.info.vocab_size, self._admission.tries_grammars)
@@ -89,6 +94,7 @@ class VllmEngine:
                 parameters,
                 next(self._ids),
                 lora_request=self._adapters[sampling.adapter] if sampling.adapter else None,
+                priority=-1 if sampling.urgent else 0,
                 reasoning_ended=True,  # `sampling.structure` makes its own room for reasoning
             )
             async with contextlib.aclosing(outputs):

@@ -35,7 +35,8 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
     """Counts the steps in which a sequence ran, also those that only read part of a prompt."""
 
     def __init__(self) -> None:
-        self.steps = 0
+        self.steps = self.tokens = 0
+        self.cache_use: dict[int, float] = {}  # by rank
         # By rank: the share of its KV cache for each sequence, in its last step that had any.
         self.cache_shares: dict[int, float] = {}
 
@@ -44,6 +45,9 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
     ) -> None:
         running = scheduler_stats.num_running_reqs if scheduler_stats else 0
         self.steps += bool(iteration_stats or running)
+        self.tokens += iteration_stats.num_generation_tokens if iteration_stats else 0
+        if scheduler_stats:
+            self.cache_use[engine_idx] = scheduler_stats.kv_cache_usage
         if running:
             self.cache_shares[engine_idx] = scheduler_stats.kv_cache_usage / running
 

@@ -1,0 +1,7 @@
+"""How a client reaches a queue: through its Redis and storage, or through a service's URL."""
+
+from . import wire
+from .answers import Piece
+from .choice import transport_for
+from .interface import SINGLE_JOB_SECONDS, BatchFilter, Transport
+from .over_redis import RedisTransport

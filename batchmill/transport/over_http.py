@@ -1,0 +1,155 @@
+"""The transport of a program that has only a service's URL and a key."""
+
+import re
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
+from datetime import date
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from batchmill.follow import ModelReport, Status
+from batchmill.protocol import BatchNotFound, Refusal, Row, json_of, record_for
+from batchmill.store import (
+    PARCELS_PER_READ,
+    Advance,
+    BatchOptions,
+    FetchedParcel,
+    LedgerEntry,
+    Place,
+    StoredParcel,
+    Verification,
+    batches,
+)
+from batchmill.transport import wire
+from batchmill.transport.answers import Piece
+from batchmill.transport.http_drafts import HttpDraft
+from batchmill.transport.http_session import HttpSession
+from batchmill.transport.interface import BatchFilter
+
+T = TypeVar("T")
+
+
+class _Listing(Struct, Generic[T]):
+    data: list[T]
+
+
+def _path(batch: str, action: str = "") -> str:
+    if not re.fullmatch(r"[\w-]{1,200}", batch, re.ASCII):
+        raise batches.not_found(batch)
+    return f"queue/batches/{batch}{action and '/'}{action}"
+
+
+class HttpParcels:
+    """Parcels come as they are stored, so the reader and not the API unpacks them."""
+
+    def __init__(self, session: HttpSession, batch: str) -> None:
+        self._session = session
+        self.batch = batch
+
+    async def advance(self, place: Place) -> Advance:
+        return await self._session.call("POST", _path(self.batch, "advance"), Advance, place)
+
+    async def fetch(
+        self, numbers: Sequence[int], with_rows: bool, seen: Mapping[int, int]
+    ) -> AsyncIterator[list[FetchedParcel]]:
+        left, path = list(numbers), _path(self.batch, "parcels")
+        while left:
+            wanted = wire.ParcelsWanted(left[:PARCELS_PER_READ], with_rows, dict(seen))
+            fetched = await self._session.call("POST", path, wire.FetchedParcels, wanted)
+            del left[: len(fetched)]
+            yield fetched
+
+    async def salvage(self, number: int) -> StoredParcel:
+        return await self._session.call("GET", _path(self.batch, f"parcels/{number}"), StoredParcel)
+
+
+class HttpTransport:
+    poll_seconds = 0.25
+
+    def __init__(self, session: HttpSession) -> None:
+        self._session = session
+
+    def draft(self, options: BatchOptions) -> HttpDraft:
+        return HttpDraft(self._session, options)
+
+    def parcels(self, batch: str) -> HttpParcels:
+        return HttpParcels(self._session, batch)
+
+    async def answer(
+        self, request: Mapping[str, Any] | str, owner: str, streamed: bool
+    ) -> AsyncGenerator[Piece, None]:
+        try:
+            body = json_of(request).encode(errors="backslashreplace")
+        except Refusal as refusal:
+            yield Piece(record=record_for(Row(0, 1, "line-1", b""), refusal, 0))
+            return
+        has_begun = False
+        pieces = self._session.lines(
+            "POST", "queue/answers", Piece, body, lambda: not has_begun, owner=owner, streamed=streamed
+        )
+        async with aclosing(pieces):
+            async for piece in pieces:
+                has_begun |= not piece.waiting
+                yield piece
+
+    async def statuses(self, wanted: BatchFilter) -> AsyncIterator[Status]:
+        given: set[str] = set()
+        found = self._session.lines("GET", "queue/batches", Status, **asdict(wanted))
+        async with aclosing(found):
+            async for status in found:
+                if status.id not in given:
+                    given.add(status.id)
+                    yield status
+
+    async def status(self, batch: str) -> Status:
+        return await self._session.call("GET", _path(batch), Status)
+
+    async def labels(self, batch: str) -> dict[str, str]:
+        return await self._session.call("GET", _path(batch, "labels"), dict[str, str])
+
+    async def running(self, ids: Sequence[str]) -> set[str]:
+        found: set[str] = set()
+        for start in range(0, len(ids), wire.MAX_IDS):
+            some = ids[start : start + wire.MAX_IDS]
+            found |= await self._session.call("POST", "queue/running", set[str], some)
+        return found
+
+    async def listen(self, ended: Callable[[str], None]) -> None:
+        """Nothing is pushed over HTTP, which is why it is polled more often."""
+
+    async def cancel(self, batch: str) -> None:
+        await self._session.call("POST", _path(batch, "cancel"), object)
+
+    async def pause(self, batch: str, paused: bool) -> None:
+        await self._session.call("POST", _path(batch, "pause" if paused else "resume"), object)
+
+    async def prioritize(self, batch: str, priority: int) -> None:
+        await self._session.call("POST", _path(batch, "priority"), object, priority)
+
+    async def retry(self, batch: str, flags: Sequence[str], overrides: dict[str, Any]) -> None:
+        wanted = wire.RetryWanted(list(flags), overrides, secrets.token_hex(12))
+        await self._slowly("POST", _path(batch, "retry"), object, wanted)
+
+    async def verify(self, batch: str) -> Verification:
+        return await self._slowly("POST", _path(batch, "verify"), Verification)
+
+    async def delete(self, batch: str) -> None:
+        with suppress(BatchNotFound):
+            await self._slowly("DELETE", _path(batch), object)
+
+    async def usage(self, by: Sequence[str], since: date | None) -> list[LedgerEntry]:
+        query = {"by": ",".join(by), "since": since and date.isoformat(since)}
+        return (await self._session.call("GET", "usage", _Listing[LedgerEntry], **query)).data
+
+    async def fleet(self) -> list[ModelReport]:
+        return (await self._session.call("GET", "fleet", _Listing[ModelReport])).data
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _slowly(self, method: str, path: str, kind: type[T], body: object = None) -> T:
+        items: list[T] = [item async for item in self._session.lines(method, path, kind, body)]
+        return items[-1]

@@ -1,0 +1,86 @@
+"""The messages of /v1/queue, the routes that only this client calls.
+
+Released clients send and read these, so a new field needs a default, and goes last in a tuple's.
+"""
+
+from typing import Annotated, Any, Generic, TypeVar
+
+from msgspec import Meta, Struct
+
+from batchmill.protocol import RowError
+from batchmill.store import PARCELS_PER_READ, Count, FetchedParcel, damage
+from batchmill.submit import PARCEL_ROWS
+
+T = TypeVar("T")
+
+MSGPACK = "application/vnd.msgpack"
+PART_PARCELS = 256
+MAX_IDS = 2000  # in one question about which batches are running
+
+Short = Annotated[str, Meta(max_length=4096)]
+# A row's index, line, id, body, metadata and file, and whether it is repeated.
+SentRow = tuple[Count, Count, str, bytes, bytes, Short, bool]
+SentId = tuple[Count, Count, Annotated[str, Meta(max_length=damage.MAX_ID_CHARACTERS)], Short]
+
+
+class DraftOptions(Struct, frozen=True):
+    owner: str
+    priority: int = 0
+    key: Short | None = None
+    deadline: float | None = None
+    single: bool = False  # whether it is one row that is not listed, and soon deleted
+    labels: dict[str, str] = {}
+
+
+class SentParcel(Struct, frozen=True, array_like=True):
+    """Its rows have either a model's name, or each its error."""
+
+    name: Short | None
+    rows: Annotated[list[SentRow], Meta(min_length=1, max_length=PARCEL_ROWS)]
+    errors: Annotated[list[RowError], Meta(max_length=PARCEL_ROWS)]
+
+
+class SentIds(Struct, frozen=True, array_like=True):
+    group: Count
+    parcels: Annotated[
+        list[Annotated[list[SentId], Meta(max_length=PARCEL_ROWS)]],
+        Meta(max_length=damage.PARCELS_PER_IDS),
+    ]
+
+
+class Part(Struct, frozen=True):
+    """Some of a draft, as MessagePack in zstd. Sending it again changes nothing."""
+
+    first: Count  # the number of its first parcel
+    parcels: Annotated[list[SentParcel], Meta(max_length=PART_PARCELS)]
+    ids: Annotated[list[SentIds], Meta(max_length=PART_PARCELS // damage.PARCELS_PER_IDS + 2)]
+    digest: Short | None = None  # in the last, which publishes the batch
+
+
+class ParcelsWanted(Struct, frozen=True):
+    numbers: Annotated[list[Count], Meta(min_length=1, max_length=PARCELS_PER_READ)]
+    with_rows: bool = True
+    seen: dict[Count, Count] = {}
+
+
+FetchedParcels = list[FetchedParcel]  # the first of those that were wanted, in their order
+
+
+class RetryWanted(Struct, frozen=True):
+    flags: list[str]
+    overrides: dict[str, Any]
+    request: Short  # the same when the call is sent again
+
+
+class Failure(Struct, frozen=True):
+    message: str
+    code: str | None = None
+    status: int = 0
+
+
+class StreamLine(Struct, Generic[T], frozen=True, omit_defaults=True):
+    """One of the JSON lines of a reply that may take long. Blank lines keep its connection open."""
+
+    item: T | None = None
+    error: Failure | None = None
+    end: bool = False  # without it, the reply was cut short
