@@ -1,6 +1,6 @@
-"""Writes the chart's values.schema.json, whose `models` block is derived from the product's config.
+"""Writes the chart's values.schema.json, whose `models` and `owners` follow the product's config.
 
-Run it after changing `ModelConfig`, or the keys of values.yaml.
+Run it after changing `ModelConfig`, `OwnerConfig` or the keys of values.yaml.
 """
 
 import json
@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from batchmill.config.model import ModelConfig
+from batchmill.config.owners import OwnerConfig
 
 PATH = Path(__file__).parent.parent / "helm/batchmill/values.schema.json"
 
@@ -41,8 +42,8 @@ def only(**properties: Schema) -> Schema:
 
 
 def values_schema() -> Schema:
-    (model,), definitions = msgspec.json.schema_components(
-        [ModelConfig], ref_template="#/definitions/{name}"
+    (model, owner), definitions = msgspec.json.schema_components(
+        [ModelConfig, OwnerConfig], ref_template="#/definitions/{name}"
     )
     definitions["Replicas"]["properties"]["min"]["default"] = 0
     texts, objects = map_of(TEXT), list_of(OBJECT)
@@ -76,6 +77,7 @@ def values_schema() -> Schema:
             pullSecrets=list_of(TEXT),
         ),
         models=map_of(model),
+        owners=map_of(owner),
         retention=matching(r"|(0*[1-9][0-9]{0,5}(\.[0-9]+)?|0\.0*[1-9][0-9]*) ?[smhd]"),
         workerGroups=map_of(group) | {"propertyNames": group_name},
         head=only(scratch=OBJECT, annotations=texts, **pod),

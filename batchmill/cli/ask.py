@@ -63,7 +63,9 @@ class _AnswerPrinter:
         self._unended: Any = None  # the stream whose last line has no end yet
 
     def show(self, delta: Delta) -> None:
-        stream, text = (sys.stderr, delta.reasoning) if delta.reasoning else (sys.stdout, delta.content)
+        stream, text = (
+            (sys.stderr, delta.reasoning) if delta.reasoning else (sys.stdout, delta.content)
+        )
         if self._unended is not stream or delta.tool_calls:
             self.end_line()
         if text:

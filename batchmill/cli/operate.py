@@ -28,7 +28,16 @@ def fleet(url: Url = None, as_json: AsJson = False) -> None:
 def _shown(r: ModelReport) -> list[object]:
     oldest = timedelta(seconds=round(r.oldest_seconds)) if r.backlog else ""
     use = "" if r.kv_cache_use is None else f"{r.kv_cache_use:.0%}"
-    return [r.model, r.ready, r.loading, r.backlog, oldest, round(r.tokens_per_second), use, r.scaling]
+    return [
+        r.model,
+        r.ready,
+        r.loading,
+        r.backlog,
+        oldest,
+        round(r.tokens_per_second),
+        use,
+        r.scaling,
+    ]
 
 
 def pause(id: BatchId, url: Url = None, as_json: AsJson = False) -> None:

@@ -43,7 +43,12 @@ LocalModel = Annotated[
 Redis = Annotated[str | None, Option(metavar="URL", help=f"The queue. Default: ${REDIS_VARIABLE}.")]
 Url = Annotated[
     str | None,
-    Option("--url", "--redis", metavar="URL", help=f"A service or its Redis. Default: ${URL_VARIABLE}, or ${REDIS_VARIABLE}."),
+    Option(
+        "--url",
+        "--redis",
+        metavar="URL",
+        help=f"A service or its Redis. Default: ${URL_VARIABLE}, or ${REDIS_VARIABLE}.",
+    ),
 ]
 Owner = Annotated[str, Option(help="Whose share and usage it is. With a key, its owner's.")]
 SchemaFile = Annotated[Path | None, Option(metavar="FILE", help="Ask for JSON of this schema.")]
@@ -184,4 +189,6 @@ def engine_args_from(text: str | None) -> dict[str, Any]:
 
 def exit_for(status: Status, fail_on: list[str] | None) -> typer.Exit:
     flagged = any(flag in status.flags for flag in fail_on or [])
-    return typer.Exit(ROWS_FAILED if status.failed or status.cancelled or flagged or not status.total else 0)
+    return typer.Exit(
+        ROWS_FAILED if status.failed or status.cancelled or flagged or not status.total else 0
+    )

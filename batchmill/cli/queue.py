@@ -73,7 +73,9 @@ def submit(
 
 def status(
     id: Annotated[str | None, typer.Argument(metavar="ID", help="The batch's id.")] = None,
-    key: Annotated[str | None, Option(help="Find it by the key that it was submitted with.")] = None,
+    key: Annotated[
+        str | None, Option(help="Find it by the key that it was submitted with.")
+    ] = None,
     owner: Annotated[str | None, Option(help="Whose key that is.")] = None,
     watch: Annotated[bool, Option("--watch", help="Show progress until it ends.")] = False,
     fail_on: FailOn = None,
@@ -96,10 +98,14 @@ def status(
 def _with_key(client: Client, key: str | None, owner: str | None) -> str:
     found = list(client.batches(owner=owner, key=key))
     if not found:
-        raise BatchNotFound(f"no batch has the key {key!r}; `batchmill list` shows those that exist")
+        raise BatchNotFound(
+            f"no batch has the key {key!r}; `batchmill list` shows those that exist"
+        )
     if found[1:]:
         owners = ", ".join(sorted(each.owner for each in found))
-        raise InvalidInput(f"several owners have the key {key!r}; choose among {owners} with --owner")
+        raise InvalidInput(
+            f"several owners have the key {key!r}; choose among {owners} with --owner"
+        )
     return found[0].id
 
 

@@ -54,7 +54,9 @@ def print_usage(entries: Sequence[LedgerEntry], groupings: Sequence[str]) -> Non
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Numbers go to the right of their columns, and text to the left."""
     table = [header, *rows]
-    cells = [[f"{cell:,}" if isinstance(cell, int) else _plain(cell) for cell in row] for row in table]
+    cells = [
+        [f"{cell:,}" if isinstance(cell, int) else _plain(cell) for cell in row] for row in table
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligns = [">" if isinstance(cell, int) else "<" for cell in table[-1]]
     for row in cells:
@@ -65,7 +67,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def _plain(cell: object) -> str:
     """One owner's key or file must not move the cursor in another's terminal."""
     text = str(cell)
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
 
 
 def local_time(moment: datetime) -> str:

@@ -8,9 +8,25 @@ from datetime import date
 from os import PathLike
 from typing import Any, Self, get_args
 
-from batchmill.follow import BatchWaiter, Pages, Rendering, State, Status, as_committed, in_input_order
+from batchmill.follow import (
+    BatchWaiter,
+    Pages,
+    Rendering,
+    State,
+    Status,
+    as_committed,
+    in_input_order,
+)
 from batchmill.inputs import Reader, Schema, Source, fields_in, with_schema
-from batchmill.protocol import BatchNotFound, Delta, InvalidInput, QueueUnavailable, Result, RowFailed, result_of
+from batchmill.protocol import (
+    BatchNotFound,
+    Delta,
+    InvalidInput,
+    QueueUnavailable,
+    Result,
+    RowFailed,
+    result_of,
+)
 from batchmill.store import GROUPINGS, BatchOptions, LedgerEntry
 from batchmill.submit import Submission, check_priority, checked_overrides, chunks_of
 from batchmill.transport import SINGLE_JOB_SECONDS, BatchFilter, Transport, transport_for
@@ -111,7 +127,9 @@ class AsyncBatch:
         while (status := await self.status()).state == "validating" and wait:  # noqa: ASYNC110
             await asyncio.sleep(VALIDATION_POLL_SECONDS)
         if status.error:
-            raise InvalidInput(f"{self.id} has no results, because its file is wrong: {status.error}")
+            raise InvalidInput(
+                f"{self.id} has no results, because its file is wrong: {status.error}"
+            )
         return status.total > 0
 
 

@@ -177,9 +177,18 @@ class Client:
     def batch(self, id: str) -> Batch:
         return Batch(self._thread, self._client.batch(id))
 
-    def batches(self, *, owner: str | None = None, model: str | None = None, state: State | None = None, key: str | None = None) -> Iterator[Status]:
+    def batches(
+        self,
+        *,
+        owner: str | None = None,
+        model: str | None = None,
+        state: State | None = None,
+        key: str | None = None,
+    ) -> Iterator[Status]:
         """The status of each batch that has all that is given, newest first."""
-        return self._thread.iterate(self._client.batches(owner=owner, model=model, state=state, key=key))
+        return self._thread.iterate(
+            self._client.batches(owner=owner, model=model, state=state, key=key)
+        )
 
     def usage(
         self, *, by: Sequence[str] = GROUPINGS, since: date | None = None

@@ -1,14 +1,19 @@
 """The service's config file, the queue's address, and logging."""
 
-from .addresses import KEY_VARIABLE, REDIS_VARIABLE, SOCKET_NAME, URL_VARIABLE, default_state_dir, is_http, is_loopback, queue_url, redis_url, socket_url
+from .addresses import (
+    KEY_VARIABLE,
+    REDIS_VARIABLE,
+    SOCKET_NAME,
+    URL_VARIABLE,
+    default_state_dir,
+    is_http,
+    is_loopback,
+    queue_url,
+    redis_url,
+    socket_url,
+)
 from .durations import seconds_in
 from .logs import configure_logging
 from .model import PARALLEL_SIZES, Delimiters, ModelConfig, Name, ProfileConfig
 from .owners import OwnerConfig
-from .service import (
-    HttpConfig,
-    ServiceConfig,
-    converted,
-    load_config,
-    service_config,
-)
+from .service import HttpConfig, ServiceConfig, converted, load_config, service_config

@@ -29,7 +29,9 @@ async def report_fleet(connection: Connection) -> list[ModelReport]:
         states = [replica.state for replica in replicas]
         uses = [r.kv_cache_use for r in replicas if r.kv_cache_use is not None]
         reasons = [
-            service.obstacle or its.get(model) or "its number of replicas is fixed" * service.fixed_size
+            service.obstacle
+            or its.get(model)
+            or "its number of replicas is fixed" * service.fixed_size
             for service, its in zip(serving.services, notes, strict=True)
             if model in service.names.values()
         ] or ["no running service has it"]

@@ -9,7 +9,9 @@ from msgspec import Struct
 from batchmill.protocol import Usage, over_quota
 from batchmill.store import Fleet, InputFileError, StoredBatch, refuse_model, usage_in, with_prefix
 
-State = Literal["validating", "queued", "running", "paused", "completed", "cancelled", "expired", "failed"]
+State = Literal[
+    "validating", "queued", "running", "paused", "completed", "cancelled", "expired", "failed"
+]
 ENDED = ("completed", "cancelled", "expired", "failed")
 USER_PAUSE = "it has been paused; `batchmill resume` lets it go on"
 ERRORS_SHOWN = 5

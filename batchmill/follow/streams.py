@@ -31,9 +31,7 @@ Pages = AsyncGenerator[list[Any], None]  # of `Record`, or with a `Rendering`, o
 class ResultStream:
     """Gives each row's result once, whatever is retried or rolled back, at a bit for each row."""
 
-    def __init__(
-        self, source: ParcelSource, rendering: Rendering | None = None
-    ) -> None:
+    def __init__(self, source: ParcelSource, rendering: Rendering | None = None) -> None:
         self._source = source
         self._render = rendering.render if rendering else None
         self._pool = rendering.pool if rendering else ProcessPool(0)

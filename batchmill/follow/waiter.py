@@ -61,7 +61,9 @@ class BatchWaiter:
 
     async def _poll(self) -> None:
         while True:
-            await asyncio.sleep(max(self._ends.poll_seconds, len(self._waiters) / POLLED_PER_SECOND))
+            await asyncio.sleep(
+                max(self._ends.poll_seconds, len(self._waiters) / POLLED_PER_SECOND)
+            )
             awaited = list(self._waiters)
             try:
                 self.check()

@@ -137,7 +137,9 @@ async def listed_with_tickets(
 async def _indexed(connection: Connection, index: str) -> AsyncIterator[list[str]]:
     seen: set[str] = set()  # a batch published meanwhile shifts the pages
     for start in count_from(0, PAGE):
-        page = [id.decode() for id in await connection.run("list", index=index, start=start, count=PAGE)]
+        page = [
+            id.decode() for id in await connection.run("list", index=index, start=start, count=PAGE)
+        ]
         yield [id for id in page if id not in seen]
         if len(page) < PAGE:
             return
@@ -166,7 +168,9 @@ def _check_steered(batch: str, outcome: bytes | None, done: str) -> None:
         why = "a retry is choosing its rows" if outcome == b"retry" else f"it is {outcome.decode()}"
         can_retry = done == "resumed" and outcome in (b"cancelled", b"expired")
         advice = "; `retry` runs its unfinished rows" * can_retry
-        raise InvalidInput(f"{batch} cannot be {done}: {why.replace('is failed', 'failed')}{advice}")
+        raise InvalidInput(
+            f"{batch} cannot be {done}: {why.replace('is failed', 'failed')}{advice}"
+        )
 
 
 async def note_result_files(connection: Connection, batch: StoredBatch, **note: object) -> None:

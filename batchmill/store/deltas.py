@@ -51,7 +51,11 @@ async def write(connection: Connection, model: str, writes: Sequence[Write]) -> 
 
 
 async def read(
-    connection: Connection, batch: str, start: int, alive_seconds: float, count: int = WRITES_PER_READ
+    connection: Connection,
+    batch: str,
+    start: int,
+    alive_seconds: float,
+    count: int = WRITES_PER_READ,
 ) -> Progress:
     """The batch expires unless it is read again within `alive_seconds`."""
     reply = await connection.run(

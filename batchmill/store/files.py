@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from itertools import count
+from typing import Self
 
 import msgspec
 from msgspec import Struct
@@ -35,25 +37,25 @@ class StoredFile(Struct, frozen=True):
     expires: int | None = None
 
 
-class Upload:
-    """Nobody sees it until `finish`. As a context manager, it removes one that was not finished."""
+class ChunkWriter:
+    """One chunk is stored while the next arrives."""
 
-    def __init__(self, connection: Connection, id: str) -> None:
+    def __init__(self, connection: Connection, id: str, owner: str, prefix: str = "") -> None:
         self.id = id
         self.size = 0
         self._connection = connection
+        self._owner = owner
+        self._prefix = prefix
         self._buffer = bytearray()
         self._chunks = 0
-        self._finished = False
 
-    async def __aenter__(self) -> "Upload":
-        self.storage = await self._put()
+    async def __aenter__(self) -> Self:
+        self.storage = await self.put(start=not self._prefix)
         self._writing = asyncio.create_task(asyncio.sleep(0))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if not self._finished:
-            await asyncio.shield(self._discard())
+        await asyncio.shield(self._clean_up())
 
     async def write(self, data: bytes) -> None:
         self.size += len(data)
@@ -61,52 +63,72 @@ class Upload:
         while len(self._buffer) >= CHUNK_BYTES:
             await self._flush()
 
-    async def finish(self, owner: str, filename: str, keep_seconds: float | None) -> StoredFile:
+    async def store_rest(self) -> int:
+        """Return how many chunks there are."""
         if self._buffer:
             await self._flush()
         await asyncio.shield(self._writing)
-        reply = await self._connection.run(
-            "file_finish",
-            file=self.id,
-            owner=owner,
-            filename=filename,
-            bytes=str(self.size),
-            chunks=self._chunks,
-            keep_ms=milliseconds(keep_seconds),
+        return self._chunks
+
+    async def put(self, *chunk: bytes, **about: object) -> str:
+        idle_ms = milliseconds(IDLE_SECONDS)
+        storage = await self._connection.run(
+            "file_put", *chunk, file=self.id, owner=self._owner, idle_ms=idle_ms, **about
         )
-        if reply is None:
-            raise _lost()
-        self._finished = True
-        return msgspec.json.decode(reply, type=StoredFile, strict=False)
+        if storage is None:
+            raise upload_lost()
+        return str(storage.decode())
 
     async def _flush(self) -> None:
-        """One chunk is stored while the next arrives."""
         await asyncio.shield(self._writing)
-        self._writing = asyncio.create_task(self._store(self._chunks, self._buffer[:CHUNK_BYTES]))
+        name = f"{self._prefix}{self._chunks}"
+        self._writing = asyncio.create_task(self._store(name, self._buffer[:CHUNK_BYTES]))
         del self._buffer[:CHUNK_BYTES]
         self._chunks += 1
 
-    async def _store(self, number: int, chunk: bytearray) -> None:
+    async def _store(self, name: str, chunk: bytearray) -> None:
         packed = await asyncio.to_thread(compress, chunk, 1)
-        held = await ObjectStore(self.storage, self.id, is_new=True).put(f"chunk-{number}", packed)
-        await self._put(held, number=number)
+        held = await ObjectStore(self.storage, self.id, is_new=True).put(f"chunk-{name}", packed)
+        await self.put(held, name=name, bytes=len(chunk))
 
-    async def _put(self, *chunk: bytes, number: int | None = None) -> str:
-        storage = await self._connection.run(
-            "file_put", *chunk, file=self.id, number=number, idle_ms=milliseconds(IDLE_SECONDS)
-        )
-        if storage is None:
-            raise _lost()
-        return str(storage.decode())
-
-    async def _discard(self) -> None:
-        with suppress(QueueUnavailable):
+    async def _clean_up(self) -> None:
+        with suppress(BatchmillError):
             await self._writing  # or its object could appear after the others have gone
-        with suppress(QueueUnavailable):  # then the upload expires by itself
-            await delete(self._connection, self.id)
 
 
-def _lost() -> QueueUnavailable:
+class Upload(ChunkWriter):
+    """Nobody sees it until `finish`. As a context manager, it removes one that was not finished."""
+
+    _finished = False
+
+    async def finish(self, filename: str, keep_seconds: float | None) -> StoredFile:
+        reply = await self._connection.run(
+            "file_finish",
+            file=self.id,
+            owner=self._owner,
+            filename=filename,
+            chunks=await self.store_rest(),
+            bytes=str(self.size),
+            keep_ms=milliseconds(keep_seconds),
+        )
+        if reply is None:
+            raise upload_lost()
+        self._finished = True
+        return msgspec.json.decode(reply, type=StoredFile, strict=False)
+
+    async def _clean_up(self) -> None:
+        await super()._clean_up()
+        if not self._finished:
+            with suppress(QueueUnavailable):  # then the upload expires by itself
+                await delete(self._connection, self.id)
+
+
+def usual_limit(storage: str | None) -> int:
+    """The most bytes of one file."""
+    return 100 << 30 if storage else 2 << 30
+
+
+def upload_lost() -> QueueUnavailable:
     return QueueUnavailable(
         "Redis no longer has the start of this upload, because it restarted or the upload "
         f"stalled for {IDLE_SECONDS // 60} minutes; upload the file again"
@@ -122,19 +144,24 @@ async def describe(
 
 
 async def content(connection: Connection, file: str) -> AsyncIterator[bytes]:
-    number = 0
-    while reply := await connection.run("file_read", file=file, number=number):
-        chunks, storage, held = reply
-        if number == chunks:
+    for number in count():
+        if not (data := await chunk(connection, file, number)):
             return
-        try:
-            packed = await ObjectStore(storage.decode(), file).get(held)
-            chunk = await asyncio.to_thread(decompress, packed)
-        except Damaged as error:
-            raise DamagedFile(f"part of {file} {error} in the storage; upload it again") from None
-        yield chunk
-        number += 1
-    raise NoSuchFile(file)
+        yield data
+
+
+async def chunk(connection: Connection, file: str, name: int | str) -> bytes:
+    """The one after a file's last is empty."""
+    if not (reply := await connection.run("file_read", file=file, name=name)):
+        raise NoSuchFile(file)
+    chunks, storage, held = reply
+    if name == chunks:
+        return b""
+    try:
+        packed = await ObjectStore(storage.decode(), file).get(held)
+        return await asyncio.to_thread(decompress, packed)
+    except Damaged as error:
+        raise DamagedFile(f"part of {file} {error} in the storage; upload it again") from None
 
 
 async def delete(connection: Connection, file: str) -> None:

@@ -72,6 +72,10 @@ class FetchedParcel(Struct, frozen=True):
                 return _unpacked(self.held, self.rows, self.results, self.with_rows)
         return None
 
+    @property
+    def size(self) -> int:
+        return len(self.rows or b"") + len(self.results or b"") + sum(map(len, self.held.staged))
+
     def to_send(self) -> "FetchedParcel":
         """Without the objects' names, or in Redis their second copies."""
         held = replace(self.held, rows=b"", results=self.held.results[:1])

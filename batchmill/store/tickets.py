@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from batchmill.protocol import KeyConflict
 from batchmill.store import batches
@@ -100,7 +101,9 @@ async def create(
     if reply is None:
         raise NoSuchFile(request.input_file_id)
     batch = str(reply[0].decode())
-    if msgspec.json.decode(reply[1], type=BatchRequest) != request:
+    # The file may have gone since, and with it what its name says of how to read it.
+    earlier = msgspec.json.decode(reply[1], type=BatchRequest)
+    if replace(earlier, table=earlier.table and request.table and earlier.table) != request:
         raise KeyConflict(
             f"the idempotency key {key!r} belongs to {batch}, which was created with other "
             "parameters; use another key"

@@ -5,4 +5,10 @@ from .ordering import shared_blocks
 from .packing import PARCEL_ROWS
 from .resume import EarlierResults
 from .row_builder import RowBuilder
-from .submission import MAX_DEADLINE_SECONDS, Submission, check_options, check_priority, checked_overrides
+from .submission import (
+    MAX_DEADLINE_SECONDS,
+    Submission,
+    check_options,
+    check_priority,
+    checked_overrides,
+)

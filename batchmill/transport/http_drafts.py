@@ -38,8 +38,12 @@ class HttpDraft(DraftBase):
     ) -> None:
         if self._size >= PART_BYTES or len(self._part.parcels) == wire.PART_PARCELS:
             await self._send_part()
-        sent = [(r.index, r.line, r.custom_id, r.body, r.metadata, r.file, r.repeated) for r in rows]
-        self._part.parcels.append(wire.SentParcel(name, sent, [r.error for r in records if r.error]))
+        sent = [
+            (r.index, r.line, r.custom_id, r.body, r.metadata, r.file, r.repeated) for r in rows
+        ]
+        self._part.parcels.append(
+            wire.SentParcel(name, sent, [r.error for r in records if r.error])
+        )
         self._size += sum([len(r.body) + len(r.metadata) + len(r.custom_id) for r in rows])
 
     def put_ids(self, group: int, ids: list[list[Row]]) -> None:
@@ -72,6 +76,8 @@ class HttpDraft(DraftBase):
 
     async def _send(self, part: bytes) -> Published:
         try:
-            return await self._session.call("POST", f"queue/drafts/{self.id}/parts", Published, part)  # type: ignore[arg-type]
+            return await self._session.call(
+                "POST", f"queue/drafts/{self.id}/parts", Published, part
+            )  # type: ignore[arg-type]
         except BatchNotFound:
             raise draft_lost() from None

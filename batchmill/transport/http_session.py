@@ -54,7 +54,9 @@ class HttpSession:
         self._calls = asyncio.Semaphore(CALLS_AT_ONCE)
         self._has_answered = False
 
-    async def call(self, method: str, path: str, kind: type[T], body: object = None, **query: Any) -> T:
+    async def call(
+        self, method: str, path: str, kind: type[T], body: object = None, **query: Any
+    ) -> T:
         """A `body` goes as JSON, unless it is bytes. Every route is safe to call again."""
         outage = _Outage()
         while True:
@@ -117,7 +119,9 @@ class HttpSession:
         try:
             return (msgspec.msgpack if is_msgpack else msgspec.json).decode(content, type=kind)  # type: ignore[no-any-return]
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise QueueRefused(f"{self.address} does not answer as Batchmill does: {error}") from None
+            raise QueueRefused(
+                f"{self.address} does not answer as Batchmill does: {error}"
+            ) from None
 
     def _refusal(self, reply: httpx.Response, content: bytes) -> BatchmillError:
         status = reply.status_code
@@ -191,4 +195,6 @@ def _base_of(url: str) -> httpx.URL:
             "the service's URL is not valid; write it as https://HOST or http://HOST:PORT, and "
             f"give the key apart from it, as in {KEY_VARIABLE}"
         )
-    return parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1") + "/v1/", fragment=None)
+    return parsed.copy_with(
+        path=parsed.path.rstrip("/").removesuffix("/v1") + "/v1/", fragment=None
+    )

@@ -88,7 +88,13 @@ class HttpTransport:
             return
         has_begun = False
         pieces = self._session.lines(
-            "POST", "queue/answers", Piece, body, lambda: not has_begun, owner=owner, streamed=streamed
+            "POST",
+            "queue/answers",
+            Piece,
+            body,
+            lambda: not has_begun,
+            owner=owner,
+            streamed=streamed,
         )
         async with aclosing(pieces):
             async for piece in pieces:

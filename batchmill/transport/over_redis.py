@@ -82,7 +82,11 @@ class RedisTransport:
         await batches.prioritize(self.connection, batch, priority, limited)
 
     async def retry(
-        self, batch: str, flags: Sequence[str], overrides: dict[str, Any], request: str | None = None
+        self,
+        batch: str,
+        flags: Sequence[str],
+        overrides: dict[str, Any],
+        request: str | None = None,
     ) -> None:
         for flag in flags:
             if flag not in (*FLAGS, FAILED):

@@ -17,6 +17,12 @@ models: {}
 # How long a batch is kept after it ends, such as 7d. Empty keeps it until it is deleted.
 retention: ""
 
+# Each owner's rights and quotas, by its key's name. `default` holds for names that are not listed.
+#   ops: {admin: true}
+#   ada: {weight: 2, max_priority: 10, max_pending_rows: 5000000, tokens_per_day: 2000000000}
+#   default: {max_priority: 0, max_stored_bytes: 50000000000}
+owners: {}
+
 # Pods for the replicas, by group. With none given there is one group, `gpu`, with these defaults:
 #   gpu:
 #     gpus: 1                     # for each pod; a replica's GPUs are all in one pod
@@ -47,6 +53,7 @@ head:
 
 api:
   # Its key `keys` holds NAME:SECRET pairs, separated by commas or newlines. Empty makes one key.
+  # A change to it takes effect within about a minute, with no restart.
   existingSecret: ""
   allowAnonymous: false  # no keys: anyone who can reach the API may use it
   maxUploadBytes: 0  # 0 leaves the limit that suits the storage, or Redis

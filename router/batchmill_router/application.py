@@ -51,7 +51,9 @@ class Router:
     ) -> None:
         configure_logging()
         self._handles = handles
-        service = fleet.ServiceInfo(service_id(), config.names, scale_to_zero, fixed_size=not scales)
+        service = fleet.ServiceInfo(
+            service_id(), config.names, scale_to_zero, fixed_size=not scales
+        )
         connection = Connection(redis_url(None))
         self._exporting = asyncio.create_task(metrics.export(connection, service))
         await fleet.register(connection, service, fleet.ALIVE_SECONDS)
@@ -86,7 +88,9 @@ class Router:
             await asyncio.wait([running])
 
 
-async def set_up_queue(connection: Connection, me: fleet.ServiceInfo, config: ServiceConfig) -> None:
+async def set_up_queue(
+    connection: Connection, me: fleet.ServiceInfo, config: ServiceConfig
+) -> None:
     await connection.warn_of_unsafe_settings()
     alone = all(service.id == me.id for service in (await fleet.read(connection)).services)
     await adopt_storage(connection, config.storage, alone=alone)

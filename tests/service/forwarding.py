@@ -17,6 +17,7 @@ from batchmill.cli import main
 from batchmill.protocol import Refusal, overlay
 from batchmill_router.local import service
 from batchmill_workers.engines import EngineInfo
+from batchmill_workers.engines.engine import EngineLoad
 from tests.support import simulated
 from tests.support.queue import MODEL, RigService
 
@@ -24,13 +25,13 @@ from tests.support.queue import MODEL, RigService
 class Forwarder:
     """A responder that is its own engine."""
 
-    info, max_concurrency = EngineInfo(16, 0, 0, ""), 16
+    info, max_concurrency, load = EngineInfo(16, 0, 0, ""), 16, EngineLoad()
 
     def __init__(self):
         self.engine, self.client = self, batchmill.AsyncClient(os.environ["SHARED_QUEUE"])
         self.steps = 0
 
-    async def respond(self, row):
+    async def respond(self, row, urgent=False, live=None):
         body = overlay(msgspec.json.decode(row.body), msgspec.json.decode(row.changes))
         batch = await self.client.submit([body], model=MODEL, owner="forwarded")
         (record,) = [record async for page in batch._pages(wait=True) for record in page]

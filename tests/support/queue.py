@@ -22,7 +22,7 @@ BATCHMILL = str(Path(sys.executable).with_name("batchmill"))
 # What may outlive every batch. The keys of claims and idle seats expire by themselves.
 LASTING = {
     *("format", "turn", "services", "replicas", "served"),
-    *("storage", "storages", "days", "ledger", "claim", "idle", "indexed"),
+    *("storage", "storages", "days", "ledger", "claim", "idle", "indexed", "limits"),
 }
 
 

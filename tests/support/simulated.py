@@ -2,6 +2,7 @@
 
 Some messages are orders. "hold PATH" generates until that file exists, "hang" stops the whole
 engine, "die" kills it, "die-once PATH" does so unless the file exists, and "raise" raises.
+"say PATH" streams the file's text, and goes on with what is added to it, up to a full stop.
 "die-hard" kills the process that it is in, so it is only for a replica on Ray.
 
 Its engine arguments are `max_num_seqs`, `seconds` (for a row) and `process`. With `process`, it
@@ -19,7 +20,7 @@ from unittest import mock
 import psutil
 from tokenizers import Tokenizer
 
-from batchmill_workers.engines.engine import EngineDead, EngineInfo, Output
+from batchmill_workers.engines.engine import EngineDead, EngineInfo, EngineLoad, Output
 from batchmill_workers.model import Model
 from batchmill_workers.profile.source import locate
 from batchmill_workers.respond import responder as responding
@@ -42,7 +43,7 @@ class SimulatedEngine:
         self.process = None
         if config.engine.get("process"):
             self.process = psutil.Popen(["cat"], stdin=subprocess.PIPE)
-        self.running = self.steps = self.sequences = 0
+        self.running = self.steps = self.sequences = self.tokens = 0
         self.dead = self.hung = False
 
     async def generate(self, prompt, sampling):
@@ -52,6 +53,10 @@ class SimulatedEngine:
             self.running += 1
             self.sequences += 1
             try:
+                if said.startswith("say "):
+                    async for output in self.say(Path(said[4:])):
+                        yield output
+                    return
                 await self.obey(*said.partition(" ")[::2])
             finally:
                 self.running -= 1
@@ -59,7 +64,27 @@ class SimulatedEngine:
             said = " ".join(["one"] * sampling.seed)
         tokens = self.tokenizer.encode(said + "<|im_end|>").ids
         cut = len(tokens) > sampling.max_tokens
+        self.tokens += min(len(tokens), sampling.max_tokens)
+        if sampling.stream and not cut:
+            for token in tokens[:-1]:
+                yield Output([token], cached_tokens=3)
+                await asyncio.sleep(0)
+            tokens = tokens[-1:]
         yield Output(tokens[: sampling.max_tokens], "length" if cut else "stop", cached_tokens=3)
+
+    @property
+    def load(self):
+        return EngineLoad(self.tokens, self.running / self.info.max_num_seqs)
+
+    async def say(self, path):
+        sent = ""
+        while not sent.endswith("."):
+            self.step()
+            if more := path.read_text()[len(sent) :]:  # noqa: ASYNC240
+                sent += more
+                yield Output(self.tokenizer.encode(more).ids)
+            await asyncio.sleep(0.02)
+        yield Output(self.tokenizer.encode("<|im_end|>").ids, "stop")
 
     async def obey(self, order, path):
         exists = Path(path).exists

@@ -4,8 +4,9 @@ import msgspec
 
 from batchmill import Usage
 from batchmill.follow.status import status_of
+from batchmill.follow.streams import ResultStream
 from batchmill.protocol.records import Completion, Row, record_for
-from batchmill.store import batches, fleet, leases
+from batchmill.store import StoredParcels, batches, fleet, leases
 from batchmill.store.connection import Connection
 from batchmill.store.drafts import BatchOptions, Draft
 from batchmill.store.leases import PendingResult
@@ -27,7 +28,7 @@ async def drafted(store, sizes, name="m", owner="ann", **options):
         rows = [Row(i, i + 1, f"r{i}", b"{}") for i in range(index, index + size)]
         await draft.add(name, rows, [])
         index += size
-    await draft._stage(leaving=0)
+    await draft.stage(leaving=0)
     return draft
 
 
@@ -53,6 +54,10 @@ async def answer(store, parcel, slots=None, text="x"):
 
 async def status(store, batch):
     return status_of((await batches.describe(store, [batch]))[0], await fleet.read(store))
+
+
+def stream_of(store, batch):
+    return ResultStream(StoredParcels(store, batch))
 
 
 async def fresh(cursor):

@@ -18,6 +18,6 @@ if tonumber(fields.readers or 0) > 0 then return nil end
 
 local storage = fields.storage and redis.call('HGET', STORAGES, fields.storage)
 if storage and not args.purged then return storage end
-redis.call('UNLINK', file, chunks_key(args.file))
+redis.call('UNLINK', file, chunks_key(args.file), parts_key(args.file))
 redis.call('ZREM', FILE_EXPIRY, args.file)
 return nil

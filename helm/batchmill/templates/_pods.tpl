@@ -64,9 +64,8 @@ spec:
           valueFrom:
             secretKeyRef: {name: {{ include "batchmill.redisSecret" .root | quote }}, key: url}
         {{- if and .head (not $values.api.allowAnonymous) }}
-        - name: BATCHMILL_API_KEYS
-          valueFrom:
-            secretKeyRef: {name: {{ include "batchmill.apiSecret" .root | quote }}, key: keys}
+        {{- /* Unlike a variable, a mounted Secret changes while the pod runs. */}}
+        - {name: BATCHMILL_API_KEYS_FILE, value: /var/run/batchmill/keys}
         {{- end }}
         {{- with $values.hub.existingSecret }}
         - name: HF_TOKEN
@@ -104,6 +103,9 @@ spec:
       volumeMounts:
         - {name: scratch, mountPath: /tmp}
         - {name: cache, mountPath: /cache}
+        {{- if and .head (not $values.api.allowAnonymous) }}
+        - {name: batchmill-keys, mountPath: /var/run/batchmill, readOnly: true}
+        {{- end }}
         {{- if $values.storage.existingClaim }}
         - {name: storage, mountPath: /storage}
         {{- end }}
@@ -117,6 +119,12 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
+    {{- if and .head (not $values.api.allowAnonymous) }}
+    - name: batchmill-keys
+      secret:
+        secretName: {{ include "batchmill.apiSecret" .root | quote }}
+        items: [{key: keys, path: keys}]
+    {{- end }}
     {{- with $values.storage.existingClaim }}
     - name: storage
       persistentVolumeClaim: {claimName: {{ quote . }}}

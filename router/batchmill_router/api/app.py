@@ -5,12 +5,21 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fastapi import APIRouter, Depends, FastAPI
+from fastapi import APIRouter, Depends, FastAPI, Request
 
 from batchmill.config import HttpConfig, ServiceConfig
 from batchmill.protocol import QueueUnavailable
 from batchmill.store import Connection, fleet
-from batchmill_router.api import batch_routes, file_routes
+from batchmill.transport import RedisTransport
+from batchmill_router.api import (
+    answer_routes,
+    batch_routes,
+    draft_routes,
+    file_routes,
+    queue_routes,
+    report_routes,
+    upload_routes,
+)
 from batchmill_router.api.background import Background
 from batchmill_router.api.dependencies import ApiState, State, owner_of
 from batchmill_router.api.errors import ApiError, answer_failures
@@ -18,6 +27,7 @@ from batchmill_router.api.keys import Keys
 from batchmill_router.api.objects import Object
 from batchmill_router.api.pacing import ReplicaEnd
 from batchmill_router.api.result_files import ResultFileSizes
+from batchmill_router.api.specification import specification_of
 from batchmill_router.api.validation import Validator
 
 RECONNECT_SECONDS = 10  # for Redis to come back, before a request gets a 503
@@ -47,6 +57,11 @@ async def ready(state: State) -> Object:
     return {"status": "ok"}
 
 
+@probes.get("/openapi.json", include_in_schema=False)
+async def specification(request: Request) -> Object:
+    return specification_of(request.app)
+
+
 @models.get("")
 async def list_models(state: State) -> Object:
     return {"object": "list", "data": [_model(name) for name in await _names(state)]}
@@ -72,13 +87,13 @@ def _model(name: str) -> Object:
 def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        connection = Connection(redis, RECONNECT_SECONDS)
+        queue = RedisTransport(Connection(redis, RECONNECT_SECONDS))
         background = Background(Connection(redis, RECONNECT_SECONDS))
-        validator = Validator(background.connection, background.turns)
         http, sizes = config.http or HttpConfig(), ResultFileSizes(background)
+        validator = Validator(background.connection, background.turns, http.max_upload_bytes)
         validating = asyncio.create_task(background.run(validator.run()))
         app.state.api = ApiState(
-            config, http, keys, connection, background, validator, validating, sizes
+            config, http, keys, queue, background, validator, validating, sizes
         )
         try:
             yield
@@ -86,10 +101,15 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
             validating.cancel()
             await asyncio.wait([validating])
             await background.close()
-            await connection.close()
+            await queue.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    for routes in (probes, models, file_routes.routes, batch_routes.routes):
+    public = (answer_routes, file_routes, upload_routes, batch_routes, report_routes)
+    for routes in (
+        probes,
+        models,
+        *(each.routes for each in (*public, draft_routes, queue_routes)),
+    ):
         app.include_router(routes)
     answer_failures(app)
     app.add_middleware(ReplicaEnd)

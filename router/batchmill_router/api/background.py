@@ -5,12 +5,13 @@ That runs on a thread with an event loop of its own, so the API's loop only ever
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from batchmill.client import LoopThread
 from batchmill.store import Connection
+from batchmill.transport import RedisTransport
 
 T = TypeVar("T")
 
@@ -29,10 +30,11 @@ class Turns:
 
 
 class Background:
-    """Its `connection` and `turns` belong to its own loop."""
+    """Its `connection`, `queue` and `turns` belong to its own loop."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self.queue = RedisTransport(connection)
         self.turns = Turns()
         self._thread = LoopThread()
 
@@ -40,9 +42,13 @@ class Background:
         """Cancelling this cancels the work."""
         return await asyncio.wrap_future(self._thread.start(work))
 
-    async def iterate(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async def iterate(self, pieces: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
         while (piece := await self.run(anext(pieces, None))) is not None:
-            yield piece
+            try:
+                yield piece
+            except GeneratorExit:
+                self._thread.start(pieces.aclose())
+                raise
 
     async def close(self) -> None:
         await self.run(self._wind_down())
@@ -53,4 +59,4 @@ class Background:
         others = asyncio.all_tasks() - {asyncio.current_task()}
         if others:
             await asyncio.wait(others, timeout=5)
-        await self.connection.close()
+        await self.queue.close()

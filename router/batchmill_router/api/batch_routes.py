@@ -2,28 +2,36 @@
 
 import asyncio
 import base64
-import re
 from contextlib import suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import Raw, Struct
 
-from batchmill.client import AsyncBatch
 from batchmill.config import seconds_in
-from batchmill.follow import ENDED, BatchWaiter, ResultPage
+from batchmill.follow import ENDED, ResultPage
+from batchmill.inputs import with_schema
 from batchmill.protocol import CHAT_URL, TEXT_URL, output_line
-from batchmill.store import ApiBatch, BatchRequest, Cursor, batches, fleet, tickets
-from batchmill.submit import MAX_DEADLINE_SECONDS
-from batchmill_router.api.dependencies import ApiState, Owner, State
+from batchmill.store import (
+    ApiBatch,
+    BatchRequest,
+    Cursor,
+    TableOptions,
+    batches,
+    files,
+    fleet,
+    tickets,
+)
+from batchmill.submit import MAX_DEADLINE_SECONDS, checked_overrides
+from batchmill_router.api import tables
+from batchmill_router.api.bodies import json_body
+from batchmill_router.api.dependencies import ApiState, Caller, Owner, State, Who
 from batchmill_router.api.errors import ApiError, no_batch
 from batchmill_router.api.file_routes import ExpiresAfter
 from batchmill_router.api.objects import Object, batch_object, list_object
+from batchmill_router.api.specification import takes_json
 
-MAX_BODY_BYTES = 1 << 20
-
-T = TypeVar("T")
 routes = APIRouter(prefix="/v1/batches")
 
 
@@ -33,6 +41,15 @@ class CreateBatchBody(Struct, frozen=True, forbid_unknown_fields=True):
     completion_window: str
     metadata: dict[str, str] | None = None
     output_expires_after: ExpiresAfter | None = None
+    # OpenAI lacks the rest, which are as the arguments of `Client.submit`.
+    model: str | None = None
+    overrides: dict[str, Any] | None = None
+    schema: dict[str, Any] | None = None
+    prompt: str | None = None
+    system: str | None = None
+    id_column: str | None = None
+    encoding: str | None = None
+    quoted: bool | None = None
 
 
 class RetryBody(Struct, frozen=True, forbid_unknown_fields=True):
@@ -40,31 +57,53 @@ class RetryBody(Struct, frozen=True, forbid_unknown_fields=True):
     overrides: dict[str, Any] = {}
 
 
-@routes.post("")
+@routes.post("", openapi_extra=takes_json(CreateBatchBody))
 async def create(
     request: Request,
     state: State,
-    owner: Owner,
+    who: Who,
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
 ) -> Object:
-    asked = await _body(request, CreateBatchBody)
+    asked = await json_body(request, CreateBatchBody)
     if asked.endpoint not in (CHAT_URL, TEXT_URL):
         raise ApiError(400, f"`endpoint` must be {CHAT_URL} or {TEXT_URL}", param="endpoint")
     keep = asked.output_expires_after.seconds if asked.output_expires_after else None
+    overrides = checked_overrides(with_schema(asked.overrides, asked.schema))
+    table = await _table_options(state, who.name, asked)
     retention = state.config.retention
     id = await tickets.create(
         state.connection,
-        owner,
+        who.name,
         BatchRequest(
-            asked.input_file_id, asked.endpoint, asked.completion_window, asked.metadata, keep
+            asked.input_file_id,
+            asked.endpoint,
+            asked.completion_window,
+            asked.metadata,
+            keep,
+            asked.model,
+            overrides or None,
+            table,
         ),
         key=idempotency_key or None,
         window_seconds=_window_seconds(asked.completion_window),
         keep_seconds=None if keep and retention and keep > seconds_in(retention) else keep,
     )
-    created = await retrieve(id, state, owner)
+    created = await retrieve(id, state, who)
     await state.background.run(state.validator.wake())
     return created
+
+
+async def _table_options(
+    state: ApiState, owner: str, asked: CreateBatchBody
+) -> TableOptions | None:
+    """None for JSON lines, which the API reads itself."""
+    file = (await files.describe(state.connection, owner, [asked.input_file_id])).get(
+        asked.input_file_id
+    )
+    given = (asked.prompt, asked.system, asked.id_column, asked.encoding, asked.quoted)
+    if file and (any(each is not None for each in given) or tables.needs_reader(file.filename)):
+        return TableOptions(file.filename, *given)
+    return None
 
 
 def _window_seconds(window: str) -> float:
@@ -95,46 +134,43 @@ async def list_batches(
 
 
 @routes.get("/{id}")
-async def retrieve(id: str, state: State, owner: Owner) -> Object:
-    return batch_object(await _find(state, owner, id), await fleet.read(state.connection))
+async def retrieve(id: str, state: State, who: Who) -> Object:
+    return batch_object(await _find(state, who, id), await fleet.read(state.connection))
 
 
 @routes.post("/{id}/cancel")
-async def cancel(id: str, state: State, owner: Owner) -> Object:
-    await _find(state, owner, id)
+async def cancel(id: str, state: State, who: Who) -> Object:
+    await _find(state, who, id)
     await batches.cancel(state.connection, id)
-    batch = await retrieve(id, state, owner)
+    batch = await retrieve(id, state, who)
     if batch["status"] != "cancelled":
         raise ApiError(409, f"{id} cannot be cancelled: its status is {batch['status']}")
     return batch
 
 
-@routes.post("/{id}/retry")
-async def retry(id: str, request: Request, state: State, owner: Owner) -> Object:
-    asked = await _body(request, RetryBody)
-    batch = (await _find(state, owner, id)).batch
+@routes.post("/{id}/retry", openapi_extra=takes_json(RetryBody))
+async def retry(id: str, request: Request, state: State, who: Who) -> Object:
+    asked = await json_body(request, RetryBody)
+    batch = (await _find(state, who, id)).batch
     if batch is None:
         raise ApiError(409, f"{id} has no rows to retry")
     if batch.fields["state"] not in ENDED and "paused" not in batch.fields:
         raise ApiError(409, f"{id} is still running; wait for its end, or cancel it first")
-    connection = state.background.connection
-    handle = AsyncBatch(connection, BatchWaiter(connection), id)
+    work = state.background.queue.retry(id, asked.flags, asked.overrides)
     # Stopping half way, as when the client hangs up, would leave the batch held.
-    await asyncio.shield(
-        state.background.run(handle.retry(flags=asked.flags, overrides=asked.overrides))
-    )
-    return await retrieve(id, state, owner)
+    await asyncio.shield(state.background.run(work))
+    return await retrieve(id, state, who)
 
 
 @routes.get("/{id}/results")
 async def results(
     id: str,
     state: State,
-    owner: Owner,
+    who: Who,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
-    found = await _find(state, owner, id)
+    found = await _find(state, who, id)
     cursor = _cursor(id, after)
     if not found.batch and found.ticket and found.ticket.state != "validating":
         why = "they were deleted" if found.ticket.final else f"its status is {found.ticket.state}"
@@ -142,7 +178,7 @@ async def results(
 
     async def reply() -> bytes:
         page = ResultPage(state.background.connection, cursor, limit)
-        async with state.background.turns.of(owner):
+        async with state.background.turns.of(who.name):
             if found.batch:
                 await page.fill()
             return _page_object(page, cursor)
@@ -171,22 +207,7 @@ def _cursor(batch: str, after: str | None) -> Cursor:
     raise ApiError(400, "`after` must be a `cursor` from this batch's results", param="after")
 
 
-async def _find(state: ApiState, owner: str, id: str) -> ApiBatch:
-    for found in await tickets.describe(state.connection, owner, [id]):
+async def _find(state: ApiState, who: Caller, id: str) -> ApiBatch:
+    for found in await tickets.describe(state.connection, who.scope, [id]):
         return found
     raise no_batch(id)
-
-
-async def _body(request: Request, kind: type[T]) -> T:
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is over {MAX_BODY_BYTES:,} bytes; rows go in a file")
-    try:
-        return msgspec.json.decode(body or b"{}", type=kind)
-    except msgspec.ValidationError as error:
-        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(.*?)`", str(error))
-        raise ApiError(400, str(error).replace("`$.", "`"), param=named and named[1]) from error
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ApiError(400, f"the body must be a JSON object: {error}") from error

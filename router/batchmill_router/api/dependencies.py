@@ -2,19 +2,24 @@
 
 import asyncio
 import re
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from typing import Annotated
 
+import structlog
 from fastapi import Depends, Request
 
 from batchmill.client import DEFAULT_OWNER
-from batchmill.config import HttpConfig, ServiceConfig
+from batchmill.config import HttpConfig, ServiceConfig, is_loopback
 from batchmill.store import Connection
+from batchmill.transport import RedisTransport
 from batchmill_router.api.background import Background
 from batchmill_router.api.errors import ApiError
-from batchmill_router.api.keys import KEYS_VARIABLE, Keys, is_loopback
+from batchmill_router.api.keys import KEYS_VARIABLE, Keys, KeysUnreadable
 from batchmill_router.api.result_files import ResultFileSizes
 from batchmill_router.api.validation import Validator
+
+PARTS_AT_ONCE = 4  # that are held in memory for one owner
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,45 @@ class ApiState:
     config: ServiceConfig
     http: HttpConfig
     keys: Keys
-    connection: Connection
+    queue: RedisTransport
     background: Background
     validator: Validator
     validating: asyncio.Task[None]
     sizes: ResultFileSizes
+    answering: Counter[str] = field(default_factory=Counter)  # each owner's open direct answers
+    uploading: defaultdict[str, asyncio.Semaphore] = field(
+        default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(PARTS_AT_ONCE))
+    )
+
+    @property
+    def connection(self) -> Connection:
+        return self.queue.connection
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    is_admin: bool
+
+    @property
+    def scope(self) -> str | None:
+        """Whose batches it may touch. None is everyone's."""
+        return None if self.is_admin else self.name
+
+    def sees(self, owner: str) -> bool:
+        return self.scope in (None, owner)
+
+    def acting_for(self, owner: str) -> str:
+        """A client that names no owner sends the default one, which means the key's own."""
+        if owner in (DEFAULT_OWNER, self.name):
+            return self.name
+        if not self.is_admin:
+            problem = f"the key belongs to {self.name!r}, and only an admin can act for {owner!r}"
+            raise ApiError(403, problem, code="admin_required")
+        return owner
+
+    def looking_at(self, owner: str | None) -> str | None:
+        return owner if self.is_admin else self.acting_for(owner or self.name)
 
 
 async def _state(request: Request) -> ApiState:
@@ -44,8 +83,12 @@ async def owner_of(request: Request, state: State) -> str:
     scheme, _, secret = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise ApiError(401, "send a key as `Authorization: Bearer KEY`", code="invalid_api_key")
-    if owner := state.keys.owner_of(secret.strip()):
-        return owner
+    try:
+        if owner := state.keys.owner_of(secret.strip()):
+            return owner
+    except KeysUnreadable as error:
+        structlog.get_logger().error("keys_unreadable", cause=str(error))
+        raise ApiError(503, "the service cannot read its keys; its log has the cause") from None
     advice = "the service has no such key; send the secret alone, without its name"
     raise ApiError(401, advice, code="invalid_api_key")
 
@@ -63,3 +106,10 @@ def _refuse_web_pages(request: Request, http: HttpConfig) -> None:
 
 
 Owner = Annotated[str, Depends(owner_of)]
+
+
+async def _caller(state: State, name: Owner) -> Caller:
+    return Caller(name, state.config.owner(name).admin)
+
+
+Who = Annotated[Caller, Depends(_caller)]

@@ -10,7 +10,7 @@ from batchmill.protocol import ServiceError
 from batchmill_router.api.app import create_app
 from batchmill_router.api.keys import Keys, check_exposure
 
-MAX_REQUESTS = 256  # with Serve's default of 5, a few uploads would shut everyone else out
+MAX_REQUESTS = 4096  # each direct answer is one for as long as it waits or is written
 
 
 class Api:

@@ -13,6 +13,8 @@ from batchmill.protocol import (
     InvalidInput,
     KeyConflict,
     QueueUnavailable,
+    QuotaExceeded,
+    ServiceError,
 )
 from batchmill.store import DamagedFile, NoSuchFile, StaleCursor
 
@@ -39,7 +41,7 @@ def no_batch(batch: str) -> ApiError:
     return ApiError(404, f"there is no batch {batch!r}", code="not_found")
 
 
-def _explained(request: Request, error: Exception) -> ApiError:
+def explained(request: Request, error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
@@ -51,6 +53,10 @@ def _explained(request: Request, error: Exception) -> ApiError:
             return ApiError(500, str(error), code="file_damaged")
         case KeyConflict():
             return ApiError(409, str(error), code="idempotency_key_reused")
+        case QuotaExceeded():
+            return ApiError(429, str(error), code="quota_exceeded")
+        case ServiceError():
+            return ApiError(502, str(error), code="answer_failed")
         case StaleCursor():
             return ApiError(409, str(error), param="after", code="stale_cursor")
         case InvalidInput():
@@ -64,8 +70,7 @@ def _explained(request: Request, error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(
                 error.status_code,
-                f"there is no {request.method} {request.url.path}; this service has OpenAI's "
-                "/v1/files, /v1/batches and /v1/models",
+                f"there is no {request.method} {request.url.path}; /openapi.json lists the routes",
                 code="unknown_url",
             )
         case ClientDisconnect():
@@ -74,11 +79,15 @@ def _explained(request: Request, error: Exception) -> ApiError:
     return ApiError(500, "the service failed; its log has the cause")
 
 
-async def _respond(request: Request, raised: Exception) -> JSONResponse:
-    error = _explained(request, raised)
+def error_object(error: ApiError) -> dict[str, object]:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     about = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    return JSONResponse({"error": about}, error.status, _HEADERS.get(error.status))
+    return {"error": about}
+
+
+async def _respond(request: Request, raised: Exception) -> JSONResponse:
+    error = explained(request, raised)
+    return JSONResponse(error_object(error), error.status, _HEADERS.get(error.status))
 
 
 def answer_failures(app: FastAPI) -> None:

@@ -13,14 +13,13 @@ from batchmill.protocol import BatchNotFound
 from batchmill.store import NoSuchFile, StoredFile, batches, files
 from batchmill.submit import MAX_DEADLINE_SECONDS
 from batchmill_router.api import result_files
-from batchmill_router.api.dependencies import ApiState, Owner, State
+from batchmill_router.api.dependencies import ApiState, Caller, Owner, State, Who
 from batchmill_router.api.errors import ApiError
-from batchmill_router.api.forms import MAX_OTHER_BYTES, UploadForm
+from batchmill_router.api.forms import FIELDS, MAX_OTHER_BYTES, UploadForm
 from batchmill_router.api.objects import Object, file_object, ids_after, list_object
-from batchmill_router.api.result_files import ResultFile
+from batchmill_router.api.result_files import Format, ResultFile
+from batchmill_router.api.specification import takes_form
 
-MAX_BYTES_IN_STORAGE = 100 << 30
-MAX_BYTES_IN_REDIS = 2 << 30
 UPLOADED, RESULTS = "batch", "batch_output"  # the purposes
 
 routes = APIRouter(prefix="/v1/files")
@@ -31,27 +30,24 @@ class ExpiresAfter(Struct, frozen=True, forbid_unknown_fields=True):
     seconds: Annotated[int, Meta(ge=1, le=MAX_DEADLINE_SECONDS)]
 
 
-@routes.post("")
+@routes.post("", openapi_extra=takes_form("file", *FIELDS))
 async def upload(request: Request, state: State, owner: Owner) -> Object:
     form = UploadForm(request)
-    async with files.Upload(state.connection, batches.new_id("file-")) as file:
-        usual = MAX_BYTES_IN_STORAGE if file.storage else MAX_BYTES_IN_REDIS
-        limit = state.http.max_upload_bytes or usual
-        _check_size(int(request.headers.get("content-length", 0)) - MAX_OTHER_BYTES, limit, file)
+    async with files.Upload(state.connection, batches.new_id("file-"), owner) as file:
+        declared = int(request.headers.get("content-length", 0))
+        check_size(state, file.storage, declared - MAX_OTHER_BYTES)
         async for piece in form.file_bytes():
-            _check_purpose(form.fields.get("purpose", UPLOADED))  # it usually comes first
-            _check_size(file.size + len(piece), limit, file)
+            check_purpose(form.fields.get("purpose", UPLOADED))  # it usually comes first
+            check_size(state, file.storage, file.size + len(piece))
             await file.write(piece)
-        _check_purpose(form.fields.get("purpose"))
-        stored = await file.finish(owner, form.filename or "", _keep_seconds(form.fields))
+        check_purpose(form.fields.get("purpose"))
+        stored = await file.finish(form.filename or "", _keep_seconds(form.fields))
     return file_object(file.id, stored, UPLOADED)
 
 
-def _check_size(size: int, limit: int, file: files.Upload) -> None:
-    if size > limit:
-        setting = (
-            "`http.max_upload_bytes`" if file.storage else "`storage` or `http.max_upload_bytes`"
-        )
+def check_size(state: ApiState, storage: str | None, size: int) -> None:
+    if size > (limit := state.http.max_upload_bytes or files.usual_limit(storage)):
+        setting = "`http.max_upload_bytes`" if storage else "`storage` or `http.max_upload_bytes`"
         raise ApiError(
             413,
             f"the file is over the limit of {limit:,} bytes; split it, or set {setting} in the "
@@ -61,7 +57,7 @@ def _check_size(size: int, limit: int, file: files.Upload) -> None:
         )
 
 
-def _check_purpose(purpose: str | None) -> None:
+def check_purpose(purpose: str | None) -> None:
     if purpose != UPLOADED:
         raise ApiError(400, f"`purpose` must be {UPLOADED!r}", param="purpose")
 
@@ -106,16 +102,25 @@ async def list_files(
 
 
 @routes.get("/{id}")
-async def retrieve(id: str, state: State, owner: Owner) -> Object:
-    return await _object(state, id, await _find(state, owner, id))
+async def retrieve(id: str, state: State, who: Who) -> Object:
+    return await _object(state, id, await _find(state, who, id))
 
 
 @routes.get("/{id}/content")
-async def download(id: str, state: State, owner: Owner) -> StreamingResponse:
-    file = await _find(state, owner, id)
+async def download(
+    id: str, state: State, who: Who, format: Format | None = None
+) -> StreamingResponse:
+    """With `format`, a file of results comes as a table."""
+    file = await _find(state, who, id)
     headers = {}
     if isinstance(file, ResultFile):  # it has no stated length, which damage could change
-        pieces = state.background.iterate(result_files.content(state.background, file))
+        pieces: AsyncIterator[bytes] = state.background.iterate(
+            result_files.as_table(state.background, file, format)
+            if format
+            else result_files.content(state.background, file)
+        )
+    elif format:
+        raise ApiError(400, "only a batch's results can come as a table", param="format")
     else:
         pieces, headers = files.content(state.connection, id), {"content-length": str(file.bytes)}
     first = await anext(pieces, b"")  # a failure here can still have its own status
@@ -129,8 +134,8 @@ async def download(id: str, state: State, owner: Owner) -> StreamingResponse:
 
 
 @routes.delete("/{id}")
-async def delete(id: str, state: State, owner: Owner) -> Object:
-    file = await _find(state, owner, id)
+async def delete(id: str, state: State, who: Who) -> Object:
+    file = await _find(state, who, id)
     if isinstance(file, ResultFile):
         await result_files.delete(state.connection, file)
     else:
@@ -138,9 +143,9 @@ async def delete(id: str, state: State, owner: Owner) -> Object:
     return {"id": id, "object": "file", "deleted": True}
 
 
-async def _find(state: ApiState, owner: str, id: str) -> StoredFile | ResultFile:
-    stored = await files.describe(state.connection, owner, [id])
-    if file := stored.get(id) or await result_files.find(state.connection, owner, id):
+async def _find(state: ApiState, who: Caller, id: str) -> StoredFile | ResultFile:
+    stored = await files.describe(state.connection, who.name, [id])
+    if file := stored.get(id) or await result_files.find(state.connection, who.scope, id):
         return file
     raise NoSuchFile(id)
 

@@ -9,7 +9,6 @@ from python_multipart.multipart import parse_options_header
 
 from batchmill_router.api.errors import ApiError
 
-FILE = "file"
 FIELDS = ("purpose", "expires_after[anchor]", "expires_after[seconds]")
 MAX_OTHER_BYTES = 64 << 10  # in all of the form but the file
 
@@ -17,11 +16,15 @@ MAX_OTHER_BYTES = 64 << 10  # in all of the form but the file
 class UploadForm:
     """`fields` fills as the request is read, so it is whole only after the file's bytes."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(
+        self, request: Request, file: str = "file", fields: tuple[str, ...] = FIELDS
+    ) -> None:
+        wanted = f"the fields `purpose` and `{file}`" if fields else f"the field `{file}`"
         kind, options = parse_options_header(request.headers.get("content-type"))
         if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-            raise ApiError(400, "send multipart/form-data, with the fields `purpose` and `file`")
+            raise ApiError(400, f"send multipart/form-data, with {wanted}")
         self._request = request
+        self._file, self._others = file, fields
         self._boundary = options[b"boundary"]
         self.fields: dict[str, str] = {}
         self.filename: str | None = None
@@ -53,7 +56,7 @@ class UploadForm:
         if not self._ended:
             raise ApiError(400, "the multipart form was cut short; upload the file again")
         if self.filename is None:
-            raise ApiError(400, "the form has no `file`", param=FILE)
+            raise ApiError(400, f"the form has no `{self._file}`", param=self._file)
 
     def _keep(self, into: bytearray, data: bytes, start: int, end: int) -> None:
         self._other_bytes += end - start
@@ -71,18 +74,20 @@ class UploadForm:
         self._value.clear()
 
     def _begin(self, name: str, filename: bytes | None) -> None:
-        if name not in (FILE, *FIELDS):
+        if name not in (self._file, *self._others):
             raise ApiError(400, f"unknown form field `{name}`", param=name)
         if name in self.fields:
             raise ApiError(400, f"the form has `{name}` twice; send one", param=name)
-        if name == FILE:
+        if name == self._file:
             if filename is None:
-                raise ApiError(400, "`file` must be a file; with curl, -F file=@PATH", param=FILE)
+                raise ApiError(
+                    400, f"`{name}` must be a file; with curl, -F {name}=@PATH", param=self._file
+                )
             self.filename = filename.decode(errors="replace")
         self._name = name
 
     def _data(self, data: bytes, start: int, end: int) -> None:
-        if self._name == FILE:
+        if self._name == self._file:
             self._pieces.append(data[start:end])
         else:
             self._keep(self._value, data, start, end)

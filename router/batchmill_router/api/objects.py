@@ -79,8 +79,7 @@ def _progress(batch: StoredBatch, status: Status) -> Object:
     }
     if status.done:
         found |= _seconds(**{f"{status.state}_at": int(batch.fields["finished"])})
-    models = [field.removeprefix("left:") for field in batch.fields if field.startswith("left:")]
-    return found | ({"model": models[0]} if len(models) == 1 else {})
+    return found | ({"model": status.models[0]} if len(status.models) == 1 else {})
 
 
 def _seconds(**milliseconds: int | None) -> dict[str, int]:

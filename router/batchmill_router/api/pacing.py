@@ -14,7 +14,8 @@ WINDOW_BYTES = 8 << 20
 RECEIPT_BYTES = 1 << 20
 RECEIPT = "batchmill.receipt"
 PACED = "batchmill.paced"  # in the scope: the proxy takes part
-PATHS = ("/v1/files", "/v1/batches")  # the proxy may serve other applications too
+# The proxy may serve other applications too.
+PATHS = ("/v1/files", "/v1/uploads", "/v1/batches", "/v1/queue", "/v1/chat/", "/v1/completions")
 
 
 class _Flow:

@@ -2,20 +2,28 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable
+import tempfile
+import threading
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from batchmill.follow import Pages, as_committed, in_input_order, status_of
+from batchmill.inputs import fields_in
+from batchmill.outputs import ResultWriter
+from batchmill.process_pool import ProcessPool
 from batchmill.protocol import Record, output_line
 from batchmill.store import Connection, Fleet, NoSuchFile, StoredBatch, StoredFile, batches, tickets
 from batchmill_router.api.background import Background
 
 Kind = Literal["output", "error"]
+Format = Literal["csv", "tsv", "parquet"]
 
+PIECE_BYTES = 1 << 20
 _ID = re.compile(r"file-[0-9a-f]{13}-([0-9a-f]+)-(output|error)")
 _NO_FLEET = Fleet([], [], {}, [])
 
@@ -55,7 +63,7 @@ def _kinds(batch: StoredBatch) -> Callable[[Record], Kind]:
     return lambda record: "output" if record.completion else errors
 
 
-async def find(connection: Connection, owner: str, id: str) -> ResultFile | None:
+async def find(connection: Connection, owner: str | None, id: str) -> ResultFile | None:
     if parts := _ID.fullmatch(id):
         for file in await _of_batches(connection, owner, [f"batch_{parts[1]}"]):
             if file.id == id:
@@ -70,12 +78,49 @@ async def owned(connection: Connection, owner: str) -> list[ResultFile]:
     return found
 
 
-async def _of_batches(connection: Connection, owner: str, ids: list[str]) -> list[ResultFile]:
+async def _of_batches(
+    connection: Connection, owner: str | None, ids: list[str]
+) -> list[ResultFile]:
     found = await tickets.describe(connection, owner, ids)
     return [f for each in found if each.batch for f in files_of(each.batch) if not f.deleted]
 
 
-async def content(background: Background, file: ResultFile) -> AsyncIterator[bytes]:
+async def content(background: Background, file: ResultFile) -> AsyncGenerator[bytes, None]:
+    async with aclosing(_rendered(background, file, output_line)) as pages:
+        async for page in pages:
+            yield b"".join(page)
+
+
+async def as_table(
+    background: Background, file: ResultFile, format: Format
+) -> AsyncGenerator[bytes, None]:
+    """Its columns are known only after the last row, so it is written to scratch disk first."""
+    loop = asyncio.get_running_loop()
+    fields = fields_in(msgspec.json.decode(file.batch.fields["labels"]))
+    with tempfile.TemporaryDirectory(prefix="batchmill-") as folder:
+        writer = ResultWriter(path := Path(folder, f"results.{format}"), fields)
+        pages, left = _rendered(background, file, writer.render), threading.Event()
+
+        async def next_page() -> list[bytes] | None:
+            return await anext(pages, None)
+
+        def drawn() -> list[bytes] | None:
+            if left.is_set():
+                raise NoSuchFile(file.id)
+            return asyncio.run_coroutine_threadsafe(next_page(), loop).result()
+
+        try:
+            await asyncio.to_thread(writer.write, iter(drawn, None), ProcessPool(0))
+        finally:
+            left.set()
+        with path.open("rb") as table:
+            while piece := await asyncio.to_thread(table.read, PIECE_BYTES):
+                yield piece
+
+
+async def _rendered(
+    background: Background, file: ResultFile, render: Callable[[Record], bytes]
+) -> AsyncGenerator[list[bytes], None]:
     kind_of = _kinds(file.batch)
 
     async def its_records() -> Pages:
@@ -86,13 +131,13 @@ async def content(background: Background, file: ResultFile) -> AsyncIterator[byt
     async with aclosing(in_input_order(its_records())) as pages:
         async for page in pages:
             async with background.turns.of(file.owner):
-                lines = b"".join(map(output_line, page))
+                lines = list(map(render, page))
             yield lines
 
 
 async def _records(background: Background, file: ResultFile) -> Pages:
     """Fails at the end if a retry has changed the results meanwhile."""
-    async with aclosing(as_committed(background.connection, file.batch.id, None)) as pages:
+    async with aclosing(as_committed(background.queue.parcels(file.batch.id), None)) as pages:
         while True:
             async with background.turns.of(file.owner):
                 page = await anext(pages, None)

@@ -8,24 +8,35 @@ import asyncio
 import codecs
 import io
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
+from functools import partial
 
 import structlog
 
 from batchmill.config import seconds_in
-from batchmill.protocol import MAX_ROW_CHARACTERS, ParsedRow, QueueUnavailable
+from batchmill.protocol import (
+    MAX_ROW_CHARACTERS,
+    InvalidInput,
+    ParsedRow,
+    QueueUnavailable,
+    QuotaExceeded,
+    UnknownModel,
+)
 from batchmill.store import (
     BatchOptions,
     Connection,
     DamagedFile,
+    Draft,
     InputFileError,
     QueueRefused,
     batches,
     files,
+    storage_in_use,
     tickets,
 )
 from batchmill.submit import Submission, chunks_of
+from batchmill_router.api import tables
 from batchmill_router.api.background import Turns
 
 # So that one huge file holds up no small one, and no owner's files hold up another's.
@@ -41,7 +52,9 @@ log = structlog.get_logger()
 
 
 class Validator:
-    def __init__(self, connection: Connection, turns: Turns) -> None:
+    def __init__(self, connection: Connection, turns: Turns, max_bytes: int | None) -> None:
+        """`max_bytes` limits the rows that are made of one table."""
+        self._max_bytes = max_bytes
         self._connection = connection
         self._turns = turns
         self._wanted = asyncio.Event()
@@ -103,7 +116,13 @@ class Validator:
         """Any problems, and how many tries they deserve."""
         fenced = self._connection.fenced(lease.batch, lease.token)
         try:
-            return await submit(fenced, lease, self._turns), 1
+            return await submit(fenced, lease, self._turns, self._max_bytes), 1
+        except QuotaExceeded as error:
+            return [InputFileError("quota_exceeded", str(error))], 1
+        except UnknownModel as error:
+            return [InputFileError("model_not_found", str(error), "model")], 1
+        except InvalidInput as error:
+            return [InputFileError("invalid_file", str(error))], 1
         except DamagedFile as error:
             return [InputFileError("file_damaged", str(error))], 1
         except QueueUnavailable as error:
@@ -115,7 +134,7 @@ class Validator:
 
 
 async def submit(
-    connection: Connection, lease: tickets.TicketLease, turns: Turns
+    connection: Connection, lease: tickets.TicketLease, turns: Turns, max_bytes: int | None = None
 ) -> list[InputFileError]:
     """Publish the ticket's batch, or return why its file cannot be one."""
     request, problems = lease.request, list[InputFileError]()
@@ -130,18 +149,48 @@ async def submit(
         return []
     deadline = seconds_in(request.completion_window)
     options = BatchOptions(lease.owner, deadline=deadline, id=lease.batch)
-    async with Submission(connection, options, watch=watch) as submission:
-        async for lines in lines_of(files.content(connection, request.input_file_id)):
-            for chunk in chunks_of(lines):
-                async with turns.of(lease.owner):
-                    await submission.add(chunk)
-                if len(problems) >= MAX_PROBLEMS:
-                    return problems[:MAX_PROBLEMS]
+    content = files.content(connection, request.input_file_id)
+    if request.table:
+        max_bytes = max_bytes or files.usual_limit(await storage_in_use(connection))
+        chunks = tables.rows_of(content, request.table, max_bytes)
+    else:
+        chunks = _chunks_in(content)
+    submission = Submission(
+        partial(Draft, connection),
+        options,
+        model=request.model,
+        overrides=request.overrides,
+        watch=watch,
+    )
+    async with submission, aclosing(chunks):
+        async for chunk in chunks:
+            async with turns.of(lease.owner):
+                await submission.add(chunk)
+            if len(problems) >= MAX_PROBLEMS:
+                break
         if not submission.rows:
             return [InputFileError("empty_file", "the file has no rows")]
         if not problems:
             await submission.publish()
-    return problems
+    if problems and not request.table:
+        file = (await files.describe(connection, lease.owner, [request.input_file_id])).get(
+            request.input_file_id
+        )
+        if file and tables.is_table_name(file.filename):
+            return [
+                InputFileError(
+                    "invalid_file",
+                    "a table needs a `prompt`, such as 'Summarise: {{ text }}'",
+                    "prompt",
+                )
+            ]
+    return problems[:MAX_PROBLEMS]
+
+
+async def _chunks_in(content: AsyncIterator[bytes]) -> AsyncGenerator[list[object], None]:
+    async for lines in lines_of(content):
+        for chunk in chunks_of(lines):
+            yield chunk
 
 
 def problem_with(line: int, parsed: ParsedRow, endpoint: str) -> InputFileError | None:

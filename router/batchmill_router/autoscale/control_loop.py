@@ -137,7 +137,9 @@ class Autoscaler:
             await fleet.heartbeat(connection, killed, fleet.FAILURE_SHOWN_SECONDS)
         await self._show_rests(connection, own)
         reasons = {
-            model: reason_for(self._limits.models[model], its, self._targets[model], time.monotonic())
+            model: reason_for(
+                self._limits.models[model], its, self._targets[model], time.monotonic()
+            )
             for model, its in self._state.models.items()
         }
         await fleet.note_scaling(connection, self._service.id, reasons)

@@ -1,13 +1,12 @@
 import pytest
 
 from batchmill import BatchNotFound
-from batchmill.follow.streams import ResultStream
 from batchmill.protocol.errors import Refusal
 from batchmill.protocol.records import Row, record_for
 from batchmill.store import batches, fleet, leases
 from batchmill.store.leases import PendingResult
 from tests.support.queue import Rig, numbered, row, until
-from tests.support.store import answer, claim, fresh, queued, status
+from tests.support.store import answer, claim, fresh, queued, status, stream_of
 
 
 def test_batches_are_listed_newest_first_and_by_owner(client):
@@ -48,7 +47,7 @@ async def test_cancelling_freezes_the_results_and_ends_the_leases(store):
     assert (await claim(store), (await fleet.read(store)).backlog) == ([], {})
     now = await status(store, batch)
     assert (now.state, now.succeeded, now.cancelled, now.pending) == ("cancelled", 1, 3, 0)
-    records = await fresh(ResultStream(store, batch))
+    records = await fresh(stream_of(store, batch))
     assert [r.index for r in records if r.completion] == [1]
     assert [r.index for r in records if r.error] == [0, 2, 3]
 
@@ -63,7 +62,7 @@ async def test_deleting_a_batch_with_work_in_flight_leaves_nothing(store, tmp_pa
     )
     assert list(tmp_path.iterdir()) == []
     with pytest.raises(BatchNotFound):
-        await fresh(ResultStream(store, batch))
+        await fresh(stream_of(store, batch))
 
 
 async def test_a_batch_with_a_keep_time_is_unlisted_and_swept_only_after_it_ends(store):

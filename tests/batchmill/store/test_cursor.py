@@ -1,14 +1,13 @@
 import pytest
 
 from batchmill.follow import ResultPage
-from batchmill.follow.streams import ResultStream
 from batchmill.store import Cursor, StaleCursor, batches, leases, parcels, retries
-from tests.support.store import answer, claim, fresh, queued
+from tests.support.store import answer, claim, fresh, queued, stream_of
 
 
 async def test_a_cursor_sees_each_result_once_across_sealing(store):
     batch = await queued(store, [3] * 20)
-    cursor, parcels = ResultStream(store, batch), await claim(store)
+    cursor, parcels = stream_of(store, batch), await claim(store)
     for parcel in parcels:
         await answer(store, parcel, [2])
     seen = await fresh(cursor)
@@ -23,7 +22,7 @@ async def test_a_cursor_sees_each_result_once_across_sealing(store):
 
 async def test_a_cursor_finds_results_that_a_restart_of_redis_moved_behind_it(store, raw):
     batch = await queued(store, [1, 1])
-    cursor, (first, second) = ResultStream(store, batch), await claim(store)
+    cursor, (first, second) = stream_of(store, batch), await claim(store)
     await answer(store, first)
     await leases.seal(store, first)
     assert len(await fresh(cursor)) == 1
@@ -36,7 +35,7 @@ async def test_a_cursor_finds_results_that_a_restart_of_redis_moved_behind_it(st
 
 async def test_a_stream_fetches_only_the_new_records_of_an_open_parcel(store, monkeypatch):
     batch = await queued(store, [4])
-    stream, (parcel,), decoded = ResultStream(store, batch), await claim(store), []
+    stream, (parcel,), decoded = stream_of(store, batch), await claim(store), []
     decode = parcels.unpack_record
     monkeypatch.setattr(parcels, "unpack_record", lambda r: decoded.append(r) or decode(r))
     for slots in ([3, 0], [2]):
@@ -48,7 +47,7 @@ async def test_a_stream_fetches_only_the_new_records_of_an_open_parcel(store, mo
 
 async def test_a_retry_makes_a_pages_cursor_stale_and_a_stream_goes_on(store):
     batch = await queued(store, [2, 2])
-    stream, cursor, (first, second) = ResultStream(store, batch), Cursor(batch), await claim(store)
+    stream, cursor, (first, second) = stream_of(store, batch), Cursor(batch), await claim(store)
     await answer(store, first)
     await answer(store, second, [0])
     await ResultPage(store, cursor, 10).fill()
@@ -57,7 +56,7 @@ async def test_a_retry_makes_a_pages_cursor_stale_and_a_stream_goes_on(store):
     await retries.retry(store, batch, [], {"seed": 1})
     with pytest.raises(StaleCursor):
         await ResultPage(store, cursor, 10).fill()
-    assert sorted(r.index for r in await fresh(ResultStream(store, batch))) == [0, 1, 2]
+    assert sorted(r.index for r in await fresh(stream_of(store, batch))) == [0, 1, 2]
     for parcel in await claim(store):
         await answer(store, parcel)
     assert ([record.index for record in await fresh(stream)], stream.complete) == ([3], True)
@@ -71,12 +70,12 @@ async def test_the_results_so_far_can_be_read_while_a_retry_holds_the_batch(stor
     await store.run("retry_begin", batch=batch, token="interrupted")
     page = ResultPage(store, Cursor(batch), 10)
     await page.fill()
-    assert (len(await fresh(ResultStream(store, batch))), page.records) == (2, [])
+    assert (len(await fresh(stream_of(store, batch))), page.records) == (2, [])
 
 
 async def test_a_stream_does_not_read_a_batch_again_after_a_retry(store, monkeypatch):
     batch = await queued(store, [1, 1])
-    stream, (first, _) = ResultStream(store, batch), await claim(store)
+    stream, (first, _) = stream_of(store, batch), await claim(store)
     await answer(store, first)
     await leases.seal(store, first)
     assert len(await fresh(stream)) == 1

@@ -4,10 +4,9 @@ from collections import Counter
 
 import pytest
 
-from batchmill.follow.streams import ResultStream
 from batchmill.store import leases
 from batchmill.store.leases import Suspicion
-from tests.support.store import USAGE, answer, claim, fresh, queued, status
+from tests.support.store import USAGE, answer, claim, fresh, queued, status, stream_of
 
 
 async def test_the_first_result_for_a_row_wins(store):
@@ -15,7 +14,7 @@ async def test_the_first_result_for_a_row_wins(store):
     (parcel,) = await claim(store)
     await answer(store, parcel, [0], "first")
     await answer(store, parcel, [0, 1], "second")
-    records = await fresh(ResultStream(store, batch))
+    records = await fresh(stream_of(store, batch))
     assert [r.completion.body for r in records] == [b'"first"', b'"second"']
     assert (await status(store, batch)).usage == USAGE + USAGE
 
@@ -34,7 +33,7 @@ async def test_an_expired_lease_requeues_only_unfinished_rows_and_fences_its_hol
     assert await leases.renew(store, [stale.lease, current.lease]) == [stale.lease]
     await answer(store, current, text="current")
     assert not await leases.seal(store, stale)
-    bodies = {r.index: r.completion.body for r in await fresh(ResultStream(store, batch))}
+    bodies = {r.index: r.completion.body for r in await fresh(stream_of(store, batch))}
     assert bodies == {0: b'"current"', 1: b'"kept"', 2: b'"current"'}
 
 
@@ -71,7 +70,7 @@ async def test_a_full_parcel_whose_holder_died_is_sealed_by_the_next(store, raw)
     assert await again.undone() == {}
     await leases.seal(store, again)
     assert raw.keys("batchmill:staged:*") == []
-    assert len(await fresh(ResultStream(store, batch))) == 2
+    assert len(await fresh(stream_of(store, batch))) == 2
 
 
 async def test_priority_goes_first_whichever_name_it_was_queued_under(store):

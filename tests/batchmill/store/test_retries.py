@@ -4,13 +4,12 @@ import pytest
 
 import batchmill
 from batchmill import Usage
-from batchmill.follow.streams import ResultStream
 from batchmill.protocol.errors import Refusal
 from batchmill.protocol.records import record_for
 from batchmill.store import fleet, leases, ledger, retries
 from batchmill.store.leases import PendingResult
 from tests.support.queue import command, numbered, row, until, use_storage
-from tests.support.store import answer, claim, fresh, queued, status
+from tests.support.store import answer, claim, fresh, queued, status, stream_of
 
 COUNTING = row("count to the seed", seed=2, n=3, max_tokens=4)  # 2, 3 and 4 words, then an EOS
 
@@ -159,5 +158,5 @@ async def test_a_reopened_parcel_keeps_its_other_results_and_counts_add_up(store
     )
     assert now.usage == now.replaced_usage == Usage(40, 16, 20, 8)
     assert (await ledger.totals(store, [], None))[0].usage == now.usage + now.replaced_usage
-    records = await fresh(ResultStream(store, batch))
+    records = await fresh(stream_of(store, batch))
     assert sorted((r.index, r.attempts) for r in records) == [(0, 3), (1, 2), (2, 3), (3, 2)]

@@ -12,7 +12,14 @@ from batchmill_workers.finish.matching import matches
 from batchmill_workers.model import Model
 from batchmill_workers.profile import Span, find_stop, spans_of
 from batchmill_workers.text import is_looping, map_strings, sanitize, unescape
-from batchmill_workers.toolcalls import FORCED_CALLS, FORCED_START, Block, Call, ToolFormat, as_arguments
+from batchmill_workers.toolcalls import (
+    FORCED_CALLS,
+    FORCED_START,
+    Block,
+    Call,
+    ToolFormat,
+    as_arguments,
+)
 
 log = structlog.get_logger()
 
@@ -156,7 +163,9 @@ def _take_calls(
         if too_many or not (block.calls or (cut and block.end == len(answer))):
             flags.add("invalid_tool_call")
         if block.calls and not (too_many and calls):
-            said.starts_with_call |= not (calls or said.text.strip() or answer[: block.start].strip())
+            said.starts_with_call |= not (
+                calls or said.text.strip() or answer[: block.start].strip()
+            )
             calls += block.calls
             left.append(answer[at : block.start])
             at = block.end

@@ -117,7 +117,9 @@ def settled_spans(profile: Profile, text: str, spans: list[Span]) -> list[Span]:
         before = text[: last.start]
         in_header = before.endswith((START, CHANNEL)) and len(tail) < _LONGEST_HEADER
         in_body = last.kind == "reasoning" or before.endswith(MESSAGE)
-        return spans[:-1] if in_header or (not in_body and _ADDRESS_SO_FAR.fullmatch(tail)) else spans
+        return (
+            spans[:-1] if in_header or (not in_body and _ADDRESS_SO_FAR.fullmatch(tail)) else spans
+        )
     is_label = last.kind == "reasoning" and profile.reasoning_label.startswith(tail.lstrip())
     return spans[:-1] if is_label else spans
 

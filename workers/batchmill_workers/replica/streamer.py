@@ -50,7 +50,9 @@ class Streamer:
             grown, self._grown, started = self._grown, set(), time.monotonic()
             unread = {x: (live, live.unread()) for x in grown if (live := self._live.get(x))}
             tokens = sum(len(ids) for _, choices in unread.values() for ids in choices.values())
-            read = _read(unread) if tokens < INLINE_TOKENS else await asyncio.to_thread(_read, unread)
+            read = (
+                _read(unread) if tokens < INLINE_TOKENS else await asyncio.to_thread(_read, unread)
+            )
             worked = time.monotonic() - started
             writes = []
             for lease, (live, _) in unread.items():
@@ -65,7 +67,9 @@ class Streamer:
     async def _send(self, writes: list[Write]) -> None:
         """After a write that is lost, Redis takes no later one, so no text has a gap."""
         try:
-            for lease in await deltas.write(self._connection, self._model, writes) if writes else ():
+            for lease in (
+                await deltas.write(self._connection, self._model, writes) if writes else ()
+            ):
                 if lease in self._numbers:
                     self._left(lease)
         except Exception as error:

@@ -241,7 +241,13 @@ class Worker:
                 # With long rows, the KV cache fills before `max_num_seqs` is reached.
                 running = self._engine.max_concurrency
                 self._committer.enough = commit_size_for(running)
-                info = replace(self._info, full_load=full_load_for(running), concurrency=running, tokens_per_second=rate, kv_cache_use=load.kv_cache_use)
+                info = replace(
+                    self._info,
+                    full_load=full_load_for(running),
+                    concurrency=running,
+                    tokens_per_second=rate,
+                    kv_cache_use=load.kv_cache_use,
+                )
                 await fleet.heartbeat(self._connection, info)
                 spare = self._not_begun(running)
                 for lost in await leases.renew(self._connection, list(self._leased), spare):

@@ -89,7 +89,12 @@ class StopChecker:
 
 
 async def generate(
-    engine: Engine, model: Model, tokenizer: Tokenizer, plan: Plan, indexes: Sequence[int], watch: Watcher | None = None
+    engine: Engine,
+    model: Model,
+    tokenizer: Tokenizer,
+    plan: Plan,
+    indexes: Sequence[int],
+    watch: Watcher | None = None,
 ) -> dict[int, Generation]:
     """Run the choices that have these indexes. If one fails, the others are aborted."""
     found: dict[int, Generation] = {}
@@ -98,7 +103,9 @@ async def generate(
     async def fill_a_seat() -> None:
         for index in waiting:
             checker = StopChecker(model, tokenizer, plan)
-            found[index] = await _generate_choice(engine, plan, checker, index, index == indexes[0], watch)
+            found[index] = await _generate_choice(
+                engine, plan, checker, index, index == indexes[0], watch
+            )
 
     if len(indexes) == 1:
         await asyncio.sleep(0)  # as a task would, or it passes the choices of the row before
@@ -116,7 +123,12 @@ async def generate(
 
 
 async def _generate_choice(
-    engine: Engine, plan: Plan, checker: StopChecker, index: int, scores_prompt: bool, watch: Watcher | None
+    engine: Engine,
+    plan: Plan,
+    checker: StopChecker,
+    index: int,
+    scores_prompt: bool,
+    watch: Watcher | None,
 ) -> Generation:
     seed = plan.request.seed
     sampling = replace(

@@ -83,7 +83,9 @@ class Responder:
         if live:
             live.begin(self._model, self._tokenizer, plan, opened)
         indexes = row.redo or range(plan.request.n)
-        generations = await generate(self.engine, self._model, self._tokenizer, plan, indexes, live.grew if live else None)
+        generations = await generate(
+            self.engine, self._model, self._tokenizer, plan, indexes, live.grew if live else None
+        )
         completion = await self._finish(plan, generations, opened)
         earlier = row.earlier.completion if row.redo and row.earlier else None
         return with_earlier_choices(completion, row.redo, earlier) if earlier else completion
@@ -114,7 +116,9 @@ class Responder:
             return await self._planning.run(lambda: quickly(plan), in_thread=in_thread)
         return await self._slowly(plan)
 
-    async def _finish(self, plan: Plan, generations: dict[int, Generation], opened: Opened) -> Completion:
+    async def _finish(
+        self, plan: Plan, generations: dict[int, Generation], opened: Opened
+    ) -> Completion:
         arguments = (self._model, self._tokenizer, plan, generations, opened)
         complete = functools.partial(completion_of, *arguments)
         request, scored = plan.request, plan.sampling.prompt_logprobs is not None

@@ -95,7 +95,10 @@ local TICKET_KEYS = 'batchmill:ticket-keys'     -- hash: owner and idempotency k
 -- hash: state (uploading, ready or deleting), storage, readers (tickets that are validating it),
 -- uploader, and once ready, owner, filename, bytes, chunks, created and optionally expires
 local function file_key(file) return 'batchmill:file:' .. file end
--- hash: a chunk's number -> its bytes, packed, or a reference
+-- hash: a part -> JSON, while a file that has "declared" and "opened" is uploaded in parts
+local function parts_key(file) return 'batchmill:parts:' .. file end
+-- hash: a chunk's name -> its bytes, packed, or a reference. The name is its number, unless the
+-- file came in parts: then "at:NUMBER" -> the name.
 local function chunks_key(file) return 'batchmill:chunks:' .. file end
 -- zset in the order of ids: the files that are ready
 local function files_key(owner) return 'batchmill:files:' .. owner end

@@ -15,7 +15,14 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import Refusal, ServiceError
-from batchmill_workers.engines.engine import Candidates, EngineDead, EngineInfo, EngineLoad, Output, Sampling
+from batchmill_workers.engines.engine import (
+    Candidates,
+    EngineDead,
+    EngineInfo,
+    EngineLoad,
+    Output,
+    Sampling,
+)
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
