@@ -28,7 +28,7 @@ class Forwarder:
 
     def __init__(self):
         self.engine, self.client = self, batchmill.AsyncClient(os.environ["SHARED_QUEUE"])
-        self.steps = 0
+        self.steps, self.defaults = 0, {}
 
     async def respond(self, row):
         body = overlay(msgspec.json.decode(row.body), msgspec.json.decode(row.changes))

@@ -50,6 +50,7 @@ def test_a_capped_context_is_still_fitted_to_a_small_cache(settings):
     from vllm.v1.kv_cache_interface import FullAttentionSpec
 
     capped = settings()
+    capped.cache_config.kv_cache_layout = "LBNHC"  # which the engine would settle first
     layer = FullAttentionSpec(block_size=32, num_kv_heads=1, head_size=64, dtype=torch.float16)
     get_kv_cache_configs(capped, [{"layer": layer}], [100 * layer.page_size_bytes])
     assert 3000 < capped.model_config.max_model_len <= 3200
