@@ -129,7 +129,7 @@ def main(url: str, size: str) -> None:
     ).bind(url, int(size))
     config = ServiceConfig({"m": ModelConfig("m")})
     router = serve.deployment(SlowRouter, name="router", **options)
-    serve.run(router.bind(config, DeployTarget(), [], {"m": crowd}), route_prefix=None)
+    serve.run(router.bind(config, DeployTarget(), [], False, {"m": crowd}), route_prefix=None)
     print("ready", flush=True)
     signal.pause()
 

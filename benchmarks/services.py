@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 
 import batchmill
+from batchmill.config import REDIS_VARIABLE, ServiceConfig
 from batchmill.config.model import ModelConfig
-from batchmill.config.service import REDIS_VARIABLE, ServiceConfig
 from batchmill.store import fleet
 from batchmill.store.storage import choose_storage
 from batchmill_router.local.launcher import LocalRay

@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from batchmill.config.model import ModelConfig
-from batchmill_workers.engines.engine import EngineInfo, Output, Sampling
+from batchmill_workers.engines.engine import EngineInfo, EngineLoad, Output, Sampling
 from batchmill_workers.respond.responder import Responder
 
 RESPONDER = "benchmarks.timed:start"
@@ -20,6 +20,8 @@ CONTEXT = 8192
 
 
 class Timed:
+    load = EngineLoad()
+
     def __init__(self, config: ModelConfig) -> None:
         tokenizer = Tokenizer.from_file(f"{config.source}/tokenizer.json")
         self.info = EngineInfo(

@@ -16,7 +16,8 @@ from tests.support import scripted_model
 from tests.support.models import OWN, Parrot, shared
 from tests.support.queue import Rig, leftover_keys
 
-os.environ.pop("BATCHMILL_REDIS_URL", None)
+for variable in ("REDIS_URL", "URL", "API_KEY", "API_KEYS_FILE"):
+    os.environ.pop(f"BATCHMILL_{variable}", None)
 # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -19,8 +19,6 @@ def export(
     writer: str | None = None,
 ) -> None:
     """A function as `wait` does the waiting, and shows the progress."""
-    if wait is True:
-        batch._thread.run(batch._batch._has_rows(wait))  # its schema is stored with its rows
     output = ResultWriter(path, batch._answer_fields(), raw)
     with ProcessPool() as pool:
         rendering = Rendering(output.render, pool)

@@ -1,5 +1,6 @@
 """The commands that work on a queue: they need only the light client."""
 
+import time
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated
@@ -153,7 +154,12 @@ def results(
     check_writable(output)
     with Client(url) as client:
         batch = client.batch(id)
-        before = batch.status()
+        while (before := batch.status()).state == "validating" and follow:
+            time.sleep(progress.REFRESH_SECONDS)
+        if not before.total:
+            raise InvalidInput(
+                f"{id} has no rows: {before.error or before.waiting or before.state}"
+            )
         export(batch, output, raw, wait=follow, live=follow and not is_table(output))
         if follow:
             raise options.exit_for(batch.status(), None)

@@ -1,6 +1,7 @@
 """The client. `Client` runs this same code for programs without an event loop."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -33,6 +34,8 @@ from batchmill.transport import SINGLE_JOB_SECONDS, BatchFilter, Transport, tran
 
 DEFAULT_OWNER = "default"
 VALIDATION_POLL_SECONDS = 0.2
+
+_log = logging.getLogger("batchmill")
 
 
 class AsyncBatch:
@@ -127,9 +130,7 @@ class AsyncBatch:
         while (status := await self.status()).state == "validating" and wait:  # noqa: ASYNC110
             await asyncio.sleep(VALIDATION_POLL_SECONDS)
         if status.error:
-            raise InvalidInput(
-                f"{self.id} has no results, because its file is wrong: {status.error}"
-            )
+            _log.warning(f"{self.id} has no rows, because its file is wrong: {status.error}")
         return status.total > 0
 
 

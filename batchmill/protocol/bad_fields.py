@@ -75,7 +75,7 @@ _ADVICE = {
     "raw logits are not returned; `logprobs` and `prompt_logprobs` come nearest": (
         "return_context_logits return_generation_logits return_logits output_logits"
     ),
-    "a row's result comes whole; `ask`, `client.stream` and the HTTP API stream one answer": "stream streaming",
+    "a row's result comes whole; `results --follow` gives rows as they finish": "stream streaming",
     "a row cannot choose a template; set `profile.chat_template` in the config": "chat_template",
     "`results --raw` gives the text as it was generated": (
         "skip_special_tokens spaces_between_special_tokens include_stop_str_in_output"

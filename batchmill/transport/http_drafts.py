@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -26,7 +27,7 @@ class HttpDraft(DraftBase):
         self._wanted = wire.DraftOptions(
             options.owner, options.priority, options.key, options.deadline, single, options.labels
         )
-        self._part = wire.Part(0, [], [])
+        self._part = wire.DraftPart(0, [], [])
         self._size = 0
         self._sending: asyncio.Task[Published] | None = None
 
@@ -66,7 +67,7 @@ class HttpDraft(DraftBase):
 
     async def _send_part(self) -> asyncio.Task[Published]:
         part = self._part
-        self._part, self._size = wire.Part(part.first + len(part.parcels), [], []), 0
+        self._part, self._size = wire.DraftPart(part.first + len(part.parcels), [], []), 0
         packed = compress(msgspec.msgpack.encode(part), 1)
         self.id = self.id or await self._session.call("POST", "queue/drafts", str, self._wanted)
         if self._sending:
@@ -75,9 +76,8 @@ class HttpDraft(DraftBase):
         return self._sending
 
     async def _send(self, part: bytes) -> Published:
+        kind: Any = Published
         try:
-            return await self._session.call(
-                "POST", f"queue/drafts/{self.id}/parts", Published, part
-            )  # type: ignore[arg-type]
+            return await self._session.call("POST", f"queue/drafts/{self.id}/parts", kind, part)  # type: ignore[no-any-return]
         except BatchNotFound:
             raise draft_lost() from None

@@ -48,7 +48,7 @@ class SentIds(Struct, frozen=True, array_like=True):
     ]
 
 
-class Part(Struct, frozen=True):
+class DraftPart(Struct, frozen=True):
     """Some of a draft, as MessagePack in zstd. Sending it again changes nothing."""
 
     first: Count  # the number of its first parcel

@@ -26,8 +26,8 @@ import psutil
 import redis
 
 import batchmill
+from batchmill.config import SOCKET_NAME, ServiceConfig, socket_url
 from batchmill.config.model import ModelConfig, Replicas
-from batchmill.config.service import SOCKET_NAME, ServiceConfig, socket_url
 from batchmill.store.drafts import Draft
 from batchmill.store.leases import LEASE_SECONDS
 from batchmill_router.local.launcher import LocalRay

@@ -15,15 +15,16 @@ import yaml
 
 import batchmill
 from batchmill.cli import app
+from batchmill.config import KEY_VARIABLE, REDIS_VARIABLE, URL_VARIABLE, ServiceConfig
 from batchmill.config.model import ModelConfig
-from batchmill.config.service import REDIS_VARIABLE, ServiceConfig
 from batchmill.protocol.bad_fields import IGNORED
 from batchmill.protocol.request import ChatRequest
 from batchmill.protocol.result import FLAGS
+from batchmill.transport import wire
 from batchmill_router import cluster
-from batchmill_router.api import batch_routes
+from batchmill_router.api import answer_routes, batch_routes, draft_routes, queue_routes
 from batchmill_router.api.app import create_app
-from batchmill_router.api.keys import KEYS_VARIABLE, Keys
+from batchmill_router.api.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE, Keys
 from batchmill_router.dispatch.metrics import SERIES
 from tests.support.queue import ROOT
 
@@ -119,6 +120,10 @@ def routes():
                 yield f"{route} {each['in']} {each['name']}, default {default}"
     yield from keys_of("POST /v1/batches body", batch_routes.CreateBatchBody)
     yield from keys_of("POST /v1/batches/{id}/retry body", batch_routes.RetryBody)
+    for module in (answer_routes, draft_routes, queue_routes):  # released clients call these
+        yield from (f"{method} {r.path}" for r in module.routes.routes for method in r.methods)
+    for message in (wire.DraftOptions, wire.DraftPart, wire.ParcelsWanted, wire.RetryWanted):
+        yield from keys_of(message.__name__, message)
 
 
 def chart():
@@ -154,7 +159,13 @@ def facts():
         "request": [*keys_of("body", ChatRequest), *(f"body.{name}" for name in IGNORED)],
         "flag": FLAGS,
         "metric": SERIES,
-        "environment": (REDIS_VARIABLE, KEYS_VARIABLE),
+        "environment": (
+            REDIS_VARIABLE,
+            URL_VARIABLE,
+            KEY_VARIABLE,
+            KEYS_VARIABLE,
+            KEYS_FILE_VARIABLE,
+        ),
     }
     return sorted({f"{part}: {fact}" for part, found in parts.items() for fact in found})
 

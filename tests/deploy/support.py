@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import subprocess
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import yaml
 
@@ -79,3 +79,15 @@ def environment(container, secrets):
         return secrets[reference["name"], reference["key"]]
 
     return {variable["name"]: value(variable) for variable in container["env"]}
+
+
+def with_mounted_keys(group, secrets, folder):
+    """The variables of the head's container, with its file of keys put in `folder`."""
+    variables, pod = environment(container(group), secrets), group["template"]["spec"]
+    path = PurePosixPath(variables["BATCHMILL_API_KEYS_FILE"])
+    (mount,) = [m for m in container(group)["volumeMounts"] if m["mountPath"] == str(path.parent)]
+    assert "subPath" not in mount  # which would never be updated
+    (secret,) = [volume["secret"] for volume in pod["volumes"] if volume["name"] == mount["name"]]
+    (key,) = [item["key"] for item in secret["items"] if item["path"] == path.name]
+    (file := folder / path.name).write_text(secrets[secret["secretName"], key])
+    return variables | {"BATCHMILL_API_KEYS_FILE": str(file)}, file.read_text().partition(":")[2]

@@ -7,14 +7,7 @@ import openai
 import pytest
 
 from tests.deploy.bundled_redis import bundled_redis
-from tests.deploy.support import (
-    container,
-    environment,
-    ray_groups,
-    render,
-    secrets_in,
-    serve_config,
-)
+from tests.deploy.support import ray_groups, render, secrets_in, serve_config, with_mounted_keys
 from tests.support.cluster import PrivateRay, eventually
 from tests.support.processes import free_port
 from tests.support.queue import MODEL, json_lines, row
@@ -51,11 +44,10 @@ def test_a_batch_over_http_wakes_a_node_and_vllm_from_zero_and_both_go_again(tmp
     secrets, document, port = secrets_in(objects), serve_config(objects), free_port()
     for listener in document["http_options"], document["applications"][0]["args"]["config"]["http"]:
         listener.update(host="127.0.0.1", port=port)
-    variables = environment(container(head), secrets)
+    variables, key = with_mounted_keys(head, secrets, tmp_path)
     del variables["HF_HOME"]  # a volume
     groups = {workers["groupName"]: (resources(workers), workers["maxReplicas"])}
     api = {"base_url": f"http://127.0.0.1:{port}/v1", "max_retries": 0}
-    key = variables["BATCHMILL_API_KEYS"].partition(":")[2]
 
     with (
         bundled_redis(objects, secrets, tmp_path) as url,

@@ -10,6 +10,7 @@ import msgspec
 import pytest
 import yaml
 
+from batchmill.config import ServiceConfig, converted
 from batchmill.config.service import ServiceConfig
 from batchmill_router.api import PROXY_ENVIRONMENT
 from batchmill_router.api.keys import Keys
@@ -29,6 +30,7 @@ from tests.deploy.support import (
     serve_config,
     template,
     the,
+    with_mounted_keys,
 )
 from tests.support.queue import ROOT
 
@@ -203,14 +205,15 @@ def test_the_autoscalers_container_starts_it_again_until_the_pod_is_deleted():
     assert shell.returncode >= 0  # it ended by itself: a container's first process is not killed
 
 
-def test_generated_secrets_are_in_secrets_alone_and_only_the_head_has_the_keys():
+def test_generated_secrets_are_in_secrets_alone_and_only_the_head_has_the_keys(tmp_path):
     objects = render()
     secrets = secrets_in(objects)
-    head, worker = (environment(container(g), secrets) for g in ray_groups(objects).values())
-    key = head["BATCHMILL_API_KEYS"].partition(":")[2]
+    heads, workers = ray_groups(objects).values()
+    head, key = with_mounted_keys(heads, secrets, tmp_path)
+    worker = environment(container(workers), secrets)
     assert Keys.from_environment(head).owner_of(key) == "default"
     assert (PROXY_ENVIRONMENT | RETRY_LOADS_FOREVER).items() <= head.items()
-    assert "BATCHMILL_API_KEYS" not in worker
+    assert "keys" not in json.dumps(workers).lower()
     assert worker["BATCHMILL_REDIS_URL"] == head["BATCHMILL_REDIS_URL"]
     rest = json.dumps([item for item in objects if item["kind"] != "Secret"])
     assert not any(secret in rest for secret in [key, *secrets.values()])
@@ -224,7 +227,8 @@ def test_with_the_users_secrets_nothing_is_generated():
     head, worker = ray_groups(objects).values()
     shared = {"BATCHMILL_REDIS_URL": ("our-redis", "url"), "HF_TOKEN": ("our-hub", "token")}
     assert secret_references(worker) == shared
-    assert secret_references(head) == shared | {"BATCHMILL_API_KEYS": ("our-keys", "keys")}
+    assert secret_references(head) == shared
+    assert '"secretName": "our-keys"' in json.dumps(head)
     assert container(head)["envFrom"] == container(worker)["envFrom"] != []
     options = the(objects, "RayService")["spec"]["rayClusterConfig"]["authOptions"]
     assert options == {"mode": "token", "secretName": "our-ray"}
@@ -233,7 +237,13 @@ def test_with_the_users_secrets_nothing_is_generated():
 def test_an_api_without_keys_must_be_asked_for():
     objects = render(api={"allowAnonymous": True})
     assert arguments(objects)["config"]["http"]["allow_anonymous"] is True
-    assert "BATCHMILL_API_KEYS" not in secret_references(ray_groups(objects)["head"])
+    assert "keys" not in json.dumps(ray_groups(objects)["head"]).lower()
+
+
+def test_owners_reach_the_service_with_their_large_numbers_whole():
+    owners = {"ops": {"admin": True}, "a: b": {"weight": 0.5, "max_stored_bytes": 50_000_000_000}}
+    config = converted(arguments(render(owners=owners))["config"], ServiceConfig, "the chart")
+    assert msgspec.to_builtins(config.owners) == owners
 
 
 def test_selectors_find_their_pods_and_no_others():

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from batchmill.config import ServiceConfig
 from batchmill.protocol.errors import ServiceError
 from batchmill.store import fleet
 
@@ -16,11 +17,11 @@ async def test_a_router_sets_the_storage_unless_it_has_none_and_others_run(
     old, new = fleet.ServiceInfo("old", {}), fleet.ServiceInfo("new", {})
     for service in (old, new):
         await fleet.heartbeat(connection, service)
-    await set_up_queue(connection, old, str(tmp_path))
-    await set_up_queue(connection, new, None)
+    await set_up_queue(connection, old, ServiceConfig({}, storage=str(tmp_path)))
+    await set_up_queue(connection, new, ServiceConfig({}))
     assert raw.get("batchmill:storage") == str(tmp_path)
     await fleet.heartbeat(connection, old, seconds=0)
-    await set_up_queue(connection, new, None)
+    await set_up_queue(connection, new, ServiceConfig({}))
     assert raw.get("batchmill:storage") is None
 
 

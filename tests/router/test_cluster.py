@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from batchmill.config.service import REDIS_VARIABLE
+from batchmill.config import REDIS_VARIABLE
 from batchmill.protocol.errors import BatchmillError
 
 URL = "redis://:hunter2@127.0.0.1:1/0"

@@ -30,12 +30,16 @@ SCHEMAS = {
     "DELETE files/[^/]+": "DeleteFileResponse",
     "GET batches": "ListBatchesResponse",
     "POST batches.*|GET batches/[^/]+": "Batch",
+    "POST chat/completions": "CreateChatCompletionResponse",
+    "POST completions": "CreateCompletionResponse",
     "GET models": "ListModelsResponse",
     "GET models/.+": "Model",
 }
 
 
 def check_reply(response):
+    if response.headers["content-type"] == "text/event-stream":
+        return
     route = f"{response.request.method} {response.request.url.path.removeprefix('/v1/')}"
     names = [name for pattern, name in SCHEMAS.items() if re.fullmatch(pattern, route)]
     for name in ["ErrorResponse"] if response.is_error else names:

@@ -7,10 +7,12 @@ import sys
 import time
 from pathlib import Path
 
+from batchmill import Client
 from batchmill.client.loop_thread import LoopThread
 from batchmill.config.model import ModelConfig
 from batchmill.store import fleet, leases
 from batchmill.store.connection import Connection
+from batchmill.store.owners import adopt_limits
 from batchmill.store.storage import choose_storage
 from batchmill_router.dispatch.dispatcher import Dispatcher
 from batchmill_workers.replica.worker import Worker
@@ -194,3 +196,20 @@ ENVELOPE = {"custom_id": "e", "method": "POST", "url": "/v1/chat/completions", "
 
 def outcomes(batch):
     return [(r.custom_id, r.content or r.error.message) for r in batch.results()]
+
+
+def limit(url, **owners):
+    """Set the owners' weights and quotas, as a starting service does."""
+    with Client(url) as client:
+        client._thread.run(adopt_limits(client._connection, owners, alone=True))
+
+
+def saying(path, text=""):
+    """A request whose answer is what the test writes to `path`, up to a full stop."""
+    path.write_text(text)
+    return row(f"say {path}")
+
+
+def add_text(path, text):
+    with path.open("a") as file:
+        file.write(text)

@@ -80,7 +80,7 @@ class SimulatedEngine:
         sent = ""
         while not sent.endswith("."):
             self.step()
-            if more := path.read_text()[len(sent) :]:  # noqa: ASYNC240
+            if more := path.read_text()[len(sent) :]:
                 sent += more
                 yield Output(self.tokenizer.encode(more).ids)
             await asyncio.sleep(0.02)

@@ -1,4 +1,4 @@
-"""/v1/queue/drafts: the client's uploads. It has checked and sorted its rows, but is not trusted."""
+"""/v1/queue/drafts: the client's uploads. It has checked its rows, but is not trusted."""
 
 import secrets
 
@@ -36,7 +36,7 @@ MAX_PART_BYTES = 5 * MAX_ROW_CHARACTERS  # a full parcel, and then the largest r
 
 routes = APIRouter(prefix="/v1/queue", include_in_schema=False)
 
-_decode_part = msgspec.msgpack.Decoder(wire.Part).decode
+_decode_part = msgspec.msgpack.Decoder(wire.DraftPart).decode
 
 
 @routes.post("/openings")

@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Path, Request, Response
 from msgspec import Meta
 
-from batchmill import follow
+from batchmill.follow import State as BatchState
 from batchmill.store import FetchedParcel, Place, batches
 from batchmill.transport import BatchFilter, wire
 from batchmill_router.api.bodies import json_body
@@ -41,7 +41,7 @@ async def list_batches(
     who: Who,
     owner: str | None = None,
     model: str | None = None,
-    state: follow.State | None = None,
+    state: BatchState | None = None,
     key: str | None = None,
 ) -> Response:
     wanted = BatchFilter(who.looking_at(owner), model, state, key)

@@ -1,6 +1,7 @@
 """An ended batch's output and error files. They are made from its results on each reading."""
 
 import asyncio
+import io
 import re
 import tempfile
 import threading
@@ -113,7 +114,7 @@ async def as_table(
             await asyncio.to_thread(writer.write, iter(drawn, None), ProcessPool(0))
         finally:
             left.set()
-        with path.open("rb") as table:
+        with await asyncio.to_thread(io.FileIO, path) as table:
             while piece := await asyncio.to_thread(table.read, PIECE_BYTES):
                 yield piece
 

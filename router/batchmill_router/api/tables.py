@@ -4,6 +4,7 @@ A template or a file can be made to loop or to fill the memory, so a child proce
 """
 
 import asyncio
+import io
 import os
 import pickle
 import re
@@ -46,7 +47,7 @@ async def rows_of(
             "."
         )
         path = Path(folder, name or "upload")
-        with path.open("wb") as file:
+        with io.BufferedWriter(await asyncio.to_thread(io.FileIO, path, "w")) as file:
             async for piece in content:
                 await asyncio.to_thread(file.write, piece)
         child = await asyncio.create_subprocess_exec(

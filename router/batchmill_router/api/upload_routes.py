@@ -94,7 +94,7 @@ async def _check_parts(
     if len(set(asked.part_ids)) < len(asked.part_ids):
         raise ApiError(400, "`part_ids` has a part twice", param="part_ids")
     if (size := sum(upload.parts[part].bytes for part in asked.part_ids)) != upload.declared.bytes:
-        problem = f"these parts have {size:,} bytes, and the upload's `bytes` is {upload.declared.bytes:,}"
+        problem = f"these parts have {size:,} bytes, and `bytes` is {upload.declared.bytes:,}"
         raise ApiError(400, problem, param="part_ids")
     if asked.md5 is not None:
         digest = hashlib.md5(usedforsecurity=False)

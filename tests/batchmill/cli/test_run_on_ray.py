@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import batchmill
-from batchmill.config.service import socket_url
+from batchmill.config import socket_url
 from tests.support.processes import Watched
 from tests.support.queue import MODEL, json_lines, row, until, write_rows
 from tests.support.simulated import RESPONDER

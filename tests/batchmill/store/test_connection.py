@@ -6,7 +6,7 @@ import pytest
 
 import batchmill
 from batchmill import QueueUnavailable
-from batchmill.config.service import SOCKET_NAME, socket_url
+from batchmill.config import SOCKET_NAME, socket_url
 from batchmill.store import fleet, leases
 from batchmill.store.connection import FORMAT, Connection, QueueRefused, without_secrets
 from batchmill_router.local.private_redis import find_redis_server, private_redis

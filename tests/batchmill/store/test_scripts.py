@@ -25,7 +25,11 @@ def test_a_script_compiles_and_defines_each_helper_that_it_uses_first_and_no_oth
 
 def test_every_helper_is_used_and_a_small_script_gets_few():
     assert set().union(*(defined_in(scripts.script_source(name)) for name in NAMES)) >= HELPERS
-    assert defined_in(scripts.script_source("list")) & HELPERS == {"FORMAT", "LISTED", "ticket_key"}
+    assert defined_in(scripts.script_source("save_speed")) & HELPERS == {
+        "FORMAT",
+        "SPEEDS",
+        "ticket_key",
+    }
 
 
 def test_no_helper_uses_the_arguments_which_are_decoded_after_it():

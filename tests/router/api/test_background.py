@@ -63,10 +63,10 @@ def test_requests_are_answered_while_heavy_work_blocks(served, base_url, monkeyp
 def test_one_owners_files_cannot_take_all_of_the_validators(api, base_url, monkeypatch):
     submit, go_on = validation.submit, threading.Event()
 
-    async def slow_for_ada(connection, lease, turns):
+    async def slow_for_ada(connection, lease, *rest):
         while lease.owner == "ada" and not go_on.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        return await submit(connection, lease, turns)
+        return await submit(connection, lease, *rest)
 
     monkeypatch.setattr(validation, "submit", slow_for_ada)
     hers = [create(api, [line("a", model="m")]) for _ in range(validation.AT_ONCE + 1)]

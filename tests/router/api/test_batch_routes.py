@@ -92,7 +92,9 @@ def test_a_malformed_file_fails_by_line_and_queues_nothing(
     batch = ended(api, create(api, content, endpoint=endpoint))
     assert batch.status == "failed" and batch.failed_at
     assert [(error.code, error.line) for error in batch.errors.data] == problems
-    assert list(client.batches()) == []
+    (status,) = client.batches()
+    assert (status.state, status.total) == ("failed", 0)
+    assert batch.errors.data[0].message in status.error
 
 
 def test_a_body_that_does_not_fit_the_right_url_costs_only_its_row(served):

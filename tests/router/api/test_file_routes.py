@@ -77,7 +77,7 @@ def test_an_upload_that_breaks_off_leaves_nothing(base_url, client, raw, tmp_pat
 
 async def test_the_upload_of_a_process_that_died_is_swept(connection, raw, monkeypatch):
     monkeypatch.setattr(files, "IDLE_SECONDS", 0)
-    abandoned = await files.Upload(connection, "file-1").__aenter__()
+    abandoned = await files.Upload(connection, "file-1", "ada").__aenter__()
     await abandoned.write(b"x" * 1500)
     await abandoned._writing
     assert leftover_keys(raw)

@@ -18,9 +18,9 @@ ROWS = 2000
 
 
 async def open_ticket(connection):
-    async with files.Upload(connection, batches.new_id("file-")) as file:
+    async with files.Upload(connection, batches.new_id("file-"), "ada") as file:
         await file.write(jsonl(line(f"r{n}", model="m") for n in range(ROWS)))
-        await file.finish("ada", "in.jsonl", None)
+        await file.finish("in.jsonl", None)
     request = tickets.BatchRequest(file.id, CHAT_URL, "1h")
     options = {"key": None, "window_seconds": 3600, "keep_seconds": None}
     return file.id, await tickets.create(connection, "ada", request, **options)

@@ -9,7 +9,7 @@ import msgspec
 import psutil
 import pytest
 
-from batchmill.config.service import REDIS_VARIABLE
+from batchmill.config import REDIS_VARIABLE
 from batchmill.store import activity, fleet
 from batchmill.store.activity import Activity, ModelSpeed
 from batchmill_router.autoscale import control_loop, failed_loads

@@ -8,7 +8,7 @@ import pytest
 import redis
 
 import batchmill
-from batchmill.config.service import REDIS_VARIABLE, SOCKET_NAME, socket_url
+from batchmill.config import REDIS_VARIABLE, SOCKET_NAME, socket_url
 from batchmill_router.local.launcher import RETRY_LOADS_FOREVER
 from batchmill_router.local.private_redis import private_redis, short_temp_dir
 from tests.support.cluster import PrivateRay, eventually
