@@ -11,7 +11,11 @@ RELEASES = sorted(Path(__file__).with_name("releases").glob("*.txt"))
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 def test_every_released_name_flag_route_and_key_is_still_there(release):
-    assert sorted(set(release.read_text().splitlines()) - set(facts())) == []
+    now = set(facts())
+    # Whatever needs nothing now takes all that it once needed.
+    lenient = tuple(fact.removesuffix("[]") for fact in now if fact.endswith(" needs []"))
+    gone = set(release.read_text().splitlines()) - now
+    assert sorted(fact for fact in gone if not fact.startswith(lenient)) == []
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 import yaml
 
-from batchmill.config import ServiceConfig, converted
+from batchmill.config import converted
 from batchmill.config.service import ServiceConfig
 from batchmill_router.api import PROXY_ENVIRONMENT
 from batchmill_router.api.keys import Keys

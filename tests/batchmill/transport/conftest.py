@@ -1,6 +1,9 @@
 """Every test here runs once over Redis and once over HTTP, with only the environment set."""
 
+import sys
+
 import pytest
+import structlog
 
 import batchmill
 from batchmill.config import OwnerConfig
@@ -31,3 +34,11 @@ def client(request, url, monkeypatch):
 def operator(url):
     with batchmill.Client(url) as opened:
         yield opened
+
+
+@pytest.fixture(autouse=True)
+def logs_to_standard_error():
+    """As `main` has it."""
+    structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))
+    yield
+    structlog.reset_defaults()

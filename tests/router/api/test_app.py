@@ -19,7 +19,7 @@ def test_models_and_mistaken_requests_answer_in_openais_shapes(api):
     assert api.models.retrieve("alias").id == "alias"
     with pytest.raises(openai.NotFoundError, match="no model 'org/other'"):
         api.models.retrieve("org/other")
-    with pytest.raises(openai.NotFoundError, match="/openapi.json"):
+    with pytest.raises(openai.NotFoundError, match="lists the routes"):
         api.images.generate(prompt="a mill")
     with pytest.raises(openai.BadRequestError, match="`limit`"):
         api.batches.list(limit=101)

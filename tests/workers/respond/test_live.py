@@ -49,7 +49,7 @@ async def test_each_reported_case_adds_up_wherever_it_is_cut(parrot, name, case)
         calls = [call for delta in deltas for call in delta.tool_calls]
         assert calls == result.tool_calls
         assert [c["function"] for c in calls] == [c["function"] for c in whole["tool_calls"]]
-        assert (list(result.flags), result.finish_reason) == (
+        assert (list(result.choices[0].flags), result.finish_reason) == (
             whole["flags"],
             whole["finish_reason"],
         )

@@ -37,14 +37,15 @@ class JsonFormat(Struct, frozen=True):
         blocks = _delimited(pair, answer, cut=True) if pair else []
         for block in blocks:
             if not (block.calls and pair and answer.endswith(pair.close or "\0", 0, block.end)):
-                return block.start
-        if self.bare and not blocks:
+                end = block.start
+                break
+        if self.bare and not (blocks and end > blocks[0].start):
             fenced = False
-            for found in _BARE_START.finditer(answer):
+            for found in _BARE_START.finditer(answer, 0, end):
                 if not (found[1] or fenced):
                     return found.start()
                 fenced ^= bool(found[1])
-            if not fenced and (opening := _BARE_SO_FAR.search(answer, max(0, end - 256))):
+            if not fenced and (opening := _BARE_SO_FAR.search(answer, max(0, end - 256), end)):
                 return opening.start()
         return end
 

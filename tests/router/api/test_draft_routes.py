@@ -1,0 +1,82 @@
+"""What the API does with parts that no client of ours would send."""
+
+import httpx
+import msgspec
+import pytest
+
+from batchmill.store import compress
+from batchmill.transport.wire import DraftPart, SentIds, SentParcel
+from batchmill_router.api import draft_routes
+from tests.support.http import ADA
+
+BODY = b'{"messages":[{"role":"user","content":"x"}]}'
+
+
+def parcel(body=BODY, metadata=b"null", rows=1, name="m"):
+    return SentParcel(
+        name, [(n, n + 1, f"r{n}", body, metadata, "", False) for n in range(rows)], []
+    )
+
+
+@pytest.fixture
+def draft(base_url):
+    """Starts one, and gives what sends its parts."""
+    ids = []
+    with httpx.Client(base_url=f"{base_url}/queue/drafts", headers=ADA) as http:
+
+        def start(**options):
+            ids.append(
+                http.post(f"{base_url}/queue/drafts", json={"owner": "ada"} | options).json()
+            )
+
+            def send(part):
+                packed = part if isinstance(part, bytes) else compress(msgspec.msgpack.encode(part))
+                return http.post(f"/{ids[-1]}/parts", content=packed)
+
+            return send
+
+        yield start
+        for id in ids:
+            http.delete(f"/{id}")
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        b"not zstd",
+        compress(b"\0" * 200_000),
+        compress(b"\x93"),
+        DraftPart(0, [parcel(rows=65)], []),
+        DraftPart(0, [parcel(rows=0)], []),
+        DraftPart(0, [parcel(name=None)], []),
+        DraftPart(0, [parcel(b"{")], []),
+        DraftPart(0, [parcel(b'{"n": "many"}')], []),
+        DraftPart(0, [parcel(b"[" * 5000 + b"]" * 5000)], []),
+        DraftPart(0, [parcel(metadata=b'1, "id": "forged"')], []),
+    ],
+    ids=lambda part: "",
+)
+def test_a_malformed_part_gets_400(draft, part, monkeypatch):
+    monkeypatch.setattr(draft_routes, "MAX_PART_BYTES", 100_000)
+    assert draft()(part).status_code == 400
+
+
+def test_a_single_job_has_one_row_and_no_draft_has_a_direct_answers_priority(draft, base_url):
+    assert draft(single=True)(DraftPart(0, [parcel(rows=2)], [])).status_code == 400
+    asked = {"owner": "ada", "priority": 1_000_001}
+    assert httpx.post(f"{base_url}/queue/drafts", json=asked, headers=ADA).status_code == 400
+
+
+def test_parts_that_come_again_add_nothing_and_none_can_be_skipped(draft, client):
+    send = draft()
+    first, last = DraftPart(0, [parcel()], []), DraftPart(1, [parcel()], [], "digest")
+    assert send(last).status_code == 404
+    assert not send(DraftPart(0, [], [SentIds(7, [])])).is_success
+    assert [send(first).json() for _ in range(2)] == [None, None]
+    (id, digest), again = (send(last).json() for _ in range(2))
+    assert (again, client.batch(id).status().total) == ([id, digest], 2)
+
+
+def test_seats_are_counted_however_a_row_spells_its_choices(draft, rig):
+    draft()(DraftPart(0, [parcel(BODY[:-1] + b', "\\u006e" : 40}')], [], "digest"))
+    assert rig.claim("small", 39) == [] and len(rig.claim("large", 40)) == 1
