@@ -63,14 +63,19 @@ def batchmill_run(job: Job) -> Outcome:
         return Outcome(launched, exited, *times, _usages(output))
 
 
-def run_batch(job: Job) -> Outcome:
+def flags_for(engine: dict[str, Any]) -> list[str]:
     flags = []
-    for name, value in job.engine.items():
+    for name, value in engine.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")
         else:
             flags += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
+    return flags
+
+
+def run_batch(job: Job) -> Outcome:
+    flags = flags_for(job.engine)
     with _files(job) as (source, output):
         command = [sys.executable, "-u", "-m", "vllm.entrypoints.launchers.run_batch", *flags]
         command += ["--model", job.model, "--enable-prompt-tokens-details"]

@@ -1,6 +1,7 @@
 """Services on real Redis and Ray with a stand-in for the model, which they call "m"."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,11 @@ from batchmill_router.local.processes import end_session
 
 def use_storage(client: batchmill.Client, url: str | None) -> None:
     client._thread.run(choose_storage(client._connection, url))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 @contextmanager

@@ -40,6 +40,8 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, service, tmp_path):
         "--port 8000": f"--port {free_port()}",
         "http://127.0.0.1:8000/v1": service.url,
         "OPENAI_API_KEY=none": "OPENAI_API_KEY=ada-secret",
+        "https://mill.example.com": service.url,
+        "YOUR-KEY": "ada-secret",
     }
     environment = os.environ | queues | {"PATH": path, "no_proxy": "127.0.0.1"}
     outputs = run_examples(examples_of(page), environment, FORWARDING, replacements.items())

@@ -4,8 +4,10 @@ import os
 import random
 import subprocess
 import sys
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 import redis
 
@@ -127,3 +129,61 @@ def test_nothing_listens_beyond_loopback(service):
     sockets = [c for process in service.watched.alive() for c in process.net_connections()]
     assert [c for c in sockets if f":{c.laddr.port}/" in service.url]
     assert [c for c in sockets if not is_loopback((c.raddr or c.laddr).ip)] == []
+
+
+FRANCE = {"model": MODEL, "messages": QUICK["body"]["messages"], "temperature": 0, "max_tokens": 24}
+
+
+def test_a_direct_answer_whole_or_streamed_is_what_a_batch_gets(api, client):
+    expected = client.generate(FRANCE)
+    whole = api.chat.completions.create(**FRANCE)
+    assert (whole.choices[0].message.content, whole.usage.completion_tokens) == (
+        *(expected.content, expected.usage.completion_tokens),
+    )
+    with api.chat.completions.stream(**FRANCE, stream_options={"include_usage": True}) as stream:
+        deltas = [event.delta for event in stream if event.type == "content.delta"]
+        final = stream.get_final_completion()
+    assert "".join(deltas) == final.choices[0].message.content == expected.content
+    assert len(deltas) > 2 and final.usage.completion_tokens == expected.usage.completion_tokens
+
+    text = {"model": MODEL, "prompt": "One, two, three,", "temperature": 0, "stop": " six"}
+    chunks = api.completions.create(**text, stream=True)
+    assert (
+        "".join(c.choices[0].text for c in chunks) == api.completions.create(**text).choices[0].text
+    )
+
+
+class Answer(pydantic.BaseModel):
+    capital: Literal["Paris", "Rome"]
+
+
+def test_the_sdk_parses_an_answer_whole_or_streamed(api):
+    parsed = api.chat.completions.parse(**FRANCE, response_format=Answer).choices[0].message.parsed
+    with api.chat.completions.stream(**FRANCE, response_format=Answer) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == parsed
+    assert isinstance(parsed, Answer)
+
+
+def test_a_reader_that_leaves_stops_the_engine_and_the_fleet_shows_it(api, client):
+    def fleet():
+        return client._thread.run(client._transport.fleet())[0]
+
+    endless = FRANCE | {"max_tokens": 900, "extra_body": {"ignore_eos": True}}
+    with api.chat.completions.create(**endless, stream=True) as chunks:
+        next(chunks)
+        until(lambda: (now := fleet()).tokens_per_second and now.kv_cache_use and now.backlog)
+    until(lambda: not ((now := fleet()).tokens_per_second or now.kv_cache_use or now.backlog), 15)
+    assert fleet().scaling == "its number of replicas is fixed"
+
+
+def test_the_commands_need_only_a_url_and_a_key(service, tmp_path):
+    only = {"BATCHMILL_URL": service.url, "BATCHMILL_API_KEY": "bob-secret"}
+
+    def run(*arguments):
+        done = command(*arguments, env=os.environ | only | {"XDG_STATE_HOME": str(tmp_path)})
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert "Paris" in run("ask", "What is the capital of France?", "--set", "temperature=0")
+    id = run("submit", ROOT / "examples/questions.jsonl", "--set", "max_tokens=4", "--wait").strip()
+    assert len(json_lines(run("results", id))) == json_lines(run("list", "--json"))[0]["total"]

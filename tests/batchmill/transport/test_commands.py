@@ -23,7 +23,8 @@ def test_a_batch_goes_through_every_command(rig, client, cli, tmp_path):
     rig.add_replica()
     assert cli("retry", id, "--set", "max_tokens=9", "--wait").exit_code == 0
     assert id in cli("status", "--key", "nightly\x1b[2J", "--watch").stdout
-    lines = json_lines(cli("results", id, "--follow").stdout)
+    cli("results", id, "--follow", "-o", "out.jsonl")
+    lines = json_lines((tmp_path / "out.jsonl").read_text())
     assert sorted(each["custom_id"] for each in lines) == ["r0", "r1", "r2"]
     cli("results", id, "-o", "out.csv")
     assert "row 2" in (tmp_path / "out.csv").read_text()

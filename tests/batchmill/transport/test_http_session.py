@@ -50,9 +50,11 @@ def test_a_wrong_key_path_or_port_fails_at_once_with_the_cause(base_url):
         (f"{base_url}/batches", "secret", "check the URL"),
         (f"http://127.0.0.1:{free_port()}", "secret", "cannot reach"),
     ]:
-        with batchmill.Client(url, api_key=key) as client:
-            with pytest.raises(batchmill.QueueUnavailable, match=cause):
-                client.usage()
+        with (
+            batchmill.Client(url, api_key=key) as client,
+            pytest.raises(batchmill.QueueUnavailable, match=cause),
+        ):
+            client.usage()
 
 
 @pytest.mark.parametrize(("status", "cause"), [(200, "as Batchmill does"), (302, "points to")])
@@ -66,9 +68,11 @@ def test_another_kind_of_server_is_told_from_a_service(status, cause):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Page) as server:
         threading.Thread(target=server.handle_request).start()
-        with batchmill.Client(f"http://127.0.0.1:{server.server_port}") as client:
-            with pytest.raises(QueueRefused, match=cause):
-                client.usage()
+        with (
+            batchmill.Client(f"http://127.0.0.1:{server.server_port}") as client,
+            pytest.raises(QueueRefused, match=cause),
+        ):
+            client.usage()
 
 
 def test_with_every_other_reply_lost_nothing_is_lost_or_doubled(

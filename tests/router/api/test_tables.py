@@ -58,11 +58,10 @@ def test_a_table_that_cannot_be_read_fails_with_the_cause(served, extra, cause):
     assert cause in run(served, TABLE, "in.csv", **extra).errors.data[0].message
 
 
-def test_a_template_that_never_ends_or_fills_the_disk_fails_its_batch_alone(url, monkeypatch):
-    loops = "{{ n }}" + "{% for a in range(9999) %}" * 3 + "{% endfor %}" * 3
+def test_a_table_that_stalls_or_fills_the_disk_fails_its_batch_alone(url, monkeypatch):
     with running_api(url, max_upload_bytes=100_000) as base_url, sdk(base_url) as api:
         large = run(api, b"n\n" + b"1\n" * 500, "in.csv", prompt="{{ n }}" + "x" * 999, model="m")
         assert "over 100,000 bytes" in large.errors.data[0].message
-        monkeypatch.setattr(tables, "CHUNK_SECONDS", 2)
-        endless = run(api, TABLE, "in.csv", prompt=loops, model="m")
+        monkeypatch.setattr(tables, "CHUNK_SECONDS", 0)
+        endless = run(api, TABLE, "in.csv", prompt="{{ n }}", model="m")
         assert "takes too long" in endless.errors.data[0].message

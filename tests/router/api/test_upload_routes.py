@@ -64,5 +64,5 @@ def test_a_cancelled_upload_takes_no_more_and_one_too_large_does_not_start(api):
     assert api.uploads.cancel(upload.id).status == "cancelled"
     with pytest.raises(openai.NotFoundError):
         api.uploads.parts.create(upload.id, data=CONTENT)
-    with pytest.raises(openai.APIStatusError, match="file_too_large"):
+    with pytest.raises(openai.APIStatusError, match="over the limit"):
         start(api, 1 << 40)

@@ -9,7 +9,7 @@ from batchmill.protocol import record_for, result_of
 from batchmill.transport.answers import Piece, _SentSoFar
 from batchmill_workers.engines.engine import Output
 from batchmill_workers.respond import LiveAnswer
-from tests.support.models import HELLO, family, flat, row_of
+from tests.support.models import HELLO, family, flat, model_named, row_of
 from tests.workers.finish.test_message import CASES
 
 
@@ -40,8 +40,10 @@ async def test_each_reported_case_adds_up_wherever_it_is_cut(parrot, name, case)
     engine, rng = await parrot(name), random.Random(case["id"])
     ids = engine.tokenizer.encode(case["raw"]).ids
     ended_by = "length" if case["ended_by"] == "length" else "stop"
+    has_template = not ("tools" in case["request"] and model_named(name).why_no_tools())
+    prompt = {"messages": HELLO} if has_template else {"prompt_token_ids": ids[:1]}
     for _ in range(5):
-        body = {"messages": HELLO} | case["request"]
+        body = prompt | case["request"]
         early, late, result, whole = await streamed(engine, ids, ended_by, body, rng)
         deltas, whole = early + late, flat(whole)
         for field in ("content", "reasoning"):
