@@ -40,8 +40,8 @@ def compare(setting: Setting) -> list[Target]:
     engine = paced.ENGINE | setting.engine | {"max_num_seqs": SEATS}
     # Either no request waits for a seat, or as many do as in a replica that is running low.
     peers = {f"vllm serve, {count:,} open": count for count in (SEATS - 1, full_load_for(SEATS))}
-    contenders = {name: partial(_vllm, setting.folder, engine, n) for name, n in peers.items()}
-    results = alternate({OURS: partial(_ours, setting.folder, engine)} | contenders, setting.rounds)
+    theirs = {name: partial(_vllm, setting.folder, engine, n) for name, n in peers.items()}
+    results = alternate({OURS: partial(_ours, setting.folder, engine), **theirs}, setting.rounds)
     print_table("The first token on a full engine, `h100-8b`", results)
     return [
         Target(

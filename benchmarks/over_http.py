@@ -91,7 +91,7 @@ def _moving(figures: Figures) -> float:
 
 @contextmanager
 def _killing_the_api(is_time: Callable[[], bool]) -> Iterator[None]:
-    over, killed = threading.Event(), []
+    over, killed = threading.Event(), list[psutil.Process]()
 
     def kill() -> None:
         while not (killed or over.wait(0.1)):
