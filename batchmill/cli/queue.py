@@ -156,9 +156,9 @@ def results(
         batch = client.batch(id)
         while (before := batch.status()).state == "validating" and follow:
             time.sleep(progress.REFRESH_SECONDS)
-        if not before.total:
-            raise InvalidInput(
-                f"{id} has no rows: {before.error or before.waiting or before.state}"
+        if before.error:
+            progress.tell(
+                f"the batch has no rows: {before.error}", "batch_failed", cause=before.error
             )
         export(batch, output, raw, wait=follow, live=follow and not is_table(output))
         if follow:

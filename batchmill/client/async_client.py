@@ -1,7 +1,6 @@
 """The client. `Client` runs this same code for programs without an event loop."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -34,8 +33,6 @@ from batchmill.transport import SINGLE_JOB_SECONDS, BatchFilter, Transport, tran
 
 DEFAULT_OWNER = "default"
 VALIDATION_POLL_SECONDS = 0.2
-
-_log = logging.getLogger("batchmill")
 
 
 class AsyncBatch:
@@ -129,8 +126,6 @@ class AsyncBatch:
         """A batch that is made from an uploaded file has none until that has been validated."""
         while (status := await self.status()).state == "validating" and wait:  # noqa: ASYNC110
             await asyncio.sleep(VALIDATION_POLL_SECONDS)
-        if status.error:
-            _log.warning(f"{self.id} has no rows, because its file is wrong: {status.error}")
         return status.total > 0
 
 

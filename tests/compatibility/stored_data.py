@@ -172,7 +172,8 @@ def stored_batches(client, url):
             app, ["results", status.id, "--redis", url, "--raw", "-o", "r"]
         )
         assert printed.exit_code == 0, printed.output
-        found[status.id] = {"status": about, "results": json_lines(Path("r").read_text())}
+        if status.total:  # the first release did not list one whose file had failed validation
+            found[status.id] = {"status": about, "results": json_lines(Path("r").read_text())}
     return found
 
 

@@ -52,7 +52,7 @@ log = structlog.get_logger()
 
 
 class Validator:
-    def __init__(self, connection: Connection, turns: Turns, max_bytes: int | None) -> None:
+    def __init__(self, connection: Connection, turns: Turns, max_bytes: int | None = None) -> None:
         """`max_bytes` limits the rows that are made of one table."""
         self._max_bytes = max_bytes
         self._connection = connection
