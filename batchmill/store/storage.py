@@ -137,6 +137,9 @@ def _remove(files: Any, folder: str) -> None:
     for path in files.find(folder):
         with suppress(FileNotFoundError):
             files.rm_file(path)
+    if getattr(files, "local_file", False):  # a second remover makes the first call give up
+        with suppress(FileNotFoundError):
+            files.rm(folder, recursive=True)
 
 
 def _absolute(storage: str) -> str:

@@ -1,8 +1,10 @@
 """Rows and results in a folder, and in a real S3 server."""
 
 import asyncio
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import fsspec
@@ -136,3 +138,17 @@ def test_an_unusable_storage_is_named_before_anything_is_queued(client, tmp_path
     (tmp_path / "file").touch()
     with pytest.raises(batchmill.QueueUnavailable, match="cannot use the storage"):
         use_storage(client, str(tmp_path / "file"))
+
+
+def test_a_folder_goes_even_if_a_router_is_removing_it_too(client, tmp_path, monkeypatch):
+    use_storage(client, str(storage := tmp_path / "storage"))
+    batch, rmtree = client.submit(numbered(3), model="m"), shutil.rmtree
+
+    def outrun(folder):
+        if any(Path(folder).iterdir()):
+            raise FileNotFoundError
+        rmtree(folder)
+
+    monkeypatch.setattr(shutil, "rmtree", outrun)
+    batch.delete()
+    assert list(storage.iterdir()) == []
