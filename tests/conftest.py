@@ -72,6 +72,7 @@ async def connection(url):
 def rig(url, monkeypatch):
     """A running service that knows the model "m", also as "alias", and has no replica yet."""
     monkeypatch.setattr(worker, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(worker, "DRAIN_SECONDS", 0.1)
     monkeypatch.setattr(dispatcher, "POLL_SECONDS", 0.05)
     service = Rig(url)
     yield service

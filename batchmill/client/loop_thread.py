@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
 from concurrent.futures import Future
@@ -51,7 +52,8 @@ class LoopThread:
         try:
             yield from self.iterate(items)
         except GeneratorExit:  # after an interrupt, the cancellation has closed them
-            if threading.current_thread() is not self._thread and not self.closed:
+            is_alive = not (self.closed or sys.is_finalizing())
+            if is_alive and threading.current_thread() is not self._thread:
                 self.run(items.aclose())
             raise
 

@@ -7,7 +7,6 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from batchmill.protocol import Delta, Usage
-from batchmill.store import batches
 from batchmill.store.connection import Connection, milliseconds
 from batchmill.store.leases import Lease
 
@@ -38,7 +37,7 @@ class Write(Struct, frozen=True):
 
 class Progress(Struct, frozen=True):
     state: str  # see `lua/deltas_read.lua`
-    started: bool
+    is_held: bool  # by a replica
     written: list[Written]
 
 
@@ -62,6 +61,6 @@ async def read(
         "deltas_read", batch=batch, start=start, count=count, alive_ms=milliseconds(alive_seconds)
     )
     if reply is None:
-        raise batches.not_found(batch)
+        return Progress("deleted", False, [])
     written = [msgspec.msgpack.decode(each, type=Written) for each in reply[2]]
     return Progress(reply[0].decode(), bool(reply[1]), written)

@@ -22,13 +22,14 @@ from batchmill.protocol import (
     Record,
     ServiceError,
     over_quota,
-    result_of,
 )
 from batchmill.store import (
     BatchOptions,
     Connection,
     Draft,
+    Fleet,
     Opened,
+    StoredBatch,
     batches,
     deltas,
     fleet,
@@ -57,6 +58,8 @@ class Answers:
         self._woken: dict[str, asyncio.Event] = {}
         self._listening: list[asyncio.Task[None]] = []
         self._deleting: set[asyncio.Task[None]] = set()
+        self._serving: tuple[float, Fleet] | None = None
+        self._reading_fleet = asyncio.Lock()
 
     async def ask(
         self, request: Mapping[str, Any] | str, owner: str, streamed: bool
@@ -115,8 +118,15 @@ class Answers:
                 async with asyncio.timeout(POLL_SECONDS):
                     await woken.wait()
             except TimeoutError:
-                if not progress.started and (why := await wait.new_reason()):
+                if not progress.is_held and (why := await wait.new_reason(await self._fleet())):
                     yield Piece(waiting=why)
+
+    async def _fleet(self) -> Fleet:
+        """One reading serves all who wait."""
+        async with self._reading_fleet:
+            if not self._serving or time.monotonic() - self._serving[0] > POLL_SECONDS:
+                self._serving = time.monotonic(), await fleet.read(self._connection)
+            return self._serving[1]
 
     def _wake(self, batch: str) -> None:
         if woken := self._woken.get(batch):
@@ -148,13 +158,14 @@ class _WaitForReplica:
     def __init__(self, connection: Connection, batch: str) -> None:
         self._connection = connection
         self._batch = batch
+        self._stored: StoredBatch | None = None
         self._failed_before: set[str] | None = None
         self._served_at = time.monotonic()
         self._reason: str | None = None
 
-    async def new_reason(self) -> str | None:
-        serving = await fleet.read(self._connection)
-        status = status_of(await batches.describe_one(self._connection, self._batch), serving)
+    async def new_reason(self, serving: Fleet) -> str | None:
+        self._stored = self._stored or await batches.describe_one(self._connection, self._batch)
+        status = status_of(self._stored, serving)
         models = {serving.names.get(name) for name in status.models}
         replicas = [replica for replica in serving.replicas if replica.model in models]
         failed = {r.id: r.failure for r in replicas if r.state == "failed"}
@@ -169,6 +180,24 @@ class _WaitForReplica:
             raise ServiceError(status.waiting)
         before, self._reason = self._reason, status.waiting
         return status.waiting if status.waiting != before else None
+
+
+class _Said(Struct, frozen=True):
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = []
+
+
+class _SaidChoice(Struct, frozen=True):
+    """Decoding into this skips the log probabilities, which can be most of a result."""
+
+    index: int
+    message: _Said | None = None
+    text: str | None = None
+
+
+class _SaidChoices(Struct, frozen=True):
+    choices: list[_SaidChoice]
 
 
 class _SentSoFar:
@@ -196,16 +225,17 @@ class _SentSoFar:
         if self._opened not in (None, opened):
             raise ServiceError(_LOST)
         rest = []
-        for choice in result_of(record).choices:
+        for choice in msgspec.json.decode(record.completion.body, type=_SaidChoices).choices:
+            said = choice.message or _Said(choice.text)
             for field in ("reasoning", "content"):
-                whole = getattr(choice, field) or ""
+                whole = getattr(said, field) or ""
                 length, crc = self._texts[choice.index, field]
                 _check(zlib.crc32(whole[:length].encode()) == crc)
                 if whole[length:]:
                     rest.append(replace(Delta(choice.index), **{field: whole[length:]}))
             ids = self._calls[choice.index]
-            _check([call["id"] for call in choice.tool_calls[: len(ids)]] == ids)
-            rest += [Delta(choice.index, tool_calls=[c]) for c in choice.tool_calls[len(ids) :]]
+            _check([call["id"] for call in said.tool_calls[: len(ids)]] == ids)
+            rest += [Delta(choice.index, tool_calls=[c]) for c in said.tool_calls[len(ids) :]]
         return Piece(rest, None if self._opened else opened, record)
 
 

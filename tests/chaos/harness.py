@@ -150,7 +150,7 @@ class Chaos:
         publish = Draft.publish
 
         async def damage_first(draft, digest):
-            await draft._stage(leaving=0)
+            await draft.stage(leaving=0)
             self.expected[number] = dict.fromkeys(self.damage(draft.id, "rows"), "row_damaged")
             return await publish(draft, digest)
 

@@ -1,11 +1,12 @@
 """Direct answers: OpenAI's /v1/chat/completions and /v1/completions, and the client's own route."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from msgspec import Raw, Struct
 
 from batchmill.client import DEFAULT_OWNER
@@ -19,14 +20,15 @@ from batchmill.protocol import (
     check_json,
 )
 from batchmill.transport import Piece
-from batchmill_router.api.bodies import raw_body
 from batchmill_router.api.chunks import EVENTS, Chunks
 from batchmill_router.api.dependencies import ApiState, Owner, State, Who
 from batchmill_router.api.errors import ApiError
 from batchmill_router.api.replies import LongReply, line_of, while_connected
 from batchmill_router.api.specification import takes_json
 
-MAX_OPEN = 1024  # for one owner on one API replica, so that the others keep room
+# On one API replica. They leave room for other owners, and for the other routes.
+MAX_OPEN, MAX_OPEN_FOR_ALL = 1024, 3072
+MAX_OPEN_BYTES = 256 << 20  # of one owner's requests
 INLINE_BYTES = 64 << 10  # a larger request is checked away from the loop that answers requests
 
 routes = APIRouter()
@@ -41,26 +43,52 @@ class Streaming(Struct, frozen=True):
     stream_options: StreamOptions | None = None
 
 
+async def _admitted_text(request: Request, state: State, owner: Owner) -> AsyncIterator[str]:
+    """The request's body. It counts against its owner until the reply has ended."""
+    body = bytearray()
+    state.answering[owner] += 1
+    try:
+        if state.answering[owner] > MAX_OPEN or state.answering.total() > MAX_OPEN_FOR_ALL:
+            raise _too_many()
+        async for piece in request.stream():
+            body += piece
+            state.answering_bytes[owner] += len(piece)
+            if len(body) > 4 * MAX_ROW_CHARACTERS:
+                raise ApiError(413, f"the request is over {MAX_ROW_CHARACTERS:,} characters")
+            if state.answering_bytes[owner] > MAX_OPEN_BYTES:
+                raise _too_many()
+        yield body.decode("utf-8-sig", errors="surrogateescape")
+    finally:
+        state.answering[owner] -= 1
+        state.answering_bytes[owner] -= len(body)
+
+
+def _too_many() -> ApiError:
+    advice = "too many direct answers, or too large ones, are open at once; wait, or submit a batch"
+    return ApiError(429, advice, code="too_many_requests")
+
+
+Text = Annotated[str, Depends(_admitted_text, scope="request")]
 _SPECIFIED = takes_json(ChatRequest, Streaming)
 
 
 @routes.post(CHAT_URL, openapi_extra=_SPECIFIED)
-async def chat_completion(request: Request, state: State, owner: Owner) -> Response:
+async def chat_completion(request: Request, state: State, owner: Owner, text: Text) -> Response:
     """Answer a chat ahead of the batches, whole or as server-sent events."""
-    return await _answer(request, state, owner, CHAT_URL)
+    return await _answer(request, state, owner, text, CHAT_URL)
 
 
 @routes.post(TEXT_URL, openapi_extra=_SPECIFIED)
-async def text_completion(request: Request, state: State, owner: Owner) -> Response:
+async def text_completion(request: Request, state: State, owner: Owner, text: Text) -> Response:
     """Continue a prompt ahead of the batches, whole or as server-sent events."""
-    return await _answer(request, state, owner, TEXT_URL)
+    return await _answer(request, state, owner, text, TEXT_URL)
 
 
 @routes.post("/v1/queue/answers", include_in_schema=False)
 async def answer_in_pieces(
-    request: Request, state: State, who: Who, streamed: bool, owner: str = DEFAULT_OWNER
+    request: Request, state: State, who: Who, text: Text, streamed: bool, owner: str = DEFAULT_OWNER
 ) -> Response:
-    pieces = _pieces(state, await _text_of(request), who.acting_for(owner), streamed)
+    pieces = _pieces(state, text, who.acting_for(owner), streamed)
 
     async def lines() -> AsyncGenerator[bytes, None]:
         async with aclosing(pieces):
@@ -70,8 +98,7 @@ async def answer_in_pieces(
     return LongReply(request, lines())
 
 
-async def _answer(request: Request, state: ApiState, owner: str, url: str) -> Response:
-    text = await _text_of(request)
+async def _answer(request: Request, state: ApiState, owner: str, text: str, url: str) -> Response:
     is_small = len(text) <= INLINE_BYTES
     row, how = _row_of(text, url) if is_small else await asyncio.to_thread(_row_of, text, url)
     pieces = _pieces(state, row, owner, bool(how.stream))
@@ -91,13 +118,6 @@ async def _answer(request: Request, state: ApiState, owner: str, url: str) -> Re
     return LongReply(request, events(), EVENTS)
 
 
-async def _text_of(request: Request) -> str:
-    try:
-        return (await raw_body(request, 4 * MAX_ROW_CHARACTERS)).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ApiError(400, "the body must be JSON in UTF-8") from None
-
-
 def _row_of(text: str, url: str) -> tuple[str, Streaming]:
     """The line that a batch file would have for this request."""
     try:
@@ -106,7 +126,7 @@ def _row_of(text: str, url: str) -> tuple[str, Streaming]:
         how = msgspec.json.decode(text, type=Streaming)
     except Refusal as refusal:
         raise ApiError(refusal.status, str(refusal), code=refusal.code) from None
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(
             400, f"the body must be a JSON request: {error}".replace("`$.", "`")
         ) from None
@@ -114,23 +134,10 @@ def _row_of(text: str, url: str) -> tuple[str, Streaming]:
     return msgspec.json.encode({"url": url, "body": fields}).decode(), how
 
 
-async def _pieces(
-    state: ApiState, row: str, owner: str, streamed: bool
-) -> AsyncGenerator[Piece, None]:
-    if state.answering[owner] >= MAX_OPEN:
-        advice = f"an owner can wait for {MAX_OPEN:,} direct answers at once; submit a batch"
-        raise ApiError(429, advice, code="too_many_requests")
+def _pieces(state: ApiState, row: str, owner: str, streamed: bool) -> AsyncGenerator[Piece, None]:
     if len(row) <= INLINE_BYTES:
-        pieces = state.queue.answer(row, owner, streamed)
-    else:
-        pieces = state.background.iterate(state.background.queue.answer(row, owner, streamed))
-    state.answering[owner] += 1
-    try:
-        async with aclosing(pieces):
-            async for piece in pieces:
-                yield piece
-    finally:
-        state.answering[owner] -= 1
+        return state.queue.answer(row, owner, streamed)
+    return state.background.iterate(state.background.queue.answer(row, owner, streamed))
 
 
 async def _whole(pieces: AsyncGenerator[Piece, None]) -> bytes:

@@ -43,12 +43,12 @@ class Background:
         return await asyncio.wrap_future(self._thread.start(work))
 
     async def iterate(self, pieces: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
-        while (piece := await self.run(anext(pieces, None))) is not None:
-            try:
+        try:
+            while (piece := await self.run(anext(pieces, None))) is not None:
                 yield piece
-            except GeneratorExit:
-                self._thread.start(pieces.aclose())
-                raise
+        finally:
+            if not self._thread.closed:
+                self._thread.start(_close(pieces))
 
     async def close(self) -> None:
         await self.run(self._wind_down())
@@ -60,3 +60,9 @@ class Background:
         if others:
             await asyncio.wait(others, timeout=5)
         await self.queue.close()
+
+
+async def _close(pieces: AsyncGenerator[T, None]) -> None:
+    while getattr(pieces, "ag_running", False):  # noqa: ASYNC110  # its last step is being cancelled
+        await asyncio.sleep(0.01)
+    await pieces.aclose()

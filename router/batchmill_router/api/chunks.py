@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from batchmill.protocol import Delta
 from batchmill.store import Opened
@@ -36,26 +37,36 @@ class Chunks:
         self._is_chat = is_chat
         self._include_usage = include_usage
         self._common: Object = {}
-        self._begun: set[int] = set()
+        self._begun = 0  # choices
         self._calls = Counter[int]()
 
     def events_for(self, piece: Piece) -> bytes:
         if piece.opened:
             kind = "chat.completion.chunk" if self._is_chat else "text_completion"
             self._common = msgspec.structs.asdict(piece.opened) | {"object": kind}
-        chunks = [self._chunk(self._choice(delta)) for delta in piece.deltas]
+        chunks = []
+        for delta in piece.deltas:
+            chunks += [*self._begin(delta.index), self._chunk(self._choice(delta))]
         if piece.record and piece.record.completion:
-            chunks += self._last_chunks(msgspec.json.decode(piece.record.completion.body))
+            chunks += self._last_chunks(piece.record.completion.body)
         return b"".join(map(_event, chunks))
 
-    def _last_chunks(self, body: Object) -> list[Object]:
+    def _begin(self, last: int) -> list[Object]:
+        """OpenAI's SDK needs choices to appear in their order, and each first with nothing else."""
+        indexes = range(self._begun, last + 1) if self._is_chat else ()
+        self._begun += len(indexes)
+        role = {"delta": {"role": "assistant"}}
+        return [self._chunk(self._choice(Delta(index)) | role) for index in indexes]
+
+    def _last_chunks(self, encoded: bytes) -> list[Object]:
         """They have all that a delta lacks, such as the flags and any log probabilities."""
-        chunks = []
-        for choice in body["choices"]:
-            is_empty = self._is_chat and choice["message"]["content"] == ""
+        body, chunks = msgspec.json.decode(encoded, type=dict[str, Raw]), []
+        for choice in msgspec.json.decode(body["choices"], type=list[dict[str, Raw]]):
+            index = msgspec.json.decode(choice["index"])
+            is_empty = self._is_chat and msgspec.json.decode(choice["message"])["content"] == ""
             rest = {name: value for name, value in choice.items() if name not in _IN_DELTAS}
-            last = self._choice(Delta(choice["index"], "" if is_empty else None))
-            chunks.append(self._chunk(last | rest))
+            last = self._choice(Delta(index, "" if is_empty else None))
+            chunks += [*self._begin(index), self._chunk(last | rest)]
         chunks[-1] |= {name: value for name, value in body.items() if name not in _OF_EVERY_CHUNK}
         if self._include_usage:
             chunks.append(self._common | {"choices": [], "usage": body["usage"]})
@@ -69,8 +80,7 @@ class Chunks:
         choice = {"index": index, "finish_reason": None, "logprobs": None}
         if not self._is_chat:
             return choice | {"text": delta.content or ""}
-        said: dict[str, Any] = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
+        said: dict[str, Any] = {}
         if delta.content is not None:
             said["content"] = delta.content
         if delta.reasoning:

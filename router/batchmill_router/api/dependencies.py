@@ -33,6 +33,7 @@ class ApiState:
     validating: asyncio.Task[None]
     sizes: ResultFileSizes
     answering: Counter[str] = field(default_factory=Counter)  # each owner's open direct answers
+    answering_bytes: Counter[str] = field(default_factory=Counter)
     uploading: defaultdict[str, asyncio.Semaphore] = field(
         default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(PARTS_AT_ONCE))
     )

@@ -11,24 +11,27 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 WINDOW_BYTES = 8 << 20
-RECEIPT_BYTES = 1 << 20
+ANSWER_WINDOW_BYTES = 256 << 10  # as thousands of these can be open
+RECEIPTS_PER_WINDOW = 8
 RECEIPT = "batchmill.receipt"
 PACED = "batchmill.paced"  # in the scope: the proxy takes part
 # The proxy may serve other applications too.
-PATHS = ("/v1/files", "/v1/uploads", "/v1/batches", "/v1/queue", "/v1/chat/", "/v1/completions")
+ANSWER_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/queue/answers")
+PATHS = ("/v1/files", "/v1/uploads", "/v1/batches", "/v1/queue", *ANSWER_PATHS)
 
 
 class _Flow:
     """One end's account of a request: bytes in flight to the other end, and from it."""
 
-    def __init__(self) -> None:
+    def __init__(self, scope: Scope) -> None:
+        self._window = ANSWER_WINDOW_BYTES if scope["path"] in ANSWER_PATHS else WINDOW_BYTES
         self.inbox: asyncio.Queue[Message] = asyncio.Queue()
         self._ahead = 0
         self._owed = 0
         self._room = asyncio.Event()
 
     async def wait_to_pass(self, message: Message) -> None:
-        while self._ahead >= WINDOW_BYTES:
+        while self._ahead >= self._window:
             self._room.clear()
             await self._room.wait()
         self._ahead += len(message.get("body", b""))
@@ -39,7 +42,7 @@ class _Flow:
 
     def receipt_for(self, message: Message) -> Message | None:
         self._owed += len(message.get("body", b""))
-        if self._owed < RECEIPT_BYTES or not message.get("more_body"):
+        if self._owed < self._window // RECEIPTS_PER_WINDOW or not message.get("more_body"):
             return None
         owed, self._owed = self._owed, 0
         return {"type": RECEIPT, "bytes": owed}
@@ -52,7 +55,7 @@ class ProxyEnd:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith(PATHS):
             return await self._app(scope, receive, send)
-        flow = _Flow()
+        flow = _Flow(scope)
 
         async def from_client() -> None:
             while (message := await receive())["type"] != "http.disconnect":
@@ -81,7 +84,7 @@ class ReplicaEnd:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not scope.get(PACED):
             return await self._app(scope, receive, send)
-        flow = _Flow()
+        flow = _Flow(scope)
 
         async def from_proxy() -> None:
             try:

@@ -2,7 +2,7 @@
 
 A replica's commit wakes its own feeder once it runs low. New work wakes the replicas that have
 room one after another, for as long as some of it is left. A direct answer needs no room, so
-it wakes a few replicas in turn.
+it wakes one whose engine has a free seat, or else a few in turn.
 """
 
 import asyncio
@@ -27,6 +27,7 @@ class Feeder:
         self.busy = False  # whether it is claiming or delivering
         self.heard = False  # whether a commit has woken it since its last turn to be polled
         self.gone = False
+        self.seats = 0  # that it held after its last claim
 
 
 class Feeders:
@@ -75,6 +76,9 @@ class Feeders:
 
     def wake_for_direct(self, model: str) -> None:
         self._tries[model] = min(TRIED_FOR_DIRECT, len(self._in_turn[model]))
+        for feeder in islice(self._with_room[model], POLLED_AT_ONCE):
+            if feeder.seats < feeder.replica.concurrency and not feeder.busy:
+                return feeder.wanted.set()
         self._try_next(model)
 
     def poll(self) -> None:
@@ -86,7 +90,7 @@ class Feeders:
             feeder.heard = False
 
     def claimed(self, feeder: Feeder, claim: Claim) -> None:
-        model = feeder.replica.model
+        model, feeder.seats = feeder.replica.model, claim.seats
         self._with_room[model].pop(feeder, None)
         if claim.seats + MAX_SEATS <= feeder.replica.capacity and not feeder.gone:
             self._with_room[model][feeder] = None

@@ -1,7 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 
 import batchmill
 from batchmill.store import leases
+from batchmill_workers.replica import worker
 from tests.support.queue import add_text, numbered, row, saying, until
 
 
@@ -66,3 +70,30 @@ def test_it_goes_ahead_of_a_batch_on_a_replica_that_has_no_room(rig, client, tmp
     assert "replica" in next(pieces).waiting
     (parcel,) = rig.thread.run(leases.claim(rig.connection, ["m"], "full", 64)).parcels
     assert parcel.direct
+
+
+def test_a_replica_that_is_told_to_stop_lets_a_stream_end(rig, client, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "DRAIN_SECONDS", 60)
+    replica = rig.add_replica()
+    deltas = client.stream(saying(path := tmp_path / "answer", "The mill"))
+    next(deltas)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(rig.stop_replica, replica)
+        until(lambda: not rig.workers[replica].working)
+        add_text(path, " turns.")
+        assert list(deltas)[-1].result.content == "The mill turns."
+
+
+def test_a_stream_ends_when_its_lease_runs_out_though_no_router_is_left(rig, client, raw, tmp_path):
+    running = rig.workers[rig.add_replica()]
+    deltas = client.stream(saying(tmp_path / "answer", "The mill"))
+    next(deltas)
+    with (
+        mock.patch.object(leases, "sweep", mock.AsyncMock(return_value=0)),
+        mock.patch.object(leases, "renew", mock.AsyncMock(return_value=[])),
+    ):
+        until(lambda: leases.renew.called and leases.sweep.called)
+        raw.zadd("batchmill:leases", dict.fromkeys(raw.zrange("batchmill:leases", 0, -1), 0))
+        with pytest.raises(batchmill.ServiceError, match="replica was lost"):
+            next(deltas)
+    assert running.working

@@ -79,7 +79,9 @@ def test_a_body_that_is_no_request_gets_400(base_url, body):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_caller_that_gives_up_frees_its_seat(api, rig, tmp_path, stream):
+def test_a_caller_that_gives_up_frees_its_seat_and_its_prompt_counts(
+    api, rig, client, tmp_path, stream
+):
     engine = rig.engines[rig.add_replica()]
     with pytest.raises(openai.APITimeoutError):
         api.chat.completions.create(
@@ -87,6 +89,7 @@ def test_a_caller_that_gives_up_frees_its_seat(api, rig, tmp_path, stream):
         )
     assert engine.sequences == 1
     until(lambda: engine.running == 0, seconds=10)
+    assert until(client.usage)[0].usage.prompt_tokens > 0
 
 
 def test_a_lost_replica_gives_an_error_event(api, rig, tmp_path):

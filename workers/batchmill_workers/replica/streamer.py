@@ -1,8 +1,9 @@
-"""Writes a replica's streamed answers to Redis, all that have grown in one call."""
+"""Tells Redis how a replica's direct answers are getting on: their text, and their tokens."""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,10 +14,12 @@ from batchmill_workers.engines import NotQuick, quickly
 from batchmill_workers.respond import LiveAnswer
 
 INLINE_TOKENS = 2000  # below this, the trip to a thread costs more than the work
+# Reading an answer takes longer as it grows. Each then rests, so that all of them together take at
+# most this share of the time, and more or longer streams get larger deltas.
+CPU_SHARE = 0.25
+COUNT_SECONDS = 1.0  # between the counts of an answer that is not streamed
 
 log = structlog.get_logger()
-
-Unread = dict[Lease, tuple[LiveAnswer, dict[int, list[int]]]]
 
 
 class Streamer:
@@ -25,65 +28,63 @@ class Streamer:
         self._connection = connection
         self._model = model
         self._left = left
-        self._live: dict[Lease, LiveAnswer] = {}
-        self._numbers: dict[Lease, int] = {}  # of the next writes
-        self._grown: set[Lease] = set()
-        self._writing: asyncio.Task[None] | None = None
+        self._open: set[Lease] = set()
+        self._unsent: list[Write] = []
+        self._sending: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "streaming")
 
     @contextmanager
-    def streaming(self, lease: Lease) -> Iterator[LiveAnswer]:
-        self._live[lease], self._numbers[lease] = LiveAnswer(partial(self._grew, lease)), 0
+    def following(self, lease: Lease, streamed: bool) -> Iterator[LiveAnswer]:
+        grown = asyncio.Event()
+        live = LiveAnswer(grown.set)
+        reading = asyncio.create_task(self._follow(lease, live, grown, streamed))
+        self._open.add(lease)
         try:
-            yield self._live[lease]
+            yield live
         finally:
-            self._live.pop(lease, None)
-            del self._numbers[lease]
+            self._open.remove(lease)
+            reading.cancel()
 
-    def _grew(self, lease: Lease) -> None:
-        self._grown.add(lease)
-        if self._writing is None or self._writing.done():
-            self._writing = asyncio.create_task(self._write())
+    async def _follow(
+        self, lease: Lease, live: LiveAnswer, grown: asyncio.Event, streamed: bool
+    ) -> None:
+        number = 0
+        while await grown.wait():
+            grown.clear()
+            written, seconds = await self._read(live) if streamed else (None, 0)
+            streamed = written is not None  # if it cannot be read, the rest comes with its result
+            self._unsent.append(Write(lease, number, written or Written([]), live.used))
+            number += bool(written and written.deltas)
+            if self._sending is None or self._sending.done():
+                self._sending = asyncio.create_task(self._send())
+            rest = seconds * len(self._open) / CPU_SHARE
+            await asyncio.sleep(rest if streamed else COUNT_SECONDS)
 
-    async def _write(self) -> None:
-        """It rests for as long as it has worked, so that more streams get larger deltas."""
-        while self._grown:
-            grown, self._grown, started = self._grown, set(), time.monotonic()
-            unread = {x: (live, live.unread()) for x in grown if (live := self._live.get(x))}
-            tokens = sum(len(ids) for _, choices in unread.values() for ids in choices.values())
-            read = (
-                _read(unread) if tokens < INLINE_TOKENS else await asyncio.to_thread(_read, unread)
-            )
-            worked = time.monotonic() - started
-            writes = []
-            for lease, (live, _) in unread.items():
-                if lease not in read:
-                    self._live.pop(lease, None)  # the rest comes with its result
-                elif lease in self._numbers:
-                    writes.append(Write(lease, self._numbers[lease], read[lease], live.used))
-                    self._numbers[lease] += bool(read[lease].deltas)
-            await self._send(writes)
-            await asyncio.sleep(worked)
+    async def _read(self, live: LiveAnswer) -> tuple[Written | None, float]:
+        choices = live.unread()
+        if sum(map(len, choices.values())) < INLINE_TOKENS:
+            return _timed_read(live, choices)
+        return await asyncio.wrap_future(self._thread.submit(_timed_read, live, choices))
 
-    async def _send(self, writes: list[Write]) -> None:
+    async def _send(self) -> None:
         """After a write that is lost, Redis takes no later one, so no text has a gap."""
-        try:
-            for lease in (
-                await deltas.write(self._connection, self._model, writes) if writes else ()
-            ):
-                if lease in self._numbers:
+        while self._unsent:
+            writes, self._unsent = self._unsent, []
+            try:
+                for lease in self._open.intersection(
+                    await deltas.write(self._connection, self._model, writes)
+                ):
                     self._left(lease)
-        except Exception as error:
-            log.warning("deltas_lost", cause=str(error), exc_info=not is_outage(error))
+            except Exception as error:
+                log.warning("deltas_lost", cause=str(error), exc_info=not is_outage(error))
 
 
-def _read(unread: Unread) -> dict[Lease, Written]:
-    """An answer that is slow to read, or cannot be read, is left out."""
-    read = {}
-    for lease, (live, choices) in unread.items():
-        try:
-            read[lease] = quickly(partial(live.read, choices))
-        except NotQuick:
-            pass
-        except Exception:
-            log.exception("deltas_failed", batch=lease.batch)
-    return read
+def _timed_read(live: LiveAnswer, choices: dict[int, list[int]]) -> tuple[Written | None, float]:
+    started = time.thread_time()
+    try:
+        return quickly(partial(live.read, choices)), time.thread_time() - started
+    except NotQuick:
+        pass
+    except Exception:
+        log.exception("deltas_failed")
+    return None, 0

@@ -36,6 +36,7 @@ from batchmill_workers.respond import Responder
 
 HEARTBEAT_SECONDS = 2.0  # also how long a cancelled row can go on running
 STOP_SECONDS = 10
+DRAIN_SECONDS = 12  # for direct answers to end when it is told to stop; less than a lease has left
 
 log = structlog.get_logger()
 
@@ -74,6 +75,7 @@ class Worker:
         self._recent = sharing.RecentAnswers()
         self._gate = quarantine.QuarantineGate()
         self._leased: dict[Lease, asyncio.Task[None]] = {}
+        self._direct: set[Lease] = set()
         self._in_engine: dict[tuple[Lease, int], Parcel] = {}
         self._begun: set[Lease] = set()  # those that have had a row finish
         self._background = [*map(asyncio.create_task, (self._heartbeat(), self._watch_engine()))]
@@ -91,6 +93,8 @@ class Worker:
         if self.working:
             for parcel in parcels:
                 if parcel.lease not in self._leased:
+                    if parcel.direct:
+                        self._direct.add(parcel.lease)
                     self._leased[parcel.lease] = asyncio.create_task(self._run_parcel(parcel))
         return self.working
 
@@ -101,9 +105,14 @@ class Worker:
             suspects = self._suspects() if death else {}
             rows = len(self._in_engine)
             log.info("replica_stopping", model=self._info.model, rows_in_engine=rows, death=death)
-            for task in (*self._background, *self._leased.values()):
+            # Another replica can run any other row again, but a stream would be broken.
+            draining = {
+                x: task for x, task in self._leased.items() if x in self._direct and not death
+            }
+            held = [lease for lease in self._leased if lease not in draining]
+            for task in (*self._background, *(self._leased[lease] for lease in held)):
                 task.cancel()
-            self._stopping = asyncio.create_task(self._release(list(self._leased), suspects))
+            self._stopping = asyncio.create_task(self._wind_down(held, suspects, draining))
         return self._stopping
 
     def _fail_with(self, ended: asyncio.Task[None]) -> None:
@@ -120,6 +129,19 @@ class Worker:
             known = suspects.setdefault(lease, dict(parcel.suspects))
             known[slot] = quarantine.after_crash(known.get(slot), len(self._in_engine))
         return suspects
+
+    async def _wind_down(
+        self,
+        held: list[Lease],
+        suspects: leases.Suspects,
+        draining: dict[Lease, asyncio.Task[None]],
+    ) -> None:
+        await self._release(held, suspects)
+        if draining:
+            _, unfinished = await asyncio.wait(draining.values(), timeout=DRAIN_SECONDS)
+            for task in unfinished:
+                task.cancel()
+            await self._release(list(draining), {})
 
     async def _release(self, held: list[Lease], suspects: leases.Suspects) -> None:
         with suppress(QueueUnavailable, TimeoutError):  # then the leases run out by themselves
@@ -149,6 +171,7 @@ class Worker:
         finally:
             self._leased.pop(parcel.lease, None)
             self._begun.discard(parcel.lease)
+            self._direct.discard(parcel.lease)
 
     async def _drop(self, lease: Lease, error: Exception) -> None:
         """After an outage the lease runs out. Other trouble sets the batch aside, and says why."""
@@ -213,10 +236,7 @@ class Worker:
             self._in_engine[parcel.lease, slot] = parcel
             if not parcel.direct:
                 return await self._responder.respond(row)
-            self._begun.add(parcel.lease)  # so that it is never handed to another replica
-            if not row.streamed:
-                return await self._responder.respond(row, urgent=True)
-            with self._streamer.streaming(parcel.lease) as live:
+            with self._streamer.following(parcel.lease, row.streamed) as live:
                 return await self._responder.respond(row, urgent=True, live=live)
         except Refusal as refusal:
             return refusal
@@ -260,7 +280,9 @@ class Worker:
 
     def _not_begun(self, running: int) -> Counter[Lease]:
         """The leases whose rows all wait, with those rows. An engine starts rows in their order."""
-        begun = self._begun | {lease for lease, _ in islice(self._in_engine, running)}
+        begun = (
+            self._begun | self._direct | {lease for lease, _ in islice(self._in_engine, running)}
+        )
         return Counter(lease for lease, _ in self._in_engine if lease not in begun)
 
     async def _watch_engine(self) -> None:

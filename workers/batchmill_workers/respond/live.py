@@ -33,6 +33,7 @@ class LiveAnswer:
 
     def begin(self, model: Model, tokenizer: Tokenizer, plan: Plan, opened: Opened) -> None:
         self._source = _Source(model, tokenizer, plan, opened)
+        self._changed()  # its prompt counts from here
 
     def grew(self, index: int, generation: Generation) -> None:
         self._generations[index] = generation
