@@ -51,8 +51,9 @@ class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
             except Refusal as refusal:
                 raise ValueError(f"`models.{model}.defaults`: {refusal}") from None
 
-    def owner(self, name: str) -> OwnerConfig:
-        return self.owners.get(name) or self.owners.get("default") or OwnerConfig()
+    def is_admin(self, name: str) -> bool:
+        """Unlike a quota, this never comes from `default`, which is also a key's usual name."""
+        return name in self.owners and self.owners[name].admin
 
     @property
     def names(self) -> dict[str, str]:

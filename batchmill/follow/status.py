@@ -93,7 +93,10 @@ def status_of(batch: StoredBatch, fleet: Fleet) -> Status:
 def _state(fields: dict[str, str]) -> State:
     if fields["state"] != "running":
         return cast(State, fields["state"])
-    if fields.get("paused") in ("restarts", "user"):  # the other pauses end by themselves
+    # The other pauses end by themselves, as does any that a retry is lifting.
+    if fields.get("paused") == "restarts" or (
+        fields.get("paused") == "user" and "retry" not in fields
+    ):
         return "paused"
     return "running" if "started" in fields else "queued"
 

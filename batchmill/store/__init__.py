@@ -16,7 +16,14 @@ from . import (
 )
 from .activity import Activity, ModelSpeed
 from .batches import StoredBatch
-from .connection import Connection, QueueRefused, is_outage, unsafe_settings, without_secrets
+from .connection import (
+    Connection,
+    QueueRefused,
+    is_outage,
+    needs_a_person,
+    unsafe_settings,
+    without_secrets,
+)
 from .counters import usage_in, with_prefix
 from .cursor import Cursor, StaleCursor, Step
 from .deltas import Opened, Write, Written

@@ -41,6 +41,12 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, QueueUnavailable) and not isinstance(error, QueueRefused)
 
 
+def needs_a_person(error: BaseException) -> bool:
+    """Whether a client should report it at once, as it does when it has Redis itself."""
+    is_full = isinstance(error.__cause__, exceptions.OutOfMemoryError)
+    return is_full or isinstance(error, QueueRefused)
+
+
 def milliseconds(seconds: float | None) -> int | None:
     return None if seconds is None else round(seconds * 1000)
 

@@ -78,6 +78,8 @@ def with_prefix(counters: Mapping[str, str], kind: str) -> dict[str, int]:
 
 def bytes_of(record: Record | None) -> int:
     """What a result counts for in its owner's stored bytes."""
+    if record and record.error:
+        return len(record.error.message)
     return len(record.completion.body) if record and record.completion else 0
 
 

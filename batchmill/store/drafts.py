@@ -53,6 +53,7 @@ class DraftState(Struct, frozen=True):
     rows: int
     storage: str
     digest: str
+    id_groups: int
 
 
 class DraftBase(ABC):
@@ -117,12 +118,17 @@ class _ObjectWrite(Struct, frozen=True):
 
 class Draft(DraftBase):
     def __init__(
-        self, connection: Connection, options: BatchOptions, storage: str | None = None
+        self,
+        connection: Connection,
+        options: BatchOptions,
+        storage: str | None = None,
+        idle_seconds: float | None = None,
     ) -> None:
         """`storage` is that of a draft which has been started already."""
         super().__init__(options)
         self.id = options.id or batches.new_id()
         self._connection = connection
+        self._idle_ms = milliseconds(idle_seconds or DRAFT_SECONDS)
         self._objects = None if storage is None else ObjectStore(storage, self.id, is_new=True)
         self._uploads: deque[_ObjectWrite] = deque()
 
@@ -141,7 +147,8 @@ class Draft(DraftBase):
             msgspec.json.encode(replace(self._options, id=self.id)),
             batch=self.id,
             owner=self._options.owner,
-            draft_ms=milliseconds(DRAFT_SECONDS),
+            draft_ms=self._idle_ms,
+            counted=not self._options.direct,
             inline=self._options.keep_seconds is not None,
         )
         self._objects = ObjectStore(storage.decode(), self.id, is_new=True)
@@ -155,19 +162,22 @@ class Draft(DraftBase):
             rows = [replace(row, streamed=True) for row in rows]
         packed = {f"rows-{number}": pack(rows)}
         about: dict[str, Any] = {"parcel": number, "rows": len(rows), "name": name}
-        if self._options.keep_seconds is None:
+        if not self._options.direct:
             about["bytes"] = sum(map(bytes_in, rows)) + sum(map(counters.bytes_of, records))
         if records:
             packed[f"results-{number}"] = pack(records)
             about["counts"] = counters.count(records)
         else:
             about["seats"] = mean_seats(rows)
-        self._upload("stage", packed, draft_ms=milliseconds(DRAFT_SECONDS), **about)
+        self._upload("stage", packed, draft_ms=self._idle_ms, **about)
         await self.stage(leaving=UPLOADS_AT_ONCE)
 
     def put_ids(self, group: int, ids: list[list[Row]]) -> None:
         first = group * damage.PARCELS_PER_IDS
-        self._upload("stage_ids", {f"ids-{group}": pack(ids)}, group=group, first=first)
+        packed = pack(ids)
+        self._upload(
+            "stage_ids", {f"ids-{group}": packed}, group=group, first=first, bytes=len(packed)
+        )
 
     async def publish_parcels(self, count: int, digest: str) -> tuple[str, str]:
         await self.stage(leaving=0)
@@ -219,13 +229,15 @@ def bytes_in(row: Row) -> int:
 async def describe_draft(connection: Connection, batch: str) -> DraftState | None:
     if not (reply := await connection.run("draft_describe", batch=batch)):
         return None
-    state, owner, options, parcels, rows, storage, digest = reply
+    state, owner, options, parcels, rows, storage, digest, groups = reply
     decoded = msgspec.json.decode(options, type=BatchOptions) if state == b"draft" else None
-    return DraftState(owner.decode(), decoded, parcels, rows, storage.decode(), digest.decode())
+    return DraftState(
+        owner.decode(), decoded, parcels, rows, storage.decode(), digest.decode(), groups
+    )
 
 
 def draft_lost() -> QueueUnavailable:
     return QueueUnavailable(
         "Redis no longer has the rows uploaded so far, because it restarted or the upload "
-        f"stalled for {DRAFT_SECONDS // 3600} hours; nothing was queued, so submit again"
+        "stalled for too long; nothing was queued, so submit again"
     )

@@ -136,6 +136,8 @@ class HttpSession:
             passing = status >= 500 or status in (404, 408, 429)  # 404: Serve has no route yet
             return (QueueUnavailable if passing else QueueRefused)(f"{said}; check the URL")
         self._has_answered = True
+        if status == 503 and reply.headers.get("x-should-retry") == "false":
+            return QueueRefused(failure.message)
         return self._exception(msgspec.structs.replace(failure, status=status))
 
     def _exception(self, failure: Failure) -> BatchmillError:
@@ -155,7 +157,7 @@ class HttpSession:
                 return ServiceError(message)
         if failure.status in (401, 403):
             return QueueRefused(f"{self.address} refused the key: {message}")
-        if failure.status == 503:
+        if failure.status in (408, 503):
             return QueueUnavailable(message)
         return ServiceError(message) if failure.status >= 500 else InvalidInput(message)
 
@@ -163,10 +165,13 @@ class HttpSession:
 class _Outage:
     def __init__(self) -> None:
         self._give_up: float | None = None
+        self._tried_at = 0.0
         self._pause = 0.05
 
     async def ride_out(self, error: QueueUnavailable, may_wait: bool) -> None:
-        self._give_up = self._give_up or time.monotonic() + RECONNECT_SECONDS
+        if not self._give_up or time.monotonic() - self._tried_at > 2 * REPLY_SECONDS:  # a new one
+            self._give_up = time.monotonic() + RECONNECT_SECONDS
+        self._tried_at = time.monotonic()
         if not (may_wait and is_outage(error)) or time.monotonic() >= self._give_up:
             raise error
         await asyncio.sleep(self._pause)

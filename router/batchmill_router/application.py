@@ -59,6 +59,7 @@ class Router:
         await fleet.register(connection, service, fleet.ALIVE_SECONDS)
         if target.cluster:
             await set_up_queue(connection, service, config)
+        self._keeping = asyncio.create_task(owners.keep_limits(connection, config.owners))
         retention = seconds_in(config.retention) if config.retention else None
         self._dispatcher = Dispatcher(connection, service, self._send, retention)
         self._running = asyncio.create_task(self._dispatcher.run())
@@ -81,8 +82,9 @@ class Router:
             raise ServiceError(self._dispatcher.autoscaler_failure)
 
     async def __del__(self) -> None:
-        if exporting := getattr(self, "_exporting", None):
-            exporting.cancel()
+        for name in ("_exporting", "_keeping"):
+            if task := getattr(self, name, None):
+                task.cancel()
         if running := getattr(self, "_running", None):
             running.cancel()
             await asyncio.wait([running])

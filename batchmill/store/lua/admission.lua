@@ -3,4 +3,4 @@
 --
 -- args: owner, priority
 
-return admission_error(args.owner, args.priority, 1, false)
+return admission_error(args.owner, args.priority, 1)

@@ -2,11 +2,15 @@
 -- Start a draft, which nothing else can see until it is published. This comes before any object
 -- is written, so that the sweep can find them all. A full Redis refuses this and `stage`.
 --
--- args: batch, owner, draft_ms, inline (true to keep its rows and records in Redis in any case)
+-- args: batch, owner, draft_ms, inline (true to keep its rows and records in Redis in any case),
+--       counted (true if it counts as stored bytes)
 -- payload: its options, as JSON
 -- returns: the URL of its storage, or ""
 
 if not state_of(args.batch) then
+  local refusal = args.counted and holding_error('bytes', args.owner, #ARGV[2])
+  if refusal then return refusal end
+  if args.counted then add_bytes(args.owner, args.batch, #ARGV[2]) end
   redis.call('SET', FORMAT, args.format, 'NX')
   redis.call('HSET', batch_key(args.batch), 'state', 'draft', 'format', args.format,
     'uploader', args.owner, 'options', ARGV[2])

@@ -1,8 +1,9 @@
 #!lua flags=allow-oom
 -- Replace every owner's limits. Batches that wait for tokens are looked at again.
 --
--- args: limits (owner -> JSON)
+-- args: limits (owner -> JSON), if_missing (true to do nothing if there are any)
 
+if args.if_missing and redis.call('EXISTS', LIMITS) == 1 then return end
 redis.call('DEL', LIMITS)
 for owner, limits in pairs(args.limits) do redis.call('HSET', LIMITS, owner, limits) end
 for _, batch in ipairs(redis.call('ZRANGE', OUT_OF_TOKENS, 0, -1)) do redis.call('ZADD', OUT_OF_TOKENS, now, batch) end

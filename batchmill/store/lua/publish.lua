@@ -12,10 +12,10 @@ if fields.state ~= 'draft' or tonumber(fields.parcels) ~= args.parcels then retu
 
 local earlier = args.key and redis.call('HGET', KEYED, length_prefixed(args.owner) .. args.key)
 if earlier then return {earlier, redis.call('HGET', batch_key(earlier), 'digest')} end
-local refusal = admission_error(args.owner, args.priority, fields.to_run, args.keep_ms)
+local refusal = admission_error(args.owner, args.priority, fields.to_run)
 if refusal then return refusal end
 
-redis.call('HDEL', batch_key(args.batch), 'options', 'to_run')
+redis.call('HDEL', batch_key(args.batch), 'options', 'to_run', 'id_groups')
 if args.key then
   redis.call('HSET', KEYED, length_prefixed(args.owner) .. args.key, args.batch)
   redis.call('HSET', batch_key(args.batch), 'key', args.key)

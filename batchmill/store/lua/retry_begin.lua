@@ -13,7 +13,7 @@ if args.request and fields.retried == args.request then return {'retried', ''} e
 if fields.state == 'running' and not fields.paused then return {'running', ''} end
 -- Which rows are to run is not known yet, so a retry is let in unless a quota is used up.
 local refusal = not fields.retry
-  and admission_error(fields.owner, 0, fields.state == 'running' and 0 or 1, true)
+  and admission_error(fields.owner, 0, fields.state == 'running' and 0 or 1)
 if refusal then return refusal end
 
 withdraw(batch)

@@ -1,7 +1,7 @@
 #!lua
 -- Add a parcel to a draft.
 --
--- args: batch, parcel (from 0), rows, bytes (unless it is a single job's), draft_ms, name (absent
+-- args: batch, parcel (from 0), rows, bytes (unless it is a direct answer's), draft_ms, name (absent
 --       for rows that can never run), and counts if its results are known already, or else seats
 --       if its rows average more than one
 -- payloads: the rows; with counts, their records too

@@ -1,11 +1,14 @@
 #!lua
 -- Add to a draft the ids of the rows in a group of its parcels.
 --
--- args: batch, group, first (its first parcel)
+-- args: batch, group, first (its first parcel), bytes
 -- payload: the ids
 -- returns: 1, or 0 if the draft has expired
 
 if state_of(args.batch) ~= 'draft' or redis.call('HEXISTS', parcels_key(args.batch), args.first) == 0 then return 0 end
-redis.call('HSET', parcels_key(args.batch), 'ids:' .. args.group, ARGV[2])
+if redis.call('HSET', parcels_key(args.batch), 'ids:' .. args.group, ARGV[2]) == 1 then
+  redis.call('HINCRBY', batch_key(args.batch), 'id_groups', 1)
+  add_bytes(redis.call('HGET', batch_key(args.batch), 'uploader'), args.batch, args.bytes)
+end
 redis.call('HSET', batch_key(args.batch), 'has_ids', 1)
 return 1

@@ -12,7 +12,7 @@ local earlier = redis.call('EXISTS', ticket) == 1 and args.batch
 if earlier then return {earlier, redis.call('HGET', ticket_key(earlier), 'order')} end
 local state, owner = unpack(redis.call('HMGET', file_key(args.file), 'state', 'owner'))
 if state ~= 'ready' or owner ~= args.owner then return nil end
-local refusal = admission_error(owner, 0, 1, false)
+local refusal = admission_error(owner, 0, 1)
 if refusal then return refusal end
 
 redis.call('HSET', ticket, 'state', 'validating', 'owner', owner, 'file', args.file,

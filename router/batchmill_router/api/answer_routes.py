@@ -20,6 +20,7 @@ from batchmill.protocol import (
     check_json,
 )
 from batchmill.transport import Piece
+from batchmill_router.api.bodies import pieces_of
 from batchmill_router.api.chunks import EVENTS, Chunks
 from batchmill_router.api.dependencies import ApiState, Owner, State, Who
 from batchmill_router.api.errors import ApiError
@@ -50,7 +51,7 @@ async def _admitted_text(request: Request, state: State, owner: Owner) -> AsyncI
     try:
         if state.answering[owner] > MAX_OPEN or state.answering.total() > MAX_OPEN_FOR_ALL:
             raise _too_many()
-        async for piece in request.stream():
+        async for piece in pieces_of(request):
             body += piece
             state.answering_bytes[owner] += len(piece)
             if len(body) > 4 * MAX_ROW_CHARACTERS:

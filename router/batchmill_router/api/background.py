@@ -15,12 +15,21 @@ from batchmill.transport import RedisTransport
 
 T = TypeVar("T")
 
+CHILDREN = 3  # that read tables at once; each may take 2 GiB
+
 
 class Turns:
     """An owner has one step of work under way at a time, however many files it has open."""
 
     def __init__(self) -> None:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._child_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._children = asyncio.Semaphore(CHILDREN)
+
+    @asynccontextmanager
+    async def with_child(self, owner: str) -> AsyncIterator[None]:
+        async with self._child_locks[owner], self._children:
+            yield
 
     @asynccontextmanager
     async def of(self, owner: str) -> AsyncIterator[None]:

@@ -110,7 +110,7 @@ Owner = Annotated[str, Depends(owner_of)]
 
 
 async def _caller(state: State, name: Owner) -> Caller:
-    return Caller(name, state.config.owner(name).admin)
+    return Caller(name, state.config.is_admin(name))
 
 
 Who = Annotated[Caller, Depends(_caller)]

@@ -33,6 +33,9 @@ from batchmill_router.api.errors import ApiError, no_batch
 from batchmill_router.api.replies import json_reply
 
 MAX_PART_BYTES = 5 * MAX_ROW_CHARACTERS  # a full parcel, and then the largest row
+IDLE_SECONDS = (
+    1800  # until then, the draft of a client that died counts as its owner's stored bytes
+)
 
 routes = APIRouter(prefix="/v1/queue", include_in_schema=False)
 
@@ -47,7 +50,7 @@ async def opening(request: Request, state: State, who: Who) -> Response:
 
 @routes.post("/drafts")
 async def start(request: Request, state: State, who: Who) -> Response:
-    draft = state.queue.draft(await _options(request, who))
+    draft = Draft(state.connection, await _options(request, who), idle_seconds=IDLE_SECONDS)
     await draft.start()
     return json_reply(draft.id)
 
@@ -62,7 +65,9 @@ async def add_part(id: str, request: Request, state: State, who: Who) -> Respons
             if found.options is None:  # the reply to its last part was lost
                 return id, found.digest
             return await _store(
-                Draft(background.connection, found.options, found.storage), found, packed
+                Draft(background.connection, found.options, found.storage, IDLE_SECONDS),
+                found,
+                packed,
             )
 
     await _find(state.connection, who, id)
@@ -107,7 +112,7 @@ async def _store(draft: Draft, found: DraftState, packed: bytes) -> tuple[str, s
     try:
         for number, parcel in enumerate(new, start=found.parcels):
             await draft.put_parcel(number, parcel.name, *_checked(parcel))
-        for ids in part.ids:
+        for ids in (each for each in part.ids if each.group >= found.id_groups):
             named = [[Row(*id[:3], b"", file=id[3]) for id in each] for each in ids.parcels]
             draft.put_ids(ids.group, named)
         await draft.stage(leaving=0)

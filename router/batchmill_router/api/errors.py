@@ -16,13 +16,14 @@ from batchmill.protocol import (
     QuotaExceeded,
     ServiceError,
 )
-from batchmill.store import DamagedFile, NoSuchFile, StaleCursor
+from batchmill.store import DamagedFile, NoSuchFile, StaleCursor, needs_a_person
 
 log = structlog.get_logger()
 
+_NO_RETRY = {"x-should-retry": "false"}  # OpenAI's SDKs and our client would otherwise try again
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
-    409: {"x-should-retry": "false"},  # OpenAI's SDKs would otherwise try again
+    409: _NO_RETRY,
     413: {"connection": "close"},  # or the client would send the rest before it looked
 }
 
@@ -87,7 +88,8 @@ def error_object(error: ApiError) -> dict[str, object]:
 
 async def _respond(request: Request, raised: Exception) -> JSONResponse:
     error = explained(request, raised)
-    return JSONResponse(error_object(error), error.status, _HEADERS.get(error.status))
+    headers = _NO_RETRY if needs_a_person(raised) else _HEADERS.get(error.status)
+    return JSONResponse(error_object(error), error.status, headers)
 
 
 def answer_failures(app: FastAPI) -> None:

@@ -20,12 +20,14 @@ def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
 
 
-def _parse(text: str, source: str) -> tuple[dict[bytes, str], list[str]]:
+def _parse(text: str, source: str, comment: str = "\0") -> tuple[dict[bytes, str], list[str]]:
     """Whose each key is, and what is wrong with any others. Any part of those might be secret."""
     owners: dict[bytes, str] = {}
     problems, shared = [], set()
     for place, pair in enumerate(filter(str.strip, re.split(r"[,\n]", text)), 1):
         name, _, secret = (part.strip() for part in pair.partition(":"))
+        if name.startswith(comment):
+            continue
         where = f"entry {place} of {source}"
         if not name.isprintable() or not name or not re.fullmatch(r"[!-~]+", secret):
             problems.append(
@@ -87,7 +89,7 @@ class Keys:
         if not (content.strip() or self._given):  # as for a moment, while an editor saves it
             raise KeysUnreadable(f"{self._file} has no keys")
         entries = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
-        (self._in_file, problems), self._content = _parse(entries, str(self._file)), content
+        (self._in_file, problems), self._content = _parse(entries, str(self._file), "#"), content
         return problems
 
 

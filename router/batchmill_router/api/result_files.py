@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from pathlib import Path
 from typing import Literal
@@ -110,9 +111,11 @@ async def as_table(
                 raise NoSuchFile(file.id)
             return asyncio.run_coroutine_threadsafe(next_page(), loop).result()
 
+        thread = ThreadPoolExecutor(1)  # validation needs the loop's few
         try:
-            await asyncio.to_thread(writer.write, iter(drawn, None), ProcessPool(0))
+            await loop.run_in_executor(thread, writer.write, iter(drawn, None), ProcessPool(0))
         finally:
+            thread.shutdown(wait=False)
             left.set()
         with await asyncio.to_thread(io.FileIO, path) as table:
             while piece := await asyncio.to_thread(table.read, PIECE_BYTES):

@@ -9,7 +9,7 @@ import codecs
 import io
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from functools import partial
 
 import structlog
@@ -53,7 +53,7 @@ log = structlog.get_logger()
 
 class Validator:
     def __init__(self, connection: Connection, turns: Turns, max_bytes: int | None = None) -> None:
-        """`max_bytes` limits the rows that are made of one table."""
+        """`max_bytes` limits the rows that are made of one file."""
         self._max_bytes = max_bytes
         self._connection = connection
         self._turns = turns
@@ -139,7 +139,13 @@ async def submit(
     """Publish the ticket's batch, or return why its file cannot be one."""
     request, problems = lease.request, list[InputFileError]()
 
+    limit = max_bytes or files.usual_limit(await storage_in_use(connection))
+    size = 0
+
     def watch(line: int, parsed: ParsedRow) -> None:
+        nonlocal size
+        if request.overrides and (size := size + len(parsed.body)) > limit:  # they go into each row
+            raise InvalidInput(f"the file's rows come to over {limit:,} bytes; split it")
         if problem := problem_with(line, parsed, request.endpoint):
             problems.append(problem)
 
@@ -151,8 +157,7 @@ async def submit(
     options = BatchOptions(lease.owner, deadline=deadline, id=lease.batch)
     content = files.content(connection, request.input_file_id)
     if request.table:
-        max_bytes = max_bytes or files.usual_limit(await storage_in_use(connection))
-        chunks = tables.rows_of(content, request.table, max_bytes)
+        chunks = tables.rows_of(content, request.table, limit)
     else:
         chunks = _chunks_in(content)
     submission = Submission(
@@ -162,7 +167,8 @@ async def submit(
         overrides=request.overrides,
         watch=watch,
     )
-    async with submission, aclosing(chunks):
+    turn = turns.with_child(lease.owner) if request.table else nullcontext()
+    async with turn, submission, aclosing(chunks):
         async for chunk in chunks:
             async with turns.of(lease.owner):
                 await submission.add(chunk)

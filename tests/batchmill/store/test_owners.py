@@ -1,9 +1,11 @@
+import asyncio
 from collections import Counter
 
 import pytest
 
 from batchmill import QuotaExceeded
 from batchmill.store import batches, fleet, leases, owners, retries
+from tests.support.queue import until
 from tests.support.store import answer, claim, queued, status
 
 
@@ -59,9 +61,9 @@ async def test_rows_stop_counting_as_they_finish_and_count_again_in_a_retry(stor
 
 
 async def test_what_an_earlier_release_has_ended_does_not_count_for_ever(store, raw):
-    await limit(store, ann={"max_pending_rows": 4, "max_stored_bytes": 100})
+    await limit(store, ann={"max_pending_rows": 4, "max_stored_bytes": 900})
     for kind in ("rows", "bytes"):
-        raw.hset(f"batchmill:holdings:{kind}:ann", mapping={"batch_gone": 99, "": 99})
+        raw.hset(f"batchmill:holdings:{kind}:ann", mapping={"batch_gone": 899, "": 899})
     assert (await status(store, await queued(store, [4]))).pending == 4
 
 
@@ -98,3 +100,12 @@ async def test_a_service_with_no_owners_leaves_those_of_one_that_runs(store):
         await store.run("admission", owner="ann", priority=1)
     await limit(store)
     await store.run("admission", owner="ann", priority=1)
+
+
+async def test_a_router_puts_back_limits_that_redis_has_lost(store, raw, monkeypatch):
+    monkeypatch.setattr(owners, "KEEP_SECONDS", 0.01)
+    keeping = asyncio.create_task(owners.keep_limits(store, {"ann": {"max_priority": 0}}))
+    await asyncio.to_thread(until, lambda: raw.exists("batchmill:limits"))
+    keeping.cancel()
+    with pytest.raises(QuotaExceeded):
+        await store.run("admission", owner="ann", priority=1)

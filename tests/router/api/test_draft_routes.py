@@ -1,13 +1,16 @@
 """What the API does with parts that no client of ours would send."""
 
+import time
+
 import httpx
 import msgspec
 import pytest
 
 from batchmill.store import compress
 from batchmill.transport.wire import DraftPart, SentIds, SentParcel
-from batchmill_router.api import draft_routes
+from batchmill_router.api import bodies, draft_routes
 from tests.support.http import ADA
+from tests.support.queue import limit
 
 BODY = b'{"messages":[{"role":"user","content":"x"}]}'
 
@@ -80,3 +83,26 @@ def test_parts_that_come_again_add_nothing_and_none_can_be_skipped(draft, client
 def test_seats_are_counted_however_a_row_spells_its_choices(draft, rig):
     draft()(DraftPart(0, [parcel(BODY[:-1] + b', "\\u006e" : 40}')], [], "digest"))
     assert rig.claim("small", 39) == [] and len(rig.claim("large", 40)) == 1
+
+
+def test_single_jobs_and_labels_count_as_stored(draft, url, base_url):
+    limit(url, ada={"max_stored_bytes": 2000})
+    assert (
+        draft(single=True)(DraftPart(0, [parcel(metadata=b'"%b"' % (b"x" * 3000))], [])).status_code
+        == 429
+    )
+    asked = {"owner": "ada", "labels": {"a": "x" * 3000}}
+    assert httpx.post(f"{base_url}/queue/drafts", json=asked, headers=ADA).status_code == 429
+
+
+def test_a_body_that_stalls_gives_its_place_up(base_url, monkeypatch):
+    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.05)
+
+    def stalling():
+        yield b"{"
+        time.sleep(1)
+        yield b"}"
+
+    assert (
+        httpx.post(f"{base_url}/queue/drafts", content=stalling(), headers=ADA).status_code == 408
+    )

@@ -96,6 +96,15 @@ def test_an_owner_sees_its_own_and_an_admin_everyones(as_owner, rig, base_url):
     assert httpx.get(f"{base_url}/usage?owner=bob", headers=ADA).status_code == 403
 
 
+def test_a_name_that_is_not_listed_is_no_admin_even_if_default_is(url):
+    with running_api(url, "default:one,new:two", owners={"default": OwnerConfig(admin=True)}) as at:
+        replies = (
+            httpx.get(f"{at}/fleet", headers={"authorization": f"Bearer {k}"})
+            for k in ("one", "two")
+        )
+        assert [reply.status_code for reply in replies] == [200, 403]
+
+
 def test_only_an_admin_lifts_a_batch_above_its_owners_priority(as_owner, url):
     limit(url, ada={"max_priority": 2})
     batch = as_owner["ada"].submit(numbered(1), model="m", priority=2)
@@ -131,6 +140,7 @@ def test_keys_are_added_and_revoked_with_no_restart(url, tmp_path, monkeypatch):
         assert statuses("ada:one\n") == [200, 401]
         assert statuses("\ufeffada:one\r\nbob:two\r\n") == [200, 200]
         assert statuses("# left, in May\n# ada:one\nbob:two") == [401, 200]
+        assert statuses("bob:two, #ada:one") == [401, 200]
         assert statuses("a typo\nbob:two") == [401, 200]
         assert statuses("ada:one\nbob:one,bob:two") == [401, 200]
         assert statuses("# nobody") == [401, 401]

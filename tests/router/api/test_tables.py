@@ -62,6 +62,10 @@ def test_a_table_that_stalls_or_fills_the_disk_fails_its_batch_alone(url, monkey
     with running_api(url, max_upload_bytes=100_000) as base_url, sdk(base_url) as api:
         large = run(api, b"n\n" + b"1\n" * 500, "in.csv", prompt="{{ n }}" + "x" * 999, model="m")
         assert "over 100,000 bytes" in large.errors.data[0].message
+        padded = run(
+            api, jsonl(line(n) for n in range(500)), "in.jsonl", overrides={"user": "x" * 999}
+        )
+        assert "over 100,000 bytes" in padded.errors.data[0].message
         monkeypatch.setattr(tables, "CHUNK_SECONDS", 0)
         endless = run(api, TABLE, "in.csv", prompt="{{ n }}", model="m")
         assert "takes too long" in endless.errors.data[0].message

@@ -55,10 +55,10 @@ local function tokens_error(owner)
   return quota_error('tokens_per_day', owner, (redis.call('HGET', spent_key(today), owner) or 0) + 1)
 end
 
--- For so many more rows. A single job is soon deleted, so the stored bytes do not stop it.
-local function admission_error(owner, priority, rows, is_single)
+-- For so many more rows. A direct answer is soon deleted, so the stored bytes do not stop it.
+local function admission_error(owner, priority, rows)
   return (priority ~= DIRECT and quota_error('max_priority', owner, priority)) or tokens_error(owner)
-    or holding_error('rows', owner, rows) or (not is_single and holding_error('bytes', owner, 0)) or nil
+    or holding_error('rows', owner, rows) or (priority ~= DIRECT and holding_error('bytes', owner, 0)) or nil
 end
 
 local function add_to_ledger(owner, model, spent)
