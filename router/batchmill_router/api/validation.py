@@ -156,10 +156,7 @@ async def submit(
     deadline = seconds_in(request.completion_window)
     options = BatchOptions(lease.owner, deadline=deadline, id=lease.batch)
     content = files.content(connection, request.input_file_id)
-    if request.table:
-        chunks = tables.rows_of(content, request.table, limit)
-    else:
-        chunks = _chunks_in(content)
+    chunks = tables.rows_of(content, request.table, limit) if request.table else _chunks_in(content)
     submission = Submission(
         partial(Draft, connection),
         options,

@@ -95,7 +95,7 @@ def test_a_caller_that_gives_up_frees_its_seat_and_its_prompt_counts(
 def test_a_lost_replica_gives_an_error_event(api, rig, tmp_path):
     replica = rig.add_replica()
     chunks = api.chat.completions.create(model="m", **saying(tmp_path / "a", "The"), stream=True)
-    assert next(chunks).choices[0].delta.content == "The"
+    assert [next(chunks).choices[0].delta.content for _ in range(2)] == [None, "The"]
     rig.stop_replica(replica)
     with pytest.raises(openai.APIError, match="replica was lost"):
         next(chunks)

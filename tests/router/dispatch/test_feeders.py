@@ -1,7 +1,7 @@
 """Whom the router claims for."""
 
 from batchmill.store import Claim, ReplicaInfo
-from batchmill_router.dispatch.feeders import POLLED_AT_ONCE, Feeders
+from batchmill_router.dispatch.feeders import POLLED_AT_ONCE, TRIED_FOR_DIRECT, Feeders
 
 FULL, PARCEL = Claim([], 100, more=True), object()
 
@@ -65,3 +65,18 @@ def test_a_share_counts_other_services_and_a_lone_replica_has_none():
     feeders.update([feeder.replica, ReplicaInfo("x", "other", "m", "ready", 300)])
     assert feeder.share == 0.25
     assert feeders.update([]) == [] and feeder.gone
+
+
+def test_a_direct_answer_goes_to_a_free_seat_or_else_tries_a_few_full_replicas():
+    feeders = Feeders("s")
+    everyone = feeders.update(
+        [ReplicaInfo(str(n), "s", "m", "ready", 100, concurrency=30) for n in range(99)]
+    )
+    for feeder in everyone:
+        feeders.claimed(feeder, Claim([], 100, more=False))
+    feeders.wake_for_direct("m")
+    beyond_its_share = Claim([], 100, more=False, more_direct=True)
+    assert len(set(claims(feeders, everyone, beyond_its_share))) == TRIED_FOR_DIRECT
+    feeders.claimed(everyone[50], Claim([], 10, more=False))
+    feeders.wake_for_direct("m")
+    assert claims(feeders, everyone, Claim([PARCEL], 11, more=False)) == [everyone[50]]

@@ -108,9 +108,11 @@ def test_two_models_wake_in_turn_on_one_gpu_and_outlast_failed_loads(client, url
         eventually(lambda: batches[0].status().waiting == "the hub is down")
         assert [batch.wait(300).succeeded for batch in batches] == [100, 100]
         eventually(lambda: not up())
+        assert "it has no rows" in client._thread.run(client._transport.fleet())[1].scaling
+        assert list(client.stream(row("wake up", model="b")))[-1].result.content == "wake up"
         service.check()
     log = service.log.read_text()
-    assert log.count("from 0 to 1 replicas") == 2
+    assert log.count("from 0 to 1 replicas") == 3
     assert url not in log
 
 
