@@ -31,6 +31,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.xdist_group(kind))
 
 
+@pytest.fixture(autouse=True)
+def no_rig_left_running():
+    """One that a failed test left behind would take the rows of the tests after it."""
+    yield
+    for left in list(Rig.running):
+        left.close()
+
+
 @pytest.fixture(scope="session")
 def redis_server(tmp_path_factory):
     with private_redis(tmp_path_factory.mktemp("redis")) as url:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 
 from batchmill.client.loop_thread import LoopThread
 from batchmill.config.model import ModelConfig
@@ -70,6 +71,8 @@ def until(condition, seconds=60):
 class Rig:
     """The real dispatcher and replica code on one thread, with calls in place of Serve."""
 
+    running: ClassVar = set()
+
     def __init__(self, url, names=None, id="service", retention=None):
         self.thread = LoopThread()
         self.connection = Connection(url)
@@ -78,6 +81,7 @@ class Rig:
         self.retention = retention
         self.tasks = []
         self.thread.run(self._start())
+        Rig.running.add(self)
 
     def add_replica(self, model="m", replaced=False, **engine):
         """With `replaced`, another takes its place whenever it stops, as under Serve."""
@@ -94,6 +98,7 @@ class Rig:
         self.thread.run(self._stop_replica(id))
 
     def close(self):
+        Rig.running.discard(self)
         self.thread.run(self._close())
         self.thread.close()
 
