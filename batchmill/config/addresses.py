@@ -17,8 +17,8 @@ def queue_url(given: str | None) -> str:
     url = given or os.environ.get(URL_VARIABLE) or redis_url(None)
     if "://" not in url:
         raise InvalidInput(
-            "the queue's URL is not valid; start a service's with https:// or http://, and a "
-            "Redis's with redis://, rediss:// or unix://"
+            "the queue's URL is not valid; write a service's as https://HOST or http://HOST:PORT, "
+            "and a Redis's as redis://HOST:PORT/DB, rediss://... or unix:///PATH"
         )
     return url
 
