@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 import typer
+from msgspec.structs import replace
 
 from batchmill.cli import options, progress
 from batchmill.client import require_servers
-from batchmill.protocol import InvalidInput, place
+from batchmill.protocol import LISTED_CONTROLS, InvalidInput, place
 
 if TYPE_CHECKING:
     from batchmill_workers.offline import BadRow, CheckReport
@@ -31,6 +32,8 @@ def check(
     require_servers()
     from batchmill_workers.offline import InputCheck
 
+    if config is None:  # then the rows are for `run`
+        entry = replace(entry, controls=[*LISTED_CONTROLS])
     items = options.with_first_read(items)  # a wrong header need not wait for the tokenizer
     with closing(InputCheck(entry, overrides | {"model": model or name})) as input_check:
         for item in progress.counted(items, "checking"):

@@ -11,9 +11,11 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from msgspec.structs import replace
 from typer import Option
 
 from batchmill.cli import options, progress
+from batchmill.cli.controls import UsedControls
 from batchmill.cli.export import export
 from batchmill.cli.reports import print_json
 from batchmill.client import DEFAULT_OWNER, Batch, Client, require_servers
@@ -21,7 +23,7 @@ from batchmill.config import ModelConfig, ServiceConfig
 from batchmill.follow import Status
 from batchmill.inputs import files
 from batchmill.outputs import check_writable, is_stream
-from batchmill.protocol import InputRow, InvalidInput, Refusal, ServiceError
+from batchmill.protocol import LISTED_CONTROLS, InputRow, InvalidInput, Refusal, ServiceError, overlay
 from batchmill.store import BatchOptions
 from batchmill.submit import EarlierResults, Submission, chunks_of
 
@@ -86,13 +88,17 @@ def run(
         local_service(service, folder, storage_id="state folder") as (url, ray),
         Client(url) as client,
     ):
+        used = UsedControls(folder)
+        used.see(msgspec.json.encode(overlay(entry.defaults, overrides)))
         if retry:
             batch, reused = _retry(client, retry, overrides), 0
         else:
             overrides["model"] = model or name
             batch, reused = _submit(
-                client, items, entry, overrides, strict, not no_dedupe, bool(input.limit)
+                client, items, entry, overrides, used, strict, not no_dedupe, bool(input.limit)
             )
+        # Ray has not started, so it still takes this.
+        service.models[name] = replace(entry, controls=[*entry.controls, *used.listed])
         (folder / LAST_USED).touch()
         write = partial(export, batch, output, raw, writer=_digest(str(folder.resolve())))
         paused, written = False, False
@@ -211,6 +217,7 @@ def _submit(
     items: Iterator[InputRow],
     model: ModelConfig,
     overrides: dict[str, Any],
+    used: UsedControls,
     strict: bool,
     dedupe: bool,
     is_sample: bool,
@@ -218,6 +225,7 @@ def _submit(
     """Queue the rows that have no result yet. Also return how many had one."""
     from batchmill_workers.offline import Preflight
 
+    able = replace(model, controls=[*LISTED_CONTROLS])
     with closing(EarlierResults(client._connection, model.engine)) as earlier:
         client._thread.run(earlier.load())
         submission = Submission(
@@ -228,7 +236,8 @@ def _submit(
             dedupe=dedupe,
             parallel=True,
             earlier=earlier.take,
-            check=Preflight(model).plan if strict else lambda row: None,
+            check=Preflight(able).plan if strict else lambda row: None,
+            watch=lambda line, parsed: used.see(parsed.body),
         )
         batch = client._upload(submission, progress.counted(chunks_of(items), "reading", len))
         client._thread.run(earlier.retire(is_sample))

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from batchmill.protocol import ListedControl
+
 Name = Annotated[str, Meta(min_length=1)]
 
 # The engine arguments whose product is the number of GPUs that a replica needs.
@@ -57,7 +59,8 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     defaults: dict[str, Any] = {}  # request fields for rows that omit them
     # Too short replaces an engine that is only compiling; too long idles its GPUs after a hang.
     stall_seconds: Annotated[float, Meta(gt=0)] = 300
-    adapters: dict[Name, Name] = {}  # LoRA adapters: the name that rows ask for, and its source
+    adapters: dict[Name, Name] = {}  # LoRA or prompt tuning: the name that rows use, and its source
+    controls: list[ListedControl] = []  # request fields that work only where they are listed
     profile: ProfileConfig = ProfileConfig()
     require: list[Literal["tools", "reasoning"]] = []  # refuse to start without these
 

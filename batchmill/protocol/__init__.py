@@ -1,5 +1,6 @@
 """What a request, a row, a result and an error are. Nothing here does I/O."""
 
+from .decoding import LISTED_CONTROLS, ListedControl, Matrix, PackedMatrix, predicted_text
 from .errors import (
     BatchmillError,
     BatchNotFound,
@@ -33,6 +34,7 @@ from .messages import Function, ImageUrl, Message, Tool
 from .providers import WRAPPERS
 from .records import Completion, RawChoice, Record, Row, RowError, Usage, place, record_for
 from .request import (
+    SAMPLING_FIELDS,
     ChatRequest,
     StructuredOutputs,
     check_fields,

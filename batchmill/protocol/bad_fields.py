@@ -12,7 +12,6 @@ from batchmill.protocol.errors import Refusal, excerpt
 IGNORED = frozenset(
     {
         "metadata",
-        "prediction",
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
@@ -27,72 +26,57 @@ IGNORED = frozenset(
 # Each of these is refused, except with the value that asks for what happens anyway.
 NO_OP_VALUES: dict[str, Any] = {
     "best_of": 1,
+    "guided_decoding_backend": "xgrammar",
     "include_reasoning": True,
-    "include_stop_str_in_output": False,
-    "length_penalty": 1,
     "modalities": ["text"],
-    "skip_special_tokens": True,
+    "spaces_between_special_tokens": False,
     "stream": False,
     "suffix": "",
-    "use_beam_search": False,
     "verbosity": "medium",
 }
 
 _NONE = "there is no equivalent"
 
 _ADVICE = {
-    "use `stop_token_ids`, with `ignore_eos` to replace the model's own": "end_id eos_token_id",
+    "use `stop_token_ids`, with `ignore_eos` to replace the model's own": "eos_token_id",
     "use `bad_words`": "bad bad_words_list bad_words_ids bad_token_ids",
     "use `stop` or `stop_token_ids`": "stop_words stop_words_list stop_sequences",
-    "use `min_tokens`": "min_length min_new_tokens",
+    "use `min_tokens`": "min_new_tokens",
     "use `max_tokens`": "max_new_tokens max_output_tokens request_output_len",
-    "use `logit_bias`": "embedding_bias embedding_bias_words embedding_bias_weights",
+    "use `logit_bias`": "embedding_bias_words embedding_bias_weights",
     "use `seed`": "random_seed",
     "use `n`": "num_return_sequences",
     "use `top_k`": "runtime_top_k",
     "use `top_p`": "runtime_top_p",
     "use `temperature`, where 0 is greedy": "do_sample",
-    "use `prompt_token_ids`": "input_ids input_token_ids",
+    "use `prompt_token_ids`": "input_token_ids",
     "use `messages`, `prompt` or `prompt_token_ids`": "input",
     "use `logprobs`": "return_log_probs logprob_token_ids",
-    "use `tools` and `tool_choice`": "functions function_call",
     "use `stop_on_repetition`": "repetition_detection",
-    "use `structured_outputs`": (
-        "guided_json guided_regex guided_choice guided_grammar guided_decoding allowed_token_ids"
+    "the engine argument `structured_outputs_config` sets this for every row": (
+        "guided_decoding_backend guided_whitespace_pattern"
     ),
     "list the adapter under the config's `adapters`, and give its name as `model`": (
         "lora_task_id lora_weights lora_config lora_request"
     ),
-    "there is no beam search; `n` gives several samples": (
-        "beam_width num_beams use_beam_search length_penalty len_penalty early_stopping"
-        " beam_search_diversity_rate beam_width_array"
-    ),
-    f"{_NONE}; `top_p` is the same at every step": "top_p_decay top_p_min top_p_reset_ids",
-    f"{_NONE}; `repetition_penalty` and `stop_on_repetition` come nearest": "no_repeat_ngram_size",
-    "a row cannot bring a draft; set the engine argument `speculative_config`": (
-        "draft_input_ids draft_token_ids draft_tokens draft_logits draft_acceptance_threshold"
-    ),
-    "raw logits are not returned; `logprobs` and `prompt_logprobs` come nearest": (
-        "return_context_logits return_generation_logits return_logits output_logits"
-    ),
+    "use `beam_width`": "num_beams beam_width_array",
+    "use `length_penalty`": "len_penalty",
+    "use `draft_input_ids`": "draft_token_ids draft_tokens",
+    "use `return_context_logits` or `return_generation_logits`": "return_logits output_logits",
     "a row's result comes whole; `results --follow` gives rows as they finish": "stream streaming",
     "a row cannot choose a template; set `profile.chat_template` in the config": "chat_template",
-    "`results --raw` gives the text as it was generated": (
-        "skip_special_tokens spaces_between_special_tokens include_stop_str_in_output"
-    ),
+    "no space is ever added between tokens": "spaces_between_special_tokens",
     "`n` with `logprobs` gives every sample and its `cumulative_logprob`": "best_of",
     "write the model's own fill-in-the-middle tokens into `prompt`": "suffix",
     "a row cannot change how images are read; the engine argument of this name can": (
         "mm_processor_kwargs media_io_kwargs"
     ),
     "reasoning is always returned, apart from `content`": "include_reasoning",
-    "a prompt is never cut; one that is too long is refused": "truncate_prompt_tokens",
     "priority belongs to a batch: use `submit --priority`": "priority",
-    "put its fields at the top of the body": "extra_body",
     "only text is generated": "audio modalities",
     _NONE: (
-        "pad_id prompt_embedding_table prompt_embeds logits_processors logits_post_processor_name"
-        " moderation verbosity web_search_options thinking_token_budget cache_salt vllm_xargs"
+        "pad_id prompt_embeds logits_processors logits_post_processor_name moderation verbosity"
+        " web_search_options vllm_xargs"
     ),
 }
 

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from batchmill.protocol import bad_fields
+from batchmill.protocol.decoding import Matrix
 from batchmill.protocol.errors import Refusal, excerpt
 from batchmill.protocol.messages import (
     Function,
@@ -18,12 +19,18 @@ from batchmill.protocol.messages import (
     check_message,
 )
 from batchmill.protocol.records import Row
+from batchmill.protocol.spellings import SPELLINGS, canonical
 
 MAX_CHOICES = 1024
+MAX_BEAMS = 64
+MAX_NGRAM = 256
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+TokenSet = Annotated[list[Count], Meta(max_length=MAX_STOPS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Phrase = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Phrases = Annotated[list[Phrase], Meta(max_length=MAX_STOPS)]
@@ -71,26 +78,45 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
     echo: bool = False
+    truncate_prompt_tokens: Limit | None = None
+    prompt_embedding_table: Matrix | None = None
+    cache_salt: Name | None = None
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    top_p: Share | None = None
+    top_k: Limit | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[str | int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     bad_words: Phrases = []
+    allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
+    no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=MAX_NGRAM)] = 0
+    top_p_decay: Share = 1
+    top_p_min: Annotated[float, Meta(ge=0, le=1)] = 0
+    top_p_reset_ids: Count | TokenSet = []
+
+    beam_width: Annotated[int, Meta(ge=1, le=MAX_BEAMS)] = 1
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 0
+    early_stopping: bool | Literal[0, 1, 2, "never"] = True
+    beam_search_diversity_rate: Annotated[float, Meta(ge=-100, le=100)] = 0
+
+    prediction: Any = None
+    draft_input_ids: list[Count] = []
+    draft_logits: Matrix | None = None
+    draft_acceptance_threshold: Share | None = None
 
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     min_tokens: Count = 0
     stop: Phrase | Phrases = []
-    stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: TokenSet = []
     ignore_eos: bool = False
     stop_on_repetition: bool = False
+    thinking_token_budget: Limit = -1
 
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
@@ -102,6 +128,11 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
     top_logprobs: Count = 0
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+    return_function_call: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     sanitize: bool = True
 
     @property
@@ -152,7 +183,7 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 _FIELDS = frozenset(ChatRequest.__struct_fields__)
-_KNOWN = _FIELDS | bad_fields.IGNORED
+_KNOWN = _FIELDS | SPELLINGS | bad_fields.IGNORED
 REQUEST_NAMES = _KNOWN.union(bad_fields.REFUSED)  # honoured, ignored or refused with advice
 _NESTED = (Message, ImageUrl, Tool, Function, ResponseFormat, JsonSchema, StructuredOutputs)
 _NESTED_FIELDS = frozenset(field for struct in _NESTED for field in struct.__struct_fields__)
@@ -162,14 +193,23 @@ _OF_TEMPLATE = (
     "add_generation_prompt",
     "continue_final_message",
 )
-_OF_CHAT = (*_OF_TEMPLATE, "tools", "tool_choice", "parallel_tool_calls")
+_OF_CHAT = (*_OF_TEMPLATE, "tools", "tool_choice", "parallel_tool_calls", "thinking_token_budget")
+SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
 _SYNONYMS = (
     {"max_tokens", "max_completion_tokens"},
     {"response_format", "structured_outputs"},
     {"messages", "prompt", "prompt_token_ids"},
 )
 # Setting one of these does more than replace the field of the same name.
-_REPLACING = frozenset({"chat_template_kwargs"}).union(*_SYNONYMS)
+_REPLACING = frozenset({"chat_template_kwargs", "beam_width"}).union(*_SYNONYMS)
 
 
 def request_of(row: Row, defaults: dict[str, Any]) -> ChatRequest:
@@ -225,12 +265,15 @@ def check_fields(fields: dict[str, Any]) -> None:
 
 def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Merge two bodies. `over` wins wherever it is not null, under either name of a setting."""
-    said = {name: value for name, value in over.items() if value is not None}
+    under = canonical(under)
+    said = {name: value for name, value in canonical(over).items() if value is not None}
     if not under or _REPLACING.isdisjoint(said):
         return under | said
     replaced = {name for group in _SYNONYMS if not group.isdisjoint(said) for name in group}
     if "prompt" in said:
         replaced.update(_OF_CHAT)  # a model's defaults for its chats
+    if said.get("beam_width", 1) != 1:
+        replaced.update(SAMPLING_FIELDS)  # a beam search draws no samples
     merged = {name: value for name, value in under.items() if name not in replaced} | said
     # Each template argument is a setting of its own.
     below, above = under.get("chat_template_kwargs"), said.get("chat_template_kwargs")
@@ -241,7 +284,7 @@ def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 def _convert(body: dict[str, Any]) -> ChatRequest:
     fields: dict[str, Any] = {}
-    for name, value in body.items():
+    for name, value in canonical(body).items():
         if value is None or name in bad_fields.IGNORED:
             continue
         if name in _FIELDS:

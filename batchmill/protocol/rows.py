@@ -16,7 +16,7 @@ from batchmill.protocol.text_columns import read_nested_texts, with_text_columns
 CHAT_URL = "/v1/chat/completions"
 TEXT_URL = "/v1/completions"
 
-_OWN_KEYS = frozenset({"messages", "prompt", "prompt_token_ids", "body"})
+_OWN_KEYS = frozenset({"messages", "prompt", "prompt_token_ids", "input_ids", "body"})
 
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
 _ID_KEYS = ("custom_id", *providers.ID_KEYS)

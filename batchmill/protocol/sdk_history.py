@@ -17,9 +17,21 @@ _TEXT_PARTS = {"refusal": "refusal", "input_text": "text", "output_text": "text"
 def plain_history(messages: list[Any]) -> list[Any]:
     """A message that is valid as it stands is not changed."""
     return [
-        _with_plain_parts(_with_known_keys(each, index)) if isinstance(each, dict) else each
+        _with_plain_parts(_with_known_keys(_with_tools(each, index), index))
+        if isinstance(each, dict)
+        else each
         for index, each in enumerate(messages)
     ]
+
+
+def _with_tools(message: dict[str, Any], index: int) -> dict[str, Any]:
+    """OpenAI's older `function_call`, and the message that answers it, have no ids."""
+    if message.get("role") == "function":
+        return message | {"role": "tool", "tool_call_id": f"call_{index - 1}"}
+    if not (call := message.get("function_call")):
+        return message
+    calls = message.get("tool_calls") or [{"id": f"call_{index}", "function": call}]
+    return {key: v for key, v in message.items() if key != "function_call"} | {"tool_calls": calls}
 
 
 def _with_known_keys(message: dict[str, Any], index: int) -> dict[str, Any]:

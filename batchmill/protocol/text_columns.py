@@ -18,6 +18,9 @@ _NEVER_JSON_AS_TEXT = frozenset(
         *("bad_words", "body", "chat_template_kwargs", "logit_bias", "messages"),
         *("prompt_token_ids", "response_format", "stop_token_ids", "structured_outputs"),
         *("tool_choice", "tools", *WRAPPERS),
+        *("allowed_token_ids", "draft_input_ids", "draft_logits", "embedding_bias", "extra_body"),
+        *("function_call", "functions", "guided_choice", "guided_decoding", "input_ids"),
+        *("prompt_embedding_table", "top_p_reset_ids"),
     }
 )
 _LOOKS_LIKE_JSON = re.compile(rb'"(?:(?: |\\[nrt])*+[\[{]|null"|")')

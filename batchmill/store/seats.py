@@ -1,5 +1,6 @@
 """How much of a replica a row takes. A seat is room for one sequence."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, compress
 from typing import Any
@@ -19,8 +20,12 @@ class _Fields(Struct):
     n: float | None = None
     temperature: float | None = None
     seed: float | None = None
+    beam_width: float | None = None
+    return_context_logits: bool | None = None
+    return_generation_logits: bool | None = None
 
 
+_WIDENS = re.compile(rb'"(?:beam_width|return_(?:context|generation)_logits)":')
 _decode = msgspec.json.Decoder(_Fields).decode
 
 
@@ -29,7 +34,18 @@ def seats_of(row: Row) -> int:
     for fields in (row.changes, row.body):
         if fields and not choices and b'"n":' in fields:
             choices = int(_decode(fields).n or 0)
+    if _WIDENS.search(row.body) or _WIDENS.search(row.changes):
+        choices = max(choices, _width_of(row))
     return min(max(choices, (len(row.body) + len(row.metadata)) // SEAT_BYTES + 1), MAX_SEATS)
+
+
+def _width_of(row: Row) -> int:
+    """Logits are read from one sequence for each position."""
+    changed, given = _decode(row.changes), _decode(row.body or b"{}")
+    for name in ("return_context_logits", "return_generation_logits"):
+        if _first(getattr(changed, name), getattr(given, name)):
+            return MAX_SEATS
+    return int(_first(changed.beam_width, given.beam_width) or 1)
 
 
 def fixed_request(row: Row, defaults: Mapping[str, Any] = {}) -> Request | None:
@@ -39,7 +55,8 @@ def fixed_request(row: Row, defaults: Mapping[str, Any] = {}) -> Request | None:
     changed, given = _decode(row.changes), _decode(row.body)
     temperature = _first(changed.temperature, given.temperature, defaults.get("temperature"))
     seed = _first(changed.seed, given.seed, defaults.get("seed"))
-    if temperature == 0 or seed not in (None, -1):
+    beams = _first(changed.beam_width, given.beam_width, defaults.get("beam_width")) or 1
+    if temperature == 0 or seed not in (None, -1) or beams > 1:
         return row.body, row.changes, row.earlier.attempts if row.earlier else 0
     return None
 

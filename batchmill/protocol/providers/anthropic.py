@@ -59,9 +59,8 @@ def thinking_in(request: Foreign) -> dict[str, Any]:
         return {}
     config = request.child("thinking")
     config.ignore("display")
-    advice = 'only `max_tokens` limits reasoning; use {"type": "adaptive"}'
-    config.allow("budget_tokens", advice=advice)
-    return chat.thinking(config.pick("type", _THINKS))
+    budget = config.renamed({"budget_tokens": "thinking_token_budget"})
+    return chat.thinking(config.pick("type", _THINKS)) | budget
 
 
 def _add(conversation: chat.Conversation, role: str, block: Foreign) -> None:

@@ -122,8 +122,8 @@ def _tools(request: Foreign) -> dict[str, Any]:
 
 def _thinking(config: Foreign) -> dict[str, Any]:
     config.ignore("includeThoughts")
-    budget = config.peek("thinkingBudget")
-    advice = "only `maxOutputTokens` limits reasoning; use 0 for none, or -1"
-    config.allow("thinkingBudget", 0, -1, advice=advice)
+    budget = config.take("thinkingBudget")
     found = {} if budget is None else chat.thinking(budget != 0)
+    if budget not in (None, 0, -1):
+        found["thinking_token_budget"] = budget
     return found | {"reasoning_effort": (config.take("thinkingLevel", str) or "").lower() or None}

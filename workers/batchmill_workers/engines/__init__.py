@@ -3,6 +3,17 @@
 from . import tags, vllm_engine
 from .budget import QUICK_SECONDS, Budget, NotQuick, OverBudget, in_a_hurry, quickly
 from .child import Child
-from .engine import Candidates, Engine, EngineDead, EngineFactory, EngineInfo, Sampling
+from .engine import (
+    Candidates,
+    Engine,
+    EngineDead,
+    EngineFactory,
+    EngineInfo,
+    Output,
+    Sampling,
+    TopPDecay,
+    next_token,
+    unfinished,
+)
 from .tags import Format
 from .verdicts import Verdicts

@@ -1,14 +1,19 @@
 """What a replica needs of an inference engine: token ids in, token ids out."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchmill.config import ModelConfig
+from batchmill.protocol import Refusal
 
 # A position's candidates as (token id, logprob, rank), with the token that stands there first.
 Candidates = list[tuple[int, float, int]]
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class EngineDead(Exception):
@@ -40,6 +45,15 @@ class EngineInfo(Struct, frozen=True):
     # Takes a row's sampling and the field to blame for its grammar, and gives what `generate`
     # takes. It blocks, and raises `Refusal` for what the engine could not run.
     admit: "Callable[[Sampling, str], Sampling] | None" = None
+    hidden_size: int = 0
+    tables: dict[str, Any] = {}  # the prompt-tuning adapters, each as `Sampling.table`
+    lacks: dict[str, str] = {}  # the listed controls that do not work here, and why
+
+
+class TopPDecay(Struct, frozen=True):
+    factor: float
+    least: float
+    reset_ids: list[int]
 
 
 class Sampling(Struct, frozen=True):
@@ -65,6 +79,31 @@ class Sampling(Struct, frozen=True):
     media: Any = None  # the prompt's images, in the engine's own form
     stream: bool = False  # whether the caller reads along, and may stop early
     urgent: bool = False  # whether it takes the next seat that comes free
+    allowed: list[int] | None = None  # the only tokens that it may write
+    ngram: int = 0  # no run of this many tokens may come twice
+    decay: TopPDecay | None = None
+    table: Any = None  # vectors that stand before the prompt, as a NumPy array of float32
+    cache_salt: str | None = None
+    written: int = 0  # how many of the prompt's last tokens are the choice's own
+    scored_tail: int = 0  # if set, `prompt_logprobs` are of only so many last tokens
+    logits: bool = False  # whether to report the raw logits of its one token
+
+    @property
+    def virtual_tokens(self) -> int:
+        return 0 if self.table is None else len(self.table)
+
+    def after(self, written: int, max_tokens: int | None = None) -> "Sampling":
+        """For a sequence that goes on from this one's first tokens, which end its prompt."""
+        left = self.max_tokens - written if max_tokens is None else max_tokens
+        return replace(
+            self,
+            written=written,
+            max_tokens=left,
+            min_tokens=min(max(self.min_tokens - written, 0), left),
+            # Or it would make its first draws over again.
+            seed=None if self.seed is None else (self.seed + written * _SEED_STRIDE) % 2**63,
+            prompt_logprobs=None if written else self.prompt_logprobs,
+        )
 
 
 class Output(Struct, frozen=True):
@@ -75,6 +114,8 @@ class Output(Struct, frozen=True):
     cached_tokens: int = 0
     logprobs: list[Candidates] = []  # one for each token, if asked for
     prompt_logprobs: list[Candidates] = []  # from the second prompt token on; sent once
+    logits: bytes = b""  # little-endian float32, if asked for
+    drafted: bool = False  # whether this is one token, which the row's draft had
 
 
 class EngineLoad(Struct, frozen=True):
@@ -111,3 +152,17 @@ class Engine(Protocol):
 
 # Raises `ServiceError` if the model cannot load.
 EngineFactory = Callable[[ModelConfig], Awaitable[Engine]]
+
+
+async def next_token(engine: Engine, prompt: list[int], sampling: Sampling) -> Output:
+    """Run a sequence whose `max_tokens` is 1."""
+    async with aclosing(engine.generate(prompt, replace(sampling, stream=False))) as outputs:
+        found = [output async for output in outputs if output.token_ids]
+    if not found:
+        raise unfinished(engine)
+    return found[0]
+
+
+def unfinished(engine: Engine) -> Refusal:
+    engine.check()
+    return Refusal("the engine left this row unfinished", code="generation_failed", status=422)

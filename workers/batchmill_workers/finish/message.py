@@ -11,7 +11,7 @@ from batchmill_workers.engines import Budget, OverBudget
 from batchmill_workers.finish.matching import matches
 from batchmill_workers.model import Model
 from batchmill_workers.profile import Span, find_stop, spans_of
-from batchmill_workers.text import is_looping, map_strings, sanitize, unescape
+from batchmill_workers.text import Spellings, is_looping, map_strings, sanitize, unescape
 from batchmill_workers.toolcalls import (
     FORCED_CALLS,
     FORCED_START,
@@ -26,6 +26,7 @@ log = structlog.get_logger()
 # For reading a row's calls and matching its output to its schemas. Longer output gets more.
 FINISH_SECONDS = 2.0
 CHARACTERS_PER_SECOND = 10_000  # vLLM's slower parsers read about three times as many
+_NO_TOKENS = Spellings(())
 
 
 class Finished(Struct, frozen=True):
@@ -67,7 +68,8 @@ def finish(
         text, cut = text[: eos.start()], False
     spans = spans_of(profile, request, text, reasoning_open)
     stops = [*request.stops, *profile.stop]
-    if (stop := find_stop(text, spans, stops, model.special, floor)) is not None:
+    included = request.stops if request.include_stop_str_in_output else ()
+    if (stop := find_stop(text, spans, stops, model.special, floor, included)) is not None:
         text, cut = text[:stop], False
         spans = spans_of(profile, request, text, reasoning_open)
 
@@ -79,7 +81,7 @@ def finish(
         flags.add("sanitized")
 
     def clean(piece: str) -> str:
-        cleaned = sanitize(piece, model.special) if request.sanitize else piece
+        cleaned = sanitize(piece, removed_by(model, request)) if request.sanitize else piece
         if cleaned != piece:
             flags.add("sanitized")
         return unescape(cleaned)
@@ -106,6 +108,11 @@ def finish(
         [flag for flag in FLAGS if flag in flags],
         thoughts,
     )
+
+
+def removed_by(model: Model, request: ChatRequest) -> Spellings:
+    """The special tokens that sanitizing takes out."""
+    return model.special if request.skip_special_tokens else _NO_TOKENS
 
 
 def reasoning_of(text: str, spans: list[Span]) -> str:

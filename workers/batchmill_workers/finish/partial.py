@@ -6,7 +6,7 @@ However the text goes on, `finish` gives a content, a reasoning and calls that s
 from msgspec import Struct
 
 from batchmill.protocol import ChatRequest
-from batchmill_workers.finish.message import answer_of, finishing_budget, reasoning_of
+from batchmill_workers.finish.message import answer_of, finishing_budget, reasoning_of, removed_by
 from batchmill_workers.model import Model
 from batchmill_workers.profile import Span, find_stop, settled_spans, spans_of, stop_may_start
 from batchmill_workers.text import map_strings, sanitize, settled_clean, unescape
@@ -24,12 +24,13 @@ def settled(
 ) -> Settled:
     """The arguments are those of `finish`."""
     text, spans = _settled_text(model, request, text.rstrip("\ufffd"), reasoning_open, floor)
+    special = removed_by(model, request)
 
     def clean(piece: str) -> str:
-        return unescape(sanitize(piece, model.special) if request.sanitize else piece)
+        return unescape(sanitize(piece, special) if request.sanitize else piece)
 
     def so_far(piece: str) -> str:
-        cleaned = unescape(settled_clean(piece, model.special) if request.sanitize else piece)
+        cleaned = unescape(settled_clean(piece, special) if request.sanitize else piece)
         return cleaned if cleaned.strip() else ""  # white space alone may turn out to be nothing
 
     said = answer_of(model, request, text, spans, False, set(), finishing_budget())

@@ -28,7 +28,7 @@ SCHEMA = "CREATE TABLE prompts (ids, whole); CREATE TABLE problems (problem);"
 
 class Preflight:
     def __init__(self, config: ModelConfig) -> None:
-        self._defaults = config.defaults
+        self._config = config
         self.model = load_model(config)
         logging.disable(logging.WARNING)  # vLLM's chatter would land on the user's terminal
         try:
@@ -40,8 +40,9 @@ class Preflight:
 
     def plan(self, row: Row) -> Plan:
         """Raises `Refusal` for a request that a replica would refuse unrun."""
-        request = request_of(row, self._defaults)
-        return plan_for(self.model, self.tokenizer, self.info, request, None)
+        request = request_of(row, self._config.defaults)
+        adapter = request.model if request.model in self._config.adapters else None
+        return plan_for(self.model, self.tokenizer, self.info, request, adapter)
 
 
 class BadRow(Struct, frozen=True):
@@ -111,16 +112,25 @@ class InputCheck:
         self._scratch.close()
 
     def _count(self, plan: Plan) -> None:
-        found, size = self._report, len(plan.prompt)
+        found, size = self._report, len(plan.prompt) + plan.sampling.virtual_tokens
         if found.first_prompt is None:
             found.first_prompt = unescape(self._preflight.tokenizer.decode_escaped(plan.prompt)[0])
         found.prompt_tokens += size
         found.longest_prompt = max(found.longest_prompt, size)
-        found.most_output_tokens += plan.request.n * plan.sampling.max_tokens
+        sequences = max(plan.request.n, plan.request.beam_width)
+        found.most_output_tokens += sequences * plan.sampling.max_tokens
         found.limited_by_context += plan.limited_by_context
         if plan.sampling.prompt_logprobs is None:  # a prompt that is scored is computed whole
-            blocks = blocks_of(plan.prompt, plan.images)
+            blocks = blocks_of(plan.prompt, plan.images + _apart(plan))
             self._scratch.execute("INSERT INTO prompts VALUES (?, ?)", blocks)
+
+
+def _apart(plan: Plan) -> list[tuple[int, str]]:
+    """What keeps a whole prompt from sharing the cache with the same tokens, as if an image."""
+    table, salt = plan.sampling.table, plan.sampling.cache_salt
+    if table is None and salt is None:
+        return []
+    return [(0, f"{plan.prompt[0]} {salt} {table is None or zlib.crc32(table.tobytes())}")]
 
 
 def blocks_of(prompt: list[int], images: list[tuple[int, str]]) -> tuple[bytes, bool]:

@@ -19,6 +19,8 @@ _RELEVANT = (
     "stop",
     "stop_token_ids",
     "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
     "sanitize",
     "tools",
     "tool_choice",

@@ -1,6 +1,7 @@
 """Divides generated text into reasoning and answer, and finds where a stop ends it."""
 
 import re
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct
@@ -69,11 +70,17 @@ def spans_of(profile: Profile, request: ChatRequest, text: str, reasoning_open: 
 
 
 def find_stop(
-    text: str, spans: list[Span], stops: list[str], special: Spellings, floor: int = 0
+    text: str,
+    spans: list[Span],
+    stops: list[str],
+    special: Spellings,
+    floor: int = 0,
+    included: Collection[str] = (),
 ) -> int | None:
     """Where the earliest stop string outside reasoning starts, if it ends after `floor`.
 
-    A stop can hold a special token, but does not match a part of one.
+    A stop can hold a special token, but does not match a part of one. For a stop that is
+    `included` in the text, this is where it ends.
     """
     for span in spans:
         if not stops or span.kind != "answer" or span.end <= floor:
@@ -87,9 +94,9 @@ def find_stop(
             while at >= 0 and (at in inside or at + len(stop) in inside):
                 at = answer.find(stop, at + 1)
             if at >= 0:
-                hits.append(at)
+                hits.append((at, at + len(stop) if stop in included else at))
         if hits:
-            return span.start + _with_escapes(escaped, min(hits))
+            return span.start + _with_escapes(escaped, min(hits)[1])
     return None
 
 

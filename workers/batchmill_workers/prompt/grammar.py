@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from batchmill.protocol import ChatRequest, Refusal, StructuredOutputs
 from batchmill_workers.engines import Format, tags
@@ -17,6 +18,13 @@ MAX_TOOLS = 8192
 MAX_GRAMMAR_CHOICES = 100_000
 MAX_GRAMMAR_CHARACTERS = 1 << 22
 MAX_GRAMMAR_CHARACTERS_IN_ALL = 1 << 27  # the engine takes a copy for each choice
+
+
+class Closing(Struct, frozen=True):
+    """How a turn goes on once its thinking budget has closed its reasoning."""
+
+    text: str  # what is written for the model after the closing delimiter
+    structure: dict[str, Any] | None  # for the rest
 
 
 def grammar_field(request: ChatRequest) -> str:
@@ -53,6 +61,35 @@ def structure_for(model: Model, request: ChatRequest, start: TurnStart) -> dict[
     return structure
 
 
+def closing_for(model: Model, request: ChatRequest, start: TurnStart) -> Closing | None:
+    """None if the row has no budget, or no reasoning to spend one on."""
+    if request.thinking_token_budget < 0 or not _may_reason(model, start):
+        return None
+    turn = _turn(model, request) if _needs_grammar(model, request) else None
+    if not model.profile.channels:
+        return Closing("", tags.structural_tag(tags.series(tags.NEWLINES, turn)) if turn else None)
+    if turn:
+        return Closing(f"{START}assistant", tags.structural_tag(turn))
+    return Closing(f"{START}assistant{CHANNEL}final{MESSAGE}", None)
+
+
+def _may_reason(model: Model, start: TurnStart) -> bool:
+    return bool(model.profile.reasoning) and (start.reasoning_open or not start.begun)
+
+
+def _needs_grammar(model: Model, request: ChatRequest) -> bool:
+    if request.structure or request.must_call:
+        return True
+    # A free choice of tools needs one only to keep a promise about the calls, or to keep the model
+    # from choosing the channel for reasoning again after its budget.
+    tools, rethinks = request.callable_tools, model.profile.channels
+    return bool(tools) and (
+        not request.parallel_tool_calls
+        or any(tool.strict for tool in tools)
+        or (rethinks and request.thinking_token_budget >= 0)
+    )
+
+
 def _structure_field(request: ChatRequest) -> str:
     return "structured_outputs" if request.structured_outputs else "response_format"
 
@@ -66,13 +103,10 @@ def _check_size(size: int, n: int, param: str) -> None:
 
 
 def _structure(model: Model, request: ChatRequest, start: TurnStart) -> dict[str, Any] | None:
-    wanted, tools = request.structure, request.callable_tools
-    # A free choice of tools needs a grammar only to keep a promise about the calls.
-    promised = tools and (not request.parallel_tool_calls or any(tool.strict for tool in tools))
-    if not (wanted or request.must_call or promised):
+    if not _needs_grammar(model, request):
         return None
-
-    may_reason = model.profile.reasoning and (start.reasoning_open or not start.begun)
+    wanted, tools = request.structure, request.callable_tools
+    may_reason = _may_reason(model, start)
     if wanted and not tools and not may_reason:
         fields = msgspec.structs.asdict(wanted)
         return {key: value for key, value in fields.items() if value not in (None, False)}

@@ -1,23 +1,24 @@
 """Decides how a request runs on one model: its prompt and its sampling. No engine is needed."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from batchmill.protocol import ChatRequest, Refusal
-from batchmill_workers.engines import EngineInfo, NotQuick, Sampling, in_a_hurry
+from batchmill.protocol import SAMPLING_FIELDS, ChatRequest, Refusal
+from batchmill_workers.engines import EngineInfo, NotQuick, Sampling, TopPDecay, in_a_hurry
 from batchmill_workers.model import Model, Tokenizer
-from batchmill_workers.prompt.grammar import check_structure, grammar_field, structure_for
+from batchmill_workers.prompt.controls import check_controls, check_logits_size, has_controls
+from batchmill_workers.prompt.drafts import RowDraft, draft_for
+from batchmill_workers.prompt.grammar import (
+    Closing,
+    check_structure,
+    closing_for,
+    grammar_field,
+    structure_for,
+)
 from batchmill_workers.prompt.images import decode
+from batchmill_workers.prompt.matrices import table_for
 from batchmill_workers.prompt.rendering import TurnStart, render, turn_start_of
 
-_DEFAULTED = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-)
 _COMPLETION_TOKENS = 16  # OpenAI's default limit for a text completion
 # In characters. No text with longer tokens can fit, and few texts with longer than usual ones do.
 _MAX_TOKEN_LENGTH = 256
@@ -37,6 +38,8 @@ class Plan(Struct, frozen=True):
     limited_by_context: bool  # whether `max_model_len` comes before the row's own limit
     images: list[tuple[int, str]] = []  # where each starts in the prompt, and its digest
     guided: bool = False  # whether a grammar governs the turn's delimiters
+    closing: Closing | None = None  # for a thinking budget
+    draft: RowDraft | None = None
 
 
 def plan_for(
@@ -58,6 +61,9 @@ def _plan(
         ("prompt_token_ids", request.prompt_token_ids),
         ("stop_token_ids", request.stop_token_ids),
         ("logit_bias", bias),
+        ("allowed_token_ids", request.allowed_token_ids),
+        ("draft_input_ids", request.draft_input_ids),
+        ("top_p_reset_ids", _reset_ids(request)),
     ):
         if ids and max(ids) >= info.vocab_size:
             message = f"`{param}`: {max(ids)} is outside the vocabulary of {info.vocab_size} tokens"
@@ -67,17 +73,23 @@ def _plan(
     check_structure(request)
     prompt, start = _prompt(model, tokenizer, request, info)
     structure = structure_for(model, request, start)
+    table = table_for(request, info, adapter)
+    context = info.max_model_len - (0 if table is None else len(table))
+    if request.truncate_prompt_tokens is not None and not images:
+        prompt = _truncated(request, prompt, context)
 
     seen = None
     if images and info.vision:
         seen = info.vision.process(prompt, decode(images))
         prompt = seen.prompt
 
-    room = info.max_model_len - len(prompt)
+    room = context - len(prompt)
     if room < max(1, request.min_tokens):
         wanted = f" and `min_tokens` is {request.min_tokens}" if room > 0 else ""
         pictured = " with its images" if images else ""
-        raise _too_long(request, f"{len(prompt)} tokens{pictured}{wanted}", info.max_model_len)
+        tuned = "" if table is None else f" after {len(table)} of prompt tuning"
+        size = f"{len(prompt)} tokens{pictured}{tuned}{wanted}"
+        raise _too_long(request, size, info.max_model_len)
     if request.echo:
         _check_echo(request, len(prompt))
     if (limit := request.token_limit) is None:
@@ -90,10 +102,12 @@ def _plan(
     eos = () if request.ignore_eos else (i for i in model.profile.eos if i < info.vocab_size)
     settings = {
         name: value
-        for name in _DEFAULTED
+        for name in SAMPLING_FIELDS
         if (value := getattr(request, name)) is not None
         or (value := info.defaults.get(name)) is not None
     }
+    if request.beam_width > 1:
+        settings = {"temperature": 0}
     sampling = Sampling(
         max_tokens=min(max(limit, request.min_tokens), room) if limit else room,
         stop_token_ids=sorted({*eos, *request.stop_token_ids}),
@@ -103,15 +117,52 @@ def _plan(
         structure=structure,
         logprobs=request.top_logprobs if request.logprobs else None,
         prompt_logprobs=scored,
-        adapter=adapter,
+        adapter=None if adapter in info.tables else adapter,
         media=seen.media if seen else None,
+        allowed=request.allowed_token_ids,
+        ngram=request.no_repeat_ngram_size,
+        table=table,
+        cache_salt=request.cache_salt,
         **settings,
     )
     if info.admit:
         sampling = info.admit(sampling, grammar_field(request))
     guided = "structural_tag" in (structure or ())
     limited, places = not limit or limit > room, seen.images if seen else []
-    return Plan(request, prompt, start.reasoning_open, sampling, limited, places, guided)
+    plan = Plan(request, prompt, start.reasoning_open, sampling, limited, places, guided)
+    return _with_controls(model, tokenizer, info, plan, start) if has_controls(request) else plan
+
+
+def _with_controls(
+    model: Model, tokenizer: Tokenizer, info: EngineInfo, plan: Plan, start: TurnStart
+) -> Plan:
+    request, sampling = plan.request, plan.sampling
+    check_controls(request, info, sampling)
+    check_logits_size(request, info.vocab_size, len(plan.prompt), sampling.max_tokens)
+    if request.top_p_decay < 1 and sampling.temperature > 0:
+        decay = TopPDecay(request.top_p_decay, request.top_p_min, _reset_ids(request))
+        sampling = replace(sampling, decay=decay)
+    closing = closing_for(model, request, start)
+    if closing and closing.structure and info.admit:
+        rest = info.admit(replace(sampling, structure=closing.structure), grammar_field(request))
+        closing = replace(closing, structure=rest.structure)
+    draft = draft_for(tokenizer, request, info, sampling)
+    return replace(plan, sampling=sampling, closing=closing, draft=draft)
+
+
+def _reset_ids(request: ChatRequest) -> list[int]:
+    given = request.top_p_reset_ids
+    return given if isinstance(given, list) else [given]
+
+
+def _truncated(request: ChatRequest, prompt: list[int], context: int) -> list[int]:
+    """The end is kept, since it holds the question and the start of the answer's turn."""
+    kept, param = request.truncate_prompt_tokens or 0, "truncate_prompt_tokens"
+    if kept == -1:
+        kept = context - max(request.token_limit or 0, request.min_tokens, 1)
+    if kept < 1:
+        raise Refusal(f"`{param}` would leave nothing of the prompt", param=param)
+    return prompt[-kept:]
 
 
 def _check_echo(request: ChatRequest, tokens: int) -> None:
@@ -169,7 +220,8 @@ def _raw_prompt(
 
 def _encode(tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineInfo) -> list[int]:
     param, context = _prompt_field(request), info.max_model_len
-    if len(text) > context * _MAX_TOKEN_LENGTH:
+    must_fit = request.truncate_prompt_tokens is None
+    if must_fit and len(text) > context * _MAX_TOKEN_LENGTH:
         raise _too_long(request, f"{len(text)} characters", context)
     if len(text) > (most := max(MAX_TOKENIZED_CHARACTERS, context * MAX_CHARACTERS_PER_TOKEN)):
         message = f"the prompt is too long: it has {len(text):,} characters, and {most:,} can be"
@@ -181,7 +233,8 @@ def _encode(tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineI
     except UnicodeEncodeError:
         message = f"there is a lone surrogate in `{param}`, which is not text"
         raise Refusal(message, param=param) from None
-    if len(text) > context * _USUAL_TOKEN_LENGTH and tokenizer.surely_exceeds(text, context):
+    is_long = must_fit and len(text) > context * _USUAL_TOKEN_LENGTH
+    if is_long and tokenizer.surely_exceeds(text, context):
         raise _too_long(request, f"{len(text)} characters", context)
     prompt = tokenizer.encode(text)
     if prompt and max(prompt) >= info.vocab_size:

@@ -28,13 +28,17 @@ def opened_for(request: ChatRequest, fingerprint: str) -> Opened:
 def message_of(
     model: Model, request: ChatRequest, finished: Finished, unique: str | None = None
 ) -> dict[str, Any]:
-    return {
+    calls = calls_of(model, request, finished.calls, unique or secrets.token_hex())
+    message = {
         "role": "assistant",
         "content": finished.content,
         "reasoning": finished.reasoning,
         "refusal": None,
-        "tool_calls": calls_of(model, request, finished.calls, unique or secrets.token_hex()),
+        "tool_calls": calls,
     }
+    if request.return_function_call:
+        return message | {"function_call": calls[0]["function"] if calls else None}
+    return message
 
 
 def calls_of(
@@ -57,13 +61,13 @@ def floor_of(tokenizer: Tokenizer, plan: Plan, said: list[int]) -> int:
     return len(tokenizer.decode_escaped(least, plan.guided)[0]) if least else 0
 
 
-def _usage_object(usage: Usage) -> dict[str, Any]:
+def _usage_object(usage: Usage, details: dict[str, int]) -> dict[str, Any]:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "completion_tokens_details": details | {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -85,7 +89,7 @@ def completion_of(
         ids, ended_by = generation.token_ids, generation.ended_by
         if ended_by == "length" and plan.limited_by_context:
             ended_by = "context"
-        said = ids[:-1] if ids and ids[-1] in plan.sampling.stop_token_ids else ids
+        said = ids[:-1] if ids and _is_left_out(model, plan, ids[-1]) else ids
         text, tokens_before = tokenizer.decode_escaped(said, plan.guided)
         floor = floor_of(tokenizer, plan, said)
         finished = finish(model, request, text, ended_by, plan.reasoning_open, floor, budget)
@@ -107,14 +111,22 @@ def completion_of(
         }
         if request.logprobs:
             choice["logprobs"] = _logprobs(tokenizer, plan, first, generation)
+        if request.logprobs or request.beam_width > 1:
             choice["cumulative_logprob"] = logprobs.cumulative(generation.logprobs)
+        if generation.logits:
+            choice["generation_logits"] = generation.logits
         if request.return_token_ids:
             choice["token_ids"] = ids
         choices.append(choice)
 
     # Later choices find the prompt that the first one cached, but it is counted only once.
     cached = min(generation.cached_tokens for generation in generations.values())
-    usage = _usage(raw, len(plan.prompt), cached)
+    usage, details = _usage(raw, len(plan.prompt) + plan.sampling.virtual_tokens, cached), {}
+    if discarded := sum(generation.discarded for generation in generations.values()):
+        usage += Usage(completion_tokens=discarded)
+    if plan.draft:
+        accepted = sum(generation.accepted for generation in generations.values())
+        details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": discarded}
     body: dict[str, Any] = {
         "id": opened.id,
         "object": "text_completion" if request.is_completion else "chat.completion",
@@ -122,13 +134,22 @@ def completion_of(
         "model": request.model,
         "system_fingerprint": fingerprint,
         "choices": choices,
-        "usage": _usage_object(usage),
+        "usage": _usage_object(usage, details),
     }
+    if first.context_logits:
+        body["context_logits"] = first.context_logits
     if request.return_token_ids:
         body["prompt_token_ids"] = plan.prompt
     if request.prompt_logprobs is not None:
         body["prompt_logprobs"] = logprobs.for_prompt(tokenizer, first.prompt_logprobs)
     return Completion(msgspec.json.encode(body), usage, _flags(choices), tuple(raw), fingerprint)
+
+
+def _is_left_out(model: Model, plan: Plan, last: int) -> bool:
+    """Whether a generation's last token is a stop that is no part of its text."""
+    if last not in plan.sampling.stop_token_ids:
+        return False
+    return not plan.request.include_stop_str_in_output or last in model.profile.eos
 
 
 def with_earlier_choices(new: Completion, redone: Sequence[int], earlier: Completion) -> Completion:
@@ -139,7 +160,8 @@ def with_earlier_choices(new: Completion, redone: Sequence[int], earlier: Comple
         choices[index], raw[index] = choice, generated
     kept = _usage([each for index, each in enumerate(raw) if index not in redone])
     usage = new.usage + kept
-    encoded = msgspec.json.encode(body | {"choices": choices, "usage": _usage_object(usage)})
+    counted = _usage_object(usage, body["usage"]["completion_tokens_details"])
+    encoded = msgspec.json.encode(body | {"choices": choices, "usage": counted})
     return Completion(encoded, usage, _flags(choices), tuple(raw), new.fingerprint, kept)
 
 
@@ -154,7 +176,8 @@ def _flags(choices: list[dict[str, Any]]) -> tuple[str, ...]:
 
 def prompt_text(tokenizer: Tokenizer, plan: Plan) -> str:
     given = plan.request.prompt
-    return given if isinstance(given, str) else tokenizer.document(plan.prompt)
+    is_whole = isinstance(given, str) and plan.request.truncate_prompt_tokens is None
+    return str(given) if is_whole else tokenizer.document(plan.prompt)
 
 
 def _logprobs(

@@ -1,23 +1,23 @@
-"""Runs a row's choices in the engine, and ends each early at a stop string or in a loop."""
+"""Runs a row's choices in the engine, in the way that its controls ask for."""
 
 import asyncio
-import bisect
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchmill.protocol import Refusal
+from batchmill.protocol import PackedMatrix, Refusal
 from batchmill.store import MAX_SEATS
-from batchmill_workers.engines import Candidates, Engine
+from batchmill_workers.engines import Candidates, Engine, Output, unfinished
 from batchmill_workers.model import Model, Tokenizer
-from batchmill_workers.profile import find_stop, spans_of
 from batchmill_workers.prompt import Plan
-from batchmill_workers.text import is_looping
-
-_LOOP_CHECK_TOKENS = 32
-_LOOP_WINDOW_TOKENS = 4096
+from batchmill_workers.respond.beams import BeamSearch
+from batchmill_workers.respond.drafting import Drafting
+from batchmill_workers.respond.logits import context_logits, generation_logits
+from batchmill_workers.respond.stop_checker import StopChecker
+from batchmill_workers.respond.tasks import side_by_side
+from batchmill_workers.respond.thinking import within_budget
 
 
 class Generation(Struct):
@@ -26,66 +26,13 @@ class Generation(Struct):
     cached_tokens: int = 0
     logprobs: list[Candidates] = []
     prompt_logprobs: list[Candidates] = []
+    accepted: int = 0  # of the draft's tokens
+    discarded: int = 0  # tokens that were computed for it, and are in no choice
+    logits: PackedMatrix | None = None
+    context_logits: PackedMatrix | None = None
 
 
 Watcher = Callable[[int, Generation], None]  # is shown a choice each time that it has grown
-
-
-class StopChecker:
-    """Reads along with one generation. Where it stops does not depend on how the tokens arrive."""
-
-    def __init__(self, model: Model, tokenizer: Tokenizer, plan: Plan) -> None:
-        self._model = model
-        self._tokenizer = tokenizer
-        self._plan = plan
-        self._request = request = plan.request
-        self._stops = [*request.stops, *model.profile.stop]
-        self._ends = [] if request.ignore_eos else model.profile.eos_without_id
-        # Stop strings sleep during reasoning, so only its end is worth a closer look.
-        self._awaited = [*self._stops, *self._ends]
-        self._seen = 0
-
-    @property
-    def needed(self) -> bool:
-        return bool(self._awaited) or self._request.stop_on_repetition
-
-    def stop_point(self, ids: list[int]) -> tuple[int, str] | None:
-        """How many tokens to keep and why, once the generation should end."""
-        seen, self._seen = self._seen, len(ids)
-        stop_point = None
-        reach = max((len(text.encode()) for text in self._awaited), default=0)
-        recent = self._tokenizer.decode(ids[max(0, seen - reach) :]) if reach else ""
-        if any(text in recent for text in self._awaited) and self._stopped(ids):
-            counts = range(seen + 1, len(ids))
-            early = bisect.bisect_left(counts, True, key=lambda count: self._stopped(ids[:count]))
-            stop_point = seen + 1 + early, "stop"
-        if self._request.stop_on_repetition:
-            first = max(seen, self._request.min_tokens - 1) // _LOOP_CHECK_TOKENS + 1
-            last = stop_point[0] - 1 if stop_point else len(ids)
-            for count in range(first * _LOOP_CHECK_TOKENS, last + 1, _LOOP_CHECK_TOKENS):
-                window = ids[max(0, count - _LOOP_WINDOW_TOKENS) : count]
-                if is_looping(self._tokenizer.decode(window)):
-                    return count, "repetition"
-        return stop_point
-
-    def _stopped(self, ids: list[int]) -> bool:
-        if len(ids) <= self._request.min_tokens:
-            return False
-        profile = self._model.profile
-        text, _ = self._tokenizer.decode_escaped(ids, self._plan.guided)
-        floor = len(
-            self._tokenizer.decode_escaped(ids[: self._request.min_tokens], self._plan.guided)[0]
-        )
-        if any(end in text[floor:] for end in self._ends):
-            return True
-        spans = spans_of(profile, self._request, text, self._plan.reasoning_open)
-        self._awaited = [*self._stops, *self._ends]
-        if (pair := profile.reasoning) and pair.close and not self._request.is_completion:
-            if spans and not spans[-1].closed:
-                self._awaited = [pair.close, *self._ends]
-            elif pair.open.startswith(text.lstrip()):
-                return False  # this may yet turn out to be the start of reasoning
-        return find_stop(text, spans, self._stops, self._model.special, floor) is not None
 
 
 async def generate(
@@ -98,39 +45,55 @@ async def generate(
 ) -> dict[int, Generation]:
     """Run the choices that have these indexes. If one fails, the others are aborted."""
     found: dict[int, Generation] = {}
-    waiting = iter(indexes)
+    waiting, request = iter(indexes), plan.request
 
     async def fill_a_seat() -> None:
         for index in waiting:
-            checker = StopChecker(model, tokenizer, plan)
             found[index] = await _generate_choice(
-                engine, plan, checker, index, index == indexes[0], watch
+                engine, model, tokenizer, plan, index, index == indexes[0], watch
             )
 
-    if len(indexes) == 1:
+    if request.beam_width > 1:
+        found = await _search(engine, plan, StopChecker(model, tokenizer, plan))
+    elif len(indexes) == 1:
         await asyncio.sleep(0)  # as a task would, or it passes the choices of the row before
         await fill_a_seat()
-        return found
-    tasks = [asyncio.create_task(fill_a_seat()) for _ in indexes[:MAX_SEATS]]
-    try:
-        await asyncio.gather(*tasks)
-        return {index: found[index] for index in indexes}
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
+    else:
+        await side_by_side(fill_a_seat() for _ in indexes[:MAX_SEATS])
+        found = {index: found[index] for index in indexes}
+    if request.return_context_logits:
+        found[indexes[0]].context_logits = await context_logits(engine, plan)
+    for each in found.values() if request.return_generation_logits else ():
+        written = each.token_ids[: request.token_limit]
+        each.logits = await generation_logits(engine, plan, written)
+    return found
+
+
+async def _search(engine: Engine, plan: Plan, checker: StopChecker) -> dict[int, Generation]:
+    await (search := BeamSearch(engine, plan, checker)).run()
+    if len(search.ended) < plan.request.n:
+        message = f"only {len(search.ended)} beams could be ended without a banned token"
+        raise Refusal(message, param="beam_width", code="generation_failed", status=422)
+    best = [
+        Generation(beam.token_ids, beam.ended_by, search.first.cached_tokens, beam.logprobs)
+        for beam in search.ended[: plan.request.n]
+    ]
+    best[0].prompt_logprobs = search.first.prompt_logprobs
+    returned = sum(len(each.token_ids) for each in best)
+    best[0].discarded = search.steps * plan.request.beam_width - returned
+    return dict(enumerate(best))
 
 
 async def _generate_choice(
     engine: Engine,
+    model: Model,
+    tokenizer: Tokenizer,
     plan: Plan,
-    checker: StopChecker,
     index: int,
     scores_prompt: bool,
     watch: Watcher | None,
 ) -> Generation:
-    seed = plan.request.seed
+    seed, checker = plan.request.seed, StopChecker(model, tokenizer, plan)
     sampling = replace(
         plan.sampling,
         # As in vLLM, -1 is no seed, and each choice takes the next one.
@@ -138,13 +101,23 @@ async def _generate_choice(
         prompt_logprobs=plan.sampling.prompt_logprobs if scores_prompt else None,
         stream=checker.needed or watch is not None,
     )
-    result = Generation()
-    async with contextlib.aclosing(engine.generate(plan.prompt, sampling)) as outputs:
+    outputs: AsyncGenerator[Output, None]
+    if plan.draft and plan.draft.ids:
+        outputs = Drafting(engine, plan.prompt, sampling, plan.draft).generate()
+    elif plan.closing:
+        outputs = within_budget(engine, model, tokenizer, plan, sampling)
+    else:
+        outputs = engine.generate(plan.prompt, sampling)
+    result, is_first = Generation(), True
+    async with contextlib.aclosing(outputs):
         async for output in outputs:
+            if is_first:  # later ones may be of a sequence that finds this one's tokens cached
+                most = len(plan.prompt) + sampling.virtual_tokens
+                result.cached_tokens, is_first = min(output.cached_tokens, most), False
             result.token_ids += output.token_ids
             result.logprobs += output.logprobs
             result.prompt_logprobs = result.prompt_logprobs or output.prompt_logprobs
-            result.cached_tokens = result.cached_tokens or output.cached_tokens
+            result.accepted += output.drafted
             result.ended_by = output.ended_by or ""
             if checker.needed and (stop_point := checker.stop_point(result.token_ids)):
                 count, result.ended_by = stop_point
@@ -153,6 +126,6 @@ async def _generate_choice(
             if watch:
                 watch(index, result)
     if not result.ended_by:
-        engine.check()
-        raise Refusal("the engine left this row unfinished", code="generation_failed", status=422)
+        raise unfinished(engine)
+    result.discarded = len(plan.draft.ids) - result.accepted if plan.draft else 0
     return result

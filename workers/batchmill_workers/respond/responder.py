@@ -82,13 +82,14 @@ class Responder:
             plan = structs.replace(plan, sampling=structs.replace(plan.sampling, urgent=True))
         if live:
             live.begin(self._model, self._tokenizer, plan, opened)
-        indexes = row.redo or range(plan.request.n)
+        redo = () if plan.request.beam_width > 1 else row.redo  # beams rank against each other
+        indexes = redo or range(plan.request.n)
         generations = await generate(
             self.engine, self._model, self._tokenizer, plan, indexes, live.grew if live else None
         )
         completion = await self._finish(plan, generations, opened)
-        earlier = row.earlier.completion if row.redo and row.earlier else None
-        return with_earlier_choices(completion, row.redo, earlier) if earlier else completion
+        earlier = row.earlier.completion if redo and row.earlier else None
+        return with_earlier_choices(completion, redo, earlier) if earlier else completion
 
     async def close(self) -> None:
         self._planning.close()
@@ -123,6 +124,7 @@ class Responder:
         complete = functools.partial(completion_of, *arguments)
         request, scored = plan.request, plan.sampling.prompt_logprobs is not None
         tokens = sum(len(g.token_ids) for g in generations.values()) * (1 + request.top_logprobs)
+        scored |= request.return_context_logits or request.return_generation_logits
         if request.tools or request.structure or request.echo or scored or tokens > _INLINE_TOKENS:
             with contextlib.suppress(NotQuick):
                 return await _run_in(self._finishing, lambda: quickly(complete))

@@ -29,7 +29,7 @@ from batchmill_workers.engines.vllm_engine.launch import one_line
 GRAMMAR_SECONDS = 10.0
 
 # vLLM's GPU sampler has tables of these sizes, and dies on a request that overflows one.
-_MAX_BIASES = 1024
+_MAX_BIASES = _MAX_ALLOWED = 1024
 _MAX_STOP_IDS = 127  # it adds the tokenizer's EOS
 
 
@@ -98,6 +98,9 @@ def _vocabulary(tokenizer: Any, size: int) -> tuple[list[bytes]]:
 def _check_tables(sampling: Sampling) -> None:
     if len(sampling.logit_bias) > _MAX_BIASES:
         raise Refusal(f"`logit_bias` has more than {_MAX_BIASES} tokens", param="logit_bias")
+    if len(sampling.allowed or ()) > _MAX_ALLOWED:
+        message = f"`allowed_token_ids` has more than {_MAX_ALLOWED} tokens"
+        raise Refusal(message, param="allowed_token_ids")
     if sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_STOP_IDS:
         message = f"`min_tokens` works with at most {_MAX_STOP_IDS} stop tokens"
         raise Refusal(message, param="stop_token_ids")

@@ -63,6 +63,8 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
         "scheduling_policy": "priority",  # for direct answers; other rows keep their order
         "mm_processor_cache_gb": 1,  # in each process; rows that share an image are neighbours
     }
+    if "prompt_embedding_table" in config.controls:
+        given["enable_prompt_embeds"] = True
     if current_platform.is_cpu():
         defaults["enforce_eager"] = True
         defaults["block_size"] = _CPU_BLOCK_TOKENS

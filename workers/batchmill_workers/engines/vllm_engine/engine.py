@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 from collections.abc import AsyncGenerator
 from typing import Any, Self
 
 import vllm
 from vllm.exceptions import VLLMClientError
-from vllm.inputs import tokens_input
+from msgspec.structs import replace
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
@@ -24,15 +25,24 @@ from batchmill_workers.engines.engine import (
     Sampling,
 )
 from batchmill_workers.engines.vllm_engine import internals
+from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
+from batchmill_workers.engines.vllm_engine.controls import LogitsFile, arguments_for, lacking
+from batchmill_workers.engines.vllm_engine.inputs import input_of
 from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
 from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
 from batchmill_workers.engines.vllm_engine.vision import vision_of
-from batchmill_workers.profile import locate
 
 
 class VllmEngine:
-    def __init__(self, llm: Any, adapters: dict[str, Any], counter: StepCounter) -> None:
+    def __init__(
+        self,
+        llm: Any,
+        config: ModelConfig,
+        adapters: dict[str, Any],
+        tables: dict[str, Any],
+        counter: StepCounter,
+    ) -> None:
         self._counter = counter
         self._llm = llm
         self._adapters = adapters
@@ -40,7 +50,10 @@ class VllmEngine:
         internals.ignore_generation_config(llm)
         internals.skip_unread_metrics(llm)
         internals.look_up_eos_once(llm)
-        model = llm.model_config
+        model = copy.copy(llm.model_config)
+        # Beams and drafts read more alternatives than a row may ask for, which `model` still says.
+        llm.model_config.max_logprobs = -1
+        self._dtype = model.dtype
         structured_outputs = llm.vllm_config.structured_outputs_config
         self._admission = Admission(model, structured_outputs, llm.renderer.tokenizer)
         if self._admission.tries_grammars:
@@ -56,21 +69,24 @@ class VllmEngine:
             tokenizer=llm.renderer.tokenizer,
             vision=vision_of(llm.renderer),
             admit=self._admission,
+            hidden_size=model.get_inputs_embeds_size(),
+            tables=tables,
+            lacks=lacking(config),
         )
 
     @classmethod
     async def start(cls, config: ModelConfig) -> Self:
-        folders = {
-            name: await asyncio.to_thread(locate, source, weights=True)
-            for name, source in config.adapters.items()
-        }
+        folders, tables = await asyncio.to_thread(read_adapters, config, weights=True)
         adapters = {
             name: LoRARequest(name, number, str(folder))
             for number, (name, folder) in enumerate(folders.items(), start=1)
         }
         counter = StepCounter()
-        llm = await asyncio.to_thread(launch, config, list(folders.values()), counter)
-        engine = cls(llm, adapters, counter)
+        launched = replace(config, controls=[*config.controls, "prompt_embedding_table"])
+        llm = await asyncio.to_thread(
+            launch, launched if tables else config, list(folders.values()), counter
+        )
+        engine = cls(llm, config, adapters, tables, counter)
         for name, adapter in adapters.items():
             # An adapter that first failed to load for a row would take the engine with it.
             try:
@@ -93,20 +109,59 @@ class VllmEngine:
         use = self._counter.cache_use.values()
         return EngineLoad(self._counter.tokens, max(use, default=0.0))
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
+    def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
+        if sampling.logits:
+            return self._with_logits(prompt, sampling)
+        if sampling.scored_tail:
+            return self._with_scored_tail(prompt, sampling)
+        return self._generate(prompt, sampling)
+
+    async def _with_logits(
+        self, prompt: list[int], sampling: Sampling
+    ) -> AsyncGenerator[Output, None]:
+        with contextlib.closing(LogitsFile(self.info.vocab_size)) as file:
+            async with contextlib.aclosing(self._generate(prompt, sampling, file.path)) as outputs:
+                async for output in outputs:
+                    yield replace(output, logits=file.read())
+
+    async def _with_scored_tail(
+        self, prompt: list[int], sampling: Sampling
+    ) -> AsyncGenerator[Output, None]:
+        """vLLM scores nothing that it takes from its cache, which seldom reaches into the tail."""
+        tail = prompt[-sampling.scored_tail :]
+        untouched = len(prompt) + sampling.virtual_tokens - len(tail)
+        for cached in (True, False):
+            async with contextlib.aclosing(self._generate(prompt, sampling, "", cached)) as outputs:
+                found = [output async for output in outputs]
+            if not cached or all(
+                output.cached_tokens < untouched
+                and [candidates[0][0] for candidates in output.prompt_logprobs] == tail
+                for output in found
+            ):
+                break
+        for output in found:
+            yield output
+
+    async def _generate(
+        self, prompt: list[int], sampling: Sampling, logits_file: str = "", cached: bool = False
+    ) -> AsyncGenerator[Output, None]:
         try:
             parameters = _parameters(sampling, self.info.vocab_size, self._admission.tries_grammars)
+            parameters.extra_args = arguments_for(sampling, len(prompt), logits_file)
+            if cached:
+                parameters.skip_reading_prefix_cache = False
             outputs = self._llm.generate(
-                sampling.media or tokens_input(prompt),
+                input_of(prompt, sampling, self._dtype),
                 parameters,
                 next(self._ids),
                 lora_request=self._adapters[sampling.adapter] if sampling.adapter else None,
-                priority=-1 if sampling.urgent else 0,
+                # A choice that has begun does not queue again, while its blocks leave the cache.
+                priority=-2 * sampling.urgent - bool(sampling.written),
                 reasoning_ended=True,  # `sampling.structure` makes its own room for reasoning
             )
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
-                    yield self._output(output)
+                    yield self._output(output, sampling)
         except VLLMClientError as error:
             raise Refusal(one_line(error), param=getattr(error, "parameter", None)) from None
         except EngineDeadError as error:
@@ -124,18 +179,23 @@ class VllmEngine:
         internals.stop_reading_outputs(self._llm)
         await asyncio.to_thread(self._llm.shutdown)
 
-    def _output(self, output: Any) -> Output:
+    def _output(self, output: Any, sampling: Sampling) -> Output:
         sequence = output.outputs[0]
         if sequence.finish_reason not in (None, "stop", "length"):
             self.check()
             message = f"the engine gave up on this row ({sequence.finish_reason}); see its log"
             raise Refusal(message, code="generation_failed", status=422)
+        scored = output.prompt_logprobs or ()
+        if scored and sampling.scored_tail:
+            scored = scored[-sampling.scored_tail :]
+        elif scored:
+            scored = scored[1 + sampling.virtual_tokens :]
         return Output(
             list(sequence.token_ids),
             sequence.finish_reason,
             output.num_cached_tokens or 0,
             [_candidates(position) for position in sequence.logprobs or ()],
-            [_candidates(position) for position in output.prompt_logprobs or () if position],
+            [_candidates(position) for position in scored if position],
         )
 
 
@@ -153,16 +213,19 @@ def _parameters(sampling: Sampling, vocab_size: int, tried: bool) -> Any:
         ignore_eos=True,
         seed=sampling.seed,
         temperature=sampling.temperature,
-        top_p=max(sampling.top_p, 1e-6),  # a smaller one keeps the same single token
+        # A smaller one keeps the same single token. One that decays is applied by our processor.
+        top_p=1.0 if sampling.decay else max(sampling.top_p, 1e-6),
         top_k=min(sampling.top_k, vocab_size),
         min_p=sampling.min_p,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         repetition_penalty=sampling.repetition_penalty,
         logit_bias=sampling.logit_bias or None,
+        allowed_token_ids=sampling.allowed,
         structured_outputs=internals.structured_outputs(structure, tried) if structure else None,
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
+        flat_logprobs=bool(sampling.scored_tail),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA if sampling.stream else RequestOutputKind.FINAL_ONLY,
         skip_clone=True,

@@ -24,6 +24,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
+from batchmill_workers.engines.vllm_engine.controls import processors_for
 from batchmill_workers.engines.vllm_engine.seats import seats_that_would_load
 
 _RECORD = "\x1e"
@@ -82,6 +83,9 @@ def engine_settings(config: ModelConfig, adapters: list[Path], errors: Path) -> 
             _with(config, max_model_len=context), adapters, errors
         )
         settings.model_config.original_max_model_len = -1  # so a small cache still shortens it
+    elif ours := processors_for(config, settings.use_v2_model_runner):
+        model = settings.model_config
+        model.logits_processors = [*(model.logits_processors or ()), *ours]
     return arguments, settings
 
 

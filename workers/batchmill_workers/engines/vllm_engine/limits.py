@@ -5,8 +5,10 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.engine import EngineInfo
+from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
+from batchmill_workers.engines.vllm_engine.controls import lacking
 from batchmill_workers.engines.vllm_engine.launch import one_line
 from batchmill_workers.engines.vllm_engine.vision import vision_without_weights
 
@@ -21,6 +23,16 @@ def info_without_weights(config: ModelConfig) -> EngineInfo:
     except Exception as error:
         raise ServiceError(f"the model {config.source} cannot load: {one_line(error)}") from error
     context = longest_context(config, model.max_model_len)
-    defaults = model.get_diff_sampling_param()
-    admit = Admission(model, arguments.structured_outputs_config, tokenizer)
-    return EngineInfo(0, context, model.get_vocab_size(), "", defaults, tokenizer, vision, admit)
+    return EngineInfo(
+        max_num_seqs=0,
+        max_model_len=context,
+        vocab_size=model.get_vocab_size(),
+        identity="",
+        defaults=model.get_diff_sampling_param(),
+        tokenizer=tokenizer,
+        vision=vision,
+        admit=Admission(model, arguments.structured_outputs_config, tokenizer),
+        hidden_size=model.get_inputs_embeds_size(),
+        tables=read_adapters(config, weights=False)[1],
+        lacks=lacking(config),
+    )

@@ -1,0 +1,30 @@
+"""Finds the controls that a run's rows use, which its model's config then has to list."""
+
+from pathlib import Path
+
+import msgspec
+
+from batchmill.protocol import LISTED_CONTROLS, ChatRequest, ListedControl
+
+_FILE = "controls"
+_PLAIN = ChatRequest()
+
+
+class UsedControls:
+    """The state folder remembers them, since a retry does not read the rows again."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / _FILE
+        known = self._file.read_text().split() if self._file.exists() else []
+        self._unseen = {name: f'"{name}":'.encode() for name in LISTED_CONTROLS if name not in known}
+
+    def see(self, body: bytes) -> None:
+        """Takes a request, or some of its fields, as JSON."""
+        for name in [name for name, key in self._unseen.items() if key in body]:
+            if msgspec.json.decode(body).get(name) not in (None, getattr(_PLAIN, name)):
+                del self._unseen[name]
+                self._file.write_text(" ".join(self.listed))
+
+    @property
+    def listed(self) -> list[ListedControl]:
+        return [name for name in LISTED_CONTROLS if name not in self._unseen]

@@ -1,0 +1,36 @@
+"""Tells a config's LoRA adapters from those of prompt tuning, and reads the latter's tables."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from batchmill.config import ModelConfig
+from batchmill.protocol import ServiceError
+from batchmill_workers.profile import locate, read_json
+
+# PEFT saves only the finished vectors of both.
+_OF_PROMPTS = ("PROMPT_TUNING", "P_TUNING")
+_FILE, _TENSOR = "adapter_model.safetensors", "prompt_embeddings"
+
+
+def read_adapters(config: ModelConfig, weights: bool) -> tuple[dict[str, Path], dict[str, Any]]:
+    """By name, the LoRA folders and the tables. Without `weights`, no LoRA's are fetched."""
+    folders, tables = {}, {}
+    for name, source in config.adapters.items():
+        folder = locate(source, weights=weights)
+        if read_json(folder / "adapter_config.json").get("peft_type") in _OF_PROMPTS:
+            tables[name] = _table(name, locate(source, weights=True) / _FILE)
+        else:
+            folders[name] = folder
+    return folders, tables
+
+
+def _table(name: str, file: Path) -> Any:
+    try:
+        with safe_open(file, "pt") as tensors:
+            table = tensors.get_tensor(_TENSOR)
+    except (OSError, SafetensorError) as error:
+        problem = f"{file.name} must hold `{_TENSOR}` ({error})"
+        raise ServiceError(f"the adapter {name} cannot load: {problem}") from None
+    return table.float().reshape(-1, table.shape[-1]).numpy()

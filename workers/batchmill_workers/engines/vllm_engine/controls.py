@@ -1,0 +1,98 @@
+"""The replica's side of the controls that run in vLLM's sampler. `processors` is the other side."""
+
+import tempfile
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from batchmill.config import ModelConfig
+from batchmill.protocol import LISTED_CONTROLS, Refusal
+from batchmill_workers.engines.engine import Sampling, TopPDecay
+
+_KEY = "batchmill"
+_MODULE = "batchmill_workers.engines.vllm_engine.processors"
+_IN_SAMPLER = frozenset(LISTED_CONTROLS) - {"prompt_embedding_table"}
+_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
+_NOT_A_NUMBER = b"\xff" * 4
+
+
+class Nucleus(Struct, frozen=True):
+    """A decaying `top_p`, and the settings that vLLM applies before its own."""
+
+    top_p: float
+    decay: TopPDecay
+    temperature: float
+    top_k: int
+    min_p: float
+
+
+class Steering(Struct, frozen=True):
+    """What a sequence asks of our processors. Positions count a table's vectors too."""
+
+    prompt_start: int
+    output_start: int
+    ngram: int = 0
+    nucleus: Nucleus | None = None
+    logits_file: str = ""
+
+
+def lacking(config: ModelConfig) -> dict[str, str]:
+    """See `EngineInfo.lacks`."""
+    found = {
+        name: f"add `controls: [{name}]` to the model's config, as `run` does by itself"
+        for name in LISTED_CONTROLS
+        if name not in config.controls
+    }
+    if _speculates(config):
+        found |= dict.fromkeys(_IN_SAMPLER, "remove the engine argument `speculative_config`")
+    return {str(name): why for name, why in found.items()}
+
+
+def processors_for(config: ModelConfig, is_v2: bool) -> list[str]:
+    """An engine whose config lists no such control runs none."""
+    if _speculates(config) or _IN_SAMPLER.isdisjoint(config.controls):
+        return []
+    names = ["V2Processor"] if is_v2 else ["V1BeforeTemperature", "V1AfterTemperature"]
+    return [f"{_MODULE}:{name}" for name in names]
+
+
+def _speculates(config: ModelConfig) -> bool:
+    return bool(config.engine.get("speculative_config"))
+
+
+def arguments_for(sampling: Sampling, length: int, logits_file: str = "") -> dict[str, Any] | None:
+    """vLLM's `extra_args` for a sequence whose prompt has this length."""
+    if not (sampling.ngram or sampling.decay or logits_file):
+        return None
+    temperature = max(sampling.temperature, _LOWEST_TEMPERATURE)
+    nucleus = sampling.decay and Nucleus(
+        sampling.top_p, sampling.decay, temperature, sampling.top_k, sampling.min_p
+    )
+    start = sampling.virtual_tokens
+    output_start = start + length - sampling.written
+    steering = Steering(start, output_start, sampling.ngram, nucleus, logits_file)
+    return {_KEY: msgspec.to_builtins(steering)}
+
+
+def steering_of(parameters: Any) -> Steering | None:
+    given = (parameters.extra_args or {}).get(_KEY)
+    return msgspec.convert(given, Steering) if given else None
+
+
+class LogitsFile:
+    """Carries one position's logits out of the sampler's process, since vLLM returns none."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._file = tempfile.NamedTemporaryFile(buffering=0, prefix="batchmill-")  # noqa: SIM115
+        self.path = self._file.name
+        self._file.write(_NOT_A_NUMBER * vocab_size)  # so a full disk fails here, and not there
+
+    def read(self) -> bytes:
+        self._file.seek(0)
+        if (data := self._file.read()).endswith(_NOT_A_NUMBER):
+            raise Refusal("the engine gave no logits", code="generation_failed", status=422)
+        return data
+
+    def close(self) -> None:
+        self._file.close()

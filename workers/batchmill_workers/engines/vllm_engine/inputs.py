@@ -1,0 +1,35 @@
+"""A sequence's prompt in the form that vLLM takes."""
+
+import hashlib
+from typing import Any
+
+import torch
+from vllm.inputs import embeds_input, tokens_input
+
+from batchmill_workers.engines.engine import Sampling
+
+
+def input_of(prompt: list[int], sampling: Sampling, dtype: torch.dtype) -> Any:
+    if sampling.media:
+        found = sampling.media | {"prompt_token_ids": prompt}
+    elif sampling.table is not None:
+        found = _with_table(prompt, sampling.table, dtype)
+    else:
+        found = tokens_input(prompt)
+    if sampling.cache_salt or sampling.virtual_tokens:
+        # vLLM hashes a table's vectors into its blocks, but not where the table ends.
+        salt = f"{sampling.virtual_tokens} {sampling.cache_salt or ''}"
+        found["cache_salt"] = hashlib.sha256(salt.encode()).hexdigest()
+    return found
+
+
+def _with_table(prompt: list[int], table: Any, dtype: torch.dtype) -> Any:
+    """vLLM wants a vector and an id for every position, and reads one of the two."""
+    virtual, width = table.shape
+    vectors = torch.zeros(virtual + len(prompt), width, dtype=dtype)
+    vectors[:virtual] = torch.tensor(table)
+    return embeds_input(
+        vectors,
+        prompt_token_ids=prompt[:1] * virtual + prompt,
+        is_token_ids=[False] * virtual + [True] * len(prompt),
+    )

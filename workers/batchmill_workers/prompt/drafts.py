@@ -1,0 +1,49 @@
+"""The guess at its own output that a row brings."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from batchmill.protocol import ChatRequest, Refusal, predicted_text
+from batchmill_workers.engines import EngineInfo, Sampling
+from batchmill_workers.model import Tokenizer
+from batchmill_workers.prompt.controls import clash_with
+from batchmill_workers.prompt.matrices import array_of
+
+_CHARACTERS_PER_TOKEN = 16  # more of a prediction is not read
+_MAX_CHARACTERS = 1 << 20
+
+
+class RowDraft(Struct, frozen=True):
+    ids: list[int]  # at most `max_tokens`; none for a prediction that cannot be checked
+    logits: Any = None  # a row for each id
+    threshold: float | None = None
+
+
+def draft_for(
+    tokenizer: Tokenizer, request: ChatRequest, info: EngineInfo, sampling: Sampling
+) -> RowDraft | None:
+    limit, text = sampling.max_tokens, predicted_text(request.prediction)
+    if not (ids := request.draft_input_ids):
+        if not text:
+            return None
+        if clash_with("draft_input_ids", request, sampling):
+            return RowDraft([])  # as a hint, it fails no row
+        ids = tokenizer.encode(text[: min(limit * _CHARACTERS_PER_TOKEN, _MAX_CHARACTERS)])
+        return RowDraft([token for token in ids[:limit] if token < info.vocab_size])
+    if text:
+        raise Refusal("`prediction` cannot go with `draft_input_ids`", param="prediction")
+    logits = None
+    if request.draft_logits:
+        logits, shape = array_of(request.draft_logits, "draft_logits"), (len(ids), info.vocab_size)
+        if logits.shape != shape:
+            raise Refusal(
+                f"`draft_logits` has the shape {list(logits.shape)}, and needs {list(shape)}: the"
+                " whole vocabulary for each of the `draft_input_ids`",
+                param="draft_logits",
+            )
+        if not np.isfinite(logits.max(axis=1)).all():
+            message = "each row of `draft_logits` must have a finite maximum"
+            raise Refusal(message, param="draft_logits")
+    return RowDraft(ids[:limit], logits, request.draft_acceptance_threshold)

@@ -1,0 +1,42 @@
+"""The two fields that hold rows of numbers: a table for prompt tuning, and a draft's logits."""
+
+from typing import Any
+
+import numpy as np
+
+from batchmill.protocol import ChatRequest, Matrix, PackedMatrix, Refusal
+from batchmill_workers.engines import EngineInfo
+
+# A larger value can overflow half precision, and what is not a number would stay in the KV cache.
+_MAX_EMBEDDING = 10_000
+
+
+def table_for(request: ChatRequest, info: EngineInfo, adapter: str | None) -> Any:
+    """See `Sampling.table`."""
+    table, param = info.tables.get(adapter or ""), "model"
+    if table is not None and (request.prompt_embedding_table or request.images):
+        other = "an image" if request.images else "`prompt_embedding_table`"
+        message = f"`model` names an adapter for prompt tuning, which cannot go with {other}"
+        raise Refusal(message, param=param, code="unsupported_parameter")
+    if request.prompt_embedding_table:
+        table = array_of(request.prompt_embedding_table, param := "prompt_embedding_table")
+    if table is None:
+        return None
+    if table.shape[1] != info.hidden_size:
+        raise Refusal(
+            f"`{param}` has vectors of {table.shape[1]:,} numbers, and the model's hidden size is"
+            f" {info.hidden_size:,}",
+            param=param,
+        )
+    if not (len(table) and np.abs(table).max() <= _MAX_EMBEDDING):
+        raise Refusal(f"`{param}` must hold numbers within ±{_MAX_EMBEDDING:,}", param=param)
+    return table
+
+
+def array_of(matrix: Matrix, param: str) -> Any:
+    if isinstance(matrix, PackedMatrix):
+        return np.frombuffer(matrix.data, "<f4").reshape(matrix.shape)
+    if len(set(map(len, matrix))) > 1:
+        raise Refusal(f"the rows of `{param}` differ in length", param=param)
+    with np.errstate(over="ignore"):
+        return np.array(matrix, np.float32)
