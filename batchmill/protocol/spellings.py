@@ -34,10 +34,12 @@ def _only_row(value: Any) -> Any:
 
 
 def _end_id(token: Any, body: Fields) -> Fields:
+    if type(token) not in (int, float) or token % 1 or token < -1:
+        raise Refusal("`end_id` must be a token id, or -1 for none", param="end_id")
     if token == -1:
         return {"ignore_eos": True}
     if not body.get("ignore_eos") and isinstance(others := body.get("stop_token_ids", []), list):
-        body["stop_token_ids"] = [*others, token]
+        body["stop_token_ids"] = [*others, int(token)]
     return {}
 
 

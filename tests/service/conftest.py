@@ -5,11 +5,16 @@ import os
 import signal
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import batchmill
 from batchmill.config import socket_url
+from batchmill.protocol import LISTED_CONTROLS
+from batchmill_workers.profile import locate
 from tests.support.http import KEYS
+from tests.support.models import flat
 from tests.support.processes import Watched, free_port
 from tests.support.queue import BATCHMILL, MODEL
 
@@ -18,6 +23,18 @@ EXACT = json.dumps(
     {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
     | {"max_model_len": 1024, "block_size": 128, "num_gpu_blocks_override": 32}
 )
+STORY = [{"role": "user", "content": "Tell me a story about a harbour."}]
+TABLE = np.random.default_rng(0).normal(0, 0.2, (5, 576)).astype(np.float32)
+
+
+def write_config(folder):
+    """The model has every control, and the adapter "tuned", as PEFT saves one of prompt tuning."""
+    (adapter := folder / "tuned").mkdir()
+    save_file({"prompt_embeddings": TABLE}, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "PROMPT_TUNING"}))
+    model = {"source": MODEL, "controls": LISTED_CONTROLS, "adapters": {"tuned": str(adapter)}}
+    (file := folder / "config.yaml").write_text(json.dumps({"models": {MODEL: model}}))
+    return file
 
 
 @pytest.fixture(scope="package")
@@ -25,7 +42,7 @@ def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     environment = os.environ | {"XDG_STATE_HOME": str(folder), "BATCHMILL_API_KEYS": KEYS}
     environment["TORCHDYNAMO_DISABLE"] = "1"  # or the first row with logprobs waits for a compiler
-    arguments = [BATCHMILL, "serve", "--model", MODEL, "--engine-args", EXACT]
+    arguments = [BATCHMILL, "serve", "--config", write_config(folder), "--engine-args", EXACT]
     with Watched([*arguments, "--port", free_port()], folder / "log", env=environment) as watched:
         url = watched.event("service_ready")["url"]
         queue = socket_url((folder / "batchmill/redis.sock").resolve())
@@ -44,3 +61,24 @@ def service(tmp_path_factory):
 def client(service):
     with batchmill.Client(service.queue) as opened:
         yield opened
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(locate(MODEL))
+
+
+@pytest.fixture
+async def tell(service):
+    """The first choice, flat, with the fields of the body."""
+
+    async def tell(**fields):
+        prompt = {} if fields.keys() & {"prompt", "prompt_token_ids"} else {"messages": STORY}
+        usual = {"temperature": 0, "max_tokens": 8, "return_token_ids": True}
+        body = (await client.generate(prompt | usual | fields)).body
+        return body | flat(body["choices"][0]) | {"body": body}
+
+    async with batchmill.AsyncClient(service.queue) as client:
+        yield tell

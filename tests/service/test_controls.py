@@ -8,34 +8,10 @@ import re
 import pytest
 
 import batchmill
-from batchmill_workers.profile import locate
-from tests.support.models import TIDES, as_openai, flat
-from tests.support.queue import MODEL
+from tests.service.conftest import STORY
+from tests.support.models import TIDES, as_openai
 
 pytestmark = pytest.mark.engine
-
-STORY = [{"role": "user", "content": "Tell me a story about a harbour."}]
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(locate(MODEL))
-
-
-@pytest.fixture
-async def tell(service):
-    """The first choice, flat, with the fields of the body."""
-
-    async def tell(**fields):
-        prompt = {} if fields.keys() & {"prompt", "prompt_token_ids"} else {"messages": STORY}
-        usual = {"temperature": 0, "max_tokens": 8, "return_token_ids": True}
-        body = (await client.generate(prompt | usual | fields)).body
-        return body | flat(body["choices"][0]) | {"body": body}
-
-    async with batchmill.AsyncClient(service.queue) as client:
-        yield tell
 
 
 def tokens(result):

@@ -1,5 +1,6 @@
 """What `run` reuses of tables, shards, pipes and samples. The engine is simulated."""
 
+import json
 import os
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from batchmill import InvalidInput
 from batchmill.outputs import files
 from batchmill_router.local import service
 from tests.support.files import read_csv, save
-from tests.support.queue import MODEL, RigService, json_lines, reused
+from tests.support.queue import MODEL, RigService, json_lines, reused, row, write_rows
 
 ASK = ("--model", MODEL, "--prompt", "{{ text }}")
 
@@ -131,3 +132,35 @@ def test_a_mistake_is_found_before_anything_starts(cli, arguments, cause):
     with pytest.raises(InvalidInput, match=cause):
         cli("run", *ASK, *arguments.split())
     assert sorted(map(str, Path().iterdir())) == ["in.csv", "link.csv", "schema.json"]
+
+
+@pytest.mark.slow
+def test_run_lists_the_controls_that_its_rows_use_also_for_a_retry(cli, monkeypatch):
+    listed = []
+
+    class Noting(RigService):
+        def __enter__(self):
+            listed.append(self.config.models[MODEL].controls)
+            return super().__enter__()
+
+    monkeypatch.setattr(service, "LocalRay", partial(Noting, []))
+    rows = [
+        row("a b c", max_tokens=1, extra_body={"no_repeat_ngram_size": 2}),
+        row('"top_p_decay": 0.5', return_context_logits=False),
+    ]
+    command = ("run", write_rows(Path("in.jsonl"), rows), "--model", MODEL, "-o", "out.jsonl")
+    assert cli(*command, "--strict").exit_code == 0
+    assert cli(*command, "--retry", "truncated", "--set", "top_p_decay=0.5").exit_code == 0
+    assert listed == [["no_repeat_ngram_size"], ["top_p_decay", "no_repeat_ngram_size"]]
+
+
+@pytest.mark.slow
+def test_check_holds_a_config_to_the_controls_that_it_lists(cli):
+    write_rows(Path("in.jsonl"), [row("a", top_p_decay=0.5), row("a", beam_width=2, top_p=0.5)])
+    save("config.yaml", f"models: {{m: {{source: {MODEL}}}}}")
+    for option, causes in (
+        (("--model", MODEL), ["cannot go with `top_p`"]),
+        (("--config", "config.yaml"), ["`controls: [top_p_decay]`", "cannot go with `top_p`"]),
+    ):
+        problems = json.loads(cli("check", "in.jsonl", *option, "--json").stdout)["problems"]
+        assert all(c in p["message"] for c, p in zip(causes, problems, strict=True))

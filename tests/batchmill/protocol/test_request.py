@@ -1,6 +1,8 @@
 import re
 
 import pytest
+
+from batchmill.protocol.request import REQUEST_NAMES
 from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
@@ -66,17 +68,16 @@ IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/tea.png"}
         ({"continue_final_message": True}, "continue_final_message", "from the assistant"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "profile.chat_template"),
         ({"stream": True}, "stream", "--follow"),
-        ({"use_beam_search": True}, "use_beam_search", "no beam search"),
-        ({"end_id": 2}, "end_id", "`stop_token_ids`"),
+        ({"num_beams": 2}, "num_beams", "`beam_width`"),
+        ({"eos_token_id": 2}, "eos_token_id", "`stop_token_ids`"),
         ({"bad": ["x"]}, "bad", "`bad_words`"),
-        ({"min_length": 2}, "min_length", "`min_tokens`"),
-        ({"beam_width": 2}, "beam_width", "no beam search"),
-        ({"embedding_bias": [0]}, "embedding_bias", "`logit_bias`"),
+        ({"beam_width": 65}, "beam_width", "<= 64"),
         ({"lora_task_id": 0}, "lora_task_id", "`adapters`"),
-        ({"top_p_decay": 0.9}, "top_p_decay", "no equivalent"),
-        ({"no_repeat_ngram_size": 3}, "no_repeat_ngram_size", "no equivalent"),
-        ({"draft_input_ids": [1]}, "draft_input_ids", "`speculative_config`"),
-        ({"return_context_logits": True}, "return_context_logits", "`prompt_logprobs`"),
+        (
+            {"draft_logits": {"shape": [1, 2], "dtype": "float32", "data": "AAAAAA=="}},
+            "draft_logits",
+            "4 bytes",
+        ),
     ],
 )
 def test_a_refusal_names_the_field_and_the_cause(fields, param, says):
@@ -102,15 +103,14 @@ def test_a_whole_float_counts_as_an_integer():
 
 
 def test_every_field_of_openais_api_is_known_by_name():
-    known = {*ChatRequest.__struct_fields__, *IGNORED, *REFUSED}
-    assert set(CompletionCreateParamsBase.__annotations__) <= known
+    assert set(CompletionCreateParamsBase.__annotations__) <= REQUEST_NAMES
 
 
 def test_the_docs_name_every_field_and_every_flag():
     def named(page):
         return set(re.findall(r"`(\w+)[`:]", (DOCS / page).read_text()))
 
-    assert {*ChatRequest.__struct_fields__, *IGNORED, *REFUSED} <= named("requests.md")
+    assert named("requests.md") >= REQUEST_NAMES
     assert set(FLAGS) <= named("errors.md")
 
 

@@ -34,7 +34,6 @@ def test_what_an_sdk_adds_to_a_message_is_read(saved, kept):
     "saved",
     [
         {"audio": {"id": "a"}},
-        {"function_call": {"name": "f"}},
         {"prefix": True},
         {"thinking_blocks": [{"type": "redacted_thinking", "data": "x"}]},
     ],

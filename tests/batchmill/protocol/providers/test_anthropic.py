@@ -68,6 +68,10 @@ def test_a_conversation_with_tools_images_and_thoughts_is_kept_whole(wrap):
         ),
         ({"thinking": {"type": "disabled"}}, {"chat_template_kwargs": {"enable_thinking": False}}),
         (
+            {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+            {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 1024},
+        ),
+        (
             {"tools": [OFFERED], "tool_choice": {"type": "any", "disable_parallel_tool_use": True}},
             {"tools": [TIDE], "tool_choice": "required", "parallel_tool_calls": False},
         ),
@@ -94,7 +98,6 @@ def test_a_last_message_from_the_assistant_is_continued():
     [
         ({"container": "c"}, "container"),
         ({"stream": True}, "stream"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking.budget_tokens"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tools": [OFFERED | {"input_examples": [{}]}]}, "tools[0].input_examples"),
         (saying({"type": "document", "source": {}}), "messages[0].content[0].type"),

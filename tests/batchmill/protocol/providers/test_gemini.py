@@ -62,6 +62,10 @@ def test_a_conversation_with_calls_and_images_is_kept_whole():
             {"thinkingConfig": {"thinkingBudget": 0}},
             {"chat_template_kwargs": {"enable_thinking": False}},
         ),
+        (
+            {"thinkingConfig": {"thinkingBudget": 99}},
+            {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 99},
+        ),
         ({"thinkingConfig": {"thinkingLevel": "LOW"}}, {"reasoning_effort": "low"}),
     ],
 )
@@ -112,10 +116,6 @@ def test_labels_and_a_lines_own_keys_come_back_as_metadata():
         ({"tools": [{"google_search": {}}]}, "tools[0].google_search"),
         ({"safetySettings": [{"threshold": "BLOCK_ONLY_HIGH"}]}, "safetySettings[0].threshold"),
         ({"generationConfig": {"mediaResolution": "LOW"}}, "generationConfig.mediaResolution"),
-        (
-            {"generationConfig": {"thinkingConfig": {"thinkingBudget": 99}}},
-            "generationConfig.thinkingConfig.thinkingBudget",
-        ),
         ({"contents": {"parts": {"fileData": {"fileUri": "a"}}}}, "contents[0].parts[0].fileData"),
         (
             {"contents": {"parts": {"inlineData": {"mimeType": "application/pdf", "data": ""}}}},

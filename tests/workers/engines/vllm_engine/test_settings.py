@@ -4,10 +4,12 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from batchmill.config.model import ModelConfig
 from batchmill.protocol.errors import ServiceError
 from batchmill_workers.engines import vllm_engine
+from batchmill_workers.engines.vllm_engine.controls import lacking, processors_for
 from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
 from tests.support import scripted_model
 from tests.support.models import OWN
@@ -122,3 +124,43 @@ def test_seats_that_the_user_chose_are_not_lowered(launch, config, hybrid_loads)
     with pytest.raises(ServiceError, match="lower max_num_seqs to at most 90"):
         launch.launch(config(max_num_seqs=200), [], launch.StepCounter())
     assert hybrid_loads == [200]
+
+
+@pytest.mark.parametrize(("is_v2", "names"), [(False, ["V1Before", "V1After"]), (True, ["V2"])])
+def test_only_a_listed_control_changes_the_engine(launch, config, tmp_path, monkeypatch, is_v2, names):
+    from vllm.config import VllmConfig
+
+    def model_with(*controls, **engine):
+        listing = replace(config(**engine), controls=[*controls])
+        return launch.engine_settings(listing, [], tmp_path / "errors")[1].model_config
+
+    make = launch.engine_arguments
+
+    def with_runner(*given):
+        """This build of vLLM would refuse the GPU's runner as it makes its config."""
+        arguments = make(*given)
+        create = arguments.create_engine_config
+
+        def created(context):
+            with monkeypatch.context() as patch:
+                patch.setattr(VllmConfig, "use_v2_model_runner", False)
+                return create(context)
+
+        arguments.create_engine_config = created
+        return arguments
+
+    monkeypatch.setattr(launch, "engine_arguments", with_runner)
+    monkeypatch.setattr(VllmConfig, "use_v2_model_runner", is_v2)
+    plain, tuned = model_with(), model_with("prompt_embedding_table")
+    assert (plain.logits_processors, plain.enable_prompt_embeds) == (None, False)
+    assert (tuned.logits_processors, tuned.enable_prompt_embeds) == (None, True)
+    found = model_with("top_p_decay", "no_repeat_ngram_size").logits_processors
+    assert all(f":{name}" in each for name, each in zip(names, found, strict=True))
+
+
+def test_speculative_decoding_leaves_no_room_for_a_logits_processor(config):
+    ngram = config(speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    listing = replace(ngram, controls=["top_p_decay", "prompt_embedding_table"])
+    assert processors_for(listing, is_v2=True) == []
+    assert "`speculative_config`" in lacking(listing)["top_p_decay"]
+    assert "prompt_embedding_table" not in lacking(listing)
