@@ -70,7 +70,9 @@ def _compare(
             print(f"{changed} of {rows} rows came out otherwise", file=sys.stderr)
         return {"s": seconds, "rows changed": changed}
 
-    results = alternate({n: partial(one_round, spoil) for n, spoil in DRAFTS.items()}, setting.rounds)
+    results = alternate(
+        {n: partial(one_round, spoil) for n, spoil in DRAFTS.items()}, setting.rounds
+    )
     print_table(f"Drafts of {TOKENS} tokens, with {rows} in the engine at once", results)
     return [
         Target(

@@ -16,7 +16,9 @@ class UsedControls:
     def __init__(self, folder: Path) -> None:
         self._file = folder / _FILE
         known = self._file.read_text().split() if self._file.exists() else []
-        self._unseen = {name: f'"{name}":'.encode() for name in LISTED_CONTROLS if name not in known}
+        self._unseen = {
+            name: f'"{name}":'.encode() for name in LISTED_CONTROLS if name not in known
+        }
 
     def see(self, body: bytes) -> None:
         """Takes a request, or some of its fields, as JSON."""

@@ -23,7 +23,14 @@ from batchmill.config import ModelConfig, ServiceConfig
 from batchmill.follow import Status
 from batchmill.inputs import files
 from batchmill.outputs import check_writable, is_stream
-from batchmill.protocol import LISTED_CONTROLS, InputRow, InvalidInput, Refusal, ServiceError, overlay
+from batchmill.protocol import (
+    LISTED_CONTROLS,
+    InputRow,
+    InvalidInput,
+    Refusal,
+    ServiceError,
+    overlay,
+)
 from batchmill.store import BatchOptions
 from batchmill.submit import EarlierResults, Submission, chunks_of
 

@@ -53,16 +53,26 @@ def unpacked(matrix):
     ("ours", "theirs"),
     [
         ({}, {"length_penalty": 0.0, "early_stopping": True}),
-        ({"length_penalty": 1.5, "early_stopping": 0}, {"length_penalty": 1.5, "early_stopping": False}),
+        (
+            {"length_penalty": 1.5, "early_stopping": 0},
+            {"length_penalty": 1.5, "early_stopping": False},
+        ),
         (
             {"min_tokens": 9, "no_repeat_ngram_size": 2, "bad_words": ["apple"]},
-            {"min_new_tokens": 9, "no_repeat_ngram_size": 2, "length_penalty": 0.0, "early_stopping": True},
+            {
+                "min_new_tokens": 9,
+                "no_repeat_ngram_size": 2,
+                "length_penalty": 0.0,
+                "early_stopping": True,
+            },
         ),
     ],
 )
 async def test_beams(tell, reference, tokenizer, ours, theirs):
     result = await tell(messages=FRUIT, beam_width=3, n=3, max_tokens=12, **ours)
-    banned = [tokenizer.encode(form) for word in ours.get("bad_words", ()) for form in (word, f" {word}")]
+    banned = [
+        tokenizer.encode(form) for word in ours.get("bad_words", ()) for form in (word, f" {word}")
+    ]
     expected, found = generated(
         reference,
         result,
@@ -113,15 +123,21 @@ async def test_a_tuned_prompt_is_scored_and_drafted_like_any_other(tell, referen
     prompt = result["prompt_token_ids"]
     logits = logits_of(reference, prompt, TABLE)[:-1]
     expected = logits[range(len(logits)), prompt[1:]] - np.logaddexp.reduce(logits, axis=1)
-    assert result["logprobs"]["token_logprobs"][1 : len(prompt)] == pytest.approx(expected, abs=1e-3)
-    assert (await tell(**fields, draft_input_ids=result["token_ids"]))["token_ids"] == result["token_ids"]
+    assert result["logprobs"]["token_logprobs"][1 : len(prompt)] == pytest.approx(
+        expected, abs=1e-3
+    )
+    assert (await tell(**fields, draft_input_ids=result["token_ids"]))["token_ids"] == result[
+        "token_ids"
+    ]
 
 
 @pytest.mark.parametrize("model", [MODEL, "tuned"])
 async def test_logits_are_raw_whatever_steers_the_row(tell, reference, model):
     steered = {"temperature": 1.5, "seed": 1, "logit_bias": {"500": 9}, "repetition_penalty": 2}
     wanted = {"return_context_logits": True, "return_generation_logits": True}
-    result = await tell(model=model, prompt="The tide comes in", n=2, max_tokens=3, **steered, **wanted)
+    result = await tell(
+        model=model, prompt="The tide comes in", n=2, max_tokens=3, **steered, **wanted
+    )
     prompt, table = result["prompt_token_ids"], TABLE if model == "tuned" else None
     for choice in result["choices"]:
         expected = logits_of(reference, prompt + choice["token_ids"][:-1], table)
@@ -147,12 +163,22 @@ async def test_a_draft_changes_no_token(tell):
         assert result["token_ids"] == ids
         assert result["cumulative_logprob"] == pytest.approx(plain["cumulative_logprob"], abs=1e-2)
         details = result["usage"]["completion_tokens_details"]
-        assert (details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]) == (least, 30 - least)
+        assert (details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]) == (
+            least,
+            30 - least,
+        )
 
 
 async def test_top_p_follows_its_schedule(tell, reference):
     """At this heat, some of many choices come close to each step's limit, and none passes it."""
-    fields = {"prompt": "Once", "temperature": 2, "seed": 1, "n": 24, "max_tokens": 5, "ignore_eos": True}
+    fields = {
+        "prompt": "Once",
+        "temperature": 2,
+        "seed": 1,
+        "n": 24,
+        "max_tokens": 5,
+        "ignore_eos": True,
+    }
     fields |= {"top_p": 0.8, "top_p_decay": 0.5, "top_p_min": 0.15}
 
     def reached(result):

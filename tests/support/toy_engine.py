@@ -54,8 +54,12 @@ class ToyEngine(Parrot):
         assert 0 <= sampling.min_tokens <= sampling.max_tokens > 0
         scored = []
         if sampling.prompt_logprobs is not None:
-            places = range(len(prompt) - sampling.scored_tail if sampling.scored_tail else 1, len(prompt))
-            scored = [self.candidates(prompt[:at], prompt[at], sampling.prompt_logprobs) for at in places]
+            places = range(
+                len(prompt) - sampling.scored_tail if sampling.scored_tail else 1, len(prompt)
+            )
+            scored = [
+                self.candidates(prompt[:at], prompt[at], sampling.prompt_logprobs) for at in places
+            ]
         ids, draw, logprobs, sent, ended_by = [*prompt], random.Random(sampling.seed), [], 0, None
         while not ended_by:
             count = len(ids) - len(prompt)
@@ -64,10 +68,14 @@ class ToyEngine(Parrot):
             (token,) = draw.choices(self.tokens, shares.tolist())
             if sampling.logprobs is not None:
                 logprobs.append(self.candidates(ids, token, sampling.logprobs))
-            logits = self.logprobs_after(*ids[-2:]).astype("<f4").tobytes() if sampling.logits else b""
+            logits = (
+                self.logprobs_after(*ids[-2:]).astype("<f4").tobytes() if sampling.logits else b""
+            )
             ids.append(token)
             ended_by = "length" if count + 1 == sampling.max_tokens else None
             ended_by = "stop" if token in sampling.stop_token_ids else ended_by
             if ended_by or (sampling.stream and (count + 1) % self.stride == 0):
-                yield Output(ids[len(prompt) + sent :], ended_by, 0, logprobs[sent:], scored, logits)
+                yield Output(
+                    ids[len(prompt) + sent :], ended_by, 0, logprobs[sent:], scored, logits
+                )
                 sent = count + 1

@@ -1,14 +1,18 @@
 import re
 
 import pytest
-
-from batchmill.protocol.request import REQUEST_NAMES
 from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from batchmill.protocol.bad_fields import IGNORED, NO_OP_VALUES, REFUSED
 from batchmill.protocol.errors import Refusal
-from batchmill.protocol.request import ChatRequest, check_fields, overlay, parse_request
+from batchmill.protocol.request import (
+    REQUEST_NAMES,
+    ChatRequest,
+    check_fields,
+    overlay,
+    parse_request,
+)
 from batchmill.protocol.result import FLAGS
 from tests.support.models import HELLO, TIDES
 from tests.support.queue import ROOT

@@ -108,5 +108,8 @@ async def test_a_stop_and_special_tokens_can_be_kept(engine):
 
 async def test_a_script_that_sends_functions_finds_its_function_call(engine):
     result = await engine.ask(CALL, functions=[TIDES["function"]], function_call={"name": "tides"})
-    assert (result["calls"], result["function_call"]) == ([NORTH], result["tool_calls"][0]["function"])
+    assert (result["calls"], result["function_call"]) == (
+        [NORTH],
+        result["tool_calls"][0]["function"],
+    )
     assert "function_call" not in await engine.ask(CALL, tools=[TIDES])

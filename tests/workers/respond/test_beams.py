@@ -38,7 +38,9 @@ async def test_a_search_that_is_wide_enough_finds_the_best_answers(built, fields
     result = await toy.ask(prompt_token_ids=PROMPT, max_tokens=3, stop="ab", **wanted, **fields)
     best = sorted(every_answer(toy, 3, allowed), key=lambda a: -a[1] / len(a[0]) ** penalty)[:5]
     assert [c["token_ids"] for c in result["choices"]] == [ids for ids, _ in best]
-    assert [c["cumulative_logprob"] for c in result["choices"]] == pytest.approx([t for _, t in best])
+    assert [c["cumulative_logprob"] for c in result["choices"]] == pytest.approx(
+        [t for _, t in best]
+    )
     assert not any("ab" in choice["message"]["content"] for choice in result["choices"])
 
 
@@ -51,7 +53,9 @@ async def test_every_eos_of_the_model_ends_a_beam(toy):
 
 
 async def test_usage_counts_every_beam_and_logprobs_are_each_choices_own(toy):
-    result = await toy.ask(beam_width=4, n=2, min_tokens=6, max_tokens=6, logprobs=True, top_logprobs=2)
+    result = await toy.ask(
+        beam_width=4, n=2, min_tokens=6, max_tokens=6, logprobs=True, top_logprobs=2
+    )
     assert (result["usage"]["completion_tokens"], len(toy.samplings)) == (24, 21)
     for choice in as_openai(result["body"]).choices:
         assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content

@@ -1,3 +1,4 @@
+import itertools
 import random
 from collections import Counter
 
@@ -51,7 +52,12 @@ async def test_a_right_draft_takes_one_pass(toy):
     for given in (
         {"draft_input_ids": plain["token_ids"]},
         {"prediction": {"type": "content", "content": plain["content"]}},
-        {"prediction": {"type": "content", "content": [{"type": "text", "text": plain["content"]}]}},
+        {
+            "prediction": {
+                "type": "content",
+                "content": [{"type": "text", "text": plain["content"]}],
+            }
+        },
     ):
         assert counts(await toy.ask(**ENDLESS, **given)) == (40, 0)
         assert [(s.max_tokens, s.scored_tail, s.written) for s in toy.samplings] == [(1, 39, 0)]
@@ -59,11 +65,18 @@ async def test_a_right_draft_takes_one_pass(toy):
 
 @pytest.mark.parametrize(
     ("change", "least"),
-    [(lambda ids, x: [x, *ids[1:]], 29), (lambda ids, x: ids[2:], 22), (lambda ids, x: [x] * 3 + ids, 22)],
+    [
+        (lambda ids, x: [x, *ids[1:]], 29),
+        (lambda ids, x: ids[2:], 22),
+        (lambda ids, x: [x] * 3 + ids, 22),
+    ],
     ids=["replaced", "left out", "put in"],
 )
 async def test_the_draft_is_rejoined_after_a_mistake(toy, change, least):
+    letters = toy.tokenizer.encode("abcdefghijklmnopqrstuvw0123456789").ids
+    toy.tokens = letters  # with these the answer does not go in circles
     ids = (await toy.ask(**ENDLESS))["token_ids"]
+    assert len({*itertools.pairwise(ids)}) > 30
     draft = ids[:10] + change(ids[10:], toy.tokenizer.token_to_id("x"))
     assert counts(await toy.ask(**ENDLESS, draft_input_ids=draft))[0] >= 10 + least
     assert len(toy.samplings) <= 6
@@ -88,7 +101,9 @@ async def test_a_wrong_draft_costs_two_passes(toy):
         ("abcdefghijklmnopqrstuvwxyz0123456789", {"temperature": 0.6, "top_p": 0.7}),
     ],
 )
-async def test_a_draft_leaves_the_odds_of_a_sampled_token_alone(built, letters, settings, with_logits):
+async def test_a_draft_leaves_the_odds_of_a_sampled_token_alone(
+    built, letters, settings, with_logits
+):
     toy = await ToyEngine(built("thinker"), letters, spread=1).start(built("thinker"))
     prompt, draw, found, rows = [5, 6], random.Random(0), Counter(), 1000
     expected = toy.shares(prompt, Sampling(2, [], **settings))
@@ -97,7 +112,9 @@ async def test_a_draft_leaves_the_odds_of_a_sampled_token_alone(built, letters, 
         draft = {"draft_input_ids": [int(expected.argmax())]}
         if with_logits:
             draft = {"draft_input_ids": [draw.choice(toy.tokens[:2])], "draft_logits": [logits]}
-        result = await toy.ask(prompt_token_ids=prompt, max_tokens=2, seed=seed, **settings, **draft)
+        result = await toy.ask(
+            prompt_token_ids=prompt, max_tokens=2, seed=seed, **settings, **draft
+        )
         found[result["token_ids"][0]] += 1
     assert all(expected[token] for token in found)
     for token in toy.tokens:

@@ -9,7 +9,9 @@ def unpacked(matrix):
     return np.frombuffer(base64.b64decode(matrix["data"]), "<f4").reshape(matrix["shape"])
 
 
-@pytest.mark.parametrize("fields", [{"temperature": 1, "seed": 1}, {"beam_width": 3}, {"stop": "a"}])
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 1, "seed": 1}, {"beam_width": 3}, {"stop": "a"}]
+)
 async def test_each_position_has_the_models_own_logits(toy, fields):
     wanted = {"return_context_logits": True, "return_generation_logits": True}
     result = await toy.ask(n=2, max_tokens=5, **wanted, **fields)

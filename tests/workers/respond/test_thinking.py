@@ -53,13 +53,17 @@ async def test_reasoning_is_closed_at_its_budget(engine, budget, stride):
 @pytest.mark.parametrize("budget", [-1, 20, 100])
 async def test_reasoning_that_ends_in_time_is_left_alone(engine, budget):
     answer = f"Own, and {'long ' * 30}"
-    result = await engine.ask(f"{engine.before}abc{engine.after}{answer}", thinking_token_budget=budget)
+    result = await engine.ask(
+        f"{engine.before}abc{engine.after}{answer}", thinking_token_budget=budget
+    )
     assert (result["reasoning"], result["content"], len(engine.samplings)) == ("abc", answer, 1)
 
 
 async def test_a_delimiter_that_the_model_has_begun_is_finished(engine):
     for budget in range(3, 3 + len(engine.after)):
-        result = await engine.ask(f"{engine.before}abc{engine.after}Own.", thinking_token_budget=budget)
+        result = await engine.ask(
+            f"{engine.before}abc{engine.after}Own.", thinking_token_budget=budget
+        )
         assert (result["reasoning"], result["flags"]) == ("abc", [])
         assert result["content"] in ("Cut.", "Own.")
 

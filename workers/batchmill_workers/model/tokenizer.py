@@ -112,7 +112,11 @@ class Tokenizer:
                 reach *= 2
             counted = range(min(reach, len(ids) - first))
             count = bisect.bisect_left(counted, offset - at, key=lambda count: len(read(count)))
-            end = at + len(piece := read(count))
+            piece = read(count)
+            for _ in range(3):  # the first bytes of a character are as long as all of it
+                if piece.endswith("\ufffd") and not text.startswith(piece, at):
+                    piece = read(count := count + 1)
+            end = at + len(piece)
             cuts = piece.endswith("\ufffd") or text.startswith(ESCAPE, end)
             if not cuts and text.startswith(piece, at):
                 bisect.insort(known, end)

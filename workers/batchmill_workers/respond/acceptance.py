@@ -24,7 +24,7 @@ class Judge:
         self._draft = draft
         self._sampling = sampling
         self._vocab_size = vocab_size
-        self._random = random.Random(sampling.seed)  # noqa: S311
+        self._random = random.Random(sampling.seed)
 
     @property
     def alternatives(self) -> int:

@@ -63,7 +63,9 @@ class V1:
         added = [(at, *row[:2], outputs[at]) for at, row in enumerate(swapped)]
         swaps = [(at, len(rows) - 1 - at, MoveDirectionality.SWAP) for at in range(len(rows) // 2)]
         for processor in self.processors.all:
-            processor.update_state(BatchUpdate(len(rows), range(len(rows), self.size), added, swaps))
+            processor.update_state(
+                BatchUpdate(len(rows), range(len(rows), self.size), added, swaps)
+            )
         for output, row in zip(outputs, swapped, strict=True):
             output += row[2]
         self.size = len(rows)
@@ -82,8 +84,11 @@ def temperatures(rows):
 
 
 @pytest.fixture(params=[V1, V2])
-def runner(request):
+def runner(request, monkeypatch):
     vllm_engine.load("processors")
+    from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
+
+    monkeypatch.setattr("vllm.v1.worker.gpu.buffer_utils.UvaBuffer", UvaBuffer)  # none is pinned
     return request.param()
 
 
@@ -93,8 +98,14 @@ def row_for(sampling, prompt, output, file=""):
     from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
     extra = arguments_for(sampling, len(prompt), file)
-    sent = MsgpackEncoder().encode(SamplingParams(temperature=sampling.temperature, extra_args=extra))
-    return MsgpackDecoder(SamplingParams).decode(sent), [0] * sampling.virtual_tokens + prompt, output
+    sent = MsgpackEncoder().encode(
+        SamplingParams(temperature=sampling.temperature, extra_args=extra)
+    )
+    return (
+        MsgpackDecoder(SamplingParams).decode(sent),
+        [0] * sampling.virtual_tokens + prompt,
+        output,
+    )
 
 
 def by_transformers(logits, sampling, prompt, output):
@@ -124,7 +135,9 @@ def filters(sampling):
 
 def random_sequence(draw):
     prompt, output = (draw.choices(range(4), k=draw.randint(least, 20)) for least in (1, 0))
-    decay = TopPDecay(draw.uniform(0.5, 1), draw.choice([0, 0.4]), draw.sample(range(6), draw.randrange(3)))
+    decay = TopPDecay(
+        draw.uniform(0.5, 1), draw.choice([0, 0.4]), draw.sample(range(6), draw.randrange(3))
+    )
     sampling = Sampling(
         max_tokens=9,
         stop_token_ids=[],
@@ -151,7 +164,9 @@ def test_bans_and_decay_leave_the_tokens_that_transformers_does(runner):
         for given, left, sequence in zip(logits, found[:, None], sequences, strict=True):
             for own in filters(sequence[0]):  # which vLLM applies next
                 left = own(None, left)
-            torch.testing.assert_close(left[0], by_transformers(given, *sequence), msg=str(sequence))
+            torch.testing.assert_close(
+                left[0], by_transformers(given, *sequence), msg=str(sequence)
+            )
 
 
 def test_logits_reach_their_file_unless_the_row_is_gone(runner):

@@ -127,7 +127,9 @@ def test_seats_that_the_user_chose_are_not_lowered(launch, config, hybrid_loads)
 
 
 @pytest.mark.parametrize(("is_v2", "names"), [(False, ["V1Before", "V1After"]), (True, ["V2"])])
-def test_only_a_listed_control_changes_the_engine(launch, config, tmp_path, monkeypatch, is_v2, names):
+def test_only_a_listed_control_changes_the_engine(
+    launch, config, tmp_path, monkeypatch, is_v2, names
+):
     from vllm.config import VllmConfig
 
     def model_with(*controls, **engine):

@@ -40,7 +40,9 @@ async def models(tmp_path_factory):
     async with running(folder) as first:
         configs = {name: ModelConfig(str(folder), profile=p) for name, p in PROFILES.items()}
         yield {
-            name: Scripted(folder, Responder("m", config, load_model(config), first.responder.engine))
+            name: Scripted(
+                folder, Responder("m", config, load_model(config), first.responder.engine)
+            )
             for name, config in configs.items()
         }
 
@@ -60,7 +62,11 @@ async def test_the_budget_holds_and_the_answer_obeys_its_schema(models, name, bu
 async def test_the_model_answers_freely_after_its_budget(models, name):
     for budget, reasoning in ((1, "One."), (9, "One. Two. Three.")):
         result = await models[name].say(name, thinking_token_budget=budget)
-        assert (result["reasoning"], result["content"], result["flags"]) == (reasoning, "Prose.", [])
+        assert (result["reasoning"], result["content"], result["flags"]) == (
+            reasoning,
+            "Prose.",
+            [],
+        )
 
 
 async def test_a_call_can_follow_the_budget(models):

@@ -65,10 +65,10 @@ def arguments_for(sampling: Sampling, length: int, logits_file: str = "") -> dic
     """vLLM's `extra_args` for a sequence whose prompt has this length."""
     if not (sampling.ngram or sampling.decay or logits_file):
         return None
-    temperature = max(sampling.temperature, _LOWEST_TEMPERATURE)
-    nucleus = sampling.decay and Nucleus(
-        sampling.top_p, sampling.decay, temperature, sampling.top_k, sampling.min_p
-    )
+    nucleus = None
+    if decay := sampling.decay:
+        temperature = max(sampling.temperature, _LOWEST_TEMPERATURE)
+        nucleus = Nucleus(sampling.top_p, decay, temperature, sampling.top_k, sampling.min_p)
     start = sampling.virtual_tokens
     output_start = start + length - sampling.written
     steering = Steering(start, output_start, sampling.ngram, nucleus, logits_file)

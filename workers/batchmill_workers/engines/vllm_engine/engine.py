@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator
 from typing import Any, Self
 
 import vllm
-from vllm.exceptions import VLLMClientError
 from msgspec.structs import replace
+from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
