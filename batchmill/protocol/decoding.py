@@ -1,8 +1,9 @@
 """The values of the decoding controls, and which controls a model's config has to list."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args
 
-from msgspec import Meta, Struct
+from msgspec import DecodeError, Meta, Struct, json
 
 # Each of these slows other rows, or needs an engine setting.
 ListedControl = Literal[
@@ -32,8 +33,15 @@ class PackedMatrix(Struct, frozen=True, forbid_unknown_fields=True):
 Matrix = Annotated[list[list[float]], Meta(min_length=1)] | PackedMatrix
 
 
+class _Prediction(Struct):
+    content: str
+
+
 def predicted_text(prediction: Any) -> str:
     """The text of OpenAI's `prediction`. Any other value is a data set's own column."""
+    if isinstance(prediction, str) and prediction.startswith("{"):  # as a table holds it
+        with suppress(DecodeError, UnicodeError):
+            return json.decode(prediction, type=_Prediction).content
     match prediction:
         case {"content": str() as text}:
             return text

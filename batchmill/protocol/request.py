@@ -19,7 +19,7 @@ from batchmill.protocol.messages import (
     check_message,
 )
 from batchmill.protocol.records import Row
-from batchmill.protocol.spellings import SPELLINGS, canonical
+from batchmill.protocol.spellings import SPELLINGS, canonical, canonical_layers
 
 MAX_CHOICES = 1024
 MAX_BEAMS = 64
@@ -265,15 +265,15 @@ def check_fields(fields: dict[str, Any]) -> None:
 
 def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Merge two bodies. `over` wins wherever it is not null, under either name of a setting."""
-    under = canonical(under)
-    said = {name: value for name, value in canonical(over).items() if value is not None}
+    under, over = canonical_layers(under, over)
+    said = {name: value for name, value in over.items() if value is not None}
     if not under or _REPLACING.isdisjoint(said):
         return under | said
     replaced = {name for group in _SYNONYMS if not group.isdisjoint(said) for name in group}
     if "prompt" in said:
         replaced.update(_OF_CHAT)  # a model's defaults for its chats
     if said.get("beam_width", 1) != 1:
-        replaced.update(SAMPLING_FIELDS)  # a beam search draws no samples
+        replaced.update(SAMPLING_FIELDS, ["top_p_decay"])  # a beam search draws no samples
     merged = {name: value for name, value in under.items() if name not in replaced} | said
     # Each template argument is a setting of its own.
     below, above = under.get("chat_template_kwargs"), said.get("chat_template_kwargs")

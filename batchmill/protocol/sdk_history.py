@@ -17,16 +17,20 @@ _TEXT_PARTS = {"refusal": "refusal", "input_text": "text", "output_text": "text"
 def plain_history(messages: list[Any]) -> list[Any]:
     """A message that is valid as it stands is not changed."""
     return [
-        _with_plain_parts(_with_known_keys(_with_tools(each, index), index))
+        _with_plain_parts(_with_known_keys(_with_tools(messages, index), index))
         if isinstance(each, dict)
         else each
         for index, each in enumerate(messages)
     ]
 
 
-def _with_tools(message: dict[str, Any], index: int) -> dict[str, Any]:
+def _with_tools(messages: list[Any], index: int) -> dict[str, Any]:
     """OpenAI's older `function_call`, and the message that answers it, have no ids."""
+    message: dict[str, Any] = messages[index]
     if message.get("role") == "function":
+        match messages[index - 1]:
+            case {"tool_calls": [{"id": str() as id}, *_]}:  # as in our own results
+                return message | {"role": "tool", "tool_call_id": id}
         return message | {"role": "tool", "tool_call_id": f"call_{index - 1}"}
     if not (call := message.get("function_call")):
         return message

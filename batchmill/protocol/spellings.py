@@ -14,11 +14,7 @@ def canonical(body: Fields) -> Fields:
     """The same request in our own fields. Raises `Refusal` if two spellings disagree."""
     if SPELLINGS.isdisjoint(body):
         return body
-    body = {name: value for name, value in body.items() if value is not None}
-    if not isinstance(extra := body.pop("extra_body", {}), dict) or extra.get("extra_body"):
-        raise Refusal("`extra_body` must be an object of request fields", param="extra_body")
-    # As in OpenAI's SDK, these win.
-    body |= {name: value for name, value in extra.items() if value is not None}
+    body = _flat(body)
     for name, rewrite in _REWRITES.items():
         if name not in body:
             continue
@@ -26,6 +22,31 @@ def canonical(body: Fields) -> Fields:
             if body.setdefault(own, value) != value:
                 raise Refusal(f"`{name}` means `{own}`, which is set to another value", param=name)
     return body
+
+
+def canonical_layers(under: Fields, over: Fields) -> tuple[Fields, Fields]:
+    """Two bodies that are to be merged. A spelling in one can depend on fields of the other."""
+    if SPELLINGS.isdisjoint(under) and SPELLINGS.isdisjoint(over):
+        return under, over
+    under, over = _flat(under), _flat(over)
+    if "use_beam_search" in over:
+        for name in under.keys() & {"use_beam_search", "best_of", "n"}:
+            over.setdefault(name, under.pop(name))
+    elif "use_beam_search" in under:
+        under |= {name: over.pop(name) for name in over.keys() & {"best_of", "n"}}
+    if "end_id" in over:
+        over = {n: under[n] for n in ("stop_token_ids", "ignore_eos") if n in under} | over
+    return canonical(under), canonical(over)
+
+
+def _flat(body: Fields) -> Fields:
+    body = {name: value for name, value in body.items() if value is not None}
+    if not isinstance(extra := body.pop("extra_body", {}), dict) or extra.get("extra_body"):
+        raise Refusal("`extra_body` must be an object of request fields", param="extra_body")
+    if extra.get("metadata") is not None:
+        raise Refusal("`metadata` belongs beside `extra_body`, not in it", param="extra_body")
+    # As in OpenAI's SDK, these win.
+    return body | {name: value for name, value in extra.items() if value is not None}
 
 
 def _only_row(value: Any) -> Any:

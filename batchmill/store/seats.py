@@ -55,7 +55,7 @@ def fixed_request(row: Row, defaults: Mapping[str, Any] = {}) -> Request | None:
     changed, given = _decode(row.changes), _decode(row.body)
     temperature = _first(changed.temperature, given.temperature, defaults.get("temperature"))
     seed = _first(changed.seed, given.seed, defaults.get("seed"))
-    beams = _first(changed.beam_width, given.beam_width, defaults.get("beam_width")) or 1
+    beams = _first(changed.beam_width, given.beam_width) or 1
     if temperature == 0 or seed not in (None, -1) or beams > 1:
         return row.body, row.changes, row.earlier.attempts if row.earlier else 0
     return None

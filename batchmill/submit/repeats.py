@@ -40,5 +40,5 @@ def _as_written(value: object) -> Iterator[object]:
 def is_deterministic(body: bytes) -> bool:
     """Whether the request itself rules out another answer. A model's defaults may do so too."""
     request: dict[str, Any] = msgspec.json.decode(body)
-    is_drawn = request.get("temperature") != 0 and request.get("beam_width", 1) == 1
+    is_drawn = request.get("temperature") != 0 and request.get("beam_width") in (None, 1)
     return not is_drawn or request.get("seed") not in (None, -1)

@@ -63,9 +63,11 @@ class Chunks:
         body, chunks = msgspec.json.decode(encoded, type=dict[str, Raw]), []
         for choice in msgspec.json.decode(body["choices"], type=list[dict[str, Raw]]):
             index = msgspec.json.decode(choice["index"])
-            is_empty = self._is_chat and msgspec.json.decode(choice["message"])["content"] == ""
+            message = msgspec.json.decode(choice["message"]) if self._is_chat else {}
             rest = {name: value for name, value in choice.items() if name not in _IN_DELTAS}
-            last = self._choice(Delta(index, "" if is_empty else None))
+            last = self._choice(Delta(index, "" if message.get("content") == "" else None))
+            if call := message.get("function_call"):
+                last["delta"]["function_call"] = call
             chunks += [*self._begin(index), self._chunk(last | rest)]
         chunks[-1] |= {name: value for name, value in body.items() if name not in _OF_EVERY_CHUNK}
         if self._include_usage:

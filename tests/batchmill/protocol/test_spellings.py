@@ -86,3 +86,24 @@ def test_an_old_function_call_and_its_answer_are_history():
     _, asked, answered = stored({"messages": HELLO + past})["messages"]
     assert asked == {"role": "assistant", "tool_calls": [{"id": "call_1", "function": call}]}
     assert answered == {"role": "tool", "content": "High", "tool_call_id": "call_1"}
+
+
+def test_a_function_message_answers_the_call_of_our_own_result():
+    call = {"id": "abc123xyz", "function": {"name": "tides", "arguments": "{}"}}
+    asked = {"role": "assistant", "tool_calls": [call], "function_call": call["function"]}
+    history = [*HELLO, asked, {"role": "function", "content": "High"}]
+    assert stored({"messages": history})["messages"][-1]["tool_call_id"] == "abc123xyz"
+
+
+@pytest.mark.parametrize(
+    ("own", "overrides", "merged"),
+    [
+        ({"n": 4}, {"use_beam_search": True}, {"n": 4, "beam_width": 4}),
+        ({"use_beam_search": True}, {"n": 4}, {"n": 4, "beam_width": 4}),
+        ({"use_beam_search": True, "n": 4}, {"use_beam_search": False}, {"n": 4}),
+        ({"stop_token_ids": [9]}, {"end_id": 5}, {"stop_token_ids": [9, 5]}),
+        ({"top_p_decay": 0.9}, {"beam_width": 2}, {"beam_width": 2}),
+    ],
+)
+def test_a_spelling_reads_the_fields_of_the_row_and_of_its_settings(own, overrides, merged):
+    assert stored({"prompt": "a"} | own, **overrides) == {"prompt": "a"} | merged

@@ -35,3 +35,13 @@ async def test_the_sdk_puts_together_what_a_whole_answer_has_in_any_order_of_cho
         assert calls == [(c["id"], c["function"]["arguments"]) for c in expected["tool_calls"]]
         assert (len(calls), streamed.finish_reason) == (2, "tool_calls")
         assert len(streamed.logprobs.content) == len(whole["logprobs"]["content"])
+
+
+async def test_a_stream_for_functions_ends_with_its_function_call(parrot):
+    engine = await parrot()
+    engine.script = CALL
+    row = row_of({"messages": HELLO, "functions": [TIDES["function"]]})
+    piece = _SentSoFar().rest_of(record_for(row, await engine.responder.respond(row), 1))
+    last = Chunks(is_chat=True, include_usage=False).events_for(piece).split(b"\n\n")[-2]
+    (choice,) = ChatCompletionChunk.model_validate_json(last.removeprefix(b"data: ")).choices
+    assert choice.delta.function_call.name == "tides"

@@ -95,6 +95,10 @@ async def test_a_prompt_is_cut_from_its_start(engine):
     long = {"prompt": "a" * 2_000_000 + "end", "truncate_prompt_tokens": -1, "max_tokens": 96}
     ids = (await engine.ask(**long))["prompt_token_ids"]
     assert (len(ids), engine.tokenizer.decode(ids[-4:])) == (4000, "aend")
+    usual = await engine.ask(prompt="ab" * 3000, truncate_prompt_tokens=-1)
+    assert len(usual["prompt_token_ids"]) == 4096 - 16
+    with pytest.raises(Refusal, match="needs `max_tokens`"):
+        await engine.ask(prompt_token_ids=[5] * 5000, truncate_prompt_tokens=-1)
 
 
 async def test_a_stop_and_special_tokens_can_be_kept(engine):

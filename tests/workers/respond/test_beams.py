@@ -4,7 +4,8 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from batchmill.protocol import record_for
+from batchmill.protocol import ServiceError, record_for
+from batchmill_workers.respond import LiveAnswer
 from tests.support.models import HELLO, as_openai, row_of
 from tests.support.toy_engine import ToyEngine
 
@@ -84,3 +85,25 @@ async def test_a_models_sampling_defaults_do_not_stop_a_search(built):
     toy = await ToyEngine(built("thinker")).start(built("thinker"), defaults=defaults)
     await toy.ask(beam_width=2, temperature=None)
     assert {(s.temperature, s.repetition_penalty) for s in toy.samplings} == {(0, 1)}
+
+
+async def test_a_ban_on_many_tokens_asks_for_more_candidates_only_as_it_needs_them(toy):
+    prompt = [*range(200), *toy.tokens[:4]]
+    result = await toy.ask(
+        prompt_token_ids=prompt, beam_width=2, no_repeat_ngram_size=1, max_tokens=1
+    )
+    assert result["token_ids"][0] not in prompt
+    assert toy.samplings[0].logprobs < 20
+
+
+async def test_a_direct_search_counts_its_tokens_as_it_goes(toy):
+    counts = []
+    live = LiveAnswer(lambda: counts.append(live.used.completion_tokens))
+    row = row_of({"messages": HELLO, "beam_width": 4, "max_tokens": 3, "min_tokens": 3})
+    await toy.responder.respond(row, live=live)
+    assert counts == [0, 4, 8, 12]
+
+
+async def test_defaults_cannot_widen_a_row(built):
+    with pytest.raises(ServiceError, match="`defaults`: `beam_width`"):
+        await ToyEngine(built("thinker")).start(built("thinker"), defaults={"beam_width": 8})

@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 from collections import Counter
 
@@ -150,3 +151,15 @@ async def test_a_prediction_that_cannot_be_checked_fails_no_row(toy, fields):
 @pytest.mark.parametrize("column", ["cat", 3, ["a"], {"label": 1}])
 async def test_a_data_sets_own_prediction_is_no_draft(toy, column):
     assert counts(await toy.ask(prediction=column)) == (None, None)
+
+
+async def test_a_long_prompt_is_cached_before_anything_is_scored(toy):
+    fields = ENDLESS | {"prompt_token_ids": [5] * 600}
+    ids = (await toy.ask(**fields))["token_ids"]
+    assert counts(await toy.ask(**fields, draft_input_ids=ids)) == (40, 0)
+    assert [sampling.scored_tail for sampling in toy.samplings] == [0, 39]
+
+
+async def test_a_prediction_may_be_the_json_text_of_a_tables_cell(toy):
+    cell = json.dumps({"type": "content", "content": (await toy.ask(**ENDLESS))["content"]})
+    assert counts(await toy.ask(**ENDLESS, prediction=cell)) == (40, 0)

@@ -4,6 +4,8 @@ from . import tags, vllm_engine
 from .budget import QUICK_SECONDS, Budget, NotQuick, OverBudget, in_a_hurry, quickly
 from .child import Child
 from .engine import (
+    MAX_SCORED_TOKENS,
+    MAX_VECTOR_NUMBERS,
     Candidates,
     Engine,
     EngineDead,

@@ -14,6 +14,11 @@ from batchmill.protocol import Refusal
 Candidates = list[tuple[int, float, int]]
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15
+# With a table, an engine holds a vector for each position, outside the memory that it has set
+# aside. This many numbers, in all its sequences, are 1 GiB in half precision.
+MAX_VECTOR_NUMBERS = 1 << 29
+# Scoring takes the whole vocabulary's logits for each token that is not cached.
+MAX_SCORED_TOKENS = 512
 
 
 class EngineDead(Exception):
@@ -47,7 +52,7 @@ class EngineInfo(Struct, frozen=True):
     admit: "Callable[[Sampling, str], Sampling] | None" = None
     hidden_size: int = 0
     tables: dict[str, Any] = {}  # the prompt-tuning adapters, each as `Sampling.table`
-    lacks: dict[str, str] = {}  # the listed controls that do not work here, and why
+    lacks: dict[str, str] = {}  # the controls that do not work here, and why
 
 
 class TopPDecay(Struct, frozen=True):
@@ -85,7 +90,7 @@ class Sampling(Struct, frozen=True):
     table: Any = None  # vectors that stand before the prompt, as a NumPy array of float32
     cache_salt: str | None = None
     written: int = 0  # how many of the prompt's last tokens are the choice's own
-    scored_tail: int = 0  # if set, `prompt_logprobs` are of only so many last tokens
+    scored_tail: int = 0  # if set, `prompt_logprobs` are of only so many last tokens, or of none
     logits: bool = False  # whether to report the raw logits of its one token
 
     @property

@@ -4,16 +4,20 @@ import hashlib
 from pathlib import Path
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import Refusal, ServiceError, check_fields
+from batchmill.protocol import Refusal, ServiceError, check_fields, overlay
 from batchmill_workers.engines import EngineInfo
 from batchmill_workers.model.model import Model
 from batchmill_workers.profile import locate, revision_of
+
+_WIDENING = {"beam_width", "return_context_logits", "return_generation_logits"}
 
 
 def load_model(config: ModelConfig) -> Model:
     """Read a model's metadata and check its config, which takes no weights and no engine."""
     try:
         check_fields(config.defaults)
+        for name in _WIDENING & overlay({}, config.defaults).keys():
+            raise Refusal(f"`{name}` changes the seats that a row takes, so set it in the rows")
     except Refusal as refusal:
         raise ServiceError(f"`defaults`: {refusal}") from None
     folder = locate(config.source, config.engine.get("revision"))

@@ -1,5 +1,6 @@
 """The guess at its own output that a row brings."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,21 @@ from batchmill_workers.prompt.matrices import array_of
 
 _CHARACTERS_PER_TOKEN = 16  # more of a prediction is not read
 _MAX_CHARACTERS = 1 << 20
+REJOINING_TOKENS = 3  # in common, after which the output is taken to have rejoined the draft
 
 
 class RowDraft(Struct, frozen=True):
     ids: list[int]  # at most `max_tokens`; none for a prediction that cannot be checked
     logits: Any = None  # a row for each id
     threshold: float | None = None
+    ends: dict[tuple[int, ...], list[int]] = {}  # where each run of `REJOINING_TOKENS` ends
+
+
+def _indexed(ids: list[int]) -> RowDraft:
+    ends = defaultdict(list)
+    for end in range(REJOINING_TOKENS, len(ids)):
+        ends[tuple(ids[end - REJOINING_TOKENS : end])].append(end)
+    return RowDraft(ids, ends=ends)
 
 
 def draft_for(
@@ -28,12 +38,14 @@ def draft_for(
     if not (ids := request.draft_input_ids):
         if not text:
             return None
-        if clash_with("draft_input_ids", request, sampling):
+        if "draft_input_ids" in info.lacks or clash_with("draft_input_ids", request, sampling):
             return RowDraft([])  # as a hint, it fails no row
         ids = tokenizer.encode(text[: min(limit * _CHARACTERS_PER_TOKEN, _MAX_CHARACTERS)])
-        return RowDraft([token for token in ids[:limit] if token < info.vocab_size])
+        return _indexed([token for token in ids[:limit] if token < info.vocab_size])
     if text:
         raise Refusal("`prediction` cannot go with `draft_input_ids`", param="prediction")
+    if not (request.draft_logits or request.draft_acceptance_threshold):
+        return _indexed(ids[:limit])
     logits = None
     if request.draft_logits:
         logits, shape = array_of(request.draft_logits, "draft_logits"), (len(ids), info.vocab_size)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from batchmill.protocol import ChatRequest, Matrix, PackedMatrix, Refusal
-from batchmill_workers.engines import EngineInfo
+from batchmill_workers.engines import MAX_VECTOR_NUMBERS, EngineInfo
 
 # A larger value can overflow half precision, and what is not a number would stay in the KV cache.
 _MAX_EMBEDDING = 10_000
@@ -31,6 +31,15 @@ def table_for(request: ChatRequest, info: EngineInfo, adapter: str | None) -> An
     if not (len(table) and np.abs(table).max() <= _MAX_EMBEDDING):
         raise Refusal(f"`{param}` must hold numbers within ±{_MAX_EMBEDDING:,}", param=param)
     return table
+
+
+def check_tuned_length(request: ChatRequest, table: Any, tokens: int) -> None:
+    if len(table) + tokens > (most := MAX_VECTOR_NUMBERS // table.shape[1]):
+        raise Refusal(
+            f"with prompt tuning, a prompt of this model can have {most:,} tokens",
+            param="prompt_embedding_table" if request.prompt_embedding_table else "model",
+            code="context_length_exceeded",
+        )
 
 
 def array_of(matrix: Matrix, param: str) -> Any:

@@ -16,7 +16,7 @@ from batchmill_workers.prompt.grammar import (
     structure_for,
 )
 from batchmill_workers.prompt.images import decode
-from batchmill_workers.prompt.matrices import table_for
+from batchmill_workers.prompt.matrices import check_tuned_length, table_for
 from batchmill_workers.prompt.rendering import TurnStart, render, turn_start_of
 
 _COMPLETION_TOKENS = 16  # OpenAI's default limit for a text completion
@@ -75,8 +75,14 @@ def _plan(
     structure = structure_for(model, request, start)
     table = table_for(request, info, adapter)
     context = info.max_model_len - (0 if table is None else len(table))
+    if (limit := request.token_limit) is None:
+        limit = _COMPLETION_TOKENS if request.is_completion else info.defaults.get("max_tokens")
+    elif limit == 0:
+        limit = 1  # the least that an engine writes; the token is then dropped
     if request.truncate_prompt_tokens is not None and not images:
-        prompt = _truncated(request, prompt, context)
+        prompt = _truncated(request, prompt, context, limit)
+    if table is not None:
+        check_tuned_length(request, table, len(prompt))
 
     seen = None
     if images and info.vision:
@@ -92,10 +98,6 @@ def _plan(
         raise _too_long(request, size, info.max_model_len)
     if request.echo:
         _check_echo(request, len(prompt))
-    if (limit := request.token_limit) is None:
-        limit = _COMPLETION_TOKENS if request.is_completion else info.defaults.get("max_tokens")
-    elif limit == 0:
-        limit = 1  # the least that an engine writes; the token is then dropped
     scored = request.prompt_logprobs
     if request.echo and request.logprobs:
         scored = max(scored or 0, request.top_logprobs)
@@ -155,11 +157,13 @@ def _reset_ids(request: ChatRequest) -> list[int]:
     return given if isinstance(given, list) else [given]
 
 
-def _truncated(request: ChatRequest, prompt: list[int], context: int) -> list[int]:
+def _truncated(request: ChatRequest, prompt: list[int], context: int, limit: int | None) -> list[int]:
     """The end is kept, since it holds the question and the start of the answer's turn."""
     kept, param = request.truncate_prompt_tokens or 0, "truncate_prompt_tokens"
     if kept == -1:
-        kept = context - max(request.token_limit or 0, request.min_tokens, 1)
+        if limit is None and len(prompt) >= context:
+            raise Refusal(f"a `{param}` of -1 needs `max_tokens`, to leave room for", param=param)
+        kept = context - max(limit or 1, request.min_tokens)
     if kept < 1:
         raise Refusal(f"`{param}` would leave nothing of the prompt", param=param)
     return prompt[-kept:]

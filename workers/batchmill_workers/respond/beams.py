@@ -3,8 +3,11 @@
 It keeps, ends and ranks beams as TensorRT-LLM and `transformers` do.
 """
 
+import asyncio
 import copy
-from collections.abc import Iterator
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +16,10 @@ from batchmill_workers.engines import Candidates, Engine, Output, next_token
 from batchmill_workers.prompt import Plan
 from batchmill_workers.respond.stop_checker import StopChecker
 from batchmill_workers.respond.tasks import side_by_side
+
+# Each candidate costs the replica time. A beam whose likeliest so many are all banned is dropped.
+MAX_CANDIDATES = 1024
+_SPARE_CANDIDATES = 8
 
 
 class Beam(Struct, frozen=True):
@@ -30,32 +37,45 @@ class BeamSearch:
         self._request = plan.request
         self._width = plan.request.beam_width
         self._running = [Beam([], [], 0.0, checker)]
+        self._followers: dict[int, set[int]] = {}
         self.ended: list[Beam] = []  # best first
         self.steps = 0
         self.first = Output([])  # which tells of the prompt
 
-    async def run(self) -> None:
+    async def run(self, spent: Callable[[int], None]) -> None:
+        """`spent` is told after each step how many tokens have been computed."""
+        if size := self._plan.sampling.ngram:
+            self._followers = await asyncio.to_thread(_followers_in, self._plan.prompt, size)
         while self._running and not self._is_settled():
             barred = [self._barred(beam.token_ids) for beam in self._running]
             outputs = await side_by_side(map(self._next_tokens, self._running, barred))
             self.first = self.first if self.steps else outputs[0]
             self.steps += 1
             self._advance(outputs, barred)
+            spent(self.steps * self._width)
 
     async def _next_tokens(self, beam: Beam, barred: set[int]) -> Output:
         sampling, width = self._plan.sampling, self._width
         # Enough to fill the next step from this beam alone, whichever of them end it.
-        count = width + max(width, len(sampling.stop_token_ids)) + len(barred)
-        count = min(max(count, sampling.logprobs or 0), self._engine.info.vocab_size)
-        step = replace(sampling.after(self.steps, 1), logprobs=count, banned=[], ngram=0)
-        return await next_token(self._engine, self._plan.prompt + beam.token_ids, step)
+        needed = width + max(width, len(sampling.stop_token_ids))
+        most = min(needed + len(barred), MAX_CANDIDATES, self._engine.info.vocab_size)
+        count = needed + _SPARE_CANDIDATES
+        while True:
+            asked = max(min(count, most), sampling.logprobs or 0)
+            step = replace(sampling.after(self.steps, 1), logprobs=asked, banned=[], ngram=0)
+            output = await next_token(self._engine, self._plan.prompt + beam.token_ids, step)
+            if asked >= most or sum(c[0] not in barred for c in output.logprobs[0]) >= needed:
+                return output
+            count *= 4
 
     def _barred(self, written: list[int]) -> set[int]:
         sampling = self._plan.sampling
         barred = set(sampling.stop_token_ids if len(written) < sampling.min_tokens else ())
         barred.update(ids[-1] for ids in sampling.banned if _ends_with(written, ids[:-1]))
-        if sampling.ngram:
-            barred.update(_repeating(self._plan.prompt + written, sampling.ngram))
+        if size := sampling.ngram:
+            recent = _last(self._plan.prompt, size - 1) + written
+            barred.update(self._followers.get(_key(_last(recent, size - 1)), ()))
+            barred.update(_repeating(recent, size))
         return barred
 
     def _advance(self, outputs: list[Output], barred: list[set[int]]) -> None:
@@ -111,6 +131,22 @@ class BeamSearch:
 
 def _ends_with(ids: list[int], ending: list[int]) -> bool:
     return not ending or ids[-len(ending) :] == ending
+
+
+def _last(ids: list[int], count: int) -> list[int]:
+    return ids[-count:] if count else []
+
+
+def _key(ids: list[int]) -> int:
+    return hash(array("I", ids).tobytes())
+
+
+def _followers_in(prompt: list[int], size: int) -> dict[int, set[int]]:
+    """The last tokens of a prompt's n-grams, by the `_key` of the others."""
+    followers = defaultdict(set)
+    for end in range(size - 1, len(prompt)):
+        followers[_key(prompt[end - size + 1 : end])].add(prompt[end])
+    return followers
 
 
 def _repeating(ids: list[int], size: int) -> Iterator[int]:

@@ -2,27 +2,23 @@
 
 import bisect
 import contextlib
-from collections import defaultdict
 from collections.abc import AsyncGenerator
-from functools import cached_property
 
 from msgspec.structs import replace
 
-from batchmill_workers.engines import Candidates, Engine, Output, Sampling, next_token, unfinished
-from batchmill_workers.prompt import RowDraft
+from batchmill_workers.engines import MAX_SCORED_TOKENS, Candidates, Engine, Output, Sampling, next_token, unfinished
+from batchmill_workers.prompt import REJOINING_TOKENS, RowDraft
 from batchmill_workers.respond.acceptance import Judge
 
-_MATCH = 3  # tokens in common, after which the output is taken to have rejoined the draft
 _WINDOW = 12  # tokens to check after a mistake; those after the next one are computed in vain
-_MAX_WINDOW = 4096
 _LONGEST_PAUSE = 256
 
 
 class Follower:
     """Keeps the output's place in the draft. It only moves forwards."""
 
-    def __init__(self, draft: list[int]) -> None:
-        self._draft = draft
+    def __init__(self, draft: RowDraft) -> None:
+        self._draft, self._ends = draft.ids, draft.ends
         self._passed = 0  # the draft's tokens up to its last accepted one
         self._may_skip = True
         self.written: list[int] = []
@@ -33,7 +29,7 @@ class Follower:
 
     @property
     def is_used_up(self) -> bool:
-        return len(self._draft) - self._passed <= (_MATCH if self.at is None else 0)
+        return len(self._draft) - self._passed <= (REJOINING_TOKENS if self.at is None else 0)
 
     def take(self, token: int) -> bool:
         """Returns whether it is the draft's next token."""
@@ -45,20 +41,13 @@ class Follower:
         if self.at is not None and self._may_skip:  # most likely it replaces one token
             self.at, self._may_skip = self.at + 1, False
         else:
-            ends = self._ends.get(tuple(self.written[-_MATCH:]), [])
-            ahead = bisect.bisect_left(ends, self._passed + _MATCH)
+            ends = self._ends.get(tuple(self.written[-REJOINING_TOKENS:]), [])
+            ahead = bisect.bisect_left(ends, self._passed + REJOINING_TOKENS)
             self.at = ends[ahead] if ahead < len(ends) else None
         return False
 
     def leave(self) -> None:
         self.at, self._passed = None, len(self._draft)
-
-    @cached_property
-    def _ends(self) -> dict[tuple[int, ...], list[int]]:
-        ends = defaultdict(list)
-        for end in range(_MATCH, len(self._draft)):
-            ends[tuple(self._draft[end - _MATCH : end])].append(end)
-        return ends
 
 
 class Drafting:
@@ -70,16 +59,20 @@ class Drafting:
         self._engine = engine
         self._prompt = prompt
         self._sampling = sampling
-        self._follower = Follower(draft.ids)
+        self._follower = Follower(draft)
         self._judge = Judge(draft, sampling, engine.info.vocab_size)
-        # Logits and a threshold are about the draft as it stands, so they get a single pass.
+        # Logits and a threshold are about the draft as it stands, so it ends at its first mistake.
         self._rejoins = draft.logits is None and draft.threshold is None
-        self._window = _MAX_WINDOW
+        self._has_threshold = draft.threshold is not None
+        self._window = MAX_SCORED_TOKENS
         self._pause = 0  # tokens for the engine to write by itself before the next pass
         self._poor_passes = 0
 
     async def generate(self) -> AsyncGenerator[Output, None]:
         """As `Engine.generate`."""
+        if len(self._prompt) > MAX_SCORED_TOKENS:  # then it is cached first, and so not scored
+            warming = await next_token(self._engine, self._prompt, self._sampling.after(0, 1))
+            yield Output([], cached_tokens=warming.cached_tokens)
         while True:
             room = self._sampling.max_tokens - len(self._follower.written) - 1
             guess = [] if self._pause else self._follower.guess(min(self._window, room))
@@ -111,13 +104,13 @@ class Drafting:
                 break
             accepted += 1
         if accepted == len(guess):
-            self._window = min(4 * self._window, _MAX_WINDOW)
+            self._window = min(4 * self._window, MAX_SCORED_TOKENS)
             yield self._take(output.token_ids[0], output.logprobs)
         else:
             self._window = _WINDOW
         self._poor_passes = 0 if accepted > 1 else self._poor_passes + 1
         self._pause = max(min(2**self._poor_passes - 2, _LONGEST_PAUSE), token is None)
-        if not self._rejoins and accepted < len(guess):
+        if self._has_threshold and accepted < len(guess):
             follower.leave()
 
     async def _write(self) -> AsyncGenerator[Output, None]:
@@ -138,6 +131,8 @@ class Drafting:
 
     def _take(self, token: int, logprobs: list[Candidates]) -> Output:
         drafted, sampling = self._follower.take(token), self._sampling
+        if not (drafted or self._rejoins):
+            self._follower.leave()
         output = Output([token], drafted=drafted)
         if sampling.logprobs is not None:
             output = replace(output, logprobs=logprobs)

@@ -42,8 +42,12 @@ async def generate(
     plan: Plan,
     indexes: Sequence[int],
     watch: Watcher | None = None,
+    spent: Callable[[int], None] = lambda tokens: None,
 ) -> dict[int, Generation]:
-    """Run the choices that have these indexes. If one fails, the others are aborted."""
+    """Run the choices that have these indexes. If one fails, the others are aborted.
+
+    A beam search has no choices to `watch` before its end, and tells `spent` its tokens instead.
+    """
     found: dict[int, Generation] = {}
     waiting, request = iter(indexes), plan.request
 
@@ -54,7 +58,7 @@ async def generate(
             )
 
     if request.beam_width > 1:
-        found = await _search(engine, plan, StopChecker(model, tokenizer, plan))
+        found = await _search(engine, plan, StopChecker(model, tokenizer, plan), spent)
     elif len(indexes) == 1:
         await asyncio.sleep(0)  # as a task would, or it passes the choices of the row before
         await fill_a_seat()
@@ -69,8 +73,8 @@ async def generate(
     return found
 
 
-async def _search(engine: Engine, plan: Plan, checker: StopChecker) -> dict[int, Generation]:
-    await (search := BeamSearch(engine, plan, checker)).run()
+async def _search(engine: Engine, plan: Plan, checker: StopChecker, spent: Callable[[int], None]) -> dict[int, Generation]:
+    await (search := BeamSearch(engine, plan, checker)).run(spent)
     if len(search.ended) < plan.request.n:
         message = f"only {len(search.ended)} beams could be ended without a banned token"
         raise Refusal(message, param="beam_width", code="generation_failed", status=422)

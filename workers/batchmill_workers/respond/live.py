@@ -29,6 +29,7 @@ class LiveAnswer:
         self._generations: dict[int, Generation] = {}
         self._unread: set[int] = set()
         self._sent: dict[int, Settled] = {}
+        self._searched = 0
         self._has_opened = False
 
     def begin(self, model: Model, tokenizer: Tokenizer, plan: Plan, opened: Opened) -> None:
@@ -40,11 +41,17 @@ class LiveAnswer:
         self._unread.add(index)
         self._changed()
 
+    def searched(self, tokens: int) -> None:
+        self._searched = tokens
+        self._changed()
+
     @property
     def used(self) -> Usage:
         assert self._source
         written = sum(len(each.token_ids) for each in self._generations.values())
-        return Usage(len(self._source.plan.prompt), completion_tokens=written)
+        plan = self._source.plan
+        read = len(plan.prompt) + plan.sampling.virtual_tokens
+        return Usage(read, completion_tokens=written + self._searched)
 
     def unread(self) -> dict[int, list[int]]:
         """A copy of the choices that have grown, for `read`."""

@@ -84,8 +84,9 @@ class Responder:
             live.begin(self._model, self._tokenizer, plan, opened)
         redo = () if plan.request.beam_width > 1 else row.redo  # beams rank against each other
         indexes = redo or range(plan.request.n)
-        generations = await generate(
-            self.engine, self._model, self._tokenizer, plan, indexes, live.grew if live else None
+        arguments = (self.engine, self._model, self._tokenizer, plan, indexes)
+        generations = await (
+            generate(*arguments, live.grew, live.searched) if live else generate(*arguments)
         )
         completion = await self._finish(plan, generations, opened)
         earlier = row.earlier.completion if redo and row.earlier else None

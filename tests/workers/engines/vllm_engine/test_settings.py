@@ -166,3 +166,8 @@ def test_speculative_decoding_leaves_no_room_for_a_logits_processor(config):
     assert processors_for(listing, is_v2=True) == []
     assert "`speculative_config`" in lacking(listing)["top_p_decay"]
     assert "prompt_embedding_table" not in lacking(listing)
+    for engine, field in (
+        ({"spec_method": "ngram"}, "top_p_decay"),
+        ({"logprobs_mode": "raw_logits"}, "beam_width"),
+    ):
+        assert field in lacking(ModelConfig("m", engine, controls=["top_p_decay"]))

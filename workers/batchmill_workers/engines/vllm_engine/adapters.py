@@ -18,7 +18,12 @@ def read_adapters(config: ModelConfig, weights: bool) -> tuple[dict[str, Path], 
     """By name, the LoRA folders and the tables. Without `weights`, no LoRA's are fetched."""
     folders, tables = {}, {}
     for name, source in config.adapters.items():
-        folder = locate(source, weights=weights)
+        try:
+            folder = locate(source, weights=weights)
+        except ServiceError:
+            if weights:
+                raise
+            continue  # rows can be checked on another machine than the model's
         if read_json(folder / "adapter_config.json").get("peft_type") in _OF_PROMPTS:
             tables[name] = _table(name, locate(source, weights=True) / _FILE)
         else:

@@ -13,6 +13,7 @@ from batchmill_workers.engines.engine import Sampling, TopPDecay
 _KEY = "batchmill"
 _MODULE = "batchmill_workers.engines.vllm_engine.processors"
 _IN_SAMPLER = frozenset(LISTED_CONTROLS) - {"prompt_embedding_table"}
+_READ_LOGPROBS = ("beam_width", "draft_input_ids")
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 _NOT_A_NUMBER = b"\xff" * 4
 
@@ -37,16 +38,19 @@ class Steering(Struct, frozen=True):
     logits_file: str = ""
 
 
-def lacking(config: ModelConfig) -> dict[str, str]:
-    """See `EngineInfo.lacks`."""
-    found = {
+def lacking(config: ModelConfig, speculates: bool = False) -> dict[str, str]:
+    """See `EngineInfo.lacks`. A checkpoint can turn speculation on with no argument."""
+    found: dict[str, str] = {
         name: f"add `controls: [{name}]` to the model's config, as `run` does by itself"
         for name in LISTED_CONTROLS
         if name not in config.controls
     }
-    if _speculates(config):
-        found |= dict.fromkeys(_IN_SAMPLER, "remove the engine argument `speculative_config`")
-    return {str(name): why for name, why in found.items()}
+    if speculates or _speculates(config):
+        advice = "turn off speculative decoding, as in the engine argument `speculative_config`"
+        found |= dict.fromkeys(_IN_SAMPLER, advice)
+    if config.engine.get("logprobs_mode") not in (None, "raw_logprobs"):
+        found |= dict.fromkeys(_READ_LOGPROBS, "remove the engine argument `logprobs_mode`")
+    return found
 
 
 def processors_for(config: ModelConfig, is_v2: bool) -> list[str]:
@@ -58,7 +62,7 @@ def processors_for(config: ModelConfig, is_v2: bool) -> list[str]:
 
 
 def _speculates(config: ModelConfig) -> bool:
-    return bool(config.engine.get("speculative_config"))
+    return any(map(config.engine.get, ("speculative_config", "spec_method", "spec_model")))
 
 
 def arguments_for(sampling: Sampling, length: int, logits_file: str = "") -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 from batchmill.config import ModelConfig
 from batchmill.protocol import Refusal, ServiceError
 from batchmill_workers.engines.engine import (
+    MAX_SCORED_TOKENS,
     Candidates,
     EngineDead,
     EngineInfo,
@@ -28,7 +29,7 @@ from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.controls import LogitsFile, arguments_for, lacking
-from batchmill_workers.engines.vllm_engine.inputs import input_of
+from batchmill_workers.engines.vllm_engine.inputs import VectorRoom, input_of
 from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
 from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
 from batchmill_workers.engines.vllm_engine.vision import vision_of
@@ -46,6 +47,7 @@ class VllmEngine:
         self._counter = counter
         self._llm = llm
         self._adapters = adapters
+        self._room = VectorRoom()
         self._ids = map(str, itertools.count())
         internals.ignore_generation_config(llm)
         internals.skip_unread_metrics(llm)
@@ -71,7 +73,7 @@ class VllmEngine:
             admit=self._admission,
             hidden_size=model.get_inputs_embeds_size(),
             tables=tables,
-            lacks=lacking(config),
+            lacks=lacking(config, bool(llm.vllm_config.speculative_config)),
         )
 
     @classmethod
@@ -110,6 +112,18 @@ class VllmEngine:
         return EngineLoad(self._counter.tokens, max(use, default=0.0))
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
+        outputs = self._outputs(prompt, sampling)
+        return outputs if sampling.table is None else self._in_room(outputs, prompt, sampling)
+
+    async def _in_room(
+        self, outputs: AsyncGenerator[Output, None], prompt: list[int], sampling: Sampling
+    ) -> AsyncGenerator[Output, None]:
+        numbers = (sampling.virtual_tokens + len(prompt)) * self.info.hidden_size
+        async with self._room.taken(numbers), contextlib.aclosing(outputs):
+            async for output in outputs:
+                yield output
+
+    def _outputs(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         if sampling.logits:
             return self._with_logits(prompt, sampling)
         if sampling.scored_tail:
@@ -138,6 +152,9 @@ class VllmEngine:
                 and [candidates[0][0] for candidates in output.prompt_logprobs] == tail
                 for output in found
             ):
+                break
+            if untouched > MAX_SCORED_TOKENS:
+                found = [replace(output, prompt_logprobs=[]) for output in found]
                 break
         for output in found:
             yield output

@@ -1,12 +1,38 @@
 """A sequence's prompt in the form that vLLM takes."""
 
+import asyncio
 import hashlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import torch
 from vllm.inputs import embeds_input, tokens_input
 
-from batchmill_workers.engines.engine import Sampling
+from batchmill_workers.engines.engine import MAX_VECTOR_NUMBERS, Sampling
+
+
+class VectorRoom:
+    """Lets sequences that have a table into the engine in turn, while their vectors fit."""
+
+    def __init__(self, numbers: int = MAX_VECTOR_NUMBERS) -> None:
+        self._size = self._free = numbers
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def taken(self, numbers: int) -> AsyncIterator[None]:
+        numbers = min(numbers, self._size)
+        async with self._turn:
+            while self._free < numbers:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= numbers
+        try:
+            yield
+        finally:
+            self._free += numbers
+            self._freed.set()
 
 
 def input_of(prompt: list[int], sampling: Sampling, dtype: torch.dtype) -> Any:

@@ -83,7 +83,9 @@ def engine_settings(config: ModelConfig, adapters: list[Path], errors: Path) -> 
             _with(config, max_model_len=context), adapters, errors
         )
         settings.model_config.original_max_model_len = -1  # so a small cache still shortens it
-    elif ours := processors_for(config, settings.use_v2_model_runner):
+    elif not settings.speculative_config and (
+        ours := processors_for(config, settings.use_v2_model_runner)
+    ):
         model = settings.model_config
         model.logits_processors = [*(model.logits_processors or ()), *ours]
     return arguments, settings
