@@ -68,7 +68,9 @@ def _ours(model: str, engine: dict[str, object]) -> Figures:
 
 
 def _vllm(model: str, engine: dict[str, object], open_requests: int) -> Figures:
-    command = [str(Path(sys.executable).with_name("vllm")), "serve", model, *flags_for(engine)]
+    # What `vllm serve` runs. That command itself does not start in the CPU build.
+    command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command += ["--model", model, *flags_for(engine)]
     command += ["--host", "127.0.0.1", "--disable-uvicorn-access-log"]
     with _server(command, b"Application startup complete") as (url, log):
         return asyncio.run(_probe(url, model, log, open_requests))

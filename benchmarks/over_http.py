@@ -41,7 +41,7 @@ def up_and_back(setting: Setting) -> list[Target]:
 
 def measure(rows: int, rounds: int) -> list[Target]:
     http = HttpConfig(port=free_port())
-    config = ServiceConfig({"m": ModelConfig("m")}, http=http)
+    config = ServiceConfig({"m": ModelConfig(str(ROOT))}, http=http)  # any folder will do
     with (
         tempfile.TemporaryDirectory(dir=short_temp_dir()) as name,
         private_redis(folder := Path(name)) as url,
