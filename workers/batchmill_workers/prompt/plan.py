@@ -157,7 +157,9 @@ def _reset_ids(request: ChatRequest) -> list[int]:
     return given if isinstance(given, list) else [given]
 
 
-def _truncated(request: ChatRequest, prompt: list[int], context: int, limit: int | None) -> list[int]:
+def _truncated(
+    request: ChatRequest, prompt: list[int], context: int, limit: int | None
+) -> list[int]:
     """The end is kept, since it holds the question and the start of the answer's turn."""
     kept, param = request.truncate_prompt_tokens or 0, "truncate_prompt_tokens"
     if kept == -1:

@@ -6,7 +6,15 @@ from collections.abc import AsyncGenerator
 
 from msgspec.structs import replace
 
-from batchmill_workers.engines import MAX_SCORED_TOKENS, Candidates, Engine, Output, Sampling, next_token, unfinished
+from batchmill_workers.engines import (
+    MAX_SCORED_TOKENS,
+    Candidates,
+    Engine,
+    Output,
+    Sampling,
+    next_token,
+    unfinished,
+)
 from batchmill_workers.prompt import REJOINING_TOKENS, RowDraft
 from batchmill_workers.respond.acceptance import Judge
 

@@ -73,7 +73,9 @@ async def generate(
     return found
 
 
-async def _search(engine: Engine, plan: Plan, checker: StopChecker, spent: Callable[[int], None]) -> dict[int, Generation]:
+async def _search(
+    engine: Engine, plan: Plan, checker: StopChecker, spent: Callable[[int], None]
+) -> dict[int, Generation]:
     await (search := BeamSearch(engine, plan, checker)).run(spent)
     if len(search.ended) < plan.request.n:
         message = f"only {len(search.ended)} beams could be ended without a banned token"
