@@ -13,6 +13,7 @@ from batchmill.process_pool import ProcessPool
 from batchmill.protocol import Record, Row
 from batchmill.store import (
     PARCELS_PER_READ,
+    PARCELS_PER_STEP,
     Cursor,
     ParcelSource,
     StaleCursor,
@@ -48,7 +49,7 @@ class ResultStream:
         rewound = False
         while True:
             try:
-                async for step in self._cursor.steps(self._source, PARCELS_PER_READ, False):
+                async for step in self._cursor.steps(self._source, PARCELS_PER_STEP, False):
                     self._given = self._given or bytearray(step.total // 8 + 1)
                     async for page in self._read_sealed(step):
                         yield page
@@ -78,11 +79,15 @@ class ResultStream:
 
     async def _read_sealed(self, step: Step) -> Pages:
         """While more are listed, some reads stay under way, to keep the pool's processes busy."""
-        if step.kind == "sealed" and step.parcels:
-            self._reads.append(read := asyncio.create_task(self._sealed(list(step.parcels))))
-            read.add_done_callback(lambda read: read.cancelled() or read.exception())  # no log
-        ahead = self._pool.ahead if step.kind in ("sealed", "more") else 0
-        while len(self._reads) > min(ahead, AHEAD_BYTES // (self._page_bytes + 1)):
+        listed = iter(step.parcels if step.kind == "sealed" else ())
+        while True:
+            ahead = self._pool.ahead if step.kind in ("sealed", "more") else 0
+            if len(self._reads) <= min(ahead, AHEAD_BYTES // (self._page_bytes + 1)):
+                if not (numbers := list(islice(listed, PARCELS_PER_READ))):
+                    return
+                self._reads.append(read := asyncio.create_task(self._sealed(numbers)))
+                read.add_done_callback(lambda read: read.cancelled() or read.exception())  # no log
+                continue
             results = await self._reads.popleft()
             if self._render:
                 self._page_bytes = sum([len(each.data) for each in results])

@@ -46,7 +46,15 @@ from .parcels import PARCELS_PER_READ, FetchedParcel, StoredParcel, all_parcels,
 from .retries import FAILED
 from .scratch import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
 from .seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
-from .sources import Advance, Count, ParcelSource, Place, StoredParcels, unpacked_parcels
+from .sources import (
+    PARCELS_PER_STEP,
+    Advance,
+    Count,
+    ParcelSource,
+    Place,
+    StoredParcels,
+    unpacked_parcels,
+)
 from .storage import StorageUnavailable, adopt_storage, storage_in_use, write_probe
 from .tickets import ApiBatch, BatchRequest, InputFileError, TableOptions
 from .verification import Verification, verify

@@ -9,13 +9,9 @@ from msgspec.structs import asdict
 
 from batchmill.store import batches
 from batchmill.store.connection import Connection
-from batchmill.store.parcels import (
-    PARCELS_PER_READ,
-    FetchedParcel,
-    StoredParcel,
-    fetch_parcels,
-    salvage_parcel,
-)
+from batchmill.store.parcels import FetchedParcel, StoredParcel, fetch_parcels, salvage_parcel
+
+PARCELS_PER_STEP = 128  # several reads' worth, since over HTTP each step is a call
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 40)]
 
@@ -26,7 +22,7 @@ class Place(Struct, frozen=True):
     position: Count
     rest: Count
     scan: Annotated[str, Meta(pattern=r"\A[0-9]{1,19}\Z")]
-    count: Annotated[int, Meta(ge=1, le=PARCELS_PER_READ)]
+    count: Annotated[int, Meta(ge=1, le=PARCELS_PER_STEP)]
     once: bool
 
 
