@@ -14,6 +14,7 @@ def test_every_released_name_flag_route_and_key_is_still_there(release):
     now = set(facts())
     # Whatever needs nothing now takes all that it once needed.
     lenient = tuple(fact.removesuffix("[]") for fact in now if fact.endswith(" needs []"))
+    now |= {fact.removesuffix(" = None") for fact in now}  # a field that was ignored, and is read
     gone = set(release.read_text().splitlines()) - now
     assert sorted(fact for fact in gone if not fact.startswith(lenient)) == []
 
