@@ -1,4 +1,5 @@
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+POOLING_MODELS := sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
 READY := .venv/.ready
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -38,11 +39,12 @@ check-install: fixtures
 	.venv/bin/python scripts/check_gpu_extra.py
 	scripts/check_install $(MODEL)
 
-# Tests reach nothing but loopback, so their servers and model are fetched first.
+# Tests reach nothing but loopback, so their servers and models are fetched first.
 fixtures: $(READY)
 	scripts/setup_test_servers
 	.venv/bin/python -m compileall -q batchmill router workers
-	.venv/bin/python -c 'from batchmill_workers.profile import locate; locate("$(MODEL)", weights=True)'
+	.venv/bin/python -c 'import sys; from batchmill_workers.profile import locate; \
+		[locate(name, weights=True) for name in sys.argv[1:]]' $(MODEL) $(POOLING_MODELS)
 
 $(READY): pyproject.toml scripts/setup $(wildcard requirements/*)
 	scripts/setup

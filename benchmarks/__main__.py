@@ -12,7 +12,7 @@ import psutil
 from batchmill.config.model import ModelConfig
 from batchmill_router.autoscale.limits import gpus_for, vllm_is_cpu_build
 from batchmill_workers.profile.source import locate
-from benchmarks import bulk, drafts, first_token, fleet, on_simulated, on_vllm, over_http, paced
+from benchmarks import bulk, drafts, embeddings, first_token, fleet, on_simulated, on_vllm, over_http, paced
 from benchmarks.rounds import Target, print_targets
 from benchmarks.setting import Setting
 
@@ -24,6 +24,7 @@ BENCHMARKS: dict[str, Callable[[Setting], list[Target] | None]] = {
     "http": over_http.up_and_back,
     "first-token": first_token.compare,
     "drafts": drafts.compare,
+    "embeddings": embeddings.compare,
     "prefixes": on_vllm.prefixes,
     "unique": on_vllm.unique,
     "start": on_vllm.start,

@@ -17,6 +17,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from batchmill.protocol import CHAT_URL, EMBEDDINGS_URL
 from batchmill_router.local.loopback import private_ray_environment
 from batchmill_router.local.private_redis import short_temp_dir
 from batchmill_router.local.processes import end_session
@@ -91,6 +92,10 @@ def llm_chat(job: Job) -> Outcome:
     return _script("llm_chat", job, LOCAL)
 
 
+def llm_embed(job: Job) -> Outcome:
+    return _script("llm_embed", job, LOCAL)
+
+
 def ray_data(job: Job) -> Outcome:
     with tempfile.TemporaryDirectory(dir=short_temp_dir()) as home:
         return _script("ray_data", job, LOCAL | private_ray_environment(Path(home)))
@@ -111,7 +116,8 @@ def _script(name: str, job: Job, environment: dict[str, str]) -> Outcome:
 def _files(job: Job) -> Iterator[tuple[str, str]]:
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         source = Path(folder, "in.jsonl")
-        envelope = {"method": "POST", "url": "/v1/chat/completions"}
+        url = EMBEDDINGS_URL if "input" in job.requests[0] else CHAT_URL
+        envelope = {"method": "POST", "url": url}
         with source.open("w") as file:
             for number, request in enumerate(job.requests):
                 line = {"custom_id": str(number), "body": request | {"model": job.model}}

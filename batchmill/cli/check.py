@@ -26,7 +26,7 @@ def check(
     as_json: options.AsJson = False,
 ) -> None:
     """List the rows that would fail, and count tokens. It needs no GPU and no weights."""
-    overrides = options.overrides_from(input.settings, input.schema)
+    overrides = input.overrides()
     name, entry = options.model_from(model, config, engine_args, overrides)
     items = input.rows()
     require_servers()

@@ -96,6 +96,25 @@ def _loader(config: Path | None) -> Callable[[str], "Model"]:
 
 
 def _table(facts: dict[str, Any]) -> Iterator[str]:
+    rows = _of_pooling(facts["pooling"]) if facts["pooling"] else _of_generating(facts)
+    rows += [("warning", warning) for warning in facts["warnings"]]
+    yield facts["model"]
+    yield from (f"  {label:<10} {value}" for label, value in rows)
+
+
+def _of_pooling(pooling: dict[str, Any]) -> list[tuple[str, str]]:
+    mode = " ".join(pooling["modes"]) or "the architecture's own"
+    prefixes = [
+        ("prefix", f"{name}: {text!r}" + "  (the default)" * (name == pooling["default_prompt"]))
+        for name, text in pooling["prompts"].items()
+    ]
+    return [
+        ("pooling", mode + ", normalized" * pooling["normalizes"]),
+        *(prefixes or [("prefix", "none")]),
+    ]
+
+
+def _of_generating(facts: dict[str, Any]) -> list[tuple[str, str]]:
     sources = facts["sources"]
     rows = [("template", sources["chat_template"] or "none")]
     for eos in sources["eos"]:
@@ -115,6 +134,4 @@ def _table(facts: dict[str, Any]) -> Iterator[str]:
             rows.append((label, "none"))
     refused = facts["tools_refused"]
     rows.append(("tools", f"refused: {refused}" if refused else f"read by {facts['tool_parser']}"))
-    rows += [("warning", warning) for warning in facts["warnings"]]
-    yield facts["model"]
-    yield from (f"  {label:<10} {value}" for label, value in rows)
+    return rows

@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import csv
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import wraps
@@ -16,7 +17,7 @@ from batchmill.cli import progress
 from batchmill.config import REDIS_VARIABLE, URL_VARIABLE, ModelConfig, seconds_in, service_config
 from batchmill.follow import Status
 from batchmill.inputs import Reader, files_of, with_schema
-from batchmill.protocol import FLAGS, InputRow, Refusal, check_fields
+from batchmill.protocol import FLAGS, InputRow, InvalidInput, Refusal, check_fields, check_threshold
 from batchmill.store import FAILED
 
 ROWS_FAILED = 3
@@ -31,6 +32,15 @@ def _among(*known: str) -> Callable[[list[str] | None], list[str]]:
         return named
 
     return check
+
+
+def _threshold(value: float | None) -> float | None:
+    try:
+        if value is not None:
+            check_threshold(value)
+    except InvalidInput as error:
+        raise typer.BadParameter(str(error)) from None
+    return value
 
 
 flags_or_failed = _among(*FLAGS, FAILED)
@@ -67,6 +77,10 @@ NoDedupe = Annotated[
 ]
 Wait = Annotated[bool, Option("--wait", help="Show progress until it ends.")]
 Raw = Annotated[bool, Option("--raw", help="Add each choice's raw text.")]
+ConfidenceBelow = Annotated[
+    float | None,
+    Option(metavar="P", callback=_threshold, help="Take the rows with a confidence below this."),
+]
 FailOn = Annotated[
     list[str] | None,
     Option(metavar="FLAG", callback=_among(*FLAGS), help="Exit with 3 if a row has this flag."),
@@ -98,6 +112,16 @@ class Input:
         Path | None,
         Option(metavar="FILE", help="Ask for JSON of this schema. Its fields become columns."),
     ] = None
+    choices: Annotated[
+        str | None,
+        Option(metavar="A,B,C", help="Have each answer be one of these, with its confidence."),
+    ] = None
+    confidence: Annotated[
+        bool, Option("--confidence", help="Add the confidence of each field that has set values.")
+    ] = False
+    embed: Annotated[
+        str | None, Option(metavar="TEMPLATE", help="Embed this for each record: '{{ text }}'.")
+    ] = None
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="The input's encoding, if it is not UTF-8.")
     ] = None
@@ -110,6 +134,12 @@ class Input:
     )
     settings: Settings = None
 
+    def overrides(self) -> dict[str, Any]:
+        # As a line of CSV, so that double quotes can enclose a choice that has a comma.
+        lines = csv.reader((self.choices or "").splitlines(), skipinitialspace=True)
+        choices = None if self.choices is None else [c.strip() for line in lines for c in line]
+        return with_schema(overrides_from(self.settings), self.schema, choices, self.confidence)
+
     def rows(self) -> Iterator[InputRow]:
         """The files are found at once, and read only as rows are drawn."""
 
@@ -117,7 +147,14 @@ class Input:
             progress.tell(note, "input_note", note=note)
 
         reader = Reader(
-            self.prompt, self.system, self.id_column, self.encoding, tell, self.quoted, defer=True
+            self.prompt,
+            self.system,
+            self.id_column,
+            self.encoding,
+            tell,
+            self.quoted,
+            defer=True,
+            embed=self.embed,
         )
         return islice(reader.read(files_of(self.sources)), self.limit)
 

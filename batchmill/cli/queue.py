@@ -45,7 +45,7 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Queue a batch and print its id."""
-    overrides = options.overrides_from(input.settings, input.schema)
+    overrides = input.overrides()
     items = input.rows()
     batch_options = BatchOptions(owner, priority, key, options.deadline_from(deadline))
     if fail_on and not wait:
@@ -147,6 +147,7 @@ def results(
         bool, Option("--follow", help="Write rows as they finish, until the batch ends.")
     ] = False,
     raw: options.Raw = False,
+    confidence_below: options.ConfidenceBelow = None,
     url: Url = None,
     _: Annotated[bool, Option("--json", help="Results are JSON lines by default.")] = False,
 ) -> None:
@@ -160,7 +161,10 @@ def results(
             progress.tell(
                 f"the batch has no rows: {before.error}", "batch_failed", cause=before.error
             )
-        export(batch, output, raw, wait=follow, live=follow and not is_table(output))
+        if confidence_below is not None:
+            batch._check_measured()
+        live = follow and not is_table(output)
+        export(batch, output, raw, follow, live, confidence_below=confidence_below)
         if follow:
             raise options.exit_for(batch.status(), None)
     if not before.done:
@@ -180,15 +184,19 @@ def retry(
         list[str] | None,
         Option(callback=options.flags_or_failed, help="Rerun the choices with this flag."),
     ] = None,
+    confidence_below: options.ConfidenceBelow = None,
+    model: Annotated[str | None, Option(help="Rerun them on this model, from now on.")] = None,
     settings: options.Settings = None,
     wait: options.Wait = False,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
-    """Rerun the failed rows or flagged choices, and resume any that never finished."""
+    """Rerun the failed rows, or flagged or doubtful choices, and resume any that never finished."""
     overrides = options.overrides_from(settings)
     with Client(url) as client:
-        now = client.batch(id).retry(flags=flag or (), overrides=overrides)
+        now = client.batch(id).retry(
+            flags=flag or (), overrides=overrides, confidence_below=confidence_below, model=model
+        )
         if wait:
             now = progress.watch(client.batch(id))
     print_status(now, as_json)

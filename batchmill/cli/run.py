@@ -72,7 +72,7 @@ def run(
 ) -> None:
     """Run a batch on this machine. Run it again to resume."""
     sources, schema = input.sources, input.schema
-    overrides = options.overrides_from(input.settings, None if retry else schema)
+    overrides = options.overrides_from(input.settings) if retry else input.overrides()
     name, entry = options.model_from(model, config, engine_args, overrides)
     if retry and input.limit:
         raise typer.BadParameter("--retry reruns the last run as it was", param_hint="--limit")

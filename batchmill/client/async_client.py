@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from datetime import date
 from os import PathLike
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
+from batchmill.client.mapping import REFRESH_SECONDS, RowBar, TableJob
 from batchmill.follow import (
     BatchWaiter,
     Pages,
@@ -17,7 +18,8 @@ from batchmill.follow import (
     as_committed,
     in_input_order,
 )
-from batchmill.inputs import Reader, Schema, Source, fields_in, with_schema
+from batchmill.inputs import AnswerColumns, Reader, Schema, Source, columns_in, type_in, with_schema
+from batchmill.process_pool import ProcessPool
 from batchmill.protocol import (
     BatchNotFound,
     Delta,
@@ -25,11 +27,16 @@ from batchmill.protocol import (
     QueueUnavailable,
     Result,
     RowFailed,
+    check_threshold,
+    is_doubtful,
+    never_measured,
     result_of,
 )
 from batchmill.store import GROUPINGS, BatchOptions, LedgerEntry
 from batchmill.submit import Submission, check_priority, checked_overrides, chunks_of
 from batchmill.transport import SINGLE_JOB_SECONDS, BatchFilter, Transport, transport_for
+
+T = TypeVar("T")
 
 DEFAULT_OWNER = "default"
 VALIDATION_POLL_SECONDS = 0.2
@@ -38,9 +45,12 @@ VALIDATION_POLL_SECONDS = 0.2
 class AsyncBatch:
     """A handle on a batch. It holds no state, so any process can make one from the id."""
 
-    def __init__(self, transport: Transport, waiter: BatchWaiter, id: str) -> None:
+    def __init__(
+        self, transport: Transport, waiter: BatchWaiter, id: str, schema: Any = None
+    ) -> None:
         self._transport = transport
         self._waiter = waiter
+        self._schema = schema
         self.id = id
 
     def __repr__(self) -> str:
@@ -65,13 +75,15 @@ class AsyncBatch:
             if ended.done() and (error := ended.result()):
                 raise error
 
-    def results(self, *, wait: bool = True) -> AsyncIterator[Result]:
-        """A result for every row, in input order. With `wait=False`, only those so far."""
-        return _results(in_input_order(self._pages(wait)))
+    def results(
+        self, *, wait: bool = True, confidence_below: float | None = None
+    ) -> AsyncIterator[Result]:
+        """As `Batch.results`."""
+        return _results(self._ordered(wait, confidence_below), self._schema)
 
     def as_completed(self) -> AsyncIterator[Result]:
         """A result for every row, as they finish."""
-        return _results(self._pages(wait=True))
+        return _results(self._pages(wait=True), self._schema)
 
     async def cancel(self) -> Status:
         """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
@@ -93,11 +105,19 @@ class AsyncBatch:
         return await self.status()
 
     async def retry(
-        self, *, flags: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+        self,
+        *,
+        flags: Sequence[str] = (),
+        overrides: Mapping[str, Any] | None = None,
+        confidence_below: float | None = None,
+        model: str | None = None,
     ) -> Status:
         """As `Batch.retry`."""
         wanted = [flags] if isinstance(flags, str) else list(flags)
-        await self._transport.retry(self.id, wanted, checked_overrides(dict(overrides or {})))
+        changes = checked_overrides({**(overrides or {}), **({"model": model} if model else {})})
+        if confidence_below is not None:
+            check_threshold(confidence_below)
+        await self._transport.retry(self.id, wanted, changes, confidence_below)
         return await self.status()
 
     async def delete(self) -> None:
@@ -105,8 +125,36 @@ class AsyncBatch:
         await self.status()
         await self._transport.delete(self.id)
 
-    async def _answer_fields(self) -> dict[str, str] | None:
-        return fields_in(await self._transport.labels(self.id))
+    async def _columns(self) -> AnswerColumns:
+        return columns_in(await self._transport.labels(self.id))
+
+    async def _beside(self, job: TableJob) -> Any:
+        status, columns = await self.status(), await self._columns()
+        with ProcessPool() as pool:
+            pages = self._pages(True, job.rendering(columns, pool))
+            return await job.joined(status, columns, pages, pool)
+
+    async def _taken_up(self) -> Status:
+        """A batch that `map` finds again by its key may have been stopped."""
+        status = await self.status()
+        return await self.retry() if status.cancelled or status.state == "paused" else status
+
+    async def _check_measured(self) -> None:
+        status = await self.status()
+        if status.succeeded and not status.with_confidence:
+            raise never_measured(self.id)
+
+    def _ordered(self, wait: bool, confidence_below: float | None) -> Pages:
+        if confidence_below is None:
+            return in_input_order(self._pages(wait))
+        check_threshold(confidence_below)
+        return self._doubtful(in_input_order(self._pages(wait)), confidence_below)
+
+    async def _doubtful(self, pages: Pages, below: float) -> Pages:
+        async with aclosing(pages):
+            async for page in pages:
+                yield [record for record in page if is_doubtful(record, below)]
+        await self._check_measured()
 
     async def _pages(self, wait: bool, rendering: Rendering | None = None) -> Pages:
         source, waiter = self._transport.parcels(self.id), self._waiter if wait else None
@@ -134,11 +182,11 @@ def _check_request(request: object) -> None:
         raise InvalidInput('the request must be a mapping, such as {"messages": [...]}')
 
 
-async def _results(pages: Pages) -> AsyncIterator[Result]:
+async def _results(pages: Pages, schema: Any) -> AsyncIterator[Result]:
     async with aclosing(pages):
         async for page in pages:
             for record in page:
-                yield result_of(record)
+                yield result_of(record, schema)
 
 
 class AsyncClient:
@@ -177,11 +225,14 @@ class AsyncClient:
         encoding: str | None = None,
         quoted: bool | None = None,
         dedupe: bool = True,
+        embed: str | None = None,
+        choices: Sequence[str] | None = None,
+        confidence: bool = False,
     ) -> AsyncBatch:
         """As `Client.submit`. `rows` may also be an async iterable."""
         options = BatchOptions(owner, priority, key, deadline)
-        reader = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True)
-        overrides = with_schema(overrides, schema)
+        reader = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True, embed=embed)
+        overrides = with_schema(overrides, schema, choices, confidence)
         async with Submission(
             self._transport.draft,
             options,
@@ -202,7 +253,23 @@ class AsyncClient:
             else:
                 for chunk in chunks_of(reader.items(rows)):
                     await submission.add(chunk)
-            return self.batch(await submission.publish())
+            return self.batch(await submission.publish(), schema=schema)
+
+    async def map(self, table: T, **options: Any) -> T:
+        """As `Client.map`."""
+        job = TableJob(table, options)
+        batch = await self.submit(job.rows, **options)
+        try:
+            with closing(RowBar(await batch._taken_up())) as bar:
+                while not bar.show(await batch.status()).done:
+                    with suppress(TimeoutError):
+                        await batch.wait(REFRESH_SECONDS)
+        except asyncio.CancelledError:
+            if options.get("key") is None:
+                await batch.cancel()
+            raise
+        joined: T = await batch._beside(job)
+        return joined
 
     async def generate(
         self,
@@ -249,8 +316,9 @@ class AsyncClient:
                         raise RowFailed(result)
                     yield Delta(result=result)
 
-    def batch(self, id: str) -> AsyncBatch:
-        return AsyncBatch(self._transport, self._waiter, id)
+    def batch(self, id: str, *, schema: Schema | None = None) -> AsyncBatch:
+        """As `Client.batch`."""
+        return AsyncBatch(self._transport, self._waiter, id, type_in(schema))
 
     async def batches(
         self,

@@ -1,17 +1,21 @@
 """The blocking client: `AsyncClient`, run on a thread of its own."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from datetime import date
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from batchmill.client.async_client import DEFAULT_OWNER, AsyncBatch, AsyncClient
 from batchmill.client.loop_thread import LoopThread
+from batchmill.client.mapping import REFRESH_SECONDS, RowBar, TableJob
 from batchmill.follow import Pages, Rendered, Rendering, State, Status, as_sealed, in_input_order
-from batchmill.inputs import Reader, Schema, Source, with_schema
-from batchmill.protocol import Delta, Record, Result, result_of
+from batchmill.inputs import AnswerColumns, Reader, Schema, Source, with_schema
+from batchmill.protocol import Delta, Result, result_of
 from batchmill.store import GROUPINGS, BatchOptions, Connection, LedgerEntry
 from batchmill.submit import Submission, chunks_of
 from batchmill.transport import Piece, RedisTransport
+
+T = TypeVar("T")
 
 
 class Batch:
@@ -32,13 +36,18 @@ class Batch:
         """Wait until the batch has ended. A TimeoutError leaves it running."""
         return self._thread.run(self._batch.wait(timeout))
 
-    def results(self, *, wait: bool = True) -> Iterator[Result]:
-        """A result for every row, in input order. With `wait=False`, only those so far."""
-        return map(result_of, self._records(ordered=True, wait=wait))
+    def results(
+        self, *, wait: bool = True, confidence_below: float | None = None
+    ) -> Iterator[Result]:
+        """A result for every row, in input order. With `wait=False`, only those so far.
+
+        With `confidence_below`, only those that have a field whose confidence is lower.
+        """
+        return self._results(self._batch._ordered(wait, confidence_below))
 
     def as_completed(self) -> Iterator[Result]:
         """A result for every row, as they finish."""
-        return map(result_of, self._records(ordered=False, wait=True))
+        return self._results(self._batch._pages(wait=True))
 
     def cancel(self) -> Status:
         """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
@@ -55,26 +64,38 @@ class Batch:
         return self._thread.run(self._batch.set_priority(priority))
 
     def retry(
-        self, *, flags: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+        self,
+        *,
+        flags: Sequence[str] = (),
+        overrides: Mapping[str, Any] | None = None,
+        confidence_below: float | None = None,
+        model: str | None = None,
     ) -> Status:
-        """Rerun the failed rows, or with `flags` only the choices that have one of them.
+        """Rerun the failed rows, or only the choices that have one of `flags` or a low confidence.
 
         Rows that never finished run too, so this also resumes a paused, cancelled or expired
-        batch. `overrides` apply to all that run.
+        batch. `overrides` apply to all that run. So does `model`, in later retries too.
         """
-        return self._thread.run(self._batch.retry(flags=flags, overrides=overrides))
+        return self._thread.run(
+            self._batch.retry(
+                flags=flags, overrides=overrides, confidence_below=confidence_below, model=model
+            )
+        )
 
     def delete(self) -> None:
         """Stop the batch and remove it with its results. Its tokens stay in the ledger."""
         self._thread.run(self._batch.delete())
 
-    def _answer_fields(self) -> dict[str, str] | None:
-        return self._thread.run(self._batch._answer_fields())
+    def _columns(self) -> AnswerColumns:
+        return self._thread.run(self._batch._columns())
 
-    def _records(self, ordered: bool, wait: bool) -> Iterator[Record]:
-        pages: Pages = self._batch._pages(wait)
-        for page in self._thread.iterate(in_input_order(pages) if ordered else pages):
-            yield from page
+    def _check_measured(self) -> None:
+        self._thread.run(self._batch._check_measured())
+
+    def _results(self, pages: Pages) -> Iterator[Result]:
+        for page in self._thread.iterate(pages):
+            for record in page:
+                yield result_of(record, self._batch._schema)
 
     def _rendered(
         self, rendering: Rendering, ordered: bool, wait: bool | Callable[[], object]
@@ -130,19 +151,25 @@ class Client:
         encoding: str | None = None,
         quoted: bool | None = None,
         dedupe: bool = True,
+        embed: str | None = None,
+        choices: Sequence[str] | None = None,
+        confidence: bool = False,
     ) -> Batch:
-        """Queue `rows`, an iterable or a path, a glob or a URL, wholly or not at all.
+        """Queue `rows`, an iterable, a table, or a path, a glob or a URL, wholly or not at all.
 
         With a `prompt`, they are records of any columns, which fill it and `system` as templates.
-        `schema` is a JSON schema, or its path, that every answer must match.
+        `embed` is a template for a text to embed, in place of a `prompt`.
+        Every answer must match the `schema`, which is a class, a JSON schema or its path, or be
+        one of the `choices`. Those get a confidence, as closed fields do with `confidence`.
         `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
         unless `strict`. With a `key`, submitting the same rows again gives the same batch.
         Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         Identical rows whose answers cannot differ are computed once, unless `dedupe` is false.
         """
         options = BatchOptions(owner, priority, key, deadline)
-        items = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True).items(rows)
-        overrides = with_schema(overrides, schema)
+        reader = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True, embed=embed)
+        items = reader.items(rows)
+        overrides = with_schema(overrides, schema, choices, confidence)
         submission = Submission(
             self._transport.draft,
             options,
@@ -152,7 +179,27 @@ class Client:
             dedupe=dedupe,
             parallel=True,
         )
-        return self._upload(submission, chunks_of(items))
+        return self.batch(self._upload(submission, chunks_of(items)).id, schema=schema)
+
+    def map(self, table: T, **options: Any) -> T:
+        """Run a table's rows, and return a table of its kind with the results as further columns.
+
+        The `options` are those of `submit`. An interrupt cancels the batch, unless it has a `key`:
+        then it runs on, and the same call takes it up again.
+        """
+        job = TableJob(table, options)
+        batch = self.submit(job.rows, **options)
+        try:
+            with closing(RowBar(self._thread.run(batch._batch._taken_up()))) as bar:
+                while not bar.show(batch.status()).done:
+                    with suppress(TimeoutError):
+                        batch.wait(REFRESH_SECONDS)
+        except KeyboardInterrupt:
+            if options.get("key") is None:
+                batch.cancel()
+            raise
+        joined: T = self._thread.run(batch._batch._beside(job))
+        return joined
 
     def generate(
         self,
@@ -174,8 +221,9 @@ class Client:
         """
         return self._thread.iterate_and_close(self._client.stream(request, owner=owner))
 
-    def batch(self, id: str) -> Batch:
-        return Batch(self._thread, self._client.batch(id))
+    def batch(self, id: str, *, schema: Schema | None = None) -> Batch:
+        """A class as `schema` is the type of its results' `parsed`."""
+        return Batch(self._thread, self._client.batch(id, schema=schema))
 
     def batches(
         self,

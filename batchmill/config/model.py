@@ -45,6 +45,7 @@ class ProfileConfig(Struct, frozen=True, forbid_unknown_fields=True):
     tool_call: Delimiters | Literal[False] | None = None  # False: the model has no such format
     reasoning: Delimiters | Literal[False] | None = None
     chat_template: Name | None = None  # a Jinja file, or the template itself
+    prompts: dict[Name, str] = {}  # for embeddings: the prefix of each `input_type`
 
     def __post_init__(self) -> None:
         if self.reasoning and not self.reasoning.close:
@@ -67,3 +68,6 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     def names(self, name: str) -> list[str]:
         """Every name by which a row can ask for this model, its own first."""
         return [name, *self.aliases, *self.adapters]
+
+    def adapter_for(self, name: str | None) -> str | None:
+        return name if name in self.adapters else None

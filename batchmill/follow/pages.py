@@ -45,7 +45,7 @@ class ResultPage:
                 given |= 1 << slot
                 self.records.append(record)
                 self._bytes += len(record.metadata)
-                self._bytes += len(record.completion.body) if record.completion else 0
+                self._bytes += record.completion.size if record.completion else 0
         if step.kind == "open" or not fitted:
             cursor.given[number] = given.to_bytes(given.bit_length() // 8 + 1, "little")
         return fitted

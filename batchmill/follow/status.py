@@ -44,6 +44,7 @@ class Status(Struct, frozen=True):
     shared_usage: Usage = Usage()  # their part of `usage`, which was saved and not computed
     models: tuple[str, ...] = ()  # the names that its rows ask for
     error: str | None = None  # in the state `failed`, why its file did not become a batch
+    with_confidence: int = 0  # rows whose confidence was measured
 
     @property
     def done(self) -> bool:
@@ -85,6 +86,7 @@ def status_of(batch: StoredBatch, fleet: Fleet) -> Status:
         waiting=waiting,
         shared=int(fields.get("shared:rows", 0)),
         shared_usage=usage_in(fields, "shared:"),
+        with_confidence=int(fields.get("confidence", 0)),
         models=tuple(sorted(f.removeprefix("left:") for f in fields if f.startswith("left:"))),
         error=_file_errors(fields) if state == "failed" else None,
     )

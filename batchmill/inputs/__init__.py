@@ -1,6 +1,8 @@
-"""Reading people's files, and turning their records into rows."""
+"""Reading people's files and tables, and turning their records into rows."""
 
 from . import cells, files
+from .answer_columns import AnswerColumns, Kind, columns_in, labels_for
 from .files import COMPRESSED, WORKBOOKS, extension_of, files_of
-from .reader import Reader, Source, Unfilled
-from .schema import Schema, fields_in, labels_for, with_schema
+from .frames import frame_of
+from .reader import Reader, Source, Unfilled, UsedColumns
+from .schema import Schema, type_in, with_schema

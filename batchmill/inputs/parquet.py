@@ -1,7 +1,7 @@
-"""Parquet, a few rows at a time."""
+"""Parquet and other columns of Arrow, a few rows at a time."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import pyarrow
@@ -23,15 +23,20 @@ def open_parquet(stream: IO[bytes]) -> Any:
 
 
 def records_of(file: Any, needed: Sequence[str]) -> Iterator[InputRow]:
-    """Each value is a `Padded`."""
-    names = distinct(file.schema_arrow.names, needed)
-    kinds = zip(names, file.schema_arrow.types, strict=True)
-    unpadders = {name: found for name, kind in kinds if (found := unpadder(kind))}
-    rows = (row for page in _pages(file) for row in _rows(page.columns))
-    for line, (cells, refusal) in enumerate(rows, start=1):
-        whole = plain(dict(zip(names, cells, strict=True)))
-        shown = whole | {name: unpad(whole[name]) for name, unpad in unpadders.items()}
-        yield InputRow(Padded(whole, shown), line, refusal=refusal)
+    pages = (page.columns for page in _pages(file))
+    return records_in(distinct(file.schema_arrow.names, needed), pages)
+
+
+def records_in(names: list[str], pages: Iterable[list[Any]]) -> Iterator[InputRow]:
+    """A page is an array for each name. Each value is a `Padded`."""
+    line = 0
+    for columns in pages:
+        kinds = zip(names, columns, strict=True)
+        unpadders = {name: found for name, each in kinds if (found := unpadder(each.type))}
+        for cells, refusal in _rows(columns):
+            whole = plain(dict(zip(names, cells, strict=True)))
+            shown = whole | {name: unpad(whole[name]) for name, unpad in unpadders.items()}
+            yield InputRow(Padded(whole, shown), line := line + 1, refusal=refusal)
 
 
 def _pages(file: Any) -> Iterator[Any]:

@@ -15,7 +15,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from batchmill.inputs import cells
 from batchmill.inputs.records import record_in
 from batchmill.inputs.text import is_undecoded
-from batchmill.protocol import InputRow, InvalidInput, Refusal, check_counts, detached, excerpt
+from batchmill.protocol import (
+    EMBEDDINGS_URL,
+    InputRow,
+    InvalidInput,
+    Refusal,
+    check_counts,
+    detached,
+    excerpt,
+)
 
 WHOLE_ROW = "row"
 _SPELLING = "a column called `Product name` is {{ product_name }} or {{ row['Product name'] }}"
@@ -74,17 +82,22 @@ def _as_json(value: object, indent: int | None = None) -> str:
 
 
 class Prompter:
-    def __init__(self, prompt: str, system: str | None, id_column: str | None) -> None:
+    def __init__(
+        self, prompt: str, system: str | None, id_column: str | None, embeds: bool = False
+    ) -> None:
+        """With `embeds`, the prompt is a text to embed."""
+        asking = "embed" if embeds else "prompt"
         if is_undecoded(prompt + (system or "")):
             raise InvalidInput("the template is not valid UTF-8")
-        self._given = (prompt, system, id_column)
+        self._given = (prompt, system, id_column, embeds)
+        self._embeds = embeds
         self._id_column = id_column
         self._templates: dict[str, jinja2.Template] = {}
         self._variables: set[str] = set()
         self._picks_from_row = False
         needed: list[str] = []
         uses = 0
-        for role, option, source in (("system", "system", system), ("user", "prompt", prompt)):
+        for role, option, source in (("system", "system", system), ("user", asking, prompt)):
             if source is None:
                 continue
             sandbox = _Sandbox()
@@ -102,7 +115,7 @@ class Prompter:
             self._variables |= variables
         if not self._variables:
             raise InvalidInput(
-                "--prompt names no column, so every row would be the same; put a column in "
+                f"--{asking} names no column, so every row would be the same; put a column in "
                 "double braces, as in 'Summarise: {{ text }}'"
             )
         # All that a prompt draws on, if that is known: not with `default` or the whole row.
@@ -116,6 +129,11 @@ class Prompter:
         """The needed columns that are not among these."""
         return [name for name in self.needed if not _spellings(name, columns)]
 
+    def may_use(self, column: str) -> bool:
+        if WHOLE_ROW in self._variables:
+            return True
+        return cells.folded(column) in map(cells.folded, [*self._variables, *self.needed])
+
     def row_for(self, item: InputRow) -> tuple[InputRow, Collection[str]]:
         """A record's row, and its columns unless it was unreadable.
 
@@ -128,7 +146,10 @@ class Prompter:
         try:
             if self._id_column and _spellings(self._id_column, columns):
                 row["custom_id"] = _id_from(columns[self._id_column])
-            if refusal is None:
+            if refusal is None and self._embeds:
+                text = self._messages(columns)[0]["content"]
+                row |= {"url": EMBEDDINGS_URL, "body": {"input": text}}
+            elif refusal is None:
                 row["messages"] = self._messages(columns)
         except Refusal as error:
             refusal = refusal or detached(error)
@@ -159,9 +180,9 @@ class Prompter:
 
 
 @functools.lru_cache(1)
-def _prompter(prompt: str, system: str | None, id_column: str | None) -> Prompter:
+def _prompter(prompt: str, system: str | None, id_column: str | None, embeds: bool) -> Prompter:
     """Another process compiles the templates once, and not for each chunk of rows."""
-    return Prompter(prompt, system, id_column)
+    return Prompter(prompt, system, id_column, embeds)
 
 
 def _rendered(template: jinja2.Template, values: dict[str, Any]) -> str:

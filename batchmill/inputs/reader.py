@@ -7,12 +7,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from batchmill.inputs import cells, delimited
 from batchmill.inputs.files import JSON_LINES, InputFile, files_of, opened
+from batchmill.inputs.frames import Frame, frame_of
 from batchmill.inputs.header import NO_DELIMITER, Layout, find_layout
 from batchmill.inputs.json_values import values_of
 from batchmill.inputs.records import unless_columns
@@ -29,12 +31,24 @@ REQUEST_COLUMNS = {"messages", "body", "prompt_token_ids"}
 SAMPLE_RECORDS = 1000
 HELD_CHARACTERS = 4 << 20
 _REQUEST_KEY = re.compile(
-    rf'"(messages|prompt|prompt_token_ids)"|"({"|".join(WRAPPERS)})"\s*:\s*"?[\[{{]'
+    rf'"(messages|prompt|prompt_token_ids|body)"|"({"|".join(WRAPPERS)})"\s*:\s*"?[\[{{]'
 )
 
-Source = Iterable[Mapping[str, Any] | str] | str | os.PathLike[str]
-
 _log = logging.getLogger("batchmill")
+
+
+class AnyTable(Protocol):
+    @property
+    def shape(self) -> Any: ...
+
+
+class UsedColumns(Struct, frozen=True):
+    """A table whose other columns, which no template names, stay with its owner."""
+
+    frame: Frame
+
+
+Source = Iterable[Mapping[str, Any] | str] | str | os.PathLike[str] | AnyTable | UsedColumns
 
 
 class Unfilled(InputRow, frozen=True):
@@ -48,7 +62,7 @@ class Unfilled(InputRow, frozen=True):
 
 
 class Reader:
-    """With a `prompt`, an input holds records; without one, requests.
+    """With a `prompt` or a text to `embed`, an input holds records; without one, requests.
 
     With `defer`, a file's records come `Unfilled` once the first have shown its columns.
     """
@@ -62,6 +76,7 @@ class Reader:
         tell: Callable[[str], None] = _log.warning,
         quoted: bool | None = None,
         defer: bool = False,
+        embed: str | None = None,
     ) -> None:
         self._defer = defer
         self._encoding = encoding or "utf-8"
@@ -73,10 +88,12 @@ class Reader:
             b"a".decode(self._encoding, "ignore")
         except LookupError:
             raise InvalidInput(f"there is no text encoding called {encoding!r}") from None
-        if prompt is not None:
+        if embed is not None and (prompt, system) != (None, None):
+            raise InvalidInput("--embed cannot go with --prompt or --system")
+        if (template := prompt if embed is None else embed) is not None:
             from batchmill.inputs import prompts  # Jinja is slow to import
 
-            self._prompter = prompts.Prompter(prompt, system, id_column)
+            self._prompter = prompts.Prompter(template, system, id_column, embed is not None)
             self._needed = self._prompter.needed
         elif system is not None or id_column is not None:
             raise InvalidInput("--system and --id-column need --prompt")
@@ -84,9 +101,14 @@ class Reader:
     def items(self, source: Source) -> Iterator[object]:
         if isinstance(source, str | os.PathLike):
             return self.read(files_of([os.fspath(source)]))
-        if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
+        if isinstance(source, UsedColumns):
+            return self._frame(source.frame, only_used=True)
+        if frame := frame_of(source):
+            return self._frame(frame, only_used=False)
+        if isinstance(source, Mapping | bytes | bytearray) or not isinstance(source, Iterable):
             raise InvalidInput(
-                f"rows must be a path or an iterable of rows, not a {type(source).__name__}"
+                "rows must be a path, a table or an iterable of rows, not a "
+                + type(source).__name__
             )
         if self._prompter is None:
             return iter(source)
@@ -124,9 +146,29 @@ class Reader:
         names = file.schema_arrow.names
         if self._prompter:
             self._check_header(names)
-            yield from parquet.records_of(file, self._needed)
-            return
-        for item in parquet.records_of(file, ()):
+        records = parquet.records_of(file, self._needed)
+        return records if self._prompter else self._requests(names, records)
+
+    def _frame(self, frame: Frame, only_used: bool) -> Iterator[InputRow]:
+        from batchmill.inputs import parquet
+
+        prompter = self._prompter
+        try:
+            if prompter:
+                self._check_header(frame.names)
+            names = cells.distinct(frame.names, self._needed)
+            is_sent = prompter.may_use if prompter and only_used else lambda name: True
+            places = [at for at, name in enumerate(names) if is_sent(name)] or [0][: len(names)]
+            records = parquet.records_in([names[at] for at in places], frame.pages(places))
+            if prompter:
+                yield from self._rows(records, "the table", self._defer)
+            else:
+                yield from self._requests(names, records)
+        except ValueError as error:
+            raise InvalidInput(f"cannot read the table: {error}") from None
+
+    def _requests(self, names: list[str], records: Iterator[InputRow]) -> Iterator[InputRow]:
+        for item in records:
             request = item.value.as_request()
             if item.line == 1 and not (item.refusal or _holds_requests(names, request)):
                 self._check_header(names)

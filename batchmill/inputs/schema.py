@@ -1,28 +1,63 @@
-"""A JSON schema for every answer of a batch, and the fields that become a table's columns."""
+"""The form that every answer of a batch must take: a JSON schema, a Python type, or choices."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from batchmill.protocol import InvalidInput
+from batchmill.protocol import InvalidInput, SchemaWalk
 
-Schema = Mapping[str, Any] | str | os.PathLike[str]
-
-FIELDS_LABEL = "fields"  # a stored label: JSON of each field's name, and its type or ""
-MAX_DEPTH = 8
+Schema = Mapping[str, Any] | str | os.PathLike[str] | type
 
 
-def with_schema(overrides: Mapping[str, Any] | None, schema: Schema | None) -> dict[str, Any]:
+def with_schema(
+    overrides: Mapping[str, Any] | None,
+    schema: Schema | None,
+    choices: Sequence[str] | None = None,
+    confidence: bool = False,
+) -> dict[str, Any]:
+    """The request fields that ask for these."""
     overrides = dict(overrides or {})
-    if schema is None:
-        return overrides
-    for name in ("response_format", "structured_outputs"):
-        if overrides.get(name) is not None:
-            raise InvalidInput(f"a schema cannot go with `{name}`")
-    wanted = dict(schema) if isinstance(schema, Mapping) else _load(Path(schema))
+    if schema is not None or choices is not None:
+        if schema is not None and choices is not None:
+            raise InvalidInput("give a schema or choices, and not both")
+        for name in ("response_format", "structured_outputs"):
+            if overrides.get(name) is not None:
+                given = "a schema" if choices is None else "choices"
+                raise InvalidInput(f"{given} cannot go with `{name}`")
+    if choices is not None:
+        wanted = {"structured_outputs": {"choice": _checked(choices)}, "return_confidence": True}
+        return wanted | overrides
+    if schema is not None:
+        named = _named(schema)
+        overrides["response_format"] = {"type": "json_schema", "json_schema": named}
+        if confidence and not SchemaWalk(named["schema"]).closed_sets():
+            raise InvalidInput(
+                "confidence needs a top-level field with a closed set of values, such as an enum,"
+                " a boolean or a whole number between two bounds, and the schema has none"
+            )
+    return overrides | ({"return_confidence": True} if confidence else {})
+
+
+def type_in(schema: Schema | None) -> Any:
+    """The Python type that answers are parsed into, if the schema is one."""
+    return None if isinstance(schema, Mapping | str | os.PathLike) else schema
+
+
+def _checked(choices: Sequence[str]) -> list[str]:
+    listed = [] if isinstance(choices, str) else list(choices)
+    if not all(isinstance(each, str) and each for each in listed) or len(set(listed)) < 2:
+        raise InvalidInput("choices are a list of two or more different texts, and none is empty")
+    return [*map(str, dict.fromkeys(listed))]
+
+
+def _named(schema: Schema) -> dict[str, Any]:
+    if isinstance(schema, Mapping):
+        wanted = dict(schema)
+    else:
+        wanted = _load(Path(schema)) if isinstance(schema, str | os.PathLike) else _of_type(schema)
     # What is copied from a request to OpenAI comes in its wrappers, which allow any answer.
     wanted = wanted.get("response_format", wanted)
     wanted = wanted.get("json_schema", wanted)
@@ -34,7 +69,7 @@ def with_schema(overrides: Mapping[str, Any] | None, schema: Schema | None) -> d
             "the schema allows any answer; a JSON schema looks like "
             '{"type": "object", "properties": {"label": {"type": "string"}}}'
         )
-    return overrides | {"response_format": {"type": "json_schema", "json_schema": wanted}}
+    return wanted
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -46,38 +81,20 @@ def _load(path: Path) -> dict[str, Any]:
         raise InvalidInput(f"{path} is not a JSON schema in UTF-8: {error}") from None
 
 
-def labels_for(overrides: Mapping[str, Any]) -> dict[str, str]:
-    """What a batch must store for its answers' fields to be known later."""
-    schema = ((overrides.get("response_format") or {}).get("json_schema") or {}).get("schema")
-    if schema is None:
-        return {}
-    fields = {}
-    for part in _parts(schema, schema):
-        properties = part.get("properties")
-        for name, field in properties.items() if isinstance(properties, dict) else ():
-            kinds = {str(each["type"]) for each in _parts(field, schema) if "type" in each}
-            kinds.discard("null")
-            fields[name] = kinds.pop() if len(kinds) == 1 else ""
-    return {FIELDS_LABEL: msgspec.json.encode(fields).decode()}
-
-
-def fields_in(labels: Mapping[str, Any]) -> dict[str, str] | None:
-    """None if the batch has no schema, and empty if its answers are not objects with fields."""
-    if FIELDS_LABEL not in labels:
-        return None
-    return msgspec.json.decode(labels[FIELDS_LABEL], type=dict[str, str])
-
-
-def _parts(node: object, root: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
-    """A schema, and those that it refers to or combines."""
-    if not isinstance(node, dict) or depth > MAX_DEPTH:
-        return
-    yield node
-    if str(node.get("$ref")).startswith("#/"):
-        target = root
-        for step in node["$ref"].split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        yield from _parts(target, root, depth + 1)
-    for keyword in ("allOf", "anyOf", "oneOf"):
-        for each in node[keyword] if isinstance(node.get(keyword), list) else ():
-            yield from _parts(each, root, depth + 1)
+def _of_type(kind: Any) -> dict[str, Any]:
+    """Every field is required, since a model that may skip one often does."""
+    is_pydantic = isinstance(kind, type) and hasattr(kind, "model_json_schema")
+    try:
+        schema: dict[str, Any] = (
+            kind.model_json_schema() if is_pydantic else msgspec.json.schema(kind)
+        )
+    except (TypeError, NameError, RuntimeError) as error:
+        raise InvalidInput(
+            "a schema is a JSON schema or its path, or a class of Pydantic, msgspec or dataclasses;"
+            f" {getattr(kind, '__name__', f'an instance of {type(kind).__name__}')} gives no JSON"
+            f" schema: {str(error).splitlines()[0]}"
+        ) from None
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each["required"] = list(each["properties"])
+    return schema

@@ -10,6 +10,7 @@ from typing import IO, Any
 from batchmill.inputs import cells
 from batchmill.outputs.table import Table, TableLayout
 from batchmill.process_pool import ProcessPool
+from batchmill.protocol import numbers_in
 
 # Some spreadsheets trim a cell first, and some take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -36,5 +37,5 @@ def _text(lines: Iterable[list[Any]], delimiter: str) -> bytes:
 def _inert(cell: object) -> object:
     if cell is None or type(cell) is int:  # csv writes these as `text_of` would
         return cell
-    text = cells.text_of(cell)
+    text = cells.text_of(numbers_in(cell) if isinstance(cell, bytes) else cell)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

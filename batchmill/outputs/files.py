@@ -13,10 +13,11 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from batchmill.inputs import COMPRESSED, WORKBOOKS, extension_of
+from batchmill.inputs import COMPRESSED, WORKBOOKS, AnswerColumns, extension_of
+from batchmill.outputs.arrow import write_parquet
 from batchmill.outputs.delimited import write_delimited
-from batchmill.outputs.parquet import write_parquet
-from batchmill.outputs.table import packed_lines, table_of
+from batchmill.outputs.lines import packed_lines
+from batchmill.outputs.table import table_of
 from batchmill.process_pool import ProcessPool
 from batchmill.protocol import InvalidInput, Record, output_line
 
@@ -66,12 +67,13 @@ def check_writable(path: Path) -> None:
 class ResultWriter:
     """Any process can `render` a record, in any order. `write` takes pages of what that gave."""
 
-    def __init__(self, path: Path, fields: dict[str, str] | None = None, raw: bool = False) -> None:
-        """`fields` are those of the batch's schema."""
+    def __init__(self, path: Path, columns: AnswerColumns, raw: bool = False) -> None:
         self._path = path
-        self._fields = fields
+        self._columns = columns
         self.render: Callable[[Record], bytes] = (
-            partial(packed_lines, fields, raw) if is_table(path) else partial(output_line, raw=raw)
+            partial(packed_lines, columns, raw, True)
+            if is_table(path)
+            else partial(output_line, raw=raw)
         )
 
     def write(
@@ -96,7 +98,7 @@ class ResultWriter:
                             file.flush()
                             getattr(file, "raw", file).flush()  # xopen puts a compressor there
                 return
-            with table_of(pages, self._fields) as table, _writing(path, unfinished) as file:
+            with table_of(pages, self._columns) as table, _writing(path, unfinished) as file:
                 if delimiter := DELIMITERS.get(extension_of(path.name)):
                     write_delimited(file, table, delimiter, pool)
                 else:

@@ -1,22 +1,20 @@
-"""Results as a flat table: a line for each choice, beside the input's columns."""
+"""Results as a table: their lines, beside the input's columns."""
 
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain
-from typing import Any, Literal
+from contextlib import closing, contextmanager
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from batchmill.inputs import cells
-from batchmill.protocol import Record, result_of
+from batchmill.inputs import AnswerColumns, Kind
+from batchmill.outputs.kinds import VECTOR, common
+from batchmill.outputs.lines import ANSWER, INPUT, MEASURED, OPTIONAL, OWN, Shape, confidence_column
 
-Kind = Literal["string", "integer", "number", "boolean"]
 Key = tuple[str, str]  # where a column comes from, and its name there
 
-OWN, INPUT, ANSWER = "own", "input", "answer"
 FIRST = {"line": "integer", "file": "string", "custom_id": "string"}
 LAST = {
     "choice": "integer",
@@ -25,6 +23,9 @@ LAST = {
     "tool_calls": "string",
     "raw": "string",
     "finish_reason": "string",
+    "embedding": VECTOR,
+    "document": "string",
+    "relevance_score": "number",
     "flags": "string",
     "error": "string",
     "error_code": "string",
@@ -34,12 +35,11 @@ LAST = {
     "reasoning_tokens": "integer",
     "shared_answer": "boolean",
 }
-OPTIONAL = {"file": "string", "raw": "string", "shared_answer": "boolean"}
+_OF_TEXT = (
+    *("content", "reasoning", "tool_calls", "finish_reason"),
+    *("completion_tokens", "reasoning_tokens"),
+)
 PAGE_BYTES = 1 << 19
-
-# A row's input columns, and for each of its lines the answer's columns and our own.
-RowLines = tuple[dict[str, Any], list[tuple[dict[str, Any], dict[str, Any]]]]
-Shape = list[tuple[str, str, str | None]]  # the keys that a row adds to a table, with their kinds
 
 _split = msgspec.msgpack.Decoder(tuple[bytes, bytes]).decode
 
@@ -50,7 +50,7 @@ class TableLayout(Struct, frozen=True):
     spellings: dict[str, str]
 
     def lines(self, page: list[bytes]) -> Iterator[list[Any]]:
-        origins = {origin: at for at, origin in enumerate((INPUT, ANSWER, OWN))}
+        origins = {origin: at for at, origin in enumerate((INPUT, ANSWER, MEASURED, OWN))}
         places = [(origins[origin], name) for origin, name in self.keys]
         for packed in page:
             given, lines = pickle.loads(packed)
@@ -65,60 +65,79 @@ class Table(Struct, frozen=True):
     pages: Iterator[list[bytes]]  # each for `layout.lines`
 
 
-def packed_lines(fields: dict[str, str] | None, raw: bool, record: Record) -> bytes:
-    """A row's lines, after their shape, which is all that `table_of` has to read."""
-    given, lines = row = _lines_of(record, fields, raw)
-    shape: Shape = [(INPUT, name, _kind_of(cell)) for name, cell in given.items()]
-    for answer, own in lines:
-        shape += [(ANSWER, name, _kind_of(cell)) for name, cell in answer.items()]
-        shape += [(OWN, name, kind) for name, kind in OPTIONAL.items() if name in own]
-    return msgspec.msgpack.encode((msgspec.msgpack.encode(shape), pickle.dumps(row)))
+class TableBuilder:
+    """The columns are known only after the last row, so the lines wait on scratch disk."""
+
+    def __init__(self, columns: AnswerColumns) -> None:
+        self._embeds = columns.embeds
+        self._kinds: dict[Key, Kind] = {}
+        for name, kind in columns.kinds.items():
+            self._kinds[ANSWER, name] = kind
+            if name in columns.measured:
+                self._kinds[MEASURED, confidence_column(name)] = "number"
+        self._spellings: dict[str, str] = {}
+        self._scratch = tempfile.TemporaryFile()  # noqa: SIM115
+        self._shapes: dict[bytes, None] = {}
+        self._rows: list[bytes] = []
+        self._size = self._pages = 0
+
+    def add(self, packed: Iterable[bytes]) -> None:
+        """Takes what `packed_lines` gave."""
+        for shape, row in map(_split, packed):
+            self._shapes[shape] = None
+            self._rows.append(row)
+            self._size += len(row)
+            if self._size >= PAGE_BYTES:
+                self._end_page()
+
+    def table(self) -> Table:
+        self._end_page()
+        kinds = self._kinds | self._own_kinds()
+        keys = [
+            *(key for name in FIRST if (key := (OWN, name)) in kinds),
+            *(key for key in kinds if key[0] == INPUT),
+            *(key for key in kinds if key[0] in (ANSWER, MEASURED)),
+            *(key for name in LAST if (key := (OWN, name)) in kinds),
+        ]
+        columns = dict(zip(_names(keys), (kinds[key] for key in keys), strict=True))
+        self._scratch.seek(0)
+        pages = (pickle.load(self._scratch) for _ in range(self._pages))
+        return Table(TableLayout(columns, keys, self._spellings), pages)
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def _own_kinds(self) -> dict[Key, Kind]:
+        seen = {name for origin, name in self._kinds if origin == OWN}
+        is_pooled = self._embeds or not seen.isdisjoint(("embedding", "relevance_score"))
+        names = (FIRST | LAST).keys() - {*OPTIONAL, *_OF_TEXT, "embedding"}
+        if "content" in seen or not is_pooled:
+            names.update(_OF_TEXT)
+        if self._embeds:
+            names.add("embedding")
+        return {(OWN, name): (FIRST | LAST)[name] for name in names - seen}
+
+    def _end_page(self) -> None:
+        for shape in self._shapes:
+            self._add_shape(msgspec.msgpack.decode(shape))
+        if self._rows:
+            pickle.dump(self._rows, self._scratch)
+            self._pages += 1
+        self._shapes, self._rows, self._size = {}, [], 0
+
+    def _add_shape(self, shape: Shape) -> None:
+        given = {name: kind for origin, name, kind in shape if origin == INPUT}
+        respelled = [(INPUT, *each) for each in _respelled(given, self._spellings).items()]
+        for origin, name, kind in [*respelled, *(each for each in shape if each[0] != INPUT)]:
+            self._kinds[origin, name] = common(self._kinds.get((origin, name)), kind)
 
 
 @contextmanager
-def table_of(pages: Iterable[list[bytes]], fields: dict[str, str] | None) -> Iterator[Table]:
-    """The columns are known only after the last row, so the lines wait on scratch disk."""
-    kinds = {(ANSWER, name): {kind} - {""} for name, kind in (fields or {}).items()}
-    with tempfile.TemporaryFile() as scratch:
-        count = 0
-        spellings: dict[str, str] = {}
-        for shapes, rows in _evenly(pages):
-            for shape in shapes:
-                _add_shape(msgspec.msgpack.decode(shape), kinds, spellings)
-            pickle.dump(rows, scratch)
-            count += 1
-        own = {(OWN, n): {kind} for n, kind in (FIRST | LAST).items() if n not in OPTIONAL}
-        kinds |= own
-        keys = [
-            *(key for name in FIRST if (key := (OWN, name)) in kinds),
-            *(key for origin in (INPUT, ANSWER) for key in kinds if key[0] == origin),
-            *(key for name in LAST if (key := (OWN, name)) in kinds),
-        ]
-        columns = dict(zip(_names(keys), (_common(kinds[key]) for key in keys), strict=True))
-        scratch.seek(0)
-        layout = TableLayout(columns, keys, spellings)
-        yield Table(layout, (pickle.load(scratch) for _ in range(count)))
-
-
-def _evenly(pages: Iterable[list[bytes]]) -> Iterator[tuple[dict[bytes, None], list[bytes]]]:
-    """Pages of about one size, each after the distinct shapes of its rows."""
-    shapes: dict[bytes, None] = {}
-    rows, size = [], 0
-    for shape, row in map(_split, chain.from_iterable(pages)):
-        shapes[shape] = None
-        rows.append(row)
-        if (size := size + len(row)) >= PAGE_BYTES:
-            yield shapes, rows
-            shapes, rows, size = {}, [], 0
-    if rows:
-        yield shapes, rows
-
-
-def _add_shape(shape: Shape, kinds: dict[Key, set[str]], spellings: dict[str, str]) -> None:
-    given = _respelled({name: kind for origin, name, kind in shape if origin == INPUT}, spellings)
-    others = [each for each in shape if each[0] != INPUT]
-    for origin, name, kind in [*((INPUT, *each) for each in given.items()), *others]:
-        kinds.setdefault((origin, name), set()).update([kind] if kind else ())
+def table_of(pages: Iterable[list[bytes]], columns: AnswerColumns) -> Iterator[Table]:
+    with closing(TableBuilder(columns)) as builder:
+        for page in pages:
+            builder.add(page)
+        yield builder.table()
 
 
 def _respelled(given: dict[str, Any], spellings: dict[str, str]) -> dict[str, Any]:
@@ -128,73 +147,6 @@ def _respelled(given: dict[str, Any], spellings: dict[str, str]) -> dict[str, An
         first = spellings.setdefault(name.casefold(), name)
         columns[name if first in given or first in columns else first] = cell
     return columns
-
-
-def _lines_of(record: Record, fields: dict[str, str] | None, raw: bool) -> RowLines:
-    given = cells.decode(record.metadata)
-    if not isinstance(given, dict):
-        given = {} if given is None else {"metadata": given}
-    place: dict[str, Any] = {"line": record.line, "custom_id": record.custom_id}
-    if record.file:
-        place["file"] = record.file
-    lines: list[tuple[dict[str, Any], dict[str, Any]]] = []
-    if record.error:
-        lines.append(({}, place | {"error": record.error.message, "error_code": record.error.code}))
-    if not record.completion:
-        return given, lines
-    usage = record.completion.usage
-    generated = record.completion.raw
-    for number, choice in enumerate(result_of(record).choices):
-        # The prompt is counted once, so that each column adds up to the batch's total.
-        own: dict[str, Any] = {
-            "choice": choice.index,
-            "content": choice.content,
-            "reasoning": choice.reasoning,
-            "tool_calls": cells.text_of(choice.tool_calls) if choice.tool_calls else None,
-            "finish_reason": choice.finish_reason,
-            "flags": ",".join(choice.flags),
-            "prompt_tokens": 0 if number else usage.prompt_tokens,
-            "cached_tokens": 0 if number else usage.cached_tokens,
-            "completion_tokens": len(generated[number].token_ids),
-            "reasoning_tokens": generated[number].reasoning_tokens,
-        }
-        if raw:
-            own["raw"] = generated[number].text
-        if record.completion.shared:
-            own["shared_answer"] = True
-        lines.append((_answer(choice.content, fields), place | own))
-    return given, lines
-
-
-def _answer(content: str | None, fields: dict[str, str] | None) -> dict[str, Any]:
-    if fields is None:
-        return {}
-    try:
-        answer = cells.decode(content or "")
-    except (ValueError, RecursionError):  # its flags say why
-        answer = None
-    if not fields:
-        return {"answer": answer}
-    return {name: answer.get(name) for name in fields} if isinstance(answer, dict) else {}
-
-
-def _kind_of(cell: object) -> str | None:
-    if cell is None:
-        return None
-    if isinstance(cell, bool):
-        return "boolean"
-    if isinstance(cell, int):
-        return "integer" if abs(cell) <= 2**53 else "long" if abs(cell) < 2**63 else "string"
-    return "number" if isinstance(cell, float) else "string"
-
-
-def _common(kinds: set[str]) -> Kind:
-    """The narrowest type that holds every cell of a column exactly."""
-    if kinds == {"boolean"}:
-        return "boolean"
-    if kinds and kinds <= {"integer", "long"}:
-        return "integer"
-    return "number" if kinds and kinds <= {"integer", "number"} else "string"
 
 
 def _names(keys: list[Key]) -> list[str]:
@@ -208,6 +160,22 @@ def _names(keys: list[Key]) -> list[str]:
         if origin != OWN and len(users[name.casefold()]) > 1:
             while name.casefold() in taken:
                 name = f"{origin}_{name}"
+            taken.add(name.casefold())
+        names.append(name)
+    return names
+
+
+def names_beside(layout: TableLayout, given: list[str]) -> list[str]:
+    """The columns' names in a table that has the `given` ones already, and keeps them."""
+    own, taken = (
+        {name.casefold() for name in given},
+        {*map(str.casefold, [*given, *layout.columns])},
+    )
+    names = []
+    for (origin, _), name in zip(layout.keys, layout.columns, strict=True):
+        if name.casefold() in own:
+            while name.casefold() in taken:
+                name = f"{'result' if origin == OWN else ANSWER}_{name}"
             taken.add(name.casefold())
         names.append(name)
     return names

@@ -1,5 +1,7 @@
 """What a request, a row, a result and an error are. Nothing here does I/O."""
 
+from .bodies import body_text, numbers_in
+from .confidence import check_threshold, is_doubtful, lowest_confidence, never_measured
 from .decoding import LISTED_CONTROLS, ListedControl, Matrix, PackedMatrix, predicted_text
 from .errors import (
     BatchmillError,
@@ -31,8 +33,9 @@ from .limits import (
     detached,
 )
 from .messages import Function, ImageUrl, Message, Tool
+from .pooling import EmbeddingRequest, PoolingRequest, RerankRequest, count_inputs, is_pooling
 from .providers import WRAPPERS
-from .records import Completion, RawChoice, Record, Row, RowError, Usage, place, record_for
+from .records import Completion, RawChoice, Record, Row, RowError, Usage, Vectors, place, record_for
 from .request import (
     SAMPLING_FIELDS,
     ChatRequest,
@@ -40,7 +43,20 @@ from .request import (
     check_fields,
     overlay,
     parse_request,
+    pooling_request_of,
     request_of,
 )
+from .response_object import echo_of
 from .result import FLAGS, Choice, Delta, Result, RowFailed, output_line, result_of
-from .rows import CHAT_URL, TEXT_URL, InputRow, ParsedRow, parse_row
+from .rows import (
+    CHAT_URL,
+    EMBEDDINGS_URL,
+    RERANK_URL,
+    RESPONSES_URL,
+    TEXT_URL,
+    URLS,
+    InputRow,
+    ParsedRow,
+    parse_row,
+)
+from .schemas import MAX_DEPTH, WHOLE_ANSWER, SchemaWalk

@@ -50,7 +50,9 @@ _ADVICE = {
     "use `top_p`": "runtime_top_p",
     "use `temperature`, where 0 is greedy": "do_sample",
     "use `prompt_token_ids`": "input_token_ids",
-    "use `messages`, `prompt` or `prompt_token_ids`": "input",
+    "use `messages`, or a line with the `url` /v1/responses or /v1/embeddings": "input",
+    "it goes in a line with the `url` /v1/embeddings": "dimensions encoding_format input_type",
+    "it goes in a line with the `url` /v1/rerank": "top_n",
     "use `logprobs`": "return_log_probs logprob_token_ids",
     "use `stop_on_repetition`": "repetition_detection",
     "the engine argument `structured_outputs_config` sets this for every row": (
@@ -88,6 +90,12 @@ ONLY_FOR_TEXT = {
 
 # What to do instead, by field.
 REFUSED = {name: advice for advice, names in _ADVICE.items() for name in names.split()}
+
+
+def as_whole(value: object) -> object:
+    """pandas writes 48 as 48.0 in a column that has gaps. Above 2**53, digits are lost."""
+    is_whole = type(value) is float and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole and isinstance(value, float) else value
 
 
 def explain(error: msgspec.ValidationError, nested: frozenset[str]) -> Refusal:

@@ -39,14 +39,27 @@ class RawChoice(Struct, frozen=True, gc=False):
     reasoning_tokens: int = 0
 
 
-class Completion(Struct, frozen=True, gc=False):
-    body: bytes  # OpenAI's chat.completion or text_completion object, as JSON
+class Vectors(Struct, frozen=True, gc=False):
+    each: list[bytes]  # little-endian float32
+    as_base64: bool = False
+
+
+class Completion(Struct, frozen=True, omit_defaults=True, gc=False):
+    body: bytes  # the endpoint's object as JSON, but for `vectors`; of a response, the chat's
     usage: Usage
     flags: tuple[str, ...] = ()  # the sorted union over the choices
     raw: tuple[RawChoice, ...] = ()
     fingerprint: str = ""
     kept: Usage = Usage()  # the part of `usage` that came from earlier attempts
     shared: bool = False  # whether it is a copy of the answer to an identical row
+    vectors: Vectors | None = None
+    echo: bytes = b""  # for /v1/responses: the fields that repeat the request's, as JSON
+    confidence: float | None = None  # the lowest of any field of any choice
+
+    @property
+    def size(self) -> int:
+        vectors = sum(map(len, self.vectors.each)) if self.vectors else 0
+        return len(self.body) + len(self.echo) + vectors
 
 
 class RowError(Struct, frozen=True, gc=False):

@@ -18,6 +18,12 @@ from batchmill.protocol.messages import (
     Tool,
     check_message,
 )
+from batchmill.protocol.pooling import (
+    POOLING_SETTINGS,
+    PoolingRequest,
+    check_pooling_settings,
+    pooling_request,
+)
 from batchmill.protocol.records import Row
 from batchmill.protocol.spellings import SPELLINGS, canonical, canonical_layers
 
@@ -63,6 +69,12 @@ class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if sum(value not in (None, False) for value in msgspec.structs.astuple(self)) != 1:
             raise ValueError(f"give exactly one of {', '.join(self.__struct_fields__)}")
+
+
+class AsResponse(Struct, frozen=True, forbid_unknown_fields=True):
+    """Marks a chat that came as a request for /v1/responses."""
+
+    instructions: str | None = None  # they are in `messages` too
 
 
 class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
@@ -131,6 +143,8 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
     return_context_logits: bool = False
     return_generation_logits: bool = False
     return_function_call: bool = False
+    return_confidence: bool = False
+    return_response: AsResponse | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     sanitize: bool = True
@@ -214,8 +228,17 @@ _REPLACING = frozenset({"chat_template_kwargs", "beam_width"}).union(*_SYNONYMS)
 
 def request_of(row: Row, defaults: dict[str, Any]) -> ChatRequest:
     """A stored row's request, with what retries have changed and the model's `defaults`."""
+    return parse_request(_fields_of(row, defaults))
+
+
+def pooling_request_of(row: Row, defaults: dict[str, Any]) -> PoolingRequest:
+    """The same, for a row whose body `is_pooling`."""
+    return pooling_request(row.body, _fields_of(row, defaults))
+
+
+def _fields_of(row: Row, defaults: dict[str, Any]) -> dict[str, Any]:
     body = overlay(msgspec.json.decode(row.body), msgspec.json.decode(row.changes))
-    return parse_request(overlay(defaults, body))
+    return overlay(defaults, body)
 
 
 def parse_request(body: dict[str, Any]) -> ChatRequest:
@@ -229,6 +252,9 @@ def parse_request(body: dict[str, Any]) -> ChatRequest:
                 raise Refusal(f"`{name}` is for a chat, and cannot go with `prompt`", param=name)
     else:
         _check_chat(request)
+    if request.return_response and (request.n > 1 or request.is_completion):
+        name = "n" if request.n > 1 else "prompt"
+        raise Refusal(f"`{name}` cannot go in a request for /v1/responses", param=name)
     if request.must_call and not request.callable_tools:
         raise Refusal("`tool_choice` asks for a function that `tools` lacks", param="tool_choice")
     return request
@@ -260,6 +286,9 @@ def _check_chat(request: ChatRequest) -> None:
 
 def check_fields(fields: dict[str, Any]) -> None:
     """Check part of a request, which other fields will complete, or raise `Refusal`."""
+    fields = dict(canonical(fields))
+    if settings := {name: fields.pop(name) for name in POOLING_SETTINGS & fields.keys()}:
+        check_pooling_settings(settings)
     _convert(fields)
 
 
@@ -288,9 +317,7 @@ def _convert(body: dict[str, Any]) -> ChatRequest:
         if value is None or name in bad_fields.IGNORED:
             continue
         if name in _FIELDS:
-            # pandas writes 48 as 48.0 in a column that has gaps. Above 2**53, digits are lost.
-            whole = type(value) is float and value.is_integer() and abs(value) <= 2**53
-            fields[name] = int(value) if whole else value
+            fields[name] = bad_fields.as_whole(value)
         elif name not in bad_fields.REFUSED:
             raise Refusal(bad_fields.unknown(str(name), _KNOWN), param=str(name))
         elif value != bad_fields.NO_OP_VALUES.get(name):

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from batchmill.protocol.bodies import body_of, body_text, numbers_of
 from batchmill.protocol.errors import BatchmillError
 from batchmill.protocol.records import Record, RowError, Usage
 
@@ -27,6 +28,7 @@ class Choice(Struct, frozen=True):
     finish_reason: str
     flags: tuple[str, ...] = ()
     logprobs: dict[str, Any] | None = None
+    confidence: dict[str, float | None] = {}  # by field; None if the answer ended before it
 
     @property
     def content(self) -> str | None:
@@ -52,15 +54,40 @@ class Result(Struct, frozen=True):
     choices: list[Choice]
     flags: tuple[str, ...]
     usage: Usage
-    body: dict[str, Any] | None  # OpenAI's whole chat.completion or text_completion object
+    body: dict[str, Any] | None  # the endpoint's whole object, such as a chat.completion
     file: str | None = None  # if the input had several
     shared: bool = False  # whether the answer was computed for an identical row
+    embeddings: list[list[float]] = []  # one for each input
+    schema: Any = None  # the type of `parsed`, if one was given
+
+    @property
+    def embedding(self) -> list[float] | None:
+        return self.embeddings[0] if self.embeddings else None
+
+    @property
+    def confidence(self) -> dict[str, float | None]:
+        return self.choices[0].confidence if self.choices else {}
+
+    @property
+    def parsed(self) -> Any:
+        """The answer as the schema's type, or as plain JSON. None if it failed or does not fit."""
+        if not self.content or "schema_mismatch" in self.choices[0].flags:
+            return None
+        try:
+            plain = msgspec.json.decode(self.content)
+        except msgspec.DecodeError:
+            return None
+        if hasattr(self.schema, "model_validate_json"):
+            return self.schema.model_validate_json(self.content)
+        return plain if self.schema is None else msgspec.json.decode(self.content, type=self.schema)
 
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's turn, ready to append to a history. Raises RowFailed after an error."""
         if self.error:
             raise RowFailed(self)
+        if not self.choices:
+            raise BatchmillError("a result of embeddings or rerank has no message")
         return self.choices[0].message
 
     @property
@@ -81,6 +108,8 @@ class Result(Struct, frozen=True):
 
     def __repr__(self) -> str:
         outcome = f"error={self.error.message!r}" if self.error else f"content={self.content!r}"
+        if self.embeddings:
+            outcome = f"embeddings={len(self.embeddings)} x {len(self.embeddings[0])}"
         return f"Result(custom_id={self.custom_id!r}, {outcome}, flags={self.flags!r})"
 
 
@@ -111,21 +140,23 @@ def _choice_of(choice: dict[str, Any]) -> Choice:
     return msgspec.convert(choice, Choice)
 
 
-def result_of(record: Record) -> Result:
+def result_of(record: Record, schema: Any = None) -> Result:
     completion = record.completion
-    body = msgspec.json.decode(completion.body) if completion else None
+    stored = msgspec.json.decode(completion.body) if completion else {}
     return Result(
         custom_id=record.custom_id,
         line=record.line,
         metadata=msgspec.json.decode(record.metadata),
         attempts=record.attempts,
         error=record.error,
-        choices=[_choice_of(choice) for choice in body["choices"]] if body else [],
+        choices=[_choice_of(choice) for choice in stored.get("choices", ())],
         flags=completion.flags if completion else (),
         usage=completion.usage if completion else Usage(),
-        body=body,
+        body=body_of(record, stored) if completion else None,
         file=record.file or None,
         shared=bool(completion and completion.shared),
+        embeddings=numbers_of(completion.vectors) if completion and completion.vectors else [],
+        schema=schema,
     )
 
 
@@ -148,7 +179,7 @@ def output_line(record: Record, raw: bool = False) -> bytes:
 
     response, never_ran = None, None
     if completion:
-        response = _response(record, 200, Raw(completion.body))
+        response = _response(record, 200, Raw(body_text(record)))
     elif error and error.status_code:
         kind = "invalid_request_error" if error.status_code < 500 else "server_error"
         about = {"message": error.message, "type": kind, "param": error.param, "code": error.code}

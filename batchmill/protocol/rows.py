@@ -9,12 +9,18 @@ from batchmill.protocol import providers
 from batchmill.protocol.errors import Refusal, excerpt
 from batchmill.protocol.json_text import decode_with_gaps, id_of_unread, json_of, without_surrogates
 from batchmill.protocol.limits import check_json, detached
+from batchmill.protocol.pooling import embedding_body, rerank_body
 from batchmill.protocol.request import overlay, parse_request
 from batchmill.protocol.sdk_history import plain_history
 from batchmill.protocol.text_columns import read_nested_texts, with_text_columns_read
 
 CHAT_URL = "/v1/chat/completions"
 TEXT_URL = "/v1/completions"
+RESPONSES_URL = "/v1/responses"
+EMBEDDINGS_URL = "/v1/embeddings"
+RERANK_URL = "/v1/rerank"
+URLS = (CHAT_URL, TEXT_URL, RESPONSES_URL, EMBEDDINGS_URL, RERANK_URL)
+_POOLING_BODIES = {EMBEDDINGS_URL: embedding_body, RERANK_URL: rerank_body}
 
 _OWN_KEYS = frozenset({"messages", "prompt", "prompt_token_ids", "input_ids", "body"})
 
@@ -57,8 +63,12 @@ def parse_row(item: object, overrides: dict[str, Any]) -> ParsedRow | None:
     parsed = ParsedRow()
     try:
         body = overlay(_request_in(decode_with_gaps(_split_object, text)[0], parsed), overrides)
-        _match_url(body, parsed)
-        parsed.model = parse_request(body).model
+        if parsed.url in _POOLING_BODIES:
+            body = _POOLING_BODIES[parsed.url](body)
+        else:
+            _match_url(body, parsed)
+            parse_request(body)
+        parsed.model = body.get("model")
         parsed.body = msgspec.json.encode(body)
     except Refusal as refusal:
         parsed.refusal = detached(refusal)
@@ -89,6 +99,9 @@ def _request_in(fields: dict[str, Raw], parsed: ParsedRow) -> dict[str, Any]:
             fields = with_text_columns_read(_open_envelope(fields, parsed))
             _take_metadata(fields, parsed)
         body = {name: msgspec.json.decode(value) for name, value in fields.items()}
+        if parsed.url == RESPONSES_URL:
+            body = providers.chat_body(body)
+            check_json(msgspec.json.encode(body).decode())
     read_nested_texts(body)
     if isinstance(body.get("messages"), list):
         body["messages"] = plain_history(body["messages"])
@@ -139,6 +152,8 @@ def _add_metadata(more: dict[str, Any], parsed: ParsedRow) -> None:
 
 
 def _match_url(body: dict[str, Any], parsed: ParsedRow) -> None:
+    if parsed.url == RESPONSES_URL:
+        return
     fits = CHAT_URL if body.get("prompt") is None else TEXT_URL
     if parsed.url not in (None, fits):
         has = "has `prompt`" if fits == TEXT_URL else "has no `prompt`"
@@ -165,7 +180,7 @@ def _take_one_of(fields: dict[str, Raw], name: str, *allowed: str) -> str | None
 def _open_envelope(fields: dict[str, Raw], parsed: ParsedRow) -> dict[str, Raw]:
     body = fields.pop("body")
     _take_one_of(fields, "method", "POST")
-    parsed.url = _take_one_of(fields, "url", CHAT_URL, TEXT_URL)
+    parsed.url = _take_one_of(fields, "url", *URLS)
     for name in fields:
         raise Refusal(
             f"unknown field `{excerpt(name)}` beside `body`; request fields go in `body`, and "

@@ -19,6 +19,8 @@ def counts_of(record: Record) -> dict[str, int]:
     if completion.shared:
         counts["shared:rows"] = 1
         counts |= {f"shared:{name}": tokens for name, tokens in asdict(completion.usage).items()}
+    if completion.confidence is not None:
+        counts["confidence"] = 1
     for flag in completion.flags:
         counts[f"flag:{flag}"] = 1
     if completion.fingerprint:
@@ -80,7 +82,7 @@ def bytes_of(record: Record | None) -> int:
     """What a result counts for in its owner's stored bytes."""
     if record and record.error:
         return len(record.error.message)
-    return len(record.completion.body) if record and record.completion else 0
+    return record.completion.size if record and record.completion else 0
 
 
 def count_commit(results: Iterable[tuple[Record, Record | None]]) -> dict[str, object]:

@@ -9,7 +9,16 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from batchmill.protocol import InvalidInput, QueueUnavailable, Record, Row, Usage, overlay
+from batchmill.protocol import (
+    InvalidInput,
+    QueueUnavailable,
+    Record,
+    Row,
+    Usage,
+    is_doubtful,
+    lowest_confidence,
+    overlay,
+)
 from batchmill.store import batches, counters, damage
 from batchmill.store.connection import Connection
 from batchmill.store.packed import pack
@@ -22,15 +31,22 @@ FAILED = "failed"
 _log = logging.getLogger("batchmill")
 
 
-def choices_to_redo(record: Record, wanted: Collection[str]) -> tuple[int, ...] | None:
+def choices_to_redo(
+    record: Record, wanted: Collection[str], below: float = 0
+) -> tuple[int, ...] | None:
     """None if the result stays. Otherwise the choices to run again, where none means all."""
     if record.completion is None:
         return () if FAILED in wanted else None
-    if not any(flag in wanted for flag in record.completion.flags):
+    if not (any(flag in wanted for flag in record.completion.flags) or is_doubtful(record, below)):
         return None
-    choices = msgspec.json.decode(record.completion.body)["choices"]
-    flagged = tuple(c["index"] for c in choices if any(flag in wanted for flag in c["flags"]))
-    return flagged if len(flagged) < len(choices) else ()
+    choices = msgspec.json.decode(record.completion.body).get("choices", ())
+    chosen = tuple(
+        choice["index"]
+        for choice in choices
+        if any(flag in wanted for flag in choice["flags"])
+        or ((lowest := lowest_confidence(choice)) is not None and lowest < below)
+    )
+    return chosen if len(chosen) < len(choices) else ()
 
 
 async def retry(
@@ -39,13 +55,18 @@ async def retry(
     wanted: Collection[str],
     changes: dict[str, Any],
     request: str | None = None,
+    below: float = 0,
 ) -> None:
-    """Queue the rows that are `wanted` (flags, or FAILED), and any that never finished.
+    """Queue the rows that are `wanted` (flags, or FAILED), whose confidence is `below` this, or
+    that never finished.
 
+    A `model` among the changes holds for later retries too, since a parcel has only one.
     Of several calls with the same `request`, only one takes effect.
     """
     token = secrets.token_hex(12)
-    reply = await connection.run("retry_begin", batch=batch, token=token, request=request)
+    reply = await connection.run(
+        "retry_begin", batch=batch, token=token, request=request, model=changes.get("model")
+    )
     if reply is None:
         raise batches.not_found(batch)
     was, objects = reply[0].decode(), ObjectStore(reply[1].decode(), batch)
@@ -53,21 +74,23 @@ async def retry(
         return
     if was == "running":
         raise InvalidInput(f"{batch} is still running; wait for its end, or cancel it first")
+    if model := reply[2].decode():
+        changes = changes | {"model": model}
     if was in ("restarts", "storage"):  # resuming is all that was asked for
         wanted = set(wanted) - {FAILED}
     recounted = False
     try:
-        async for parcel in all_parcels(connection, batch, skip_sealed=not wanted):
+        async for parcel in all_parcels(connection, batch, skip_sealed=not (wanted or below)):
             if not recounted and (parcel.damage or any(map(damage.is_lost, parcel.records))):
                 await _recount(connection, batch, token)
                 recounted = True
-            after = [_reopened(row, record, wanted, changes) for row, record in parcel.rows]
+            after = [_reopened(*pair, wanted, below, changes) for pair in parcel.rows]
             if parcel.name is None or after == parcel.rows:
                 continue
             if "rows" in parcel.damage:
                 _log.warning(f"{batch} has damaged rows, which cannot run again; submit them anew")
             else:
-                await _reopen(connection, objects, batch, token, parcel, after)
+                await _reopen(connection, objects, batch, token, parcel, after, model or None)
     except QueueUnavailable:
         await connection.run("retry_end", batch=batch, token=token, failed=True)
         await batches.describe_one(connection, batch)  # it may just have been deleted
@@ -91,6 +114,7 @@ async def _reopen(
     token: str,
     parcel: StoredParcel,
     after: list[tuple[Row, Record | None]],
+    model: str | None,
 ) -> None:
     kept = [record for _, record in after if record]
     taken = counters.count(record for _, record in parcel.rows if record) - counters.count(kept)
@@ -101,6 +125,7 @@ async def _reopen(
         batch=batch,
         token=token,
         parcel=parcel.number,
+        name=model,
         done="".join("1" if record else "0" for _, record in after),
         succeeded=taken["succeeded"],
         failed=taken["failed"],
@@ -114,12 +139,13 @@ async def _reopen(
 
 
 def _reopened(
-    row: Row, record: Record | None, wanted: Collection[str], changes: dict[str, Any]
+    row: Row, record: Record | None, wanted: Collection[str], below: float, changes: dict[str, Any]
 ) -> tuple[Row, Record | None]:
     if record:
-        redo = choices_to_redo(record, wanted)
+        redo = choices_to_redo(record, wanted, below)
         if redo is None:
             return row, record
         row = replace(row, earlier=record, redo=redo)
     merged = msgspec.json.encode(overlay(msgspec.json.decode(row.changes), changes))
-    return replace(row, changes=merged, redo=() if "n" in changes else row.redo), None
+    redo = row.redo if changes.keys().isdisjoint(("n", "model")) else ()
+    return replace(row, changes=merged, redo=redo), None

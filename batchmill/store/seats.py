@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from batchmill.protocol import Row
+from batchmill.protocol import Row, count_inputs, is_pooling
 
 MAX_SEATS = 64  # of one row or one parcel; a row's further choices wait for its earlier ones
 SEAT_BYTES = 4 << 20  # a larger row takes more seats, so that seats also bound a replica's memory
@@ -30,7 +30,7 @@ _decode = msgspec.json.Decoder(_Fields).decode
 
 
 def seats_of(row: Row) -> int:
-    choices = len(row.redo)
+    choices = count_inputs(row.body) if is_pooling(row.body) else len(row.redo)
     for fields in (row.changes, row.body):
         if fields and not choices and b'"n":' in fields:
             choices = int(_decode(fields).n or 0)
@@ -56,7 +56,7 @@ def fixed_request(row: Row, defaults: Mapping[str, Any] = {}) -> Request | None:
     temperature = _first(changed.temperature, given.temperature, defaults.get("temperature"))
     seed = _first(changed.seed, given.seed, defaults.get("seed"))
     beams = _first(changed.beam_width, given.beam_width) or 1
-    if temperature == 0 or seed not in (None, -1) or beams > 1:
+    if temperature == 0 or seed not in (None, -1) or beams > 1 or is_pooling(row.body):
         return row.body, row.changes, row.earlier.attempts if row.earlier else 0
     return None
 

@@ -24,6 +24,7 @@ class TableOptions(Struct, frozen=True):
     id_column: str | None = None
     encoding: str | None = None
     quoted: bool | None = None
+    embed: str | None = None
 
 
 class BatchRequest(Struct, frozen=True):

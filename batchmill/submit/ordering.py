@@ -52,7 +52,7 @@ def _pieces(request: dict[str, Any]) -> list[bytes]:
     messages = request.get("messages") or []
     opening = bool(messages) and messages[0]["role"] in ("system", "developer")
     pieces = _message(messages[0]) if opening else []
-    for field in ("tools", "chat_template_kwargs", "prompt", "prompt_token_ids"):
+    for field in ("tools", "chat_template_kwargs", "prompt", "prompt_token_ids", "input", "query"):
         if value := request.get(field):
             pieces.append(_encode(value))
     for message in messages[opening:]:

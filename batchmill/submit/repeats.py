@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from batchmill.protocol import is_pooling
+
 # The model is shown what these keys hold as it is written, or must answer in its order.
 _AS_WRITTEN = frozenset({"arguments", "json", "parameters", "schema"})
 _HOLDERS = ("response_format", "structured_outputs", "tools")
@@ -39,6 +41,8 @@ def _as_written(value: object) -> Iterator[object]:
 
 def is_deterministic(body: bytes) -> bool:
     """Whether the request itself rules out another answer. A model's defaults may do so too."""
+    if is_pooling(body):
+        return True
     request: dict[str, Any] = msgspec.json.decode(body)
     is_drawn = request.get("temperature") != 0 and request.get("beam_width") in (None, 1)
     return not is_drawn or request.get("seed") not in (None, -1)

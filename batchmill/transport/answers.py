@@ -197,7 +197,7 @@ class _SaidChoice(Struct, frozen=True):
 
 
 class _SaidChoices(Struct, frozen=True):
-    choices: list[_SaidChoice]
+    choices: list[_SaidChoice] = []
 
 
 class _SentSoFar:

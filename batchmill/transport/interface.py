@@ -44,7 +44,13 @@ class Transport(Ends, Protocol):
 
     async def prioritize(self, batch: str, priority: int) -> None: ...
 
-    async def retry(self, batch: str, flags: Sequence[str], overrides: dict[str, Any]) -> None: ...
+    async def retry(
+        self,
+        batch: str,
+        flags: Sequence[str],
+        overrides: dict[str, Any],
+        confidence_below: float | None = None,
+    ) -> None: ...
 
     async def verify(self, batch: str) -> Verification: ...
 

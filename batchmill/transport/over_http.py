@@ -135,8 +135,14 @@ class HttpTransport:
     async def prioritize(self, batch: str, priority: int) -> None:
         await self._session.call("POST", _path(batch, "priority"), object, priority)
 
-    async def retry(self, batch: str, flags: Sequence[str], overrides: dict[str, Any]) -> None:
-        wanted = wire.RetryWanted(list(flags), overrides, secrets.token_hex(12))
+    async def retry(
+        self,
+        batch: str,
+        flags: Sequence[str],
+        overrides: dict[str, Any],
+        confidence_below: float | None = None,
+    ) -> None:
+        wanted = wire.RetryWanted(list(flags), overrides, secrets.token_hex(12), confidence_below)
         await self._slowly("POST", _path(batch, "retry"), object, wanted)
 
     async def verify(self, batch: str) -> Verification:

@@ -7,7 +7,14 @@ from typing import Any
 import msgspec
 
 from batchmill.follow import ModelReport, Status, report_fleet, status_of
-from batchmill.protocol import FLAGS, InvalidInput
+from batchmill.protocol import (
+    FLAGS,
+    InvalidInput,
+    UnknownModel,
+    check_threshold,
+    never_measured,
+    overlay,
+)
 from batchmill.store import (
     FAILED,
     BatchOptions,
@@ -86,15 +93,29 @@ class RedisTransport:
         batch: str,
         flags: Sequence[str],
         overrides: dict[str, Any],
+        confidence_below: float | None = None,
         request: str | None = None,
     ) -> None:
         for flag in flags:
             if flag not in (*FLAGS, FAILED):
                 raise InvalidInput(f"{flag!r} is not one of {', '.join(FLAGS)} or {FAILED}")
-        if "model" in checked_overrides(overrides):
-            raise InvalidInput("a retry cannot change the model; submit the rows again")
-        await self._check_has_rows(batch)
-        await retries.retry(self.connection, batch, flags or [FAILED], overrides, request)
+        overrides = overlay({}, checked_overrides(overrides))
+        stored = await self._check_has_rows(batch)
+        if model := overrides.get("model"):
+            known = (await fleet.read(self.connection)).names
+            if known and model not in known:
+                raise UnknownModel(str(fleet.refuse_model(model, known)))
+        if confidence_below is None:
+            flags = flags or [FAILED]
+        else:
+            check_threshold(confidence_below)
+            if int(stored.fields.get("succeeded", 0)) and not int(
+                stored.fields.get("confidence", 0)
+            ):
+                raise never_measured(batch)
+        await retries.retry(
+            self.connection, batch, flags, overrides, request, confidence_below or 0
+        )
 
     async def verify(self, batch: str) -> Verification:
         await self._check_has_rows(batch)
@@ -123,7 +144,8 @@ class RedisTransport:
             for batch in await batches.describe(self.connection, keyed[:1]):
                 yield batch
 
-    async def _check_has_rows(self, batch: str) -> None:
+    async def _check_has_rows(self, batch: str) -> StoredBatch:
         found = await batches.describe_one(self.connection, batch, tickets=True)
         if found.is_ticket:
             raise InvalidInput(f"{batch} has no rows: its state is {found.fields['state']}")
+        return found

@@ -70,6 +70,7 @@ class RetryWanted(Struct, frozen=True):
     flags: list[str]
     overrides: dict[str, Any]
     request: Short  # the same when the call is sent again
+    confidence_below: float | None = None
 
 
 class Failure(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""One real `batchmill serve`, with Ray Serve, vLLM and the HTTP API, for all the tests here."""
+"""Real `batchmill serve`, with Ray Serve, vLLM and the HTTP API, which all the tests here share."""
 
 import json
 import os
@@ -23,6 +23,8 @@ EXACT = json.dumps(
     {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
     | {"max_model_len": 1024, "block_size": 128, "num_gpu_blocks_override": 32}
 )
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 STORY = [{"role": "user", "content": "Tell me a story about a harbour."}]
 TABLE = np.random.default_rng(0).normal(0, 0.2, (5, 576)).astype(np.float32)
 
@@ -40,14 +42,27 @@ def write_config(folder):
 @pytest.fixture(scope="package")
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
+    yield from serving(folder, write_config(folder), EXACT)
+
+
+@pytest.fixture(scope="package")
+def pooling_service(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pooling")
+    models = {name: {"source": name} for name in (EMBEDDER, RERANKER)}
+    models[EMBEDDER]["profile"] = {"prompts": {"query": "ask: "}}
+    (config := folder / "config.yaml").write_text(json.dumps({"models": models}))
+    yield from serving(folder, config, json.dumps({"dtype": "float32"}))
+
+
+def serving(folder, config, engine_args):
     environment = os.environ | {"XDG_STATE_HOME": str(folder), "BATCHMILL_API_KEYS": KEYS}
     environment["TORCHDYNAMO_DISABLE"] = "1"  # or the first row with logprobs waits for a compiler
-    arguments = [BATCHMILL, "serve", "--config", write_config(folder), "--engine-args", EXACT]
+    arguments = [BATCHMILL, "serve", "--config", config, "--engine-args", engine_args]
     with Watched([*arguments, "--port", free_port()], folder / "log", env=environment) as watched:
         url = watched.event("service_ready")["url"]
         queue = socket_url((folder / "batchmill/redis.sock").resolve())
         yield SimpleNamespace(
-            url=url, queue=queue, watched=watched, environment=environment, engine_args=EXACT
+            url=url, queue=queue, watched=watched, environment=environment, engine_args=engine_args
         )
         watched.alive()
         os.killpg(watched.process.pid, signal.SIGINT)

@@ -33,7 +33,9 @@ class Forwarder:
 
     async def respond(self, row, urgent=False, live=None):
         body = overlay(msgspec.json.decode(row.body), msgspec.json.decode(row.changes))
-        batch = await self.client.submit([body], model=MODEL, owner="forwarded")
+        line = {"url": "/v1/embeddings", "body": body} if "input" in body else body
+        model = body["model"] if "input" in body else MODEL
+        batch = await self.client.submit([line], model=model, owner="forwarded")
         (record,) = [record async for page in batch._pages(wait=True) for record in page]
         if record.error:
             raise Refusal(record.error.message, code=record.error.code)

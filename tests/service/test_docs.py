@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import batchmill
+from tests.service.conftest import EMBEDDER
 from tests.support.docs import PAGES, blocks_of, examples_of, run_examples
 from tests.support.models import shared
 from tests.support.processes import free_port
@@ -26,7 +28,8 @@ WITH_EXAMPLES = [page for page in PAGES if examples_of(page) and page.stem != "C
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
-def test_a_pages_examples_run_and_print_what_it_shows(page, service, tmp_path):
+def test_a_pages_examples_run_and_print_what_it_shows(page, request, tmp_path):
+    service = request.getfixturevalue("pooling_service" if page.stem == "embeddings" else "service")
     for folder in ("examples", "config"):
         shutil.copytree(ROOT / folder, folder)
     if "Qwen3-4B" in page.read_text():  # only its metadata is needed
@@ -48,14 +51,20 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, service, tmp_path):
     assert "RowError" not in "".join(outputs)
 
 
-def test_the_example_rows_get_answers(client):
+@pytest.mark.parametrize("embeds", [False, True])
+def test_the_example_rows_get_answers(request, embeds):
     rows = [
         line
         for page in PAGES
         for block in blocks_of(page)
         if block.language == "json" and "…" not in block.code and "..." not in block.code
         for line in block.code.splitlines()
+        if (page.stem == "embeddings") == embeds
     ]
-    assert len(rows) > 5
-    batches = [client.submit([row], model=MODEL, overrides={"max_tokens": 2}) for row in rows]
-    assert [result.error for batch in batches for result in batch.results()] == [None] * len(rows)
+    assert rows
+    queue = request.getfixturevalue("pooling_service" if embeds else "service").queue
+    overrides = {"model": EMBEDDER} if embeds else {"model": MODEL, "max_tokens": 2}
+    with batchmill.Client(queue) as client:
+        batches = [client.submit([row], overrides=overrides) for row in rows]
+        errors = [result.error for batch in batches for result in batch.results()]
+    assert errors == [None] * len(rows)

@@ -5,12 +5,14 @@ engine, "die" kills it, "die-once PATH" does so unless the file exists, and "rai
 "say PATH" streams the file's text, and goes on with what is added to it, up to a full stop.
 "die-hard" kills the process that it is in, so it is only for a replica on Ray.
 
-Its engine arguments are `max_num_seqs`, `seconds` (for a row) and `process`. With `process`, it
-lives and runs only while a child process does, which a test can kill or freeze.
+Its engine arguments are `max_num_seqs`, `seconds` (for a row), `certainty` (of the answer "maybe")
+and `process`. With `process`, it lives and runs only while a child process does, which a test can
+kill or freeze.
 """
 
 import asyncio
 import functools
+import math
 import os
 import signal
 import subprocess
@@ -32,6 +34,7 @@ class SimulatedEngine:
     def __init__(self, config):
         self.tokenizer = _compiled_in(locate(config.source).resolve())
         self.seconds = config.engine.get("seconds", 0)
+        self.certainty = config.engine.get("certainty", 0.5)
         self.info = EngineInfo(
             max_num_seqs=config.engine.get("max_num_seqs", 16),
             max_model_len=config.engine.get("max_model_len", 2048),
@@ -70,7 +73,10 @@ class SimulatedEngine:
                 yield Output([token], cached_tokens=3)
                 await asyncio.sleep(0)
             tokens = tokens[-1:]
-        yield Output(tokens[: sampling.max_tokens], "length" if cut else "stop", cached_tokens=3)
+        tokens = tokens[: sampling.max_tokens]
+        doubt = math.log(self.certainty) if said == "maybe" else 0.0
+        scores = [[(token, doubt, 1)] for token in tokens if sampling.logprobs is not None]
+        yield Output(tokens, "length" if cut else "stop", 3, scores)
 
     @property
     def load(self):

@@ -15,7 +15,8 @@ for _, name in ipairs(args.tokens) do
 end
 for name in pairs(fields) do
   local kind = name:match('^%a+')
-  if kind == 'flag' or kind == 'fingerprint' or kind == 'redo' or kind == 'quarantined' or kind == 'shared' then
+  if kind == 'flag' or kind == 'fingerprint' or kind == 'redo' or kind == 'quarantined' or kind == 'shared'
+    or kind == 'confidence' then
     redis.call('HDEL', batch, name)
   end
 end

@@ -2,9 +2,10 @@
 -- Hold a batch that has ended or paused still, so that its parcels can be reopened. It takes no
 -- commits until `retry_end`. A later retry takes over from one that was interrupted.
 --
--- args: batch, token, and request (the same each time that one call is sent again)
+-- args: batch, token, request (the same each time that one call is sent again), and model (the name
+--       that this retry and later ones move their rows to)
 -- returns: {what it was: "running", "ended", why it was paused, or "retried" by that request, its
---          storage}; nil if there is no such batch
+--          storage, that model or ""}; nil if there is no such batch
 
 local batch = args.batch
 local fields = read_hash(batch_key(batch))
@@ -25,4 +26,5 @@ redis.call('HSET', batch_key(batch), 'state', 'running', 'retry', args.token)
 redis.call('HSETNX', batch_key(batch), 'paused', 'retry')
 if not fields.retry then redis.call('HSET', batch_key(batch), 'before', fields.state) end
 for _, index in ipairs({ENDED, EXPIRY, DEADLINES}) do redis.call('ZREM', index, batch) end
-return {fields.paused or 'ended', storage_of(batch)}
+if args.model then redis.call('HSET', batch_key(batch), 'retry_model', args.model) end
+return {fields.paused or 'ended', storage_of(batch), args.model or fields.retry_model or ''}

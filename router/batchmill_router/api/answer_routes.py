@@ -1,9 +1,9 @@
-"""Direct answers: OpenAI's /v1/chat/completions and /v1/completions, and the client's own route."""
+"""Direct answers: a route for each endpoint that a row can have, and the client's own route."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
@@ -12,11 +12,17 @@ from msgspec import Raw, Struct
 from batchmill.client import DEFAULT_OWNER
 from batchmill.protocol import (
     CHAT_URL,
+    EMBEDDINGS_URL,
     MAX_ROW_CHARACTERS,
+    RERANK_URL,
+    RESPONSES_URL,
     TEXT_URL,
     ChatRequest,
+    EmbeddingRequest,
     Record,
     Refusal,
+    RerankRequest,
+    body_text,
     check_json,
 )
 from batchmill.transport import Piece
@@ -42,6 +48,13 @@ class StreamOptions(Struct, frozen=True):
 class Streaming(Struct, frozen=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+
+
+class ResponsesBody(Struct, frozen=True):
+    """As OpenAI has it, with its other fields."""
+
+    input: str | list[dict[str, Any]]
+    model: str | None = None
 
 
 async def _admitted_text(request: Request, state: State, owner: Owner) -> AsyncIterator[str]:
@@ -85,6 +98,24 @@ async def text_completion(request: Request, state: State, owner: Owner, text: Te
     return await _answer(request, state, owner, text, TEXT_URL)
 
 
+@routes.post(EMBEDDINGS_URL, openapi_extra=takes_json(EmbeddingRequest, one_or_many="input"))
+async def embeddings(request: Request, state: State, owner: Owner, text: Text) -> Response:
+    """Embed texts ahead of the batches."""
+    return await _answer(request, state, owner, text, EMBEDDINGS_URL)
+
+
+@routes.post(RERANK_URL, openapi_extra=takes_json(RerankRequest, one_or_many="documents"))
+async def rerank(request: Request, state: State, owner: Owner, text: Text) -> Response:
+    """Rank documents for a query, ahead of the batches."""
+    return await _answer(request, state, owner, text, RERANK_URL)
+
+
+@routes.post(RESPONSES_URL, openapi_extra=takes_json(ResponsesBody))
+async def response(request: Request, state: State, owner: Owner, text: Text) -> Response:
+    """Answer a request of the Responses API ahead of the batches. Nothing is stored."""
+    return await _answer(request, state, owner, text, RESPONSES_URL)
+
+
 @routes.post("/v1/queue/answers", include_in_schema=False)
 async def answer_in_pieces(
     request: Request, state: State, who: Who, text: Text, streamed: bool, owner: str = DEFAULT_OWNER
@@ -112,7 +143,7 @@ async def _answer(request: Request, state: ApiState, owner: str, text: str, url:
         async with aclosing(pieces):
             async for piece in pieces:
                 if piece.record:
-                    _body_of(piece.record)
+                    _check(piece.record)
                 if not piece.waiting:
                     yield chunks.events_for(piece)
 
@@ -131,6 +162,9 @@ def _row_of(text: str, url: str) -> tuple[str, Streaming]:
         raise ApiError(
             400, f"the body must be a JSON request: {error}".replace("`$.", "`")
         ) from None
+    if how.stream and url not in (CHAT_URL, TEXT_URL):
+        problem = f"`stream` is not supported here, only at {CHAT_URL} and {TEXT_URL}"
+        raise ApiError(400, problem, param="stream", code="unsupported_parameter")
     fields.pop("stream", None)
     return msgspec.json.encode({"url": url, "body": fields}).decode(), how
 
@@ -143,11 +177,11 @@ def _pieces(state: ApiState, row: str, owner: str, streamed: bool) -> AsyncGener
 
 async def _whole(pieces: AsyncGenerator[Piece, None]) -> bytes:
     (record,) = [piece.record async for piece in pieces if piece.record]
-    return _body_of(record)
+    _check(record)
+    is_small = record.completion and record.completion.size <= INLINE_BYTES
+    return body_text(record) if is_small else await asyncio.to_thread(body_text, record)
 
 
-def _body_of(record: Record) -> bytes:
+def _check(record: Record) -> None:
     if error := record.error:
         raise ApiError(error.status_code or 500, error.message, param=error.param, code=error.code)
-    assert record.completion
-    return record.completion.body

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from batchmill.config import seconds_in
 from batchmill.follow import ENDED, ResultPage
 from batchmill.inputs import with_schema
-from batchmill.protocol import CHAT_URL, TEXT_URL, output_line
+from batchmill.protocol import URLS, is_doubtful, output_line
 from batchmill.store import (
     ApiBatch,
     BatchRequest,
@@ -50,11 +50,16 @@ class CreateBatchBody(Struct, frozen=True, forbid_unknown_fields=True):
     id_column: str | None = None
     encoding: str | None = None
     quoted: bool | None = None
+    embed: str | None = None
+    choices: list[str] | None = None
+    confidence: bool = False
 
 
 class RetryBody(Struct, frozen=True, forbid_unknown_fields=True):
     flags: list[str] = []
     overrides: dict[str, Any] = {}
+    confidence_below: float | None = None
+    model: str | None = None
 
 
 @routes.post("", openapi_extra=takes_json(CreateBatchBody))
@@ -65,10 +70,12 @@ async def create(
     idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
 ) -> Object:
     asked = await json_body(request, CreateBatchBody)
-    if asked.endpoint not in (CHAT_URL, TEXT_URL):
-        raise ApiError(400, f"`endpoint` must be {CHAT_URL} or {TEXT_URL}", param="endpoint")
+    if asked.endpoint not in URLS:
+        raise ApiError(400, f"`endpoint` must be one of {', '.join(URLS)}", param="endpoint")
     keep = asked.output_expires_after.seconds if asked.output_expires_after else None
-    overrides = checked_overrides(with_schema(asked.overrides, asked.schema))
+    overrides = checked_overrides(
+        with_schema(asked.overrides, asked.schema, asked.choices, asked.confidence)
+    )
     table = await _table_options(state, who.name, asked)
     retention = state.config.retention
     id = await tickets.create(
@@ -100,7 +107,7 @@ async def _table_options(
     file = (await files.describe(state.connection, owner, [asked.input_file_id])).get(
         asked.input_file_id
     )
-    given = (asked.prompt, asked.system, asked.id_column, asked.encoding, asked.quoted)
+    given = (asked.prompt, asked.system, asked.id_column, asked.encoding, asked.quoted, asked.embed)
     if file and (any(each is not None for each in given) or tables.needs_reader(file.filename)):
         return TableOptions(file.filename, *given)
     return None
@@ -156,7 +163,8 @@ async def retry(id: str, request: Request, state: State, who: Who) -> Object:
         raise ApiError(409, f"{id} has no rows to retry")
     if batch.fields["state"] not in ENDED and "paused" not in batch.fields:
         raise ApiError(409, f"{id} is still running; wait for its end, or cancel it first")
-    work = state.background.queue.retry(id, asked.flags, asked.overrides)
+    changes = asked.overrides | ({"model": asked.model} if asked.model else {})
+    work = state.background.queue.retry(id, asked.flags, changes, asked.confidence_below)
     # Stopping half way, as when the client hangs up, would leave the batch held.
     await asyncio.shield(state.background.run(work))
     return await retrieve(id, state, who)
@@ -169,6 +177,7 @@ async def results(
     who: Who,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+    confidence_below: Annotated[float | None, Query(gt=0, le=1)] = None,
 ) -> Response:
     found = await _find(state, who, id)
     cursor = _cursor(id, after)
@@ -181,15 +190,16 @@ async def results(
         async with state.background.turns.of(who.name):
             if found.batch:
                 await page.fill()
-            return _page_object(page, cursor)
+            return _page_object(page, cursor, confidence_below)
 
     return Response(await state.background.run(reply()), media_type="application/json")
 
 
-def _page_object(page: ResultPage, cursor: Cursor) -> bytes:
+def _page_object(page: ResultPage, cursor: Cursor, below: float | None) -> bytes:
+    records = [each for each in page.records if below is None or is_doubtful(each, below)]
     reply = {
         "object": "list",
-        "data": [Raw(output_line(record).rstrip()) for record in page.records],
+        "data": [Raw(output_line(record).rstrip()) for record in records],
         "cursor": base64.urlsafe_b64encode(msgspec.msgpack.encode(cursor)).decode().rstrip("="),
         "has_more": page.full and not page.done,
         "done": page.done,

@@ -98,7 +98,9 @@ async def prioritize(batch: Id, request: Request, state: State, who: Who) -> Non
 @routes.post("/batches/{id}/retry")
 async def retry(batch: Id, request: Request, state: State) -> Response:
     asked = await json_body(request, wire.RetryWanted)
-    work = state.background.queue.retry(batch, asked.flags, asked.overrides, asked.request)
+    work = state.background.queue.retry(
+        batch, asked.flags, asked.overrides, asked.confidence_below, asked.request
+    )
     # Stopping half way, as when the client hangs up, would leave the batch held.
     return _slowly(request, asyncio.shield(state.background.run(work)))
 

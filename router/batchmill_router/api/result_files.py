@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.follow import Pages, as_committed, in_input_order, status_of
-from batchmill.inputs import fields_in
+from batchmill.inputs import columns_in
 from batchmill.outputs import ResultWriter
 from batchmill.process_pool import ProcessPool
 from batchmill.protocol import Record, output_line
@@ -98,9 +98,9 @@ async def as_table(
 ) -> AsyncGenerator[bytes, None]:
     """Its columns are known only after the last row, so it is written to scratch disk first."""
     loop = asyncio.get_running_loop()
-    fields = fields_in(msgspec.json.decode(file.batch.fields["labels"]))
+    columns = columns_in(msgspec.json.decode(file.batch.fields["labels"]))
     with tempfile.TemporaryDirectory(prefix="batchmill-") as folder:
-        writer = ResultWriter(path := Path(folder, f"results.{format}"), fields)
+        writer = ResultWriter(path := Path(folder, f"results.{format}"), columns)
         pages, left = _rendered(background, file, writer.render), threading.Event()
 
         async def next_page() -> list[bytes] | None:

@@ -16,13 +16,16 @@ _FAILURE = {"type": "object", "properties": {"error": {"type": "object", "proper
 _components: dict[str, Schema] = {}
 
 
-def takes_json(*kinds: type) -> Schema:
-    """A body with the fields of all these structs."""
+def takes_json(*kinds: type, one_or_many: str | None = None) -> Schema:
+    """A body with the fields of all these structs. One that is a list may also be its only item."""
     _, found = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     first, *others = (found.pop(kind.__name__) for kind in kinds)
     _components.update(found)
     for other in others:
         first["properties"] |= other["properties"]
+    if one_or_many:
+        many = first["properties"][one_or_many]
+        first["properties"][one_or_many] = {"anyOf": [many, many["items"]]}
     return _body("application/json", first)
 
 

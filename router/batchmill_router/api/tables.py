@@ -35,7 +35,7 @@ def is_table_name(filename: str) -> bool:
 
 def reader_for(options: TableOptions) -> Reader:
     texts = (options.prompt, options.system, options.id_column, options.encoding)
-    return Reader(*texts, tell=lambda note: None, quoted=options.quoted)
+    return Reader(*texts, tell=lambda note: None, quoted=options.quoted, embed=options.embed)
 
 
 async def rows_of(

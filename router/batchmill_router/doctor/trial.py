@@ -14,7 +14,14 @@ from batchmill.doctor import Finding, failure_of
 from batchmill.follow import Status
 from batchmill.protocol import BatchmillError
 from batchmill.store import fleet
-from batchmill_router.doctor.trial_rows import judge_rows, judge_speed, speed_rows, trial_rows
+from batchmill_router.doctor.trial_rows import (
+    POOLING_ROWS,
+    judge_pooling,
+    judge_rows,
+    judge_speed,
+    speed_rows,
+    trial_rows,
+)
 from batchmill_router.local import local_service
 from batchmill_workers.model import load_model
 
@@ -47,7 +54,9 @@ def _trial(
 ) -> Generator[Finding, None, None]:
     check = "load"
     try:
-        rows = trial_rows(is_chat=load_model(model).template is not None)
+        loaded = load_model(model)
+        pools = loaded.files.is_for_pooling or model.engine.get("runner") == "pooling"
+        rows = POOLING_ROWS if pools else trial_rows(is_chat=loaded.template is not None)
         service = local_service(ServiceConfig({name: model}), folder)
         with service as (url, ray), Client(url) as client, ray:
             batch = client.submit(rows, model=name)
@@ -55,6 +64,9 @@ def _trial(
             seconds = ((status.started_at or status.created_at) - status.created_at).total_seconds()
             message = f"Ray and {name} started in {seconds:,.0f} s"
             yield Finding(check, "ok", message, None, {"seconds": seconds})
+            if pools:
+                yield judge_pooling(*batch.results())
+                return
             yield from judge_rows({result.custom_id: result for result in batch.results()})
             check = "speed"
             yield _measure(client, name, lambda batch: watch(batch, ray.doing))

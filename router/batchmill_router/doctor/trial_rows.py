@@ -1,10 +1,11 @@
 """The rows of a trial, and what their results say. A model's own whims are only warnings."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from batchmill.doctor import Finding
-from batchmill.protocol import Result
+from batchmill.protocol import EMBEDDINGS_URL, RERANK_URL, Result
 
 ANSWER_TOKENS = 2048  # a model may reason first
 SPEED_TOKENS = 64
@@ -20,7 +21,16 @@ _TOOL = {"name": "get_weather", "description": "The weather in a city now.", "pa
 _PROFILE = "compare `batchmill run --raw` with `batchmill inspect`, and correct the `profile`"
 _LOG = "read the service's log"
 
+_QUERY = "What is the capital of France?"
+_TEXTS = ["Bake the loaf for forty minutes.", "Paris is the capital of France."]
+
 Request = dict[str, Any]
+
+# A pooling model takes one of these, and refuses the other.
+POOLING_ROWS: list[Request] = [
+    {"url": EMBEDDINGS_URL, "body": {"input": [_QUERY, *_TEXTS]}},
+    {"url": RERANK_URL, "body": {"query": _QUERY, "documents": _TEXTS}},
+]
 
 
 def trial_rows(is_chat: bool) -> list[Request]:
@@ -59,6 +69,24 @@ def judge_rows(results: Mapping[str, Result]) -> Iterator[Finding]:
         yield _judge_tools(results["call"], results["forced call"])
     else:
         yield _no_chat("tools")
+
+
+def judge_pooling(embedded: Result, ranked: Result) -> Finding:
+    if ranked.body:
+        best = ranked.body["results"][0]["index"]
+    elif failure := _failure("pooling", ranked if _is_for_another(embedded) else embedded):
+        return failure
+    else:
+        query, *texts = embedded.embeddings
+        best = min(range(len(texts)), key=lambda at: math.dist(query, texts[at]))
+    message = f"for {_QUERY!r}, the model prefers {_TEXTS[best]!r}"
+    if best:
+        return Finding("pooling", "ok", message)
+    return Finding("pooling", "warning", message, "check the weights and `dtype`")
+
+
+def _is_for_another(result: Result) -> bool:
+    return result.error is not None and result.error.param == "model"
 
 
 def _no_chat(check: str) -> Finding:

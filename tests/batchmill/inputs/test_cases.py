@@ -17,7 +17,7 @@ FILES = sorted(f for f in CASES.iterdir() if f.with_suffix(".clean.jsonl").exist
 def requests_in(file, prompt=None):
     for _, parsed in taken(file, prompt):
         assert parsed.refusal is None
-        request = parse_request(json.loads(parsed.body) | {"model": None})
+        request = parse_request(json.loads(parsed.body) | {"model": None, "return_response": None})
         yield parsed.custom_id, request, None if prompt else json.loads(parsed.metadata)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
+from batchmill.inputs import AnswerColumns
 from batchmill.outputs import ResultWriter
 from batchmill.process_pool import ProcessPool
 from batchmill.protocol import Refusal, Row, record_for
@@ -12,7 +13,7 @@ from tests.support.queue import json_lines, row
 
 
 def write_results(path, records, live=False):
-    output = ResultWriter(path)
+    output = ResultWriter(path, AnswerColumns())
     output.write(([output.render(record)] for record in records), ProcessPool(), live)
 
 

@@ -54,6 +54,10 @@ def test_python_values_that_json_lacks_are_refused_not_converted(served):
 def test_metadata_comes_back_byte_for_byte_even_with_an_error(served):
     metadata = '{"z": 1.10, "a": [], "big": 123456789012345678901234567890}'
     lines = [GOOD[:-1] + f', "metadata": {metadata}}}', f'{{"metadata": {metadata}, "n": 0}}']
-    records = list(served.submit(lines)._records(ordered=True, wait=True))
+    records = [
+        record
+        for page in served._thread.iterate(served.submit(lines)._batch._ordered(True, None))
+        for record in page
+    ]
     assert [metadata.encode() in output_line(record) for record in records] == [True, True]
     assert [record.error is None for record in records] == [True, False]

@@ -39,6 +39,28 @@ class ImageProcessor(Struct, frozen=True):
     process: Callable[[list[int], list[Any]], MultimodalPrompt]
 
 
+class PoolerInput(Struct, frozen=True):
+    ids: list[int]
+    second: int | None = None  # where the second text of a pair starts, if the model is told
+    adapter: str | None = None
+    cache_salt: str | None = None
+
+
+class Pooled(Struct, frozen=True):
+    data: bytes  # a vector or a score, in little-endian float32
+    cached_tokens: int = 0
+
+
+class Pooler(Struct, frozen=True):
+    """What a model for embeddings or rerank has in place of `generate`."""
+
+    task: Literal["embed", "rerank"]
+    dimensions: int
+    normalizes: bool
+    # Takes whether it is urgent. Cancelling aborts it, and it raises as `generate` does.
+    run: Callable[[PoolerInput, bool], Awaitable[Pooled]]
+
+
 class EngineInfo(Struct, frozen=True):
     max_num_seqs: int  # how many sequences it runs at once
     max_model_len: int
@@ -53,6 +75,7 @@ class EngineInfo(Struct, frozen=True):
     hidden_size: int = 0
     tables: dict[str, Any] = {}  # the prompt-tuning adapters, each as `Sampling.table`
     lacks: dict[str, str] = {}  # the controls that do not work here, and why
+    pooler: Pooler | None = None  # None if the model generates text
 
 
 class TopPDecay(Struct, frozen=True):

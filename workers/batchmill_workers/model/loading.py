@@ -23,6 +23,8 @@ def load_model(config: ModelConfig) -> Model:
     folder = locate(config.source, config.engine.get("revision"))
     model = Model(folder, config.profile, _tokenizer_folder(config))
     model.require(config.require)
+    if "pooler_config" not in config.engine:
+        model.pooling.check(config.source)
     return model
 
 

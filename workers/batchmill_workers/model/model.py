@@ -20,6 +20,7 @@ from batchmill_workers.profile import (
     Probe,
     derive_profile,
     opens_reasoning,
+    read_pooling,
     read_text,
 )
 from batchmill_workers.text import CHANNEL, CONSTRAIN, END, MESSAGE, START, Spellings
@@ -43,6 +44,7 @@ class Model:
         )
         self.dialect = probe.dialect if probe else Dialect()
         self.profile = profile = derive_profile(files, probe, finder, config)
+        self.pooling = read_pooling(folder, config)
         self.token_ids = files.token_ids()
         if probe and not probe.prompt:
             files.warn("the chat template fails on a single user message")
@@ -124,6 +126,7 @@ class Model:
         profile = msgspec.structs.replace(self.profile, evidence={}, eos={})
         parser = self.tool_format.name if self.tool_format else None
         facts = [profile, list(self.profile.eos), parser, self.template and self.template.source]
+        facts += [self.pooling] if self.files.is_for_pooling or self.pooling.prompts else []
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
     def describe(self) -> dict[str, Any]:
@@ -146,6 +149,7 @@ class Model:
             "tool_parser": self.tool_format.name if self.tool_format else None,
             "tools_refused": self.why_no_tools(),
             "reasoning": reasoning,
+            "pooling": msgspec.to_builtins(self.pooling) if self.files.is_for_pooling else None,
             "sources": {"eos": eos, "chat_template": template, **profile.evidence},
             "warnings": self.files.warnings,
         }

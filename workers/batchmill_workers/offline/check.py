@@ -11,12 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import Refusal, Row, request_of
+from batchmill.protocol import Refusal, Row, is_pooling, pooling_request_of, request_of
 from batchmill.store import scratch_database
 from batchmill.submit import RowBuilder, shared_blocks
 from batchmill_workers.engines import EngineInfo, vllm_engine
 from batchmill_workers.model import Tokenizer, load_model
-from batchmill_workers.prompt import Plan, plan_for
+from batchmill_workers.prompt import Plan, PoolingPlan, PoolingPlanner, plan_for, wrong_model
 from batchmill_workers.text import unescape
 
 BLOCK_TOKENS = 16  # the prefix cache shares only whole blocks
@@ -37,11 +37,17 @@ class Preflight:
         finally:
             logging.disable(logging.NOTSET)
         self.tokenizer = Tokenizer(self.model, self.info.tokenizer)
+        self.pooling = PoolingPlanner(self.model.pooling, self.info) if self.info.pooler else None
 
-    def plan(self, row: Row) -> Plan:
+    def plan(self, row: Row) -> Plan | PoolingPlan:
         """Raises `Refusal` for a request that a replica would refuse unrun."""
+        if is_pooling(row.body) != bool(self.pooling):
+            raise wrong_model(self.info)
+        if self.pooling:
+            pooled = pooling_request_of(row, self._config.defaults)
+            return self.pooling.plan(pooled, self._config.adapter_for(pooled.model))
         request = request_of(row, self._config.defaults)
-        adapter = request.model if request.model in self._config.adapters else None
+        adapter = self._config.adapter_for(request.model)
         return plan_for(self.model, self.tokenizer, self.info, request, adapter)
 
 
@@ -88,7 +94,10 @@ class InputCheck:
         try:
             if parsed.refusal:
                 raise parsed.refusal
-            self._count(self._preflight.plan(row))
+            if isinstance(plan := self._preflight.plan(row), Plan):
+                self._count(plan)
+            else:
+                self._count_pooled(plan)
         except Refusal as refusal:
             self._report.bad_rows += 1
             problem = BadRow(row.file or None, row.line, row.custom_id, refusal.code, str(refusal))
@@ -110,6 +119,13 @@ class InputCheck:
     def close(self) -> None:
         self._rows.close()
         self._scratch.close()
+
+    def _count_pooled(self, plan: PoolingPlan) -> None:
+        found, sizes = self._report, [len(given.ids) for given in plan.inputs]
+        if found.first_prompt is None and self._preflight.pooling:
+            found.first_prompt = self._preflight.pooling.text_of(plan.inputs[0])
+        found.prompt_tokens += sum(sizes)
+        found.longest_prompt = max(found.longest_prompt, *sizes)
 
     def _count(self, plan: Plan) -> None:
         found, size = self._report, len(plan.prompt) + plan.sampling.virtual_tokens

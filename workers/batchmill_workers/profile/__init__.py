@@ -2,6 +2,7 @@
 
 from .delimiters import DelimiterFinder
 from .model_files import ModelFiles, read_json, read_text
+from .pooling import PoolingProfile, read_pooling
 from .probe import ARGUMENTS, FUNCTION, QUESTION, TOOLS, VALUE, Dialect, IdStyle, Probe
 from .profile import DelimiterPair, Profile, derive_profile
 from .source import locate, revision_of

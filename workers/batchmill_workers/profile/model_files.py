@@ -68,6 +68,12 @@ class ModelFiles:
         self._doubts = self._find_doubts(claims)
         self._ids = {text: next(iter(ids)) for text, ids in claims.items()}
 
+    @property
+    def is_for_pooling(self) -> bool:
+        """Whether the files say that it embeds or scores text. vLLM has the last word."""
+        names = str(self._json.get("config.json", {}).get("architectures"))
+        return "ForSequenceClassification" in names or (self.folder / "modules.json").exists()
+
     def id_of(self, text: str) -> int | None:
         """The id of a token, unless it is unknown or in doubt."""
         if text in self._doubts:

@@ -68,7 +68,7 @@ def derive_profile(
         files.warn("the template shows reasoning but no delimiters for it; set `profile.reasoning`")
     starts, end = finder.wrapping(reasoning.close if reasoning else None) if finder else ([], "")
 
-    if not eos_texts and not eos:
+    if not eos_texts and not eos and not files.is_for_pooling:
         files.warn("nothing ends a turn; set `profile.extra_eos`")
     elif probe and finder and not finder.turn_end:
         between = probe.chat.partition(ANSWER)[2].partition(QUESTION)[0].strip()

@@ -11,6 +11,8 @@ from batchmill.protocol import ServiceError
 _METADATA = (
     "*config.json",
     "params.json",
+    "modules.json",
+    "config_sentence_transformers.json",
     "tokenizer*",
     "*tokens*.json",
     "vocab.*",

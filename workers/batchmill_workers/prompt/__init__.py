@@ -1,6 +1,8 @@
 """From a request to its plan: the prompt's token ids and the sampling settings."""
 
+from .closed_sets import END, ClosedSet
 from .drafts import REJOINING_TOKENS, RowDraft
 from .history import call_id
 from .plan import Plan, plan_for
+from .pooling import PoolingPlan, PoolingPlanner, wrong_model
 from .rendering import render

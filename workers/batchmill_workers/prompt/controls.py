@@ -47,7 +47,14 @@ _IDLE: dict[str, tuple[float, ...]] = {
 }
 _PLAIN = ChatRequest()
 _controls_of = attrgetter(
-    *{*_CLASHES, *_NEEDS, "top_p_decay", "return_generation_logits", "prediction"}
+    *{
+        *_CLASHES,
+        *_NEEDS,
+        "top_p_decay",
+        "return_generation_logits",
+        "prediction",
+        "return_confidence",
+    }
 )
 _NO_CONTROLS = _controls_of(_PLAIN)
 

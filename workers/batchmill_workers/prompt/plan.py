@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from batchmill.protocol import SAMPLING_FIELDS, ChatRequest, Refusal
 from batchmill_workers.engines import EngineInfo, NotQuick, Sampling, TopPDecay, in_a_hurry
 from batchmill_workers.model import Model, Tokenizer
+from batchmill_workers.prompt.closed_sets import ClosedFields, closed_fields
 from batchmill_workers.prompt.controls import check_controls, check_logits_size, has_controls
 from batchmill_workers.prompt.drafts import RowDraft, draft_for
 from batchmill_workers.prompt.grammar import (
@@ -27,6 +28,7 @@ _USUAL_TOKEN_LENGTH = 6
 MAX_TOKENIZED_CHARACTERS = 1 << 22
 MAX_CHARACTERS_PER_TOKEN = 16  # of the context
 _QUICK_CHARACTERS = 1 << 20  # a tokenizer cannot be interrupted, so its work is judged by size
+_CONFIDENCE_CANDIDATES = 20  # at each position; the engine computes so many for all of a step
 MAX_ECHOED_TOKENS = 1 << 21  # in the choices after the first, where they cost the engine nothing
 
 
@@ -40,6 +42,7 @@ class Plan(Struct, frozen=True):
     guided: bool = False  # whether a grammar governs the turn's delimiters
     closing: Closing | None = None  # for a thinking budget
     draft: RowDraft | None = None
+    closed: ClosedFields | None = None  # for confidence
 
 
 def plan_for(
@@ -149,7 +152,9 @@ def _with_controls(
         rest = info.admit(replace(sampling, structure=closing.structure), grammar_field(request))
         closing = replace(closing, structure=rest.structure)
     draft = draft_for(tokenizer, request, info, sampling)
-    return replace(plan, sampling=sampling, closing=closing, draft=draft)
+    if closed := closed_fields(request) if request.return_confidence else None:
+        sampling = replace(sampling, logprobs=max(sampling.logprobs or 0, _CONFIDENCE_CANDIDATES))
+    return replace(plan, sampling=sampling, closing=closing, draft=draft, closed=closed)
 
 
 def _reset_ids(request: ChatRequest) -> list[int]:

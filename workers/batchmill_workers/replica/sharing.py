@@ -70,5 +70,5 @@ class RecentAnswers:
         finally:
             completion = outcome if isinstance(outcome, Completion) else None
             future.set_result(completion)
-            if completion is None or len(completion.body) > REMEMBERED_BYTES:
+            if completion is None or completion.size > REMEMBERED_BYTES:
                 self._answers.pop(key, None)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from batchmill.protocol import ChatRequest, Completion, RawChoice, Usage
+from batchmill.protocol import ChatRequest, Completion, RawChoice, Usage, echo_of, lowest_confidence
 from batchmill.store import Opened
 from batchmill_workers.finish import Finished, finish, finishing_budget
 from batchmill_workers.model import Model, Tokenizer
@@ -113,6 +113,8 @@ def completion_of(
             choice["logprobs"] = _logprobs(tokenizer, plan, first, generation)
         if request.logprobs or request.beam_width > 1:
             choice["cumulative_logprob"] = logprobs.cumulative(generation.logprobs)
+        if generation.confidence is not None:
+            choice["confidence"] = generation.confidence
         if generation.logits:
             choice["generation_logits"] = generation.logits
         if request.return_token_ids:
@@ -142,7 +144,15 @@ def completion_of(
         body["prompt_token_ids"] = plan.prompt
     if request.prompt_logprobs is not None:
         body["prompt_logprobs"] = logprobs.for_prompt(tokenizer, first.prompt_logprobs)
-    return Completion(msgspec.json.encode(body), usage, _flags(choices), tuple(raw), fingerprint)
+    return Completion(
+        msgspec.json.encode(body),
+        usage,
+        _flags(choices),
+        tuple(raw),
+        fingerprint,
+        echo=echo_of(request) if request.return_response else b"",
+        confidence=_lowest_confidence(choices) if plan.closed else None,
+    )
 
 
 def _is_left_out(model: Model, plan: Plan, last: int) -> bool:
@@ -162,7 +172,19 @@ def with_earlier_choices(new: Completion, redone: Sequence[int], earlier: Comple
     usage = new.usage + kept
     counted = _usage_object(usage, body["usage"]["completion_tokens_details"])
     encoded = msgspec.json.encode(body | {"choices": choices, "usage": counted})
-    return Completion(encoded, usage, _flags(choices), tuple(raw), new.fingerprint, kept)
+    return Completion(
+        encoded,
+        usage,
+        _flags(choices),
+        tuple(raw),
+        new.fingerprint,
+        kept,
+        confidence=_lowest_confidence(choices),
+    )
+
+
+def _lowest_confidence(choices: list[dict[str, Any]]) -> float | None:
+    return min((s for s in map(lowest_confidence, choices) if s is not None), default=None)
 
 
 def _usage(raw: list[RawChoice], prompt_tokens: int = 0, cached_tokens: int = 0) -> Usage:

@@ -13,6 +13,7 @@ from batchmill_workers.engines import Candidates, Engine, Output, unfinished
 from batchmill_workers.model import Model, Tokenizer
 from batchmill_workers.prompt import Plan
 from batchmill_workers.respond.beams import BeamSearch
+from batchmill_workers.respond.confidence import ConfidenceMeter
 from batchmill_workers.respond.drafting import Drafting
 from batchmill_workers.respond.logits import context_logits, generation_logits
 from batchmill_workers.respond.stop_checker import StopChecker
@@ -30,6 +31,7 @@ class Generation(Struct):
     discarded: int = 0  # tokens that were computed for it, and are in no choice
     logits: PackedMatrix | None = None
     context_logits: PackedMatrix | None = None
+    confidence: dict[str, float | None] | None = None
 
 
 Watcher = Callable[[int, Generation], None]  # is shown a choice each time that it has grown
@@ -134,4 +136,7 @@ async def _generate_choice(
     if not result.ended_by:
         raise unfinished(engine)
     result.discarded = len(plan.draft.ids) - result.accepted if plan.draft else 0
+    if plan.closed:
+        meter = ConfidenceMeter(engine, tokenizer, plan, result.token_ids, result.logprobs)
+        result.confidence = await meter.measure(model)
     return result

@@ -1,4 +1,4 @@
-"""Answers a row with one model: plan, generate, finish."""
+"""Answers a row with one model: plan, generate or pool, finish."""
 
 import asyncio
 import contextlib
@@ -11,15 +11,24 @@ import structlog
 from msgspec import structs
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import ChatRequest, Completion, Row, overlay, request_of
+from batchmill.protocol import (
+    ChatRequest,
+    Completion,
+    Row,
+    is_pooling,
+    overlay,
+    pooling_request_of,
+    request_of,
+)
 from batchmill.store import Opened
 from batchmill_workers.engines import Engine, EngineFactory, NotQuick, quickly, vllm_engine
 from batchmill_workers.model import Model, Tokenizer, fingerprint_of, load_model
-from batchmill_workers.prompt import Plan, plan_for
+from batchmill_workers.prompt import Plan, PoolingPlan, PoolingPlanner, plan_for, wrong_model
 from batchmill_workers.respond.completion import completion_of, opened_for, with_earlier_choices
 from batchmill_workers.respond.generation import Generation, generate
 from batchmill_workers.respond.live import LiveAnswer
 from batchmill_workers.respond.planning_queue import PlanningQueue
+from batchmill_workers.respond.pooling import pool, pooled_completion
 
 log = structlog.get_logger()
 
@@ -40,6 +49,7 @@ class Responder:
         self._model = model
         self._tokenizer = Tokenizer(model, engine.info.tokenizer)
         self._fingerprint = fingerprint_of(config, model, engine.info)
+        self._pooling = PoolingPlanner(model.pooling, engine.info) if engine.info.pooler else None
         self._planning = PlanningQueue()
         self._finishing = ThreadPoolExecutor(_FINISHING_THREADS, "finishing")
         # However many rows are slow to plan or to finish, they take one thread between them.
@@ -76,6 +86,8 @@ class Responder:
 
         An `urgent` row goes ahead of those that wait.
         """
+        if self._pooling or is_pooling(row.body):
+            return await self._pool(row, urgent)
         plan = await self._plan(row, urgent)
         opened = opened_for(plan.request, self._fingerprint)
         if urgent:
@@ -98,6 +110,20 @@ class Responder:
             threads.shutdown(wait=False, cancel_futures=True)
         await self.engine.close()
 
+    async def _pool(self, row: Row, urgent: bool) -> Completion:
+        planner, pooler = self._pooling, self.engine.info.pooler
+        if not (planner and pooler and is_pooling(row.body)):
+            raise wrong_model(self.engine.info)
+
+        def plan() -> PoolingPlan:
+            request = pooling_request_of(row, self._config.defaults)
+            return planner.plan(request, self._config.adapter_for(request.model))
+
+        in_thread = len(row.body) + len(row.changes) > _INLINE_BYTES
+        planned = await self._in_turn(plan, in_thread, urgent)
+        outputs = await pool(pooler, planned, urgent)
+        return pooled_completion(pooler, planned, outputs, self._name, self._fingerprint)
+
     async def _plan(self, row: Row, urgent: bool) -> Plan:
         """A large row is decoded in the thread that plans it."""
         defaults, size = self._config.defaults, len(row.body) + len(row.changes)
@@ -107,10 +133,12 @@ class Responder:
             request = small or request_of(row, defaults)
             if request.model is None:
                 request = structs.replace(request, model=self._name)
-            adapter = request.model if request.model in self._config.adapters else None
+            adapter = self._config.adapter_for(request.model)
             return plan_for(self._model, self._tokenizer, self.engine.info, request, adapter)
 
-        in_thread = small is None or _is_slow_to_plan(small)
+        return await self._in_turn(plan, small is None or _is_slow_to_plan(small), urgent)
+
+    async def _in_turn(self, plan: Callable[[], T], in_thread: bool, urgent: bool) -> T:
         with contextlib.suppress(NotQuick):
             if urgent:
                 quick = functools.partial(quickly, plan)

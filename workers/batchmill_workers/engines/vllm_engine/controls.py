@@ -13,7 +13,7 @@ from batchmill_workers.engines.engine import Sampling, TopPDecay
 _KEY = "batchmill"
 _MODULE = "batchmill_workers.engines.vllm_engine.processors"
 _IN_SAMPLER = frozenset(LISTED_CONTROLS) - {"prompt_embedding_table"}
-_READ_LOGPROBS = ("beam_width", "draft_input_ids")
+_READ_LOGPROBS = ("beam_width", "draft_input_ids", "return_confidence")
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 _NOT_A_NUMBER = b"\xff" * 4
 

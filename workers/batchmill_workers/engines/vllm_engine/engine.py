@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 import itertools
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any, Self
 
 import vllm
@@ -23,14 +23,17 @@ from batchmill_workers.engines.engine import (
     EngineInfo,
     EngineLoad,
     Output,
+    Pooled,
+    PoolerInput,
     Sampling,
 )
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.controls import LogitsFile, arguments_for, lacking
-from batchmill_workers.engines.vllm_engine.inputs import VectorRoom, input_of
+from batchmill_workers.engines.vllm_engine.inputs import VectorRoom, input_of, pooling_input_of
 from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
+from batchmill_workers.engines.vllm_engine.pooling import pooler_of, pooling_parameters
 from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
 from batchmill_workers.engines.vllm_engine.vision import vision_of
 
@@ -74,6 +77,7 @@ class VllmEngine:
             hidden_size=model.get_inputs_embeds_size(),
             tables=tables,
             lacks=lacking(config, bool(llm.vllm_config.speculative_config)),
+            pooler=pooler_of(model, self._pool),
         )
 
     @classmethod
@@ -162,7 +166,7 @@ class VllmEngine:
     async def _generate(
         self, prompt: list[int], sampling: Sampling, logits_file: str = "", cached: bool = False
     ) -> AsyncGenerator[Output, None]:
-        try:
+        with self._own_errors():
             parameters = _parameters(sampling, self.info.vocab_size, self._admission.tries_grammars)
             parameters.extra_args = arguments_for(sampling, len(prompt), logits_file)
             if cached:
@@ -179,6 +183,25 @@ class VllmEngine:
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
                     yield self._output(output, sampling)
+
+    async def _pool(self, given: PoolerInput, urgent: bool) -> Pooled:
+        assert self.info.pooler
+        with self._own_errors():
+            outputs = self._llm.encode(
+                pooling_input_of(given),
+                pooling_parameters(self.info.pooler, given),
+                next(self._ids),
+                lora_request=self._adapters[given.adapter] if given.adapter else None,
+                priority=-2 * urgent,
+            )
+            *_, last = [output async for output in outputs]
+        data = last.outputs.data.float().numpy().astype("<f4", copy=False).tobytes()
+        return Pooled(data, last.num_cached_tokens or 0)
+
+    @contextlib.contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        try:
+            yield
         except VLLMClientError as error:
             raise Refusal(one_line(error), param=getattr(error, "parameter", None)) from None
         except EngineDeadError as error:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.inputs import embeds_input, tokens_input
 
-from batchmill_workers.engines.engine import MAX_VECTOR_NUMBERS, Sampling
+from batchmill_workers.engines.engine import MAX_VECTOR_NUMBERS, PoolerInput, Sampling
 
 
 class VectorRoom:
@@ -42,10 +42,17 @@ def input_of(prompt: list[int], sampling: Sampling, dtype: torch.dtype) -> Any:
         found = _with_table(prompt, sampling.table, dtype)
     else:
         found = tokens_input(prompt)
-    if sampling.cache_salt or sampling.virtual_tokens:
+    return _salted(found, sampling.cache_salt, sampling.virtual_tokens)
+
+
+def pooling_input_of(given: PoolerInput) -> Any:
+    return _salted(tokens_input(given.ids), given.cache_salt, 0)
+
+
+def _salted(found: Any, salt: str | None, virtual_tokens: int) -> Any:
+    if salt or virtual_tokens:
         # vLLM hashes a table's vectors into its blocks, but not where the table ends.
-        salt = f"{sampling.virtual_tokens} {sampling.cache_salt or ''}"
-        found["cache_salt"] = hashlib.sha256(salt.encode()).hexdigest()
+        found["cache_salt"] = hashlib.sha256(f"{virtual_tokens} {salt or ''}".encode()).hexdigest()
     return found
 
 

@@ -25,6 +25,7 @@ from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
 from batchmill_workers.engines.vllm_engine.controls import processors_for
+from batchmill_workers.engines.vllm_engine.pooling import check_runner
 from batchmill_workers.engines.vllm_engine.seats import seats_that_would_load
 
 _RECORD = "\x1e"
@@ -102,8 +103,7 @@ def _load(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> An
         try:
             with _cpu_in_one_process():
                 arguments, settings = engine_settings(config, adapters, errors)
-                if settings.model_config.runner_type != "generate":
-                    raise ValueError("it is not a model that generates text")
+                check_runner(settings.model_config)
                 if settings.structured_outputs_config.backend == "xgrammar":
                     # A regex has had its trial. vLLM's limit goes by the clock, and stops nothing.
                     os.environ.setdefault("VLLM_REGEX_COMPILATION_TIMEOUT_S", "0")

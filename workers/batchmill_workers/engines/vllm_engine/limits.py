@@ -4,12 +4,13 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
-from batchmill_workers.engines.engine import EngineInfo
+from batchmill_workers.engines.engine import EngineDead, EngineInfo, Pooled, PoolerInput
 from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
 from batchmill_workers.engines.vllm_engine.controls import lacking
 from batchmill_workers.engines.vllm_engine.launch import one_line
+from batchmill_workers.engines.vllm_engine.pooling import check_runner, pooler_of
 from batchmill_workers.engines.vllm_engine.vision import vision_without_weights
 
 
@@ -18,6 +19,7 @@ def info_without_weights(config: ModelConfig) -> EngineInfo:
     arguments = engine_arguments(config, [])
     try:
         model = arguments.create_model_config()
+        check_runner(model)
         tokenizer = cached_tokenizer_from_config(model)
         vision = vision_without_weights(model, tokenizer)
     except Exception as error:
@@ -35,4 +37,9 @@ def info_without_weights(config: ModelConfig) -> EngineInfo:
         hidden_size=model.get_inputs_embeds_size(),
         tables=read_adapters(config, weights=False)[1],
         lacks=lacking(config),
+        pooler=pooler_of(model, _no_weights),
     )
+
+
+async def _no_weights(given: PoolerInput, urgent: bool) -> Pooled:
+    raise EngineDead("no weights are loaded")

@@ -1,0 +1,97 @@
+"""The columns that a batch's answers give a table. A batch stores them among its labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from batchmill.protocol import MAX_DEPTH, WHOLE_ANSWER, SchemaWalk
+
+# Both are stored, as JSON. Earlier releases write and read only the first.
+FIELDS_LABEL = "fields"  # each field's name, and its type or ""
+COLUMNS_LABEL = "columns"  # an `AnswerColumns`
+
+# A column's type: the name of a plain one, [the items' type], or {a field: its type}. None is open.
+Kind = str | list[Any] | dict[str, Any] | None
+
+_PLAIN = ("string", "integer", "number", "boolean")
+_FORMATS = ("date", "date-time")
+_MAX_TYPES = 2000  # those beyond are left to the answers to show
+
+
+class AnswerColumns(Struct, frozen=True, omit_defaults=True):
+    kinds: dict[str, Kind] = {}  # none if the answers have no form
+    in_object: bool = False  # whether they are an object's fields, or one is the whole answer
+    is_json: bool = True
+    measured: list[str] = []  # those that have a confidence
+    embeds: bool = False  # whether the rows are known to be for embeddings
+
+
+def labels_for(overrides: Mapping[str, Any]) -> dict[str, str]:
+    """What a batch must store for its answers' columns to be known later."""
+    measures = overrides.get("return_confidence")
+    if (overrides.get("structured_outputs") or {}).get("choice") and measures:
+        columns = AnswerColumns({WHOLE_ANSWER: "string"}, is_json=False, measured=[WHOLE_ANSWER])
+        return {COLUMNS_LABEL: msgspec.json.encode(columns).decode()}
+    schema = ((overrides.get("response_format") or {}).get("json_schema") or {}).get("schema")
+    if schema is None:
+        return {}
+    types = _Types(walk := SchemaWalk(schema))
+    fields = walk.fields(schema)
+    measured = list(SchemaWalk(schema).closed_sets()) if measures else []
+    kinds = {name: types.of(node) for name, node in (fields or {WHOLE_ANSWER: schema}).items()}
+    flat = {name: kinds[name] if kinds[name] in _PLAIN else "" for name in fields}
+    found = {FIELDS_LABEL: flat, COLUMNS_LABEL: AnswerColumns(kinds, bool(fields), True, measured)}
+    return {label: msgspec.json.encode(value).decode() for label, value in found.items()}
+
+
+def columns_in(labels: Mapping[str, Any]) -> AnswerColumns:
+    if COLUMNS_LABEL in labels:
+        return msgspec.json.decode(labels[COLUMNS_LABEL], type=AnswerColumns)
+    if FIELDS_LABEL not in labels:
+        return AnswerColumns()
+    fields = msgspec.json.decode(labels[FIELDS_LABEL], type=dict[str, str])
+    kinds: dict[str, Kind] = {name: k if k in _PLAIN else None for name, k in fields.items()}
+    return AnswerColumns(kinds or {WHOLE_ANSWER: None}, in_object=bool(fields))
+
+
+class _Types:
+    def __init__(self, walk: SchemaWalk) -> None:
+        self._walk = walk
+        self._left = _MAX_TYPES
+
+    def of(self, node: object, outer: tuple[int, ...] = ()) -> Kind:
+        """`outer` are the objects around it, so that a schema that holds itself ends there."""
+        self._left -= 1
+        parts = list(self._walk.parts(node)) if self._left > 0 and len(outer) < MAX_DEPTH else []
+        nested = [id(part) for part in parts if "properties" in part or "items" in part]
+        names = {name for part in parts for name in _type_names(part)} - {"null"}
+        if names == {"integer", "number"}:
+            return "number"
+        if len(names) != 1 or not set(nested).isdisjoint(outer):
+            return None
+        within = (*outer, *nested[:1])
+        if (name := names.pop()) == "array":
+            items = [part["items"] for part in parts if "items" in part]
+            return [self.of({"anyOf": items}, within) if items else None]
+        if name == "object":
+            return {key: self.of(field, within) for key, field in self._walk.fields(node).items()}
+        return name if name in (*_PLAIN, *_FORMATS) else None
+
+
+def _type_names(part: dict[str, Any]) -> list[str]:
+    if (given := part.get("type")) is None:
+        values = part["enum"] if isinstance(part.get("enum"), list) else [part.get("const")]
+        plain = {
+            str: "string",
+            int: "integer",
+            float: "number",
+            bool: "boolean",
+            type(None): "null",
+        }
+        return ["object"] if "properties" in part else [plain.get(type(v), "") for v in values]
+    text = str(part["format"]) if part.get("format") in _FORMATS else "string"
+    return [
+        text if n == "string" else str(n) for n in (given if isinstance(given, list) else [given])
+    ]

@@ -1,0 +1,107 @@
+"""A column's type: the narrowest that holds every one of its cells exactly."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from functools import partial, reduce
+from typing import Any
+
+from batchmill.inputs import Kind, cells
+from batchmill.protocol import MAX_DEPTH, numbers_in
+
+VECTOR = "vector"  # followed by its length, unless that varies
+MAX_FIELDS = 256  # an object with more is a mapping, and stays JSON text
+
+_WIDER = {frozenset({"integer", "long"}): "long", frozenset({"integer", "number"}): "number"}
+_ARROW = {"integer": "int64", "long": "int64", "number": "float64", "boolean": "bool"}
+
+
+def _moment(text: str) -> datetime:
+    if (found := datetime.fromisoformat(text)).tzinfo is None:
+        raise ValueError("it has no time zone")
+    return found.astimezone(UTC)
+
+
+_TIMES: dict[str, Callable[[str], Any]] = {"date": date.fromisoformat, "date-time": _moment}
+
+
+def kind_of(cell: object, expected: Kind = None, depth: int = 0) -> Kind:
+    """Text is a time only where the schema has `expected` one."""
+    if isinstance(cell, str):
+        if isinstance(expected, str) and expected in _TIMES:
+            with suppress(ValueError, OverflowError):
+                _TIMES[expected](cell)
+                return expected
+        return "string"
+    if cell is None:
+        return None
+    if isinstance(cell, bool):
+        return "boolean"
+    if isinstance(cell, int):
+        return "integer" if abs(cell) <= 2**53 else "long" if abs(cell) < 2**63 else "string"
+    if isinstance(cell, float):
+        return "number"
+    if isinstance(cell, list) and depth < MAX_DEPTH:
+        item = expected[0] if isinstance(expected, list) else None
+        return [reduce(common, (kind_of(each, item, depth + 1) for each in cell), None)]
+    if isinstance(cell, dict) and depth < MAX_DEPTH and len(cell) <= MAX_FIELDS:
+        fields = expected if isinstance(expected, dict) else {}
+        return {name: kind_of(each, fields.get(name), depth + 1) for name, each in cell.items()}
+    return "string"
+
+
+def common(one: Kind, other: Kind) -> Kind:
+    if one is None or other is None or one == other:
+        return other if one is None else one
+    if isinstance(one, list) and isinstance(other, list):
+        return [common(one[0], other[0])]
+    if (
+        isinstance(one, dict)
+        and isinstance(other, dict)
+        and len(names := one | other) <= MAX_FIELDS
+    ):
+        return {name: common(one.get(name), other.get(name)) for name in names}
+    if isinstance(one, str) and isinstance(other, str):
+        both_vectors = one.startswith(VECTOR) and other.startswith(VECTOR)
+        return VECTOR if both_vectors else _WIDER.get(frozenset({one, other}), "string")
+    return "string"
+
+
+def arrow_type(kind: Kind) -> Any:
+    import pyarrow  # slow to import, and the pool's processes do without it
+
+    if isinstance(kind, list):
+        return pyarrow.list_(arrow_type(kind[0]))
+    if isinstance(kind, dict):  # Parquet has no struct without fields
+        fields = [(name, arrow_type(each)) for name, each in kind.items()]
+        return pyarrow.struct(fields) if fields else pyarrow.string()
+    if kind and kind.startswith(VECTOR):
+        return pyarrow.list_(pyarrow.float32(), int(kind.removeprefix(VECTOR) or -1))
+    if kind in _TIMES:
+        return pyarrow.date32() if kind == "date" else pyarrow.timestamp("us", "UTC")
+    return pyarrow.type_for_alias(_ARROW.get(kind or "", "string"))
+
+
+def converter(kind: Kind) -> Callable[[Any], Any]:
+    """What makes a cell fit its `arrow_type`."""
+    return partial(_unless_null, _converter(kind))
+
+
+def _converter(kind: Kind) -> Callable[[Any], Any]:
+    if isinstance(kind, list):
+        of_item = converter(kind[0])
+        return lambda items: list(map(of_item, items))
+    if isinstance(kind, dict):
+        of_field = {name: converter(each) for name, each in kind.items()}
+        if not of_field:
+            return cells.text_of
+        return lambda fields: {name: of_field[name](each) for name, each in fields.items()}
+    if kind and kind.startswith(VECTOR):
+        return numbers_in
+    if kind in _ARROW:
+        return float if kind == "number" else lambda cell: cell
+    return _TIMES.get(kind or "", cells.text_of)
+
+
+def _unless_null(convert: Callable[[Any], Any], cell: Any) -> Any:
+    return None if cell is None else convert(cell)

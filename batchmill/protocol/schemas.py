@@ -1,0 +1,89 @@
+"""Reading a JSON schema: its fields, and which of them have a closed set of values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+WHOLE_ANSWER = "answer"  # the name of an answer that is no object with fields
+MAX_DEPTH = 8
+MAX_RANGE = 256  # of whole numbers between two bounds, for them to count as a closed set
+_MAX_STEPS = 100_000  # references can make a small schema stand for a huge one
+
+Node = dict[str, Any]
+
+
+class SchemaWalk:
+    """Whatever is malformed, too deep or too large is left out, and counts as open."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self._steps = 0
+
+    def parts(self, node: object, depth: int = 0) -> Iterator[Node]:
+        """A schema, and those that it refers to or combines."""
+        if not (isinstance(node, dict) and self._may_step(depth)):
+            return
+        yield node
+        for each in (self._target(node), *_listed(node, "allOf", "anyOf", "oneOf")):
+            yield from self.parts(each, depth + 1)
+
+    def fields(self, node: object) -> dict[str, Any]:
+        """Each field's schema, which has alternatives if several parts name the field."""
+        found: dict[str, list[Any]] = {}
+        for part in self.parts(node):
+            if isinstance(properties := part.get("properties"), dict):
+                for name, field in properties.items():
+                    found.setdefault(name, []).append(field)
+        return {name: {"anyOf": each} for name, each in found.items()}
+
+    def closed_sets(self) -> dict[str, list[Any]]:
+        """The values of each top-level field that has a choice among known ones."""
+        fields = self.fields(self.root) or {WHOLE_ANSWER: self.root}
+        found = {name: self._values(field, 0) or [] for name, field in fields.items()}
+        return {name: values for name, values in found.items() if len({*map(repr, values)}) > 1}
+
+    def _values(self, node: object, depth: int) -> list[Any] | None:
+        if not (isinstance(node, dict) and self._may_step(depth)):
+            return None
+        if listed := [node["const"]] if "const" in node else _listed(node, "enum"):
+            self._steps += len(listed) // 16
+            return None if any(isinstance(value, dict | list) for value in listed) else listed
+        if "$ref" in node:
+            return self._values(self._target(node), depth + 1)
+        if branches := _listed(node, "anyOf", "oneOf") or _listed(node, "allOf")[:1]:
+            sets = [self._values(each, depth + 1) for each in branches]
+        else:
+            kinds = _listed(node, "type") or [node.get("type")]
+            sets = [_of_type(kind, node) for kind in kinds[:8]]
+        return None if None in sets else [value for each in sets for value in each or ()]
+
+    def _target(self, node: Node) -> object:
+        if not (reference := str(node.get("$ref"))).startswith("#/"):
+            return None
+        target = self.root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        return target
+
+    def _may_step(self, depth: int) -> bool:
+        self._steps += 1
+        return depth <= MAX_DEPTH and self._steps <= _MAX_STEPS
+
+
+def _listed(node: Node, *keywords: str) -> list[Any]:
+    return [each for name in keywords if isinstance(node.get(name), list) for each in node[name]]
+
+
+def _of_type(kind: object, node: Node) -> list[Any] | None:
+    if kind in ("boolean", "null"):
+        return [True, False] if kind == "boolean" else [None]
+    least, most = _bound(node, "Minimum", 1), _bound(node, "Maximum", -1)
+    if kind != "integer" or least is None or most is None or most - least >= MAX_RANGE:
+        return None
+    return list(range(least, most + 1))
+
+
+def _bound(node: Node, name: str, inwards: int) -> int | None:
+    for keyword, step in ((f"exclusive{name}", inwards), (name.lower(), 0)):
+        if type(node.get(keyword)) in (int, float) and node[keyword] % 1 == 0:
+            return int(node[keyword]) + step
+    return None

@@ -1,0 +1,62 @@
+"""The fields of an answer whose confidence can be measured, and how their values are spelled."""
+
+import bisect
+import json
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from batchmill.protocol import WHOLE_ANSWER, ChatRequest, Refusal, SchemaWalk
+
+END = b"\0"  # after a whole value, so that no spelling starts another
+
+_BEFORE_VALUE = re.compile(rb"[\s:]*")
+_WHOLE_VALUE = re.compile(rb'"(?:[^"\\]|\\.)*+"|[^"\s,}\0]++(?=[\s,}\0])', re.DOTALL)
+
+
+class ClosedSet(Struct, frozen=True):
+    spellings: list[bytes]  # sorted, and each with `END`
+    is_json: bool
+
+    def spelled(self, written: bytes) -> bytes:
+        """The part of a spelling that a text has got to, from where the value may start."""
+        if not self.is_json:
+            value, end, _ = written.lstrip().partition(END)
+            return value + end
+        rest = _BEFORE_VALUE.sub(b"", written, count=1)
+        return whole[0] + END if (whole := _WHOLE_VALUE.match(rest)) else rest
+
+    def starting_with(self, start: bytes) -> range:
+        """The places of the spellings that start so. UTF-8 has no byte 255."""
+        return range(*(bisect.bisect_left(self.spellings, at) for at in (start, start + b"\xff")))
+
+
+class ClosedFields(Struct, frozen=True):
+    sets: dict[str, ClosedSet]
+    in_object: bool  # or else the only set is the whole answer's
+
+
+def closed_fields(request: ChatRequest) -> ClosedFields:
+    """Raises `Refusal` if there is none."""
+    wanted = request.structure
+    if wanted and wanted.choice:
+        spellings = sorted({text.encode().lstrip() + END for text in wanted.choice})
+        return ClosedFields({WHOLE_ANSWER: ClosedSet(spellings, is_json=False)}, in_object=False)
+    schema = wanted.json if wanted else None
+    walk = SchemaWalk(json.loads(schema) if isinstance(schema, str) else schema)
+    if not (found := walk.closed_sets()):
+        raise Refusal(
+            "`return_confidence` needs a list of choices, or a schema with a top-level field that"
+            " is an enum, a boolean or a whole number between two bounds",
+            param="return_confidence",
+        )
+    sets = {name: ClosedSet(sorted({*map(_spelling, each)}), True) for name, each in found.items()}
+    return ClosedFields(sets, in_object=bool(walk.fields(walk.root)))
+
+
+def _spelling(value: Any) -> bytes:
+    """As xgrammar has the model write it."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return text.encode(errors="backslashreplace") + END
