@@ -42,7 +42,7 @@ def logits_of(reference, ids, table=None):
     vectors = reference.get_input_embeddings()(torch.tensor(ids))
     if table is not None:
         vectors = torch.cat([torch.tensor(table, dtype=torch.float32), vectors])
-    return reference(inputs_embeds=vectors[None]).logits[0, -len(ids) :].numpy()
+    return reference(inputs_embeds=vectors[None]).logits[0, -len(ids) :].double().numpy()
 
 
 def unpacked(matrix):
@@ -148,7 +148,7 @@ async def test_logits_are_raw_whatever_steers_the_row(tell, reference, model):
 
 async def test_a_draft_changes_no_token(tell):
     """The answer crosses into the cache's second block, which later drafts then find filled."""
-    fields = {"prompt": "The miller came home. " * 23, "max_tokens": 30, "logprobs": 2}
+    fields = {"prompt": "The miller came home. " * 19, "max_tokens": 30, "logprobs": 2}
     plain = await tell(**fields)
     ids = plain["token_ids"]
     assert len(plain["prompt_token_ids"]) < 128 < len(plain["prompt_token_ids"] + ids)

@@ -20,7 +20,7 @@ SCRIPTS = {
     "tokens": ["<think>", *THOUGHTS, "</think>", "Prose.", "<|return|>"],
     "spelled": ["[[th", "ink]]", *THOUGHTS, "[[/think]", "]", "Prose.", "<|return|>"],
 }
-PLAIN = "{% for m in messages %}{{ m.content }}<|return|>{% endfor %}"
+PLAIN = "{% for m in messages %}{{ m.content }}<|return|>{% endfor %}Answer:"
 PROFILES = {
     "channels": ProfileConfig(),
     "tokens": ProfileConfig(chat_template=PLAIN, reasoning=Delimiters("<think>", "</think>")),
