@@ -1,6 +1,6 @@
 """How long a streamed answer takes to begin on a full engine, beside `vllm serve`.
 
-Both run the paced worker on the same long answers. Batchmill has them as a batch, and `vllm serve`
+Both run the paced worker on the same long answers. Batchmill has them as batches, and `vllm serve`
 from a client that keeps a number of requests open.
 """
 
@@ -30,6 +30,7 @@ from benchmarks.setting import Setting
 
 SEATS = 1024
 LOAD = workloads.long_answers(10_000)
+BATCH_ROWS = 500
 FILLING_SECONDS = 12
 PROBES = 40
 PAUSE_SECONDS = 0.25
@@ -63,7 +64,9 @@ def _ours(model: str, engine: dict[str, object]) -> Figures:
             ),
             batchmill.Client(url) as client,
         ):
-            client.submit(LOAD, model=model)
+            # One batch would start with its longest answers, which is another load than the peer's.
+            for start in range(0, len(LOAD), BATCH_ROWS):
+                client.submit(LOAD[start : start + BATCH_ROWS], model=model, priority=-start)
             return asyncio.run(_probe(url, model, log, 0))
 
 
