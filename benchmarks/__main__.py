@@ -12,7 +12,17 @@ import psutil
 from batchmill.config.model import ModelConfig
 from batchmill_router.autoscale.limits import gpus_for, vllm_is_cpu_build
 from batchmill_workers.profile.source import locate
-from benchmarks import bulk, drafts, embeddings, first_token, fleet, on_simulated, on_vllm, over_http, paced
+from benchmarks import (
+    bulk,
+    drafts,
+    embeddings,
+    first_token,
+    fleet,
+    on_simulated,
+    on_vllm,
+    over_http,
+    paced,
+)
 from benchmarks.rounds import Target, print_targets
 from benchmarks.setting import Setting
 

@@ -19,6 +19,7 @@ from batchmill.protocol import (
     QueueUnavailable,
     QuotaExceeded,
     ServiceError,
+    UnknownModel,
 )
 from batchmill.store import QueueRefused, is_outage
 from batchmill.transport.wire import MSGPACK, Failure, StreamLine
@@ -145,6 +146,8 @@ class HttpSession:
         match failure.code:
             case "not_found":
                 return BatchNotFound(message)
+            case "model_not_found":
+                return UnknownModel(message)
             case "quota_exceeded" | "too_many_requests":
                 return QuotaExceeded(message)
             case "invalid_api_key" if not self._has_key:

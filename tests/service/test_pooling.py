@@ -92,12 +92,16 @@ def test_an_input_type_picks_its_prefix(client):
 
 def test_rerank_has_the_scores_and_the_order_of_transformers(client):
     query, documents = "What turns the wheel?", [*TEXTS, LONG, "A weir."]
-    logits, mask = outputs_of(RERANKER, "AutoModelForSequenceClassification", [query] * 5, documents)
+    logits, mask = outputs_of(
+        RERANKER, "AutoModelForSequenceClassification", [query] * 5, documents
+    )
     body = {"query": query, "documents": documents}
     assert ask(client, "/v1/rerank", RERANKER, **body).error.param == "documents[3]"
     result = ask(client, "/v1/rerank", RERANKER, **body, truncate_prompt_tokens=-1, top_n=4)
     best, ranked = np.argsort(-logits[:, 0])[:4], result.body["results"]
-    assert [(r["index"], r["document"]["text"]) for r in ranked] == [(n, documents[n]) for n in best]
+    assert [(r["index"], r["document"]["text"]) for r in ranked] == [
+        (n, documents[n]) for n in best
+    ]
     assert [r["relevance_score"] for r in ranked] == pytest.approx(logits[best, 0], abs=1e-2)
     assert result.usage.prompt_tokens == mask.sum()
 
@@ -113,13 +117,17 @@ def test_a_row_for_another_kind_of_model_is_told_what_this_one_takes(client):
 def test_the_sdk_embeds_directly_and_in_a_batch(pooling_service):
     body = {"model": EMBEDDER, "input": TEXTS}
     with sdk(pooling_service.url) as api:
-        assert_same([each.embedding for each in api.embeddings.create(**body).data], vectors_of(TEXTS))
+        assert_same(
+            [each.embedding for each in api.embeddings.create(**body).data], vectors_of(TEXTS)
+        )
         with pytest.raises(openai.BadRequestError, match="above the 384"):
             api.embeddings.create(**body, dimensions=385)
         line = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": body}
         batch = ended(api, create(api, [line], endpoint="/v1/embeddings"))
         (found,) = download(api, batch.output_file_id)
-        ranked = api.post("/rerank", cast_to=object, body=POOLING_ROWS[1]["body"] | {"model": RERANKER})
+        ranked = api.post(
+            "/rerank", cast_to=object, body=POOLING_ROWS[1]["body"] | {"model": RERANKER}
+        )
     reply = CreateEmbeddingResponse.model_validate(found["response"]["body"])
     assert_same([each.embedding for each in reply.data], vectors_of(TEXTS))
     assert [each["index"] for each in ranked["results"]] == [1, 0]

@@ -68,16 +68,25 @@ def probability(tokenizer):
         weights = np.exp(logits - logits.max()) * allowed
         return weights / weights.sum()
 
-    def of(grammar, prompt, ids, value, others, said=b"", weight=1.0):
-        total = 0.0
-        for token, share in enumerate(shares(grammar, prompt, ids) * weight):
+    def of(grammar, prompt, ids, value, others, said=b"", weight=1.0, written=()):
+        """White space before the value is taken as it was `written`."""
+        total, found = 0.0, shares(grammar, prompt, ids)
+        if not said:
+            found[
+                [t for t, piece in enumerate(pieces) if piece.isspace() and t not in written[:1]]
+            ] = 0
+        for token, share in enumerate(found / found.sum() * weight):
             text = (said + pieces[token]).lstrip()
-            whole = text.replace(b",", b"\n").replace(b"}", b"\n").rstrip(b" ")
-            fits = [v for v in (value, *others) if v.startswith(text) or whole.startswith(v)]
+            whole = text.replace(b",", b"\n").replace(b"}", b"\n").replace(b" ", b"\n")
+            fits = [
+                v
+                for v in (value, *others)
+                if v.startswith(text) or text.startswith(v) or whole.startswith(v)
+            ]
             if fits == [value]:
                 total += share
             elif value in fits and share > 3e-4:
-                total += of(grammar, prompt, [*ids, token], value, others, text, share)
+                total += of(grammar, prompt, [*ids, token], value, others, text, share, written[1:])
         return total
 
     return of
@@ -105,7 +114,6 @@ def test_the_confidence_of_a_choice(client, probability, choices):
         others = [f"{each}\n".encode() for each in choices if each != result.content]
         value, prompt = f"{result.content}\n".encode(), result.body["prompt_token_ids"]
         expected = probability(grammar, prompt, [], value, others)
-        print(result.content, result.confidence, expected)
         assert result.confidence == {"answer": pytest.approx(expected, abs=0.02)}
 
 
@@ -113,7 +121,11 @@ def test_the_confidence_of_each_closed_field(client, probability, tokenizer):
     import xgrammar
 
     ask = 'As JSON, give the "sentiment", "stars" from 1 to 10 and "refund" of: {{ text }}'
-    options = {"schema": Review, "confidence": True, "overrides": GREEDY | {"return_token_ids": True}}
+    options = {
+        "schema": Review,
+        "confidence": True,
+        "overrides": GREEDY | {"return_token_ids": True},
+    }
     grammar = xgrammar.Grammar.from_json_schema(json.dumps(Review.model_json_schema()))
     allowed = {
         "sentiment": ["good", "good enough", "goodish", "bad", None],
@@ -124,10 +136,14 @@ def test_the_confidence_of_each_closed_field(client, probability, tokenizer):
     for result in client.submit(records, prompt=ask, **options).results():
         ids, prompt = result.body["choices"][0]["token_ids"], result.body["prompt_token_ids"]
         for name, values in allowed.items():
-            colon = next(n for n in range(len(ids)) if tokenizer.decode(ids[:n]).endswith(f'{name}":'))
+            colon = next(
+                n for n in range(len(ids)) if tokenizer.decode(ids[:n]).endswith(f'{name}":')
+            )
             spelled = {v: json.dumps(v).encode() + b"\n" * (type(v) is int) for v in values}
             value = spelled.pop(getattr(result.parsed, name))
-            expected = probability(grammar, prompt, ids[:colon], value, [*spelled.values()])
+            expected = probability(
+                grammar, prompt, ids[:colon], value, [*spelled.values()], written=ids[colon:]
+            )
             print(result.content, name, result.confidence[name], expected)
             assert result.confidence[name] == pytest.approx(expected, abs=0.02)
 
@@ -138,7 +154,11 @@ def test_responses_in_a_batch_and_directly(service):
 
     bodies = [
         {"instructions": "Be brief.", "input": "Name one fruit.", "max_output_tokens": 60},
-        {"input": [{"role": "user", "content": "Count."}], "max_output_tokens": 2, "top_logprobs": 2},
+        {
+            "input": [{"role": "user", "content": "Count."}],
+            "max_output_tokens": 2,
+            "top_logprobs": 2,
+        },
         {"input": "Hi", "previous_response_id": "resp_1"},
     ]
     lines = [{"url": "/v1/responses", "body": body | {"temperature": 0}} for body in bodies]

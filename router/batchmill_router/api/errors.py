@@ -15,6 +15,7 @@ from batchmill.protocol import (
     QueueUnavailable,
     QuotaExceeded,
     ServiceError,
+    UnknownModel,
 )
 from batchmill.store import DamagedFile, NoSuchFile, StaleCursor, needs_a_person
 
@@ -60,6 +61,8 @@ def explained(request: Request, error: Exception) -> ApiError:
             return ApiError(502, str(error), code="answer_failed")
         case StaleCursor():
             return ApiError(409, str(error), param="after", code="stale_cursor")
+        case UnknownModel():
+            return ApiError(404, str(error), param="model", code="model_not_found")
         case InvalidInput():
             return ApiError(400, str(error))
         case QueueUnavailable():

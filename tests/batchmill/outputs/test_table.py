@@ -45,7 +45,7 @@ def test_a_schemas_fields_become_columns_and_no_name_is_used_twice(written):
         ("input_error", 2),
         ("answer_label", "yes"),
         ("score", 1.0),
-        ("answer_content", '["é"]'),
+        ("answer_content", ["é"]),
     ]
     assert (whole["content"], whole["error"], table["score"].type) == (answers[0], None, "double")
     assert (cut["answer_label"], cut["flags"]) == (None, "schema_mismatch")

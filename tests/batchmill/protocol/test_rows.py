@@ -27,7 +27,7 @@ from tests.support.queue import ENVELOPE, GOOD, row, write_rows
         (row("long " * 3000), "tokens"),
         (row("\ud800"), "lone surrogate"),
         ({"custom_id": "only"}, "`messages` is missing"),
-        (ENVELOPE | {"url": "/v1/embeddings"}, "`url` must be '/v1/chat/completions'"),
+        (ENVELOPE | {"url": "/v1/moderations"}, "`url` must be '/v1/chat/completions'"),
         (ENVELOPE | {"url": "/v1/completions"}, "the body has no `prompt`"),
         (ENVELOPE | {"body": {"prompt": "x"}}, "the body has `prompt`"),
         (ENVELOPE | {"temperature": 0}, "unknown field `temperature` beside `body`"),

@@ -83,7 +83,10 @@ def test_columns_that_no_template_names_can_hold_anything(served):
 
 
 def test_map_gives_one_answer_a_row(served):
-    for table, options in ((SOURCE, SAY | {"overrides": {"n": 2}}), (polars.DataFrame([row("a", n=2)]), {})):
+    for table, options in (
+        (SOURCE, SAY | {"overrides": {"n": 2}}),
+        (polars.DataFrame([row("a", n=2)]), {}),
+    ):
         with pytest.raises(InvalidInput, match="one answer for each row"):
             served.map(table, **options)
 
@@ -103,7 +106,10 @@ def test_an_interrupted_map_is_cancelled_or_with_a_key_resumed(client, rig, monk
         engine = rig.engines[rig.add_replica()]
         for _ in range(2):
             found = client.map(SOURCE, key=key, **SAY)
-            assert (found["result_content"].to_pylist(), engine.sequences) == (SOURCE["text"].to_pylist(), 3)
+            assert (found["result_content"].to_pylist(), engine.sequences) == (
+                SOURCE["text"].to_pylist(),
+                3,
+            )
         with pytest.raises(KeyConflict):
             client.map(SOURCE[:2], key=key, **SAY)
 
@@ -181,9 +187,13 @@ def test_doubtful_rows_are_listed_and_go_to_a_larger_model(client, two_models, c
     rows = [row(word) for word in ["sure", "maybe"] * 70] + [row("raise")]
     batch = client.submit(rows, **CHOICES)
     doubtful = list(batch.results(confidence_below=0.8))
-    assert [(r.line, r.confidence) for r in doubtful] == [(n, {"answer": 0.5}) for n in range(2, 141, 2)]
+    assert [(r.line, r.confidence) for r in doubtful] == [
+        (n, {"answer": 0.5}) for n in range(2, 141, 2)
+    ]
     assert cli("results", batch.id, "-o", "out.csv", "--confidence-below", 0.8).exit_code == 0
-    assert [(r["answer"], r["answer_confidence"]) for r in read_csv("out.csv")] == [("maybe", "0.5")] * 70
+    assert [(r["answer"], r["answer_confidence"]) for r in read_csv("out.csv")] == [
+        ("maybe", "0.5")
+    ] * 70
     with pytest.raises(UnknownModel):
         batch.retry(confidence_below=0.8, model="huge")
     status = batch.retry(confidence_below=0.8, model="large")
@@ -193,12 +203,17 @@ def test_doubtful_rows_are_listed_and_go_to_a_larger_model(client, two_models, c
     found = [(r.body["model"], r.confidence["answer"], r.attempts) for r in answered]
     assert (found, engine.sequences) == ([("m", 1, 1), ("large", 0.9, 2)] * 70, 70)
     assert list(batch.results(confidence_below=0.8)) == []
-    assert cli("retry", batch.id, "--confidence-below", 0.95, "--flag", "failed", "--wait").exit_code == 3
+    assert (
+        cli("retry", batch.id, "--confidence-below", 0.95, "--flag", "failed", "--wait").exit_code
+        == 3
+    )
     assert engine.sequences == 141
 
 
 def test_unfinished_rows_move_to_the_other_model_too(client, two_models, raw):
-    batch = client.submit([row("maybe"), *[row(f"hold {Path('never').resolve()}")] * 300], **CHOICES)
+    batch = client.submit(
+        [row("maybe"), *[row(f"hold {Path('never').resolve()}")] * 300], **CHOICES
+    )
     until(lambda: batch.status().succeeded)
     batch.cancel()
     batch.retry(confidence_below=0.8, model="large")

@@ -81,7 +81,7 @@ def test_a_bad_request_costs_only_its_row(served):
         ([line("a"), "", "{oops", line("a")], CHAT_URL, [("invalid_json_line", 3), ("duplicate_custom_id", 4)]),  # noqa: E501
         ([line("a"), line("b", url=TEXT_URL)], CHAT_URL, [("url_mismatch", 2)]),
         ([row("bare"), line("b", url=TEXT_URL)], TEXT_URL, [("url_mismatch", 1)]),
-        ([line("a", url="/v1/embeddings")], CHAT_URL, [("url_mismatch", 1)]),
+        ([line("a", url="/v1/moderations")], CHAT_URL, [("url_mismatch", 1)]),
         (b'{"messages": "caf\xe9"}', CHAT_URL, [("invalid_json_line", 1)]),
         (["no"] * 500, CHAT_URL, [("invalid_json_line", n + 1) for n in range(100)]),
     ],
@@ -124,7 +124,7 @@ def test_an_idempotency_key_gives_the_same_batch(api):
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"endpoint": "/v1/embeddings"},
+        {"endpoint": "/v1/moderations"},
         {"completion_window": "tomorrow"},
         {"completion_window": "999d"},
         {"metadata": {"count": 1}},

@@ -12,7 +12,10 @@ PROMPTS = {"prompts": {"query": "q: ", "passage": "p: "}, "default_prompt_name":
 @pytest.fixture
 def load(tmp_path):
     def loaded(pooling, **config):
-        modules = [{"type": f"sentence_transformers.models.{n}", "path": n} for n in ("Pooling", "Normalize")]
+        modules = [
+            {"type": f"sentence_transformers.models.{n}", "path": n}
+            for n in ("Pooling", "Normalize")
+        ]
         files = {"config": {}, "modules": modules, "Pooling/config": pooling}
         (tmp_path / "Pooling").mkdir(exist_ok=True)
         for name, content in (files | {"config_sentence_transformers": PROMPTS}).items():
@@ -28,12 +31,18 @@ def test_the_files_give_the_pooling_and_the_prefixes(load, cli, tmp_path):
     with pytest.raises(Refusal, match="only query, passage"):
         pooling.prefix_for("title")
     shown = cli("inspect", tmp_path).stdout
-    assert "last, normalized" in shown and "'q: '  (the default)" in shown and "warning" not in shown
+    assert (
+        "last, normalized" in shown and "'q: '  (the default)" in shown and "warning" not in shown
+    )
 
 
 @pytest.mark.parametrize(
     "pooling",
-    [{"pooling_mode": "max"}, {"pooling_mode_mean_sqrt_len_tokens": True}, {"pooling_mode": ["cls", "mean"]}],
+    [
+        {"pooling_mode": "max"},
+        {"pooling_mode_mean_sqrt_len_tokens": True},
+        {"pooling_mode": ["cls", "mean"]},
+    ],
 )
 def test_a_pooling_that_vllm_would_replace_does_not_load(load, pooling):
     with pytest.raises(ServiceError, match="vLLM lacks its pooling"):

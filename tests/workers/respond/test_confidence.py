@@ -1,4 +1,4 @@
-"""The tokenizer has a token for each byte, and the engine gives every token its share by a table."""
+"""The tokenizer has a token for each byte, and the engine takes their shares from a table."""
 
 import math
 
@@ -20,7 +20,10 @@ class Doubter(Parrot):
     def scores(self, ids):
         rivals = {self.id_of(own): self.id_of(other) for own, other in self.RIVALS}
         split = math.log(0.75), math.log(0.25)
-        return [[(i, split[0], 1), (rivals[i], split[1], 2)] if i in rivals else [(i, 0.0, 1)] for i in ids]
+        return [
+            [(i, split[0], 1), (rivals[i], split[1], 2)] if i in rivals else [(i, 0.0, 1)]
+            for i in ids
+        ]
 
     def id_of(self, text):
         return self.tokenizer.encode(text).ids[0]

@@ -29,11 +29,21 @@ async def test_a_response_goes_back_into_the_next_input(parrot):
     first, result = await answered(engine, f"<think>Hm.</think>{CALL}", input=asked, **options)
     thought, call = first.output
     assert (thought.content[0].text, call.name) == ("Hm.", "tides")
-    assert (first.tools[0].name, first.tool_choice.name, first.metadata) == ("tides", "tides", {"a": "b"})
+    assert (first.tools[0].name, first.tool_choice.name, first.metadata) == (
+        "tides",
+        "tides",
+        {"a": "b"},
+    )
     assert first.usage.output_tokens_details.reasoning_tokens == result.usage.reasoning_tokens > 0
     second, _ = await answered(engine, "At noon.")
     output = {"type": "function_call_output", "call_id": call.call_id, "output": "12:00"}
-    items = [*asked, thought.model_dump(), call.model_dump(by_alias=True), output, second.output[0].model_dump()]
+    items = [
+        *asked,
+        thought.model_dump(),
+        call.model_dump(by_alias=True),
+        output,
+        second.output[0].model_dump(),
+    ]
     assert json.loads(parsed(input=items).body)["messages"] == [
         *asked,
         {"role": "assistant", "content": None, "reasoning": "Hm.", "tool_calls": result.tool_calls},
@@ -44,10 +54,15 @@ async def test_a_response_goes_back_into_the_next_input(parrot):
 
 async def test_a_format_and_our_own_fields_go_through(parrot):
     form = {"type": "json_schema", "name": "n", "schema": HARBOUR, "strict": True}
-    options = {"text": {"format": form}, "reasoning": {"effort": "low", "summary": "auto"}, "top_k": 3}
+    options = {
+        "text": {"format": form},
+        "reasoning": {"summary": "auto"},
+        "top_k": 3,
+    }
     response, result = await answered(engine := await parrot(), '{"harbour": "North"}', **options)
-    assert (response.text.format.schema_, response.reasoning.effort) == (HARBOUR, "low")
+    assert (response.text.format.schema_, response.reasoning.effort) == (HARBOUR, None)
     assert (result.parsed, response.status) == ({"harbour": "North"}, "completed")
+    assert json.loads(parsed(reasoning={"effort": "low"}).body)["reasoning_effort"] == "low"
     assert engine.samplings[0].top_k == 3 and engine.samplings[0].structure
 
 
@@ -67,8 +82,14 @@ async def test_a_format_and_our_own_fields_go_through(parrot):
         ({"include": ["file_search_call.results"]}, "include"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
-        ({"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "input[0].encrypted_content"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
+            "input[0].content[0].type",
+        ),
+        (
+            {"input": [{"type": "reasoning", "encrypted_content": "x"}]},
+            "input[0].encrypted_content",
+        ),
         ({"text": {"verbosity": "low"}}, "text.verbosity"),
         ({"instruction": "Be brief."}, "instruction"),
     ],
