@@ -144,7 +144,6 @@ def test_the_confidence_of_each_closed_field(client, probability, tokenizer):
             expected = probability(
                 grammar, prompt, ids[:colon], value, [*spelled.values()], written=ids[colon:]
             )
-            print(result.content, name, result.confidence[name], expected)
             assert result.confidence[name] == pytest.approx(expected, abs=0.02)
 
 
