@@ -4,7 +4,7 @@ READY := .venv/.ready
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-fast lint bench chaos bad-input scale check-install fixtures
+.PHONY: demo test test-fast lint bench census chaos bad-input scale check-install fixtures
 
 demo: $(READY)
 	.venv/bin/batchmill run examples/questions.jsonl -o answers.jsonl --model $(MODEL)
@@ -25,6 +25,9 @@ lint: $(READY)
 # For example: make bench ARGS="prefixes unique --model Qwen/Qwen3-8B --scale 20"
 bench: $(READY)
 	.venv/bin/python -m benchmarks $(ARGS)
+
+census: $(READY)
+	.venv/bin/python -m census $(ARGS)
 
 chaos: fixtures
 	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.harness --rows 100000 --faults 50 --seed 1

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from batchmill.cli import ask, check, doctor, models, operate, queue, run, serve
+from batchmill.cli import ask, check, doctor, models, operate, queue, reparse, run, serve
 from batchmill.config import configure_logging
 from batchmill.protocol import BatchmillError
 
@@ -34,6 +34,7 @@ app.command()(queue.usage)
 app.command()(operate.fleet)
 app.command()(models.inspect)
 app.command()(models.parse)
+app.command()(reparse.reparse)
 
 
 def _show_version(wanted: bool) -> None:

@@ -71,6 +71,9 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Set a request field on every row."),
 ]
+Output = Annotated[
+    Path, Option("--output", "-o", metavar="FILE", help="A .jsonl, .csv, .tsv or .parquet file.")
+]
 Strict = Annotated[bool, Option("--strict", help="Queue nothing if any row is bad.")]
 NoDedupe = Annotated[
     bool, Option("--no-dedupe", help="Compute identical rows one by one, even at temperature 0.")

@@ -2,7 +2,6 @@
 
 import time
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -139,10 +138,7 @@ def _listed(b: Status) -> list[object]:
 
 def results(
     id: BatchId,
-    output: Annotated[
-        Path,
-        Option("--output", "-o", metavar="FILE", help="A .jsonl, .csv, .tsv or .parquet file."),
-    ] = STANDARD_OUTPUT,
+    output: options.Output = STANDARD_OUTPUT,
     follow: Annotated[
         bool, Option("--follow", help="Write rows as they finish, until the batch ends.")
     ] = False,

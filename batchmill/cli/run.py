@@ -89,8 +89,8 @@ def run(
         _check_schema(schema, overrides["response_format"]["json_schema"]["schema"])
     root = state_dir or Path(f"{_stem(sources[0]) if is_stream(output) else output}.batchmill")
     job = f"run-{_digest([_identity(sources, root), model or name, identity_of(entry)])}"
-    folder = _last_used(root, job) if retry else root / f"{job}-{_digest(overrides)}"
-    service = ServiceConfig({name: entry}, storage=str(folder.resolve() / "storage"))
+    folder = last_used(root, job) if retry else root / f"{job}-{_digest(overrides)}"
+    service = own_service(folder, {name: entry})
     with (
         local_service(service, folder, storage_id="state folder") as (url, ray),
         Client(url) as client,
@@ -204,10 +204,15 @@ def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:12]
 
 
-def _last_used(root: Path, job: str) -> Path:
+def own_service(folder: Path, models: dict[str, ModelConfig]) -> ServiceConfig:
+    return ServiceConfig(models, storage=str(folder.resolve() / "storage"))
+
+
+def last_used(root: Path, job: str = "run") -> Path:
     marks = list(root.glob(f"{job}-*/{LAST_USED}"))
     if not marks:
-        raise InvalidInput(f"{root} has no run of this input and model to retry")
+        which = "" if job == "run" else " of this input and model to retry"
+        raise InvalidInput(f"{root} has no run{which}")
     return max(marks, key=lambda mark: mark.stat().st_mtime_ns).parent
 
 

@@ -5,5 +5,5 @@ from .forms import Rendered, Rendering
 from .input_order import in_input_order
 from .pages import ResultPage
 from .status import ENDED, USER_PAUSE, State, Status, status_of
-from .streams import Pages, as_committed, as_sealed
+from .streams import Pages, as_committed, as_sealed, with_rows
 from .waiter import BatchWaiter, Ends

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -172,3 +172,16 @@ async def as_sealed(source: ParcelSource, rendering: Rendering) -> Pages:
             if stream.complete:
                 return
             yield []
+
+
+async def with_rows(source: ParcelSource, form: Callable[[str, Row, Record], Any]) -> Pages:
+    """The results so far, each as `form` makes it of its model's name, its row and itself."""
+    cursor, read = Cursor(source.batch), set[int]()
+    async for step in cursor.steps(source, PARCELS_PER_STEP, True):
+        numbers = (number for number in step.parcels if number not in read)
+        while some := list(islice(numbers, PARCELS_PER_READ)):
+            async for parcel in unpacked_parcels(source, some, True, {}):
+                read.add(parcel.number)
+                records = parcel.final_records(source.batch, step.state)
+                pairs = zip((row for row, _ in parcel.rows), records, strict=True)
+                yield [form(parcel.name or "", row, record) for row, record in pairs if record]

@@ -17,6 +17,7 @@ FLAGS = (
     "sanitized",
     "repetition",
     "empty",
+    "stray_markup",
 )
 
 

@@ -1,6 +1,7 @@
 """Turns a raw generation into a message, a finish reason and flags."""
 
 import json
+from collections.abc import Callable
 from typing import Literal
 
 import structlog
@@ -10,7 +11,7 @@ from batchmill.protocol import FLAGS, ChatRequest, excerpt
 from batchmill_workers.engines import Budget, OverBudget
 from batchmill_workers.finish.matching import matches
 from batchmill_workers.model import Model
-from batchmill_workers.profile import Span, find_stop, spans_of
+from batchmill_workers.profile import THINK, Span, asks_for, find_stop, spans_of
 from batchmill_workers.text import Spellings, is_looping, map_strings, sanitize, unescape
 from batchmill_workers.toolcalls import (
     FORCED_CALLS,
@@ -19,6 +20,7 @@ from batchmill_workers.toolcalls import (
     Call,
     ToolFormat,
     as_arguments,
+    repeats_a_key,
 )
 
 log = structlog.get_logger()
@@ -26,6 +28,7 @@ log = structlog.get_logger()
 # For reading a row's calls and matching its output to its schemas. Longer output gets more.
 FINISH_SECONDS = 2.0
 CHARACTERS_PER_SECOND = 10_000  # vLLM's slower parsers read about three times as many
+MAX_ID_CHARACTERS = 64
 _NO_TOKENS = Spellings(())
 
 
@@ -69,7 +72,7 @@ def finish(
     spans = spans_of(profile, request, text, reasoning_open)
     stops = [*request.stops, *profile.stop]
     included = request.stops if request.include_stop_str_in_output else ()
-    if (stop := find_stop(text, spans, stops, model.special, floor, included)) is not None:
+    if (stop := find_stop(text, spans, stops, model.unbroken, floor, included)) is not None:
         text, cut = text[:stop], False
         spans = spans_of(profile, request, text, reasoning_open)
 
@@ -93,7 +96,14 @@ def finish(
 
     said = answer_of(model, request, text, spans, cut, flags, budget)
     content = clean(said.text)
-    calls = [Call(clean(call.name), map_strings(call.arguments, clean)) for call in said.calls]
+    calls = cleaned_calls(said.calls, clean)
+    ids_lost = any(call.id and not kept.id for call, kept in zip(said.calls, calls, strict=True))
+    if ids_lost or any(call.lossy or repeats_a_key(call.arguments) for call in said.calls):
+        flags.add("invalid_tool_call")
+    if flags.isdisjoint(("invalid_tool_call", "truncated")) and _has_strays(
+        model, request, said.text, spans
+    ):
+        flags.add("stray_markup")
     if calls:
         # Text that comes before any call keeps its start, which a stream has already sent.
         content = content.strip() if said.starts_with_call else content.rstrip()
@@ -108,6 +118,34 @@ def finish(
         [flag for flag in FLAGS if flag in flags],
         thoughts,
     )
+
+
+def cleaned_calls(calls: list[Call], clean: Callable[[str], str]) -> list[Call]:
+    """A call keeps the id that the model gave it, unless an earlier one has that."""
+    found, taken = [], {""}
+    for call in calls:
+        own_id = clean(call.id or "")
+        is_usable = own_id not in taken and len(own_id) <= MAX_ID_CHARACTERS
+        found.append(
+            Call(
+                clean(call.name), map_strings(call.arguments, clean), own_id if is_usable else None
+            )
+        )
+        taken.add(own_id)
+    return found
+
+
+def _has_strays(model: Model, request: ChatRequest, answer: str, spans: list[Span]) -> bool:
+    """Special tokens are left to sanitizing, which has a flag of its own."""
+    if request.is_completion:
+        return False
+    found = set(model.strays.pattern.findall(answer)) - model.special.all
+    if found and spans[0].kind == "reasoning":  # then the delimiters are only spoken of
+        pair = model.profile.reasoning or THINK
+        found -= {pair.open, pair.close}
+    if found and not request.callable_tools and (calls := model.profile.tool_call):
+        found -= {calls.open, calls.close, *model.call_markers.all}  # the row wants calls as text
+    return any(not asks_for(request, marker) for marker in found)
 
 
 def removed_by(model: Model, request: ChatRequest) -> Spellings:
@@ -132,7 +170,8 @@ def answer_of(
     for span in spans:
         if span.kind == "answer":
             answer = text[span.start : span.end]
-            if left := _take_calls(model, request, answer, span, cut, said, flags, budget):
+            left = _take_calls(model, request, answer, span, cut, said, flags, budget)
+            if left := left if request.is_completion else model.joints.pattern.sub("", left):
                 said.text += f"\n{left}" if said.text else left
     return said
 
@@ -166,12 +205,16 @@ def _take_calls(
             return answer
     calls, left, at = said.calls, [], 0
     for block in blocks:
+        if answer[block.start : block.end] in model.joints.all:
+            continue
         too_many = not request.parallel_tool_calls and len(calls) + len(block.calls) > 1
         if too_many or not (block.calls or (cut and block.end == len(answer))):
             flags.add("invalid_tool_call")
         if block.calls and not (too_many and calls):
             said.starts_with_call |= not (
-                calls or said.text.strip() or answer[: block.start].strip()
+                calls
+                or said.text.strip()
+                or model.joints.pattern.sub("", answer[: block.start]).strip()
             )
             calls += block.calls
             left.append(answer[at : block.start])

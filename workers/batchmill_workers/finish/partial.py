@@ -6,10 +6,16 @@ However the text goes on, `finish` gives a content, a reasoning and calls that s
 from msgspec import Struct
 
 from batchmill.protocol import ChatRequest
-from batchmill_workers.finish.message import answer_of, finishing_budget, reasoning_of, removed_by
+from batchmill_workers.finish.message import (
+    answer_of,
+    cleaned_calls,
+    finishing_budget,
+    reasoning_of,
+    removed_by,
+)
 from batchmill_workers.model import Model
 from batchmill_workers.profile import Span, find_stop, settled_spans, spans_of, stop_may_start
-from batchmill_workers.text import map_strings, sanitize, settled_clean, unescape
+from batchmill_workers.text import sanitize, settled_clean, unescape
 from batchmill_workers.toolcalls import FORCED_START, Call
 
 
@@ -39,9 +45,9 @@ def settled(
         content = content.lstrip()
     if request.callable_tools:
         content = content.rstrip()
-    elif model.profile.answer_end:
+    elif spans and spans[-1].wrapped:
         content = content.rstrip("\n")
-    calls = [Call(clean(call.name), map_strings(call.arguments, clean)) for call in said.calls]
+    calls = cleaned_calls(said.calls, clean)
     return Settled(content, so_far(reasoning_of(text, spans)), calls)
 
 
@@ -55,7 +61,7 @@ def _settled_text(
     while True:
         text = text[: model.awaited.unfinished_from(text)]
         spans = spans_of(profile, request, text, reasoning_open)
-        stop = find_stop(text, spans, stops, model.special, floor)
+        stop = find_stop(text, spans, stops, model.unbroken, floor)
         if stop is None and (stop := stop_may_start(text, spans, stops)) is None:
             break
         text = text[:stop]

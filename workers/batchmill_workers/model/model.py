@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from batchmill.config import ProfileConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.profile import (
     QUESTION,
+    THINK,
+    CallSamples,
     ChatTemplate,
     DelimiterFinder,
     Dialect,
@@ -23,7 +26,16 @@ from batchmill_workers.profile import (
     read_pooling,
     read_text,
 )
-from batchmill_workers.text import CHANNEL, CONSTRAIN, END, MESSAGE, START, Spellings
+from batchmill_workers.text import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    MESSAGE,
+    SHAPE,
+    START,
+    Spellings,
+    is_html,
+)
 from batchmill_workers.toolcalls import ToolFormat, find_tool_format
 
 
@@ -54,6 +66,8 @@ class Model:
         roles: set[str] = set()
         calls: set[str] = set()
         turns: set[str] = set()
+        between: set[str] = set()
+        self.call_markers = Spellings(())
         # The tokens that the template writes for an image, and how many of each.
         self.image_tokens: Counter[str] = Counter()
         if probe and finder:
@@ -61,10 +75,18 @@ class Model:
             self.image_tokens = Counter(filter(files.added.__contains__, pictured)) - Counter(plain)
             turns = set(finder.markers.within(probe.roles + probe.answer))
             calls = set(finder.markers.within(self._sample(probe.call)))
+            delimiters |= {part for text in delimiters for part in finder.markers.within(text)}
             roles = (turns | set(finder.markers.within(probe.tool_round))) - delimiters - calls
+            joined = " ".join(
+                [*profile.wrapping.starts, profile.wrapping.end, *profile.wrapping.joints]
+            )
+            between = set(finder.markers.within(joined)) - delimiters
+            self.call_markers = Spellings(calls - turns - between)
         ends = files.special | set(profile.eos_texts)
+        wrapping = profile.wrapping
         reserved = ends | (roles & files.added) | set(self.image_tokens)
-        own = set() if profile.channels else delimiters | (calls - turns)
+        is_series = profile.reasoning and not profile.reasoning.is_matched and bool(wrapping.joints)
+        own = set() if profile.channels or is_series else delimiters | (calls - turns)
         self.special = Spellings(ends & files.added)
         self.eos = Spellings(profile.eos_texts)
         self.roles = Spellings(roles)
@@ -74,29 +96,72 @@ class Model:
             (ends | (turns & files.added) | set(self.image_tokens)) - own
         )
         self.delimiters = (
-            delimiters | calls | ({CHANNEL, MESSAGE, START} if profile.channels else set())
+            delimiters
+            | calls
+            | between
+            | ({CHANNEL, MESSAGE, START} if profile.channels else set())
         )
         self.markup = Spellings(reserved | self.delimiters)
+        self.joints = Spellings(wrapping.joints)
+        # A stop string matches none of these in part.
+        self.unbroken = Spellings(
+            (ends | self.delimiters) & files.added
+            | self.special.all
+            | {
+                j
+                for j in wrapping.joints
+                if not files.special.isdisjoint(self.markup.pattern.findall(j))
+            }
+        )
+        tags = {text for text in files.added if SHAPE.fullmatch(text) and not is_html(text)}
+        shown = roles | self.delimiters | {text for pair in wrapping.wrappers for text in pair}
+        # What shows, in an answer, that some of the model's markup was not understood.
+        self.strays = Spellings(tags | {t for t in shown if SHAPE.fullmatch(t) and not is_html(t)})
 
     @cached_property
     def awaited(self) -> Spellings:
         """All that changes the meaning of a generation once it is spelled out."""
         profile = self.profile
         channels = [END, CONSTRAIN] if profile.channels else []
-        return Spellings([*self.markup.all, *profile.answer_starts, profile.answer_end, *channels])
+        wrapping = profile.wrapping
+        around = [*wrapping.starts, wrapping.end, *wrapping.joints, *chain(*wrapping.wrappers)]
+        unshown = [profile.unshown_reasoning, THINK.close or ""] * bool(profile.unshown_reasoning)
+        return Spellings([*self.markup.all, *around, *unshown, *channels])
+
+    @cached_property
+    def call_samples(self) -> CallSamples:
+        if (probe := self._probe) is None:
+            return CallSamples()
+        turns = (probe.call, probe.two_calls, probe.reasoned_call, probe.empty_call)
+        one, two, reasoned, empty = map(self._sample, turns)
+        return CallSamples(one, two, reasoned, empty, probe.ids)
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:
         """How this model writes calls. Finding out may import vLLM."""
-        probe = self._probe
-        turns = (probe.call, probe.two_calls, probe.reasoned_call) if probe else ("", "", "")
-        samples = [self._sample(turn) for turn in turns]
-        described = probe.tools_prompt if probe else ""
-        return find_tool_format(self.profile, self._config, self.token_ids, samples, described)
+        described = self._probe.tools_prompt if self._probe else ""
+        if self.call_samples.one and not (
+            described or self.profile.tool_call or self._config.tool_parser
+        ):
+            return None
+        known = (self.profile, self._config, self.token_ids, self.call_samples)
+        return find_tool_format(*known, described, self.call_markers)
+
+    @property
+    def describes_tools(self) -> bool:
+        """Whether we tell it of its tools, since its template writes calls and leaves those out."""
+        dialect = self.dialect
+        has_system = "a system message" not in dialect.drops
+        return (
+            dialect.tools_in is None
+            and dialect.writes_calls
+            and has_system
+            and bool(self.tool_format)
+        )
 
     def why_no_tools(self) -> str | None:
         """Why rows cannot offer tools to this model, and what to set."""
-        if self.dialect.tools_in is None:
+        if self.dialect.tools_in is None and not self.describes_tools:
             return (
                 "the model's chat template drops tools;"
                 " set `profile.chat_template` to one that shows them"
@@ -156,7 +221,10 @@ class Model:
 
     def _sample(self, call: str) -> str:
         pair = self.profile.reasoning
-        return self._finder.bare_call(call, pair.close if pair else None) if self._finder else ""
+        text = self._finder.bare_call(call, pair.close if pair else None) if self._finder else ""
+        for start in self.profile.wrapping.starts:
+            text = text.removeprefix(start).lstrip()
+        return text
 
 
 def _template(files: ModelFiles, config: ProfileConfig) -> ChatTemplate | None:

@@ -2,3 +2,4 @@
 
 from .check import BadRow, CheckReport, InputCheck, Preflight
 from .parse import finish_line
+from .reparse import Reparser

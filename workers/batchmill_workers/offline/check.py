@@ -32,6 +32,7 @@ class Preflight:
         self.model = load_model(config)
         logging.disable(logging.WARNING)  # vLLM's chatter would land on the user's terminal
         try:
+            self.model.digest()  # a `tool_parser` that does not fit fails here, as in a replica
             with warnings.catch_warnings(action="ignore"):
                 self.info: EngineInfo = vllm_engine.load("limits").info_without_weights(config)
         finally:

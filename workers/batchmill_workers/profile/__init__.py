@@ -3,9 +3,30 @@
 from .delimiters import DelimiterFinder
 from .model_files import ModelFiles, read_json, read_text
 from .pooling import PoolingProfile, read_pooling
-from .probe import ARGUMENTS, FUNCTION, QUESTION, TOOLS, VALUE, Dialect, IdStyle, Probe
-from .profile import DelimiterPair, Profile, derive_profile
+from .probe import (
+    ARGUMENTS,
+    COUNT_KEY,
+    FUNCTION,
+    KEY,
+    QUESTION,
+    TOOLS,
+    VALUE,
+    CallSamples,
+    Dialect,
+    IdStyle,
+    Probe,
+)
+from .profile import THINK, DelimiterPair, Profile, derive_profile
 from .source import locate, revision_of
 from .template import IMAGE, THOUGHT_KEYS, ChatTemplate, TemplateRefused, Turn, in_parts
-from .turn import Span, find_stop, opens_reasoning, settled_spans, spans_of, split, stop_may_start
+from .turn import (
+    Span,
+    asks_for,
+    find_stop,
+    opens_reasoning,
+    settled_spans,
+    spans_of,
+    split,
+    stop_may_start,
+)
 from .weights import Weights, check_room_for, read_weights

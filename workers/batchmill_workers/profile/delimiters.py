@@ -1,11 +1,20 @@
 """Derives the delimiters of tool calls and reasoning, and the tokens that end a turn."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
 
 from batchmill_workers.profile.model_files import ModelFiles
-from batchmill_workers.profile.probe import ANSWER, FUNCTION, QUESTION, THOUGHT, VALUE, Probe
+from batchmill_workers.profile.probe import (
+    ANSWER,
+    FUNCTION,
+    QUESTION,
+    THOUGHT,
+    VALUE,
+    Probe,
+    unshared,
+)
 from batchmill_workers.text import markers
 
 Evidence = Literal["template", "system prompt", "vocabulary", "genai_config.json", "the config"]
@@ -26,6 +35,8 @@ class DelimiterFinder:
         self._source = source
         self._probe = probe
         self.markers = markers.Markers(files.added, files.special)
+        self.added, self.special = files.added, files.special
+        self.mentioned = set(self.markers.within(source))
         self.channels = markers.CHANNEL in probe.answer and markers.MESSAGE in probe.answer
         self.turn_end = self._turn_end()
         self.call_end = self._call_end()
@@ -33,15 +44,12 @@ class DelimiterFinder:
     def reasoning(self) -> FoundDelimiters | None:
         if self.channels:
             return FoundDelimiters(markers.ANALYSIS, markers.END, "template")
-        before, shown, after = self._probe.thought.partition(THOUGHT)
-        opener, closer = self.markers.within(before)[-1:], self.markers.leading(after)
-        # What also comes right before an answer does not mark reasoning.
-        answering = self.markers.within(self._probe.answer.partition(ANSWER)[0])[-1:]
-        if shown and opener and opener != answering and closer and closer != self.turn_end:
-            return FoundDelimiters(
-                opener[0], closer, "template", before.rpartition(opener[0])[2].strip()
-            )
-        mentioned = set(self.markers.within(self._source))
+        if shown := self._shown_reasoning():
+            return shown
+        mentioned = self.mentioned
+        for text in sorted(mentioned):
+            if markers.opens_answer(text) and "final" in text.lower():
+                return FoundDelimiters("", text, "template")  # all that comes before is reasoning
         # A template that only cuts old reasoning out of the history names only the closer.
         unnamed = {text.replace("/", "", 1) for text in mentioned}
         for text in markers.thought_openers(mentioned | unnamed | self._files.added):
@@ -53,6 +61,35 @@ class DelimiterFinder:
             if closer:
                 return FoundDelimiters(text, closer, "template")
         return None
+
+    def _shown_reasoning(self) -> FoundDelimiters | None:
+        probe, within = self._probe, self.markers.within
+        before, shown, after = probe.thought.partition(THOUGHT)
+        bridge = re.split(f"{ANSWER}|{FUNCTION}", after)[0].strip()
+        closer = self.markers.leading(bridge) or bridge.partition("\n")[0]
+        if not shown or not closer or closer == self.turn_end:
+            return None
+        unused, written = unshared(probe.prompt.rpartition(QUESTION)[2], before)
+        # What also comes right before an answer does not mark reasoning on its own.
+        answering = [within(text.partition(ANSWER)[0])[-1:] for text in (probe.answer, probe.chat)]
+        if (last := within(before)[-1:]) and last not in answering:
+            lead, _, label = (
+                written if last[0] in written else last[0] + before.rpartition(last[0])[2]
+            ).rpartition(last[0])
+            return FoundDelimiters(lead.lstrip() + last[0], closer, "template", label.strip())
+        opener = written.strip() or unused.strip()
+        if not opener and len(found := within(before)) > 1:  # the prompt ends with it
+            opener = before[before.rindex(found[-2], 0, before.rindex(found[-1])) :].strip()
+        if (
+            not opener
+            or opener in probe.chat.partition(ANSWER)[0]
+            and not markers.closer_among(opener, [bridge[: len(opener) + 1]])
+        ):
+            return None
+        closer = next(
+            (text for text in markers.closers_of(opener) if bridge.startswith(text)), closer
+        )
+        return FoundDelimiters(opener, closer, "template")
 
     def tool_call(self, reasoning: FoundDelimiters | None) -> FoundDelimiters | None:
         probe = self._probe
@@ -82,24 +119,12 @@ class DelimiterFinder:
             )
         return None
 
-    def wrapping(self, thought_end: str | None) -> tuple[list[str], str]:
-        """The markup that can stand before an answer, and that which stands after it."""
-        if self.channels or ANSWER not in self._probe.answer:
-            return [], ""
-        before, _, after = self._probe.answer.partition(ANSWER)
-        starts = [before]
-        if thought_end:
-            bridge, answered, _ = self._probe.thought.partition(THOUGHT)[2].partition(ANSWER)
-            starts = [text.rpartition(thought_end)[2] for text in (bridge * bool(answered), before)]
-        end = after.partition(self.turn_end)[0].strip() if self.turn_end else ""
-        return [text.strip() for text in starts if self.markers.within(text)], end
-
     def bare_call(self, sample: str, thought_end: str | None) -> str:
         """A sample call as the model would write it, between its reasoning and its turn's end."""
         if thought_end and not self.channels:
             sample = sample.split(thought_end, 1)[-1]
-        if self.call_end and self.call_end in sample.rpartition(VALUE)[2]:
-            head, value, tail = sample.rpartition(VALUE)
+        head, value, tail = sample.rpartition(VALUE if VALUE in sample else FUNCTION)
+        if self.call_end and self.call_end in tail:
             sample = head + value + tail.partition(self.call_end)[0]
         return sample.strip()
 
@@ -118,6 +143,7 @@ class DelimiterFinder:
         # Stopping at a token that also ends the reasoning would cut every answer off.
         bridge, answered, _ = self._probe.thought.partition(THOUGHT)[2].partition(ANSWER)
         inner = self.markers.within(bridge) if answered else []
+        inner += self.markers.within(self._probe.call.partition(FUNCTION)[0])  # or every call
         wrappers = [
             closer for text in self.markers.within(before) for closer in markers.closers_of(text)
         ]

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-import os
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -19,8 +19,8 @@ from batchmill_workers.profile.template import (
 )
 
 SYSTEM, QUESTION, THOUGHT, ANSWER, RESULT = (f"Probe{word}" for word in "VWXYZ")
-FUNCTION, KEY, VALUE = "probe_lookup", "probe_key", "ProbeValue"
-ARGUMENTS = {"probe_count": 3, KEY: VALUE}
+FUNCTION, COUNT_KEY, KEY, VALUE = "probe_lookup", "probe_count", "probe_key", "ProbeValue"
+ARGUMENTS = {COUNT_KEY: 3, KEY: VALUE}
 TOOL = {
     "type": "function",
     "function": {
@@ -29,7 +29,7 @@ TOOL = {
         "parameters": {
             "type": "object",
             "properties": {
-                "probe_count": {"type": "integer", "description": "How many."},
+                COUNT_KEY: {"type": "integer", "description": "How many."},
                 KEY: {"type": "string", "description": "Which."},
             },
             "required": list(ARGUMENTS),
@@ -47,11 +47,25 @@ _IDS: dict[IdStyle, str] = {
 }
 
 
+_PIECE = re.compile(r"<[^<>\s]*>|\w+|\S")
+
+
+class CallSamples(Struct, frozen=True):
+    """Calls as the model would write them, between its reasoning and its turn's end."""
+
+    one: str = ""
+    two: str = ""
+    reasoned: str = ""  # one that came after reasoning
+    no_arguments: str = ""
+    ids: list[str] = []  # those that the calls were given
+
+
 class Dialect(Struct, frozen=True):
     """The form in which a template wants a conversation."""
 
     parts: bool = False  # content as a list of typed parts
     tools_in: Literal["argument", "system"] | None = None  # None: it drops them
+    needs_thought: bool = False  # whether each of the assistant's messages must have some, if empty
     writes_calls: bool = False  # whether it renders a message's `tool_calls`
     arguments_as_text: bool = False
     no_content: Literal[""] | None = ""  # the content of a message that has only calls
@@ -76,9 +90,15 @@ class Probe:
         pictured = self._render([shown], generate=True)
         self.pictured = pictured if QUESTION in pictured and "'type'" not in pictured else ""
         self.answer = self._reply(_turn("assistant", ANSWER))
+        if self.prompt and not self.answer:
+            self.dialect = structs.replace(self.dialect, needs_thought=True)
+            self.answer = self._reply(_turn("assistant", ANSWER))
         self.tools_prompt = self._find_tools()
         self.call = self._find_call()
         self.two_calls = self._reply(self._calling(2), TOOL) if self.call else ""
+        self.empty_call = self._reply(self._calling(arguments={}), TOOL) if self.call else ""
+        self.call_after_text = self._reply(self._calling() | {"content": ANSWER}, TOOL)
+        self.ids = [call["id"] for call in self._calling(2)["tool_calls"]]
 
         thinking = dict.fromkeys(THOUGHT_KEYS, THOUGHT)
         self.thought = self._after_question(_turn("assistant", ANSWER) | thinking)
@@ -132,16 +152,21 @@ class Probe:
             )
             call = self._reply(self._calling(), TOOL)
             # A template that expects text prints a mapping the way Python does.
-            if FUNCTION in call and VALUE in call and repr(ARGUMENTS) not in call:
+            if (
+                FUNCTION in call
+                and VALUE in call
+                and repr(ARGUMENTS) not in call
+                and '\\"' not in call
+            ):
                 return call
         self.dialect = before
         return ""
 
-    def _calling(self, count: int = 1) -> Turn:
+    def _calling(self, count: int = 1, arguments: dict[str, Any] = ARGUMENTS) -> Turn:
         dialect = self.dialect
         function = {
             "name": FUNCTION,
-            "arguments": json.dumps(ARGUMENTS) if dialect.arguments_as_text else ARGUMENTS,
+            "arguments": json.dumps(arguments) if dialect.arguments_as_text else arguments,
         }
         calls = [
             {"id": f"{_IDS[dialect.ids][:-1]}{n}", "type": "function", "function": function}
@@ -152,11 +177,7 @@ class Probe:
     def _reply(self, reply: Turn, tool: dict[str, Any] | None = None) -> str:
         """What a final assistant message adds to the prompt that asked for it."""
         prompt = self._render([_turn("user", QUESTION)], tool, generate=True)
-        prompt, whole = prompt.rpartition(QUESTION)[2], self._after_question(reply, tool)
-        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 (these are not paths)
-        if shared != prompt and shared.rfind("<") > shared.rfind(">"):
-            shared = shared[: shared.rfind("<")]  # the two part ways inside a marker
-        return whole[len(shared) :]
+        return unshared(prompt.rpartition(QUESTION)[2], self._after_question(reply, tool))[1]
 
     def _after_question(self, reply: Turn, tool: dict[str, Any] | None = None) -> str:
         whole = self._render([_turn("user", QUESTION), reply], tool, generate=False)
@@ -165,12 +186,27 @@ class Probe:
     def _render(
         self, turns: list[Turn], tool: dict[str, Any] | None = None, *, generate: bool
     ) -> str:
+        if self.dialect.needs_thought:
+            none = dict.fromkeys(THOUGHT_KEYS, "")
+            turns = [none | turn if turn["role"] == "assistant" else turn for turn in turns]
         if self.dialect.parts:
             turns = [in_parts(turn) for turn in turns]
         try:
             return self._template.render(turns, [tool] if tool else None, generate=generate)
         except TemplateRefused:
             return ""
+
+
+def unshared(prompt: str, whole: str) -> tuple[str, str]:
+    """What is left of each after their common start, by whole markers and whatever the spacing."""
+    if whole.startswith(prompt):
+        return "", whole[len(prompt) :]
+    ends = 0, 0
+    for one, other in zip(_PIECE.finditer(prompt), _PIECE.finditer(whole), strict=False):
+        if one[0] != other[0]:
+            break
+        ends = one.end(), other.end()
+    return prompt[ends[0] :].lstrip(), whole[ends[1] :].lstrip()
 
 
 def _turn(role: str, content: str) -> Turn:

@@ -6,12 +6,15 @@ It is derived from metadata alone, and never from the model's name or type.
 from collections import defaultdict
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchmill.config import Delimiters, ProfileConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.profile.delimiters import DelimiterFinder, FoundDelimiters
 from batchmill_workers.profile.model_files import ModelFiles
 from batchmill_workers.profile.probe import ANSWER, QUESTION, THOUGHT, Probe
+from batchmill_workers.profile.wrapping import Wrapping, wrapping_of
+from batchmill_workers.text import markers
 
 
 class DelimiterPair(Struct, frozen=True):
@@ -21,6 +24,14 @@ class DelimiterPair(Struct, frozen=True):
     close: str | None
     open_id: int | None
     close_id: int | None
+
+    @property
+    def is_matched(self) -> bool:
+        """If not, the closing one may well end other things too."""
+        return self.close in markers.closers_of(self.open)
+
+
+THINK = DelimiterPair("<think>", "</think>", None, None)
 
 
 class Profile(Struct, frozen=True):
@@ -32,8 +43,8 @@ class Profile(Struct, frozen=True):
     tool_call: DelimiterPair | None
     reasoning: DelimiterPair | None
     reasoning_label: str  # words that follow the opening delimiter and are markup too
-    answer_starts: list[str]  # markup that may stand before the answer
-    answer_end: str  # and after it
+    unshown_reasoning: str  # with no `reasoning`: the start of an output that reasons all the same
+    wrapping: Wrapping
     channels: bool  # whether a turn is a series of messages on named channels
     evidence: dict[str, str]  # where `tool_call` and `reasoning` came from
 
@@ -66,7 +77,15 @@ def derive_profile(
         reasoning = thought = None
     elif probe and THOUGHT in probe.thought and not reasoning and config.reasoning is None:
         files.warn("the template shows reasoning but no delimiters for it; set `profile.reasoning`")
-    starts, end = finder.wrapping(reasoning.close if reasoning else None) if finder else ([], "")
+    wrapping, unshown = Wrapping(), ""
+    if probe and finder:
+        wrapping = wrapping_of(finder, probe, reasoning.close if reasoning else None)
+        if reasoning is None and config.reasoning is None:
+            # Models that were taught to reason in plain text begin a new line for it.
+            unshown = THINK.open + ("" if THINK.open in files.added else "\n")
+    if tool_call and tool_call.close and tool_call.is_matched:
+        empty = [tool_call.open + gap + tool_call.close for gap in ("", " ", "\n", "\n\n")]
+        wrapping = replace(wrapping, joints=[*wrapping.joints, *empty])
 
     if not eos_texts and not eos and not files.is_for_pooling:
         files.warn("nothing ends a turn; set `profile.extra_eos`")
@@ -86,8 +105,8 @@ def derive_profile(
         tool_call=tool_call,
         reasoning=reasoning,
         reasoning_label=thought.label if thought else "",
-        answer_starts=starts,
-        answer_end=end,
+        unshown_reasoning=unshown,
+        wrapping=wrapping,
         channels=channels,
         evidence={
             name: found.evidence

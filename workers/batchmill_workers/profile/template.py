@@ -58,7 +58,14 @@ def _joined(pieces: Iterable[str]) -> str:
     return "".join(kept)
 
 
-_JINJA = sandbox.ImmutableSandboxedEnvironment(
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Some templates keep a list of their own. What they are given is made anew for each row."""
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
+_JINJA = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
 )
 _JINJA.filters["tojson"] = _to_json
@@ -85,6 +92,11 @@ class ChatTemplate:
             raise ServiceError(f"{where} is malformed at line {error.lineno}: {error}") from None
         for compiled in (self._plain, self._with_tools):
             compiled.globals = dict(compiled.globals)  # every render copies it; a ChainMap is slow
+        self._walks_tools = False  # whether it fails unless they are a list
+        try:
+            self.render([{"role": "user", "content": "Hello"}])
+        except TemplateRefused as error:
+            self._walks_tools = "NoneType" in str(error)
 
     def render(
         self,
@@ -94,7 +106,8 @@ class ChatTemplate:
         generate: bool = True,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        fixed = {"messages": turns, "tools": tools, "add_generation_prompt": generate}
+        offered = tools if tools or not self._walks_tools else []
+        fixed = {"messages": turns, "tools": offered, "add_generation_prompt": generate}
         template = self._with_tools if tools else self._plain
         given = {"documents": None} | self.tokens | (variables or {}) | fixed
         try:

@@ -7,8 +7,17 @@ from typing import Literal
 from msgspec import Struct
 
 from batchmill.protocol import ChatRequest
-from batchmill_workers.profile.profile import Profile
-from batchmill_workers.text import CHANNEL, END, ESCAPE, MESSAGE, START, Spellings, unescape
+from batchmill_workers.profile.profile import THINK, Profile
+from batchmill_workers.text import (
+    CHANNEL,
+    END,
+    ESCAPE,
+    MESSAGE,
+    START,
+    Spellings,
+    opens_answer,
+    unescape,
+)
 
 _SPACE = re.compile(r"\s*")
 _NEWLINES = re.compile(r"[\r\n]*")
@@ -30,6 +39,7 @@ class Span(Struct, frozen=True):
     end: int
     closed: bool = True  # False for reasoning that nothing has ended
     recipient: str | None = None  # the function that a channel's message is addressed to
+    wrapped: bool = False  # whether markup may end it, and take the line breaks before with it
 
 
 def opens_reasoning(profile: Profile, ending: str) -> bool:
@@ -37,36 +47,59 @@ def opens_reasoning(profile: Profile, ending: str) -> bool:
     pair = profile.reasoning
     if pair is None or pair.close is None:
         return False
-    return ending.rfind(pair.open) > ending.rfind(pair.close)
+    return (
+        ending.rfind(pair.open) > ending.rfind(pair.close)
+        if pair.open
+        else pair.close not in ending
+    )
 
 
-def split(profile: Profile, text: str, reasoning_open: bool) -> list[Span]:
+def split(
+    profile: Profile, text: str, reasoning_open: bool, request: ChatRequest | None = None
+) -> list[Span]:
     if profile.channels:
         return _channels(text, reasoning_open)
-    pair = profile.reasoning
+    pair, start = profile.reasoning, _skip(_SPACE, text, 0)
+    is_unshown = profile.unshown_reasoning and text.startswith(profile.unshown_reasoning, start)
+    if is_unshown and not asks_for(request, THINK.open):
+        pair = THINK
     if pair is None or pair.close is None:
-        return [_answer(profile, text, 0)]
-    start = _skip(_SPACE, text, 0)
-    if text.startswith(pair.open, start):
+        return [_answer(profile, text, 0, request)]
+    if pair.open and text.startswith(pair.open, start):
         start += len(pair.open)
         label = re.compile(rf"\s*{re.escape(profile.reasoning_label)}(?:\n|\Z)").match(text, start)
         start = label.end() if label and profile.reasoning_label else start
     elif reasoning_open:
         start = 0
     else:
-        return [_answer(profile, text, 0)]
+        return [_answer(profile, text, 0, request)]
     end = text.find(pair.close, start)
+    if profile.tool_call and opens_answer(pair.close):  # which a turn of calls need not have
+        call = text.find(profile.tool_call.open, start, None if end < 0 else end)
+        if call >= 0:
+            return [Span("reasoning", start, call), _answer(profile, text, call, request)]
     if end < 0:
         return [Span("reasoning", start, len(text), closed=False)]
     answer = _skip(_NEWLINES, text, end + len(pair.close))
-    return [Span("reasoning", start, end), _answer(profile, text, answer)]
+    return [Span("reasoning", start, end), _answer(profile, text, answer, request)]
 
 
 def spans_of(profile: Profile, request: ChatRequest, text: str, reasoning_open: bool) -> list[Span]:
     """A text completion is no turn of a chat, so all of it is the answer."""
     if request.is_completion:
         return [Span("answer", 0, len(text))]
-    return split(profile, text, reasoning_open)
+    return split(profile, text, reasoning_open, request)
+
+
+def asks_for(request: ChatRequest | None, tag: str) -> bool:
+    """Whether the row's own text or form has this tag, so that in its answer it is no markup."""
+    if request is None:
+        return False
+    if (wanted := request.structure) and wanted.json is None and not wanted.json_object:
+        return True
+    spellings = (tag.replace("/", "", 1), tag[:1] + "/" + tag[1:].lstrip("/"))
+    texts = (message.text for message in request.messages if message.role != "assistant")
+    return any(spelling in text for text in texts for spelling in spellings)
 
 
 def find_stop(
@@ -79,7 +112,7 @@ def find_stop(
 ) -> int | None:
     """Where the earliest stop string outside reasoning starts, if it ends after `floor`.
 
-    A stop can hold a special token, but does not match a part of one. For a stop that is
+    A stop can hold a token of markup, but does not match a part of one. For a stop that is
     `included` in the text, this is where it ends.
     """
     for span in spans:
@@ -142,16 +175,25 @@ def _inside_tokens(escaped: str, special: Spellings) -> set[int]:
     return inside
 
 
-def _answer(profile: Profile, text: str, start: int) -> Span:
-    """The rest of the text, without the markup that the template wraps an answer in."""
-    end = len(text)
-    for markup in profile.answer_starts:
+def _answer(profile: Profile, text: str, start: int, request: ChatRequest | None) -> Span:
+    """The rest of the text, without the markup that an answer is wrapped in."""
+    wrapping, end = profile.wrapping, len(text)
+    ends = [wrapping.end] if wrapping.end else []
+    for markup in wrapping.starts:
         if text.startswith(markup, at := _skip(_SPACE, text, start)):
             start = _skip(_NEWLINES, text, at + len(markup))
             break
-    if profile.answer_end and (rest := text[start:].rstrip()).endswith(profile.answer_end):
-        end = start + len(rest.removesuffix(profile.answer_end).rstrip("\n"))
-    return Span("answer", start, end)
+    for opener, closer in wrapping.wrappers:
+        if text.startswith(opener, at := _skip(_SPACE, text, start)) and not asks_for(
+            request, opener
+        ):
+            start = _skip(_NEWLINES, text, at + len(opener))
+            ends.append(closer)
+            break
+    for markup in ends:
+        if (rest := text[start:end].rstrip()).endswith(markup):
+            end = start + len(rest.removesuffix(markup).rstrip("\n"))
+    return Span("answer", start, end, wrapped=bool(ends))
 
 
 def _with_escapes(escaped: str, offset: int) -> int:

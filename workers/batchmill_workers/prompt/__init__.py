@@ -2,6 +2,7 @@
 
 from .closed_sets import END, ClosedSet
 from .drafts import REJOINING_TOKENS, RowDraft
+from .grammar import check_structure
 from .history import call_id
 from .plan import Plan, plan_for
 from .pooling import PoolingPlan, PoolingPlanner, wrong_model

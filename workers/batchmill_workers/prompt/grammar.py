@@ -67,10 +67,22 @@ def closing_for(model: Model, request: ChatRequest, start: TurnStart) -> Closing
         return None
     turn = _turn(model, request) if _needs_grammar(model, request) else None
     if not model.profile.channels:
-        return Closing("", tags.structural_tag(tags.series(tags.NEWLINES, turn)) if turn else None)
+        return Closing(
+            "",
+            tags.structural_tag(tags.series(tags.NEWLINES, *_before_answer(model), turn))
+            if turn
+            else None,
+        )
     if turn:
         return Closing(f"{START}assistant", tags.structural_tag(turn))
     return Closing(f"{START}assistant{CHANNEL}final{MESSAGE}", None)
+
+
+def _before_answer(model: Model) -> list[Format]:
+    """Room for the markup that the model is used to writing after its reasoning."""
+    wrapping = model.profile.wrapping
+    usual = [*wrapping.starts, *wrapping.joints] if wrapping.starts else []
+    return [tags.optional(tags.either(*map(tags.text, dict.fromkeys(usual))))] if usual else []
 
 
 def _may_reason(model: Model, start: TurnStart) -> bool:
@@ -180,7 +192,8 @@ def _reasoning(model: Model, already_open: bool) -> Format:
         start, gap = tags.text(pair.open), tags.text(f"{START}assistant")
         thought = tags.text_without(END, START, CHANNEL, MESSAGE)
     else:
-        start, gap = tags.series(tags.NEWLINES, tags.text(pair.open)), tags.NEWLINES
+        start = tags.series(tags.NEWLINES if pair.is_matched else tags.SPACE, tags.text(pair.open))
+        gap = tags.series(tags.NEWLINES, *_before_answer(model))
         thought = tags.text_without(pair.close)
     rest = tags.series(thought, tags.text(pair.close), gap)
     return rest if already_open else tags.optional(tags.series(start, rest))

@@ -9,7 +9,7 @@ from batchmill.protocol import ChatRequest, Message, Refusal
 from batchmill_workers.model import Model
 from batchmill_workers.profile import IMAGE, THOUGHT_KEYS, ChatTemplate, IdStyle, Turn
 from batchmill_workers.text import Spellings, map_strings, without_controls
-from batchmill_workers.toolcalls import Call, as_arguments
+from batchmill_workers.toolcalls import Call, WritesCalls, as_arguments
 
 _ID_SHAPES = {"long": r".+", "short": r"[A-Za-z0-9]{9}", "named": r"functions\..+:[0-9]+"}
 
@@ -116,7 +116,7 @@ def _assistant(
         if thought and content and not dialect.text_beside_thought:
             thought, content = f"{thought}\n{content}", ""
         turn |= {"content": content or dialect.no_content, "tool_calls": written}
-    elif calls and model.tool_format:
+    elif calls and isinstance(model.tool_format, WritesCalls):
         turn["content"] = "\n".join(filter(None, (content, model.tool_format.write(calls))))
     elif calls:
         raise Refusal(
@@ -124,4 +124,6 @@ def _assistant(
             " set `profile.chat_template` to one that shows them",
             param=f"messages[{index}].tool_calls",
         )
-    return turn | dict.fromkeys(THOUGHT_KEYS if thought else (), thought), written
+    return turn | dict.fromkeys(
+        THOUGHT_KEYS if thought or dialect.needs_thought else (), thought
+    ), written

@@ -15,6 +15,7 @@ from batchmill_workers.engines import Budget, OverBudget
 from batchmill_workers.model import Model
 from batchmill_workers.profile import ChatTemplate, TemplateRefused, in_parts, opens_reasoning
 from batchmill_workers.prompt.history import turns_of
+from batchmill_workers.prompt.tool_description import with_description
 from batchmill_workers.text import MESSAGE, unescape
 
 RENDER_SECONDS = 10.0  # some templates go through all the messages for each message
@@ -70,6 +71,8 @@ def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
             first = turns[0] if turns[0]["role"] == "system" else {"role": "system", "content": ""}
             listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
             shown = [first | {"tools": listed}, *turns[first is turns[0] :]]
+        elif tools and model.describes_tools:
+            shown = with_description(model, turns, tools)
         if model.dialect.parts:
             shown = [in_parts(turn) for turn in shown]
         return template.render(shown, tools, generate=generate, variables=variables)
@@ -103,8 +106,12 @@ def turn_start_of(model: Model, prompt: str, reach: int = _ENDING) -> TurnStart:
     if not before and reach == _ENDING:
         # With no role marker to show where the user's text ends, only the very end counts.
         ending = ending.rstrip().removesuffix(model.profile.reasoning_label).rstrip()
-        return TurnStart(ending.endswith(pair.open), ending.endswith(pair.close))
-    return TurnStart(opens_reasoning(model.profile, ending), pair.close in ending)
+        return TurnStart(
+            ending.endswith(pair.open), pair.is_matched and ending.endswith(pair.close)
+        )
+    # A closing delimiter that ends other things too may be that of the user's turn.
+    closed = pair.close in ending and (pair.is_matched or pair.open in ending)
+    return TurnStart(opens_reasoning(model.profile, ending), closed)
 
 
 def _check_spellings(model: Model, request: ChatRequest) -> None:

@@ -21,7 +21,7 @@ REMEMBERED = 256  # answers, for later parcels
 REMEMBERED_BYTES = 256 << 10  # of each
 
 # The random part of a completion's id or a tool call's. Within a text, the quotes are escaped.
-_ID = re.compile(rb'(\{"id":"(?:[a-z]+[-_])?)([0-9a-f]+)(?=")')
+_ID = re.compile(rb'(\{"id":"(?:[a-z]+[-_])?)([0-9a-f]{8,})(?=")')
 
 Outcome = Completion | Refusal | None
 Place = tuple[int, int]  # a parcel, and a slot in it

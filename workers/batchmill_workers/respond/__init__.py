@@ -1,5 +1,5 @@
 """One row's way through a model, from its plan to its completion."""
 
-from .completion import message_of
+from .completion import OtherTokenizer, finished_again, message_of
 from .live import LiveAnswer
 from .responder import Responder

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from batchmill.protocol import ChatRequest, Completion, RawChoice, Usage, echo_of, lowest_confidence
 from batchmill.store import Opened
+from batchmill_workers.engines import Budget
 from batchmill_workers.finish import Finished, finish, finishing_budget
 from batchmill_workers.model import Model, Tokenizer
 from batchmill_workers.prompt import Plan, call_id
@@ -50,7 +51,9 @@ def calls_of(
     for number, call in enumerate(calls, start=before):
         arguments = json.dumps(call.arguments, ensure_ascii=False)
         function = {"name": _encodable(call.name), "arguments": _encodable(arguments)}
-        own_id = call_id(model.dialect.ids, function["name"], number, f"{unique}:{number}")
+        own_id = _encodable(call.id or "") or call_id(
+            model.dialect.ids, function["name"], number, f"{unique}:{number}"
+        )
         written.append({"id": own_id, "type": "function", "function": function})
     return written
 
@@ -89,26 +92,9 @@ def completion_of(
         ids, ended_by = generation.token_ids, generation.ended_by
         if ended_by == "length" and plan.limited_by_context:
             ended_by = "context"
-        said = ids[:-1] if ids and _is_left_out(model, plan, ids[-1]) else ids
-        text, tokens_before = tokenizer.decode_escaped(said, plan.guided)
-        floor = floor_of(tokenizer, plan, said)
-        finished = finish(model, request, text, ended_by, plan.reasoning_open, floor, budget)
-        edges = [tokens_before(at) for span in finished.thoughts for at in (span.start, span.end)]
-        thought = sum(edges[1::2]) - sum(edges[::2])
-        whole = unescape(text) + (tokenizer.decode(ids[-1:]) if said is not ids else "")
-        raw.append(RawChoice(ids, whole, ended_by, plan.reasoning_open, thought))
-        choice: dict[str, Any] = {"index": index}
-        if request.is_completion:
-            choice["text"] = (prompt_text(tokenizer, plan) if request.echo else "") + (
-                finished.content or ""
-            )
-        else:
-            choice["message"] = message_of(model, request, finished, f"{opened.id}:{index}")
-        choice |= {
-            "finish_reason": finished.finish_reason,
-            "flags": finished.flags,
-            "logprobs": None,
-        }
+        choice, generated = _choice(model, tokenizer, plan, ids, ended_by, opened.id, index, budget)
+        raw.append(generated)
+        choice["logprobs"] = None
         if request.logprobs:
             choice["logprobs"] = _logprobs(tokenizer, plan, first, generation)
         if request.logprobs or request.beam_width > 1:
@@ -153,6 +139,69 @@ def completion_of(
         echo=echo_of(request) if request.return_response else b"",
         confidence=_lowest_confidence(choices) if plan.closed else None,
     )
+
+
+def _choice(
+    model: Model,
+    tokenizer: Tokenizer,
+    plan: Plan,
+    ids: list[int],
+    ended_by: str,
+    id: str,
+    index: int,
+    budget: Budget,
+) -> tuple[dict[str, Any], RawChoice]:
+    """All of a choice that follows from its tokens."""
+    request = plan.request
+    said = ids[:-1] if ids and _is_left_out(model, plan, ids[-1]) else ids
+    text, tokens_before = tokenizer.decode_escaped(said, plan.guided)
+    floor = floor_of(tokenizer, plan, said)
+    finished = finish(model, request, text, ended_by, plan.reasoning_open, floor, budget)
+    edges = [tokens_before(at) for span in finished.thoughts for at in (span.start, span.end)]
+    thought = sum(edges[1::2]) - sum(edges[::2])
+    whole = unescape(text) + (tokenizer.decode(ids[-1:]) if said is not ids else "")
+    raw = RawChoice(ids, whole, ended_by, plan.reasoning_open, thought)
+    choice: dict[str, Any] = {"index": index}
+    if request.is_completion:
+        choice["text"] = (prompt_text(tokenizer, plan) if request.echo else "") + (
+            finished.content or ""
+        )
+    else:
+        choice["message"] = message_of(model, request, finished, f"{id}:{index}")
+    return choice | {"finish_reason": finished.finish_reason, "flags": finished.flags}, raw
+
+
+class OtherTokenizer(Exception):
+    """Stored tokens do not spell their stored text."""
+
+
+def finished_again(
+    model: Model, tokenizer: Tokenizer, plan: Plan, stored: Completion, digest: str
+) -> tuple[Completion, bool]:
+    """Also whether any choice has changed. `digest` is the model's."""
+    body, budget, raw, choices = msgspec.json.decode(stored.body), finishing_budget(), [], []
+    for before, kept in zip(body["choices"], stored.raw, strict=True):
+        arguments = (kept.token_ids, kept.ended_by, body["id"], before["index"], budget)
+        choice, generated = _choice(model, tokenizer, plan, *arguments)
+        if generated.text != kept.text:
+            raise OtherTokenizer
+        choices.append(before if _said(before) == _said(choice) else before | choice)
+        raw.append(generated)
+    changed = choices != body["choices"]
+    usage = replace(stored.usage, reasoning_tokens=_usage(raw).reasoning_tokens)
+    fingerprint = f"{stored.fingerprint.rpartition('_')[0]}_{digest[:8]}"
+    body["usage"] = _usage_object(usage, body["usage"]["completion_tokens_details"])
+    encoded = msgspec.json.encode(body | {"choices": choices, "system_fingerprint": fingerprint})
+    again = replace(stored, body=encoded, usage=usage, raw=tuple(raw), fingerprint=fingerprint)
+    return replace(again, flags=_flags(choices)), changed
+
+
+def _said(choice: dict[str, Any]) -> list[Any]:
+    """Without the ids of its calls, which need not follow from anything."""
+    message = choice.get("message") or {}
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    texts = [choice.get("text"), message.get("content"), message.get("reasoning")]
+    return [*texts, calls, choice["finish_reason"], choice["flags"]]
 
 
 def _is_left_out(model: Model, plan: Plan, last: int) -> bool:

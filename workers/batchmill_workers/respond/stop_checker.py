@@ -62,7 +62,8 @@ class StopChecker:
         self._awaited = [*self._stops, *self._ends]
         if (pair := profile.reasoning) and pair.close and not self._request.is_completion:
             if spans and not spans[-1].closed:
-                self._awaited = [pair.close, *self._ends]
+                calls = [profile.tool_call.open] if profile.tool_call else []
+                self._awaited = [pair.close, *calls, *self._ends]
             elif pair.open.startswith(text.lstrip()):
                 return False  # this may yet turn out to be the start of reasoning
-        return find_stop(text, spans, self._stops, self._model.special, floor) is not None
+        return find_stop(text, spans, self._stops, self._model.unbroken, floor) is not None

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from batchmill_workers.text.spelling import Spellings
 
 # A word in angle brackets, triangles or, in capitals, square brackets.
-SHAPE = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z][A-Z_]{1,40}\]|◁[^▷\s]{1,40}▷")
+SHAPE = re.compile(
+    r"<[^<>\s]{1,60}>|\[/?[A-Z][A-Z_]{1,40}\]|\[(?:BEGIN|END) [A-Z ]{1,40}\]|◁[^▷\s]{1,40}▷"
+)
 
 # The markup of formats that write a turn as messages on named channels.
 CHANNEL, MESSAGE, START, END = "<|channel|>", "<|message|>", "<|start|>", "<|end|>"
@@ -24,6 +26,11 @@ _CALL_WORDS = (
     r"python_tag",
 )
 _THOUGHT_WORDS = (r"think|thinking", r"thoughts?|reasoning|reason|inner")
+_HTML = re.compile(
+    r"</?(?:[abipsu]|h[1-6]|t[dhr]|[ou]l|li|br|hr|em|su[bp]|div|img|pre|code|span|html|body|table"
+    r"|tbody|thead|tfoot|strong|caption|blockquote)>"
+)
+_ANSWER_WORDS = (r"(?:final_)?(?:answer|response)",)
 
 
 class Markers:
@@ -70,10 +77,23 @@ def thought_openers(spellings: Iterable[str]) -> list[str]:
     return _named(spellings, _THOUGHT_WORDS)
 
 
+def is_html(spelling: str) -> bool:
+    """Some vocabularies have a token for each of these, and an answer may well hold them."""
+    return bool(_HTML.fullmatch(spelling))
+
+
+def opens_answer(spelling: str) -> bool:
+    return bool(_named([spelling], _ANSWER_WORDS))
+
+
 def _named(spellings: Iterable[str], words: tuple[str, ...]) -> list[str]:
     names = {
         # In `<|name>` and `<name|>`, the second closes the first.
-        text: text.strip("<>[]|\uff5c◁▷").rpartition(":")[2].lower().replace("▁", "_")
+        text: text.strip("<>[]|\uff5c◁▷")
+        .rpartition(":")[2]
+        .lower()
+        .replace("▁", "_")
+        .replace(" ", "_")
         for text in sorted(spellings)
         if SHAPE.fullmatch(text) and "/" not in text and (text[1] == "|" or text[-2] != "|")
     }

@@ -1,7 +1,7 @@
 """Tool calls, and what every format of them can do."""
 
 import json
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -16,6 +16,12 @@ _SCALARS = (str, int, float, type(None))
 class Call(Struct, frozen=True):
     name: str
     arguments: dict[str, Any]
+    id: str | None = None  # if the model wrote one
+    lossy: bool = False  # whether the model wrote more than these hold
+
+
+class Repeating(dict[str, Any]):
+    """An object that was written with a key twice. It has the last value."""
 
 
 class Block(Struct, frozen=True):
@@ -36,11 +42,24 @@ class ToolFormat(Protocol):
     def settled(self, answer: str) -> int:
         """How much of an unfinished answer will be read as it is now, whatever follows."""
 
+    def grammar(self, tools: list[Function], several: bool) -> dict[str, Any] | None:
+        """An xgrammar format for one call or several, if the format has one."""
+
+
+@runtime_checkable
+class WritesCalls(Protocol):
     def write(self, calls: list[Call]) -> str:
         """Calls as text, for a template that does not write them itself."""
 
-    def grammar(self, tools: list[Function], several: bool) -> dict[str, Any] | None:
-        """An xgrammar format for one call or several, if the format has one."""
+
+def object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    return found if len(found) == len(pairs) else Repeating(found)
+
+
+def repeats_a_key(value: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, Repeating) or any(map(repeats_a_key, inner))
 
 
 def _refuse_constant(name: str) -> Any:
@@ -52,7 +71,9 @@ def _finite(text: str) -> float:
 
 
 # Not strict, because models put raw line breaks inside strings.
-DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant, parse_float=_finite)
+DECODER = json.JSONDecoder(
+    strict=False, parse_constant=_refuse_constant, parse_float=_finite, object_pairs_hook=object_of
+)
 
 
 def as_arguments(value: Any) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from batchmill_workers.profile import (
     FUNCTION,
     TOOLS,
     VALUE,
+    CallSamples,
     DelimiterPair,
     Profile,
     split,
@@ -19,6 +20,8 @@ from batchmill_workers.text import Spellings
 from batchmill_workers.toolcalls.calls import Call, ToolFormat, as_arguments
 from batchmill_workers.toolcalls.channel_calls import ChannelFormat
 from batchmill_workers.toolcalls.json_calls import JsonFormat
+from batchmill_workers.toolcalls.shaped_calls import ShapedFormat
+from batchmill_workers.toolcalls.shapes import shape_of
 from batchmill_workers.toolcalls.vllm_calls import ParsedFormat, python_calls
 
 _CALL = Call(FUNCTION, ARGUMENTS)
@@ -28,12 +31,13 @@ def find_tool_format(
     profile: Profile,
     config: ProfileConfig,
     token_ids: dict[str, int],
-    samples: list[str],
+    samples: CallSamples,
     described: str,
+    markers: Spellings,
 ) -> ToolFormat | None:
-    """`samples` hold a call, two calls, and a call after reasoning; `described` offers a tool."""
+    """`described` is a prompt that offers a tool, and `markers` are those that only calls have."""
     pair = profile.tool_call
-    sample, two, reasoned = samples
+    sample, two, reasoned = samples.one, samples.two, samples.reasoned
 
     def fits(candidate: ToolFormat) -> bool:
         turns = [sample, reasoned] if VALUE in reasoned else [sample]
@@ -54,10 +58,20 @@ def find_tool_format(
         channels = ChannelFormat()
         return channels if not sample or fits(channels) else None
     if sample:
-        if pair is None and evidence is None and not described:
-            return None
         if fits(own):
             return own
+        shape = shape_of(samples) if evidence != "the config" else None
+        shaped = shape and ShapedFormat(shape, markers, pair.open if pair else None)
+        # Some templates write a Python call without its quotes or commas, and models write them.
+        if (
+            shape
+            and shaped
+            and (
+                shape.arguments == "python"
+                or (fits(shaped) and _returns(profile, shaped, two or sample))
+            )
+        ):
+            return shaped
         found = [f for f in _parsed_formats(pair, token_ids, sample) if fits(f)]
         # The best also reads two calls, and then has a grammar for calls that it can read.
         found.sort(key=lambda f: (not _returns(profile, f, two), not f.has_grammar))
@@ -117,4 +131,5 @@ def _returns(profile: Profile, candidate: ToolFormat, sample: str) -> bool:
         elif span.kind == "answer":
             blocks = candidate.read(answer, TOOLS, cut=False)
             calls += [call for block in blocks for call in block.calls]
-    return bool(calls) and calls == [_CALL] * sample.count(VALUE)
+    found = [Call(call.name, call.arguments) for call in calls]
+    return bool(found) and found == [_CALL] * sample.count(VALUE)

@@ -9,11 +9,19 @@ from msgspec import Struct
 from batchmill.protocol import Function
 from batchmill_workers.engines import tags
 from batchmill_workers.profile import DelimiterPair
-from batchmill_workers.toolcalls.calls import DECODER, MAX_FAILURES, Block, Call, as_arguments
+from batchmill_workers.toolcalls.calls import (
+    DECODER,
+    MAX_FAILURES,
+    Block,
+    Call,
+    Repeating,
+    as_arguments,
+)
 
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_OTHER_KEYS = ("id", "tool_call_id", "type")
+_ID_KEYS = ("id", "tool_call_id")
+_OTHER_KEYS = (*_ID_KEYS, "type")
 _GAP = re.compile(r"[\s,;]*")
 _BARE_START = re.compile(r'^[ \t]*(?:(```)|(?=\[?\s{0,16}\{\s{0,16}"))', re.MULTILINE)
 _BARE_SO_FAR = re.compile(r"^[ \t]*(?:\[\s{0,16}|\[?\s{0,16}\{\s{0,16})\Z", re.MULTILINE)
@@ -171,13 +179,17 @@ def _as_call(value: Any) -> Call | None:
     if not isinstance(value, dict):
         return None
     fields = {key: item for key, item in value.items() if key not in _OTHER_KEYS}
+    ids = [value[key] for key in _ID_KEYS if value.get(key) is not None]
+    own_id = str(ids[0]) if len(ids) == 1 and type(ids[0]) in (str, int) else None
+    lossy = (bool(ids) and own_id is None) or value.get("type") not in (None, "function")
+    lossy |= isinstance(value, Repeating) or isinstance(value.get("function"), Repeating)
     if list(fields) == ["function"] and isinstance(fields["function"], dict):
         fields = dict(fields["function"])
     name = next((fields.pop(key) for key in _NAME_KEYS if key in fields), None)
     arguments = as_arguments(next((fields.pop(k) for k in _ARGUMENT_KEYS if k in fields), None))
     if fields or not isinstance(name, str) or not name or arguments is None:
         return None
-    return Call(name, arguments)
+    return Call(name, arguments, own_id, lossy)
 
 
 def _after_gap(text: str, at: int) -> int:

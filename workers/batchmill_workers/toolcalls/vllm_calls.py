@@ -7,8 +7,11 @@ time, and its result counts only if every word of the block is accounted for.
 import itertools
 import json
 import re
+from collections import Counter
 from functools import cached_property
 from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from batchmill.protocol import Function
 from batchmill_workers.profile import FUNCTION, TOOLS, DelimiterPair
@@ -21,6 +24,7 @@ _BRACE = re.compile(r"[{}]")
 _TYPE_WORDS = "true false null none string integer number boolean array object functions json"
 _MIN_LEAD = 4
 _WORD = re.compile(r"[^\W\d_]{2,}")
+_TERM = re.compile(r"\w+")
 _BACKSLASH = re.compile(r"\\(?:u([0-9a-fA-F]{4})|.)")
 
 
@@ -88,6 +92,12 @@ class ParsedFormat:
             kept = json.dumps([[call.name, call.arguments] for call in calls], ensure_ascii=False)
             if _words(block) - self._markup - _words(kept) - _words(kept.replace("\\\\", "\\")):
                 return []
+            # A parser keeps one value for a key that comes twice, and says nothing.
+            counts = Counter(_TERM.findall(block))
+            counts.subtract(_TERM.findall(kept))
+            keys = (key for call in calls for key in call.arguments)
+            if any(counts[key] > 0 and key.lower() not in self._markup for key in keys):
+                return [replace(call, lossy=True) for call in calls]
         return calls
 
     def write(self, calls: list[Call]) -> str:

@@ -1,0 +1,71 @@
+"""Tries every chat template of `sources`, and writes the table of docs/models.md."""
+
+import argparse
+import logging
+import re
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from census import sources
+from census.trials import Report, report_on
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/models.md"
+GENERATED = "<!-- `make census` writes the rest of this page. -->\n"
+COLUMNS = ("answer", "reasoning", "call", "two calls")
+LEAST_RIGHT = 0.95
+
+
+def page_part(reports: list[Report]) -> Iterator[str]:
+    counts = Counter(report.verdict for report in reports)
+    yield (
+        f"\nOf {len(reports)} distinct templates, {counts['right']} are right, {counts['refused']}"
+        f" are refused in some part, and {counts['wrong']} are wrong.\n"
+    )
+    yield "| Not right | Trial | Cause |\n|---|---|---|"
+    for report in reports:
+        failed = [(what, o) for what, o in report.outcomes.items() if o.verdict != "right"]
+        for what, outcome in failed[:1]:
+            cause = re.sub(r"(as malformed|;).*", lambda cut: cut[1].strip(";"), outcome.cause)
+            yield f"| {report.name} | {what} | {cause.replace('|', ' ')} |"
+    yield (
+        "\n| Template | Answer | Reasoning | Call | Two calls | Calls read by |"
+        + "\n|"
+        + "---|" * 6
+    )
+    for report in reports:
+        cells = [report.outcomes[c].verdict if c in report.outcomes else "" for c in COLUMNS]
+        yield f"| {' | '.join([report.name, *cells, report.reader])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m census", description=__doc__)
+    parser.add_argument("only", nargs="?", help="a pattern of names to try; the page is then left")
+    parser.add_argument("--check", action="store_true", help="fail if the page is out of date")
+    parser.add_argument("--cache", type=Path, default=ROOT / ".venv/census")
+    given = parser.parse_args()
+    logging.disable(logging.WARNING)
+    reports = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, (name, source) in enumerate(sources.templates(given.cache).items()):
+            if re.search(given.only or "", name):
+                reports.append(report := report_on(name, source, Path(scratch, str(number))))
+                for what, outcome in report.outcomes.items():
+                    if outcome.verdict != "right":
+                        print(f"{outcome.verdict}: {name}, {what}: {outcome.cause}")
+    print(dict(counts := Counter(report.verdict for report in reports)))
+    if not given.only:
+        before = PAGE.read_text("utf-8")
+        page = before.partition(GENERATED)[0] + GENERATED + "\n".join(page_part(reports)) + "\n"
+        if given.check and page != before:
+            sys.exit(f"{PAGE} is out of date; run `make census`")
+        PAGE.write_text(page, "utf-8")
+    if counts["wrong"] or counts["right"] < LEAST_RIGHT * len(reports):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+"""Reading arguments that are not JSON: those of a Python call, and those between tags."""
+
+import ast
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from batchmill.protocol import SchemaWalk
+from batchmill_workers.toolcalls.calls import DECODER, object_of
+from batchmill_workers.toolcalls.shapes import SLOT_KEY, TaggedArguments, pattern_of, unnamed
+
+Arguments = dict[str, Any]
+
+_MAX_NESTING = 32
+_JSON_NAMES = {"true": True, "false": False, "null": None}
+_PYTHON_PIECE = re.compile(
+    r'''"""(?:[^\\]|\\.)*?"""|\'\'\'(?:[^\\]|\\.)*?\'\'\'|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[()"']''',
+    re.DOTALL,
+)
+
+
+def python_arguments(text: str, at: int, schema: Any) -> tuple[Arguments, int] | None:
+    """From the parenthesis at `at`. Also where they end."""
+    depth = 0
+    for piece in _PYTHON_PIECE.finditer(text, at) if text.startswith("(", at) else ():
+        depth += {"(": 1, ")": -1}.get(piece[0], 0)
+        if piece[0] in "\"'" or depth > _MAX_NESTING:
+            break
+        if depth == 0:
+            with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                return _keywords(text[at : piece.end()], schema), piece.end()
+            break
+    return None
+
+
+def _keywords(source: str, schema: Any) -> Arguments:
+    """A key may be one of Python's own words, such as `from`."""
+    source = _outside_strings(source)
+    call = _parsed(f"f{source}")
+    if not isinstance(call, ast.Call) or call.args:
+        raise ValueError("only keywords name an argument")
+    pairs = []
+    for keyword in call.keywords:
+        if keyword.arg is None:
+            raise ValueError("`**` names no argument")
+        key, value = keyword.arg[1:].partition("_")[2], _value_of(keyword.value)
+        pairs.append((key, typed(value, _part(schema, key)) if isinstance(value, str) else value))
+    return object_of(pairs)
+
+
+def _outside_strings(source: str) -> str:
+    """Each key gets a prefix of its own, and a raw line break in a string an escape."""
+    key = re.compile(rf"{_PYTHON_PIECE.pattern}|(?P<key>[^\W\d]\w*+)(?=\s*+=)", re.DOTALL)
+
+    def mended(found: re.Match[str]) -> str:
+        return f"k{found.start()}_{found[0]}" if found["key"] else found[0].replace("\n", "\\n")
+
+    return key.sub(mended, source)
+
+
+def _parsed(source: str) -> ast.expr:
+    with warnings.catch_warnings(action="ignore"):  # an unknown escape stands for itself
+        return ast.parse(source, mode="eval").body
+
+
+def _value_of(node: ast.expr | None) -> Any:
+    if isinstance(node, ast.Name) and node.id in _JSON_NAMES:
+        return _JSON_NAMES[node.id]
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_value_of(item) for item in node.elts]
+    if isinstance(node, ast.Dict):
+        items = zip(node.keys, node.values, strict=True)
+        return object_of([(str(_value_of(key)), _value_of(item)) for key, item in items])
+    value = ast.literal_eval(node) if node else ...
+    if not isinstance(value, str | int | float | None) or value in (float("inf"), -float("inf")):
+        raise ValueError("it is no JSON value")
+    return value
+
+
+def typed(text: str, schema: Any) -> Any:
+    """Text that stands for a value, as the tool's schema has it. It stays text where that fits."""
+    kinds = _kinds_of(schema)
+    if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
+        return text
+    with suppress(ValueError, RecursionError):
+        return DECODER.decode(text)
+    with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return _value_of(_parsed(text.strip())) if kinds else text
+    return text
+
+
+def _kinds_of(schema: Any) -> set[str]:
+    kinds: set[str] = set()
+    for part in SchemaWalk(schema).parts(schema):
+        given, values = part.get("type"), part.get("enum") or [part.get("const")]
+        kinds.update(map(str, given if isinstance(given, list) else filter(None, [given])))
+        kinds.update("string" for value in values if isinstance(value, str))
+    return kinds
+
+
+def _part(schema: Any, key: str) -> Any:
+    """The schema of a field or an item. It keeps what its references need."""
+    if not isinstance(schema, dict):
+        return {}
+    walk = SchemaWalk(schema)
+    items = [part["items"] for part in walk.parts(schema) if "items" in part]
+    found = walk.fields(schema).get(key) or {"anyOf": items}
+    return {name: schema[name] for name in ("$defs", "definitions") if name in schema} | found
+
+
+class TagReader:
+    def __init__(self, tags: TaggedArguments, tail: str) -> None:
+        """`tail` is what follows the last argument."""
+        self._tags = tags
+        self._before = re.compile(rf"\s*+{pattern_of(tags.before)}")
+        self._next = re.compile(rf"\s*+(?:{unnamed(tags.before)}|{unnamed(tail)}|\Z)")
+        # The spacing that the template puts around a value is no part of it.
+        self._left = tags.before[len(tags.before.rstrip()) :]
+        self._right = tags.after[: -len(tags.after.lstrip())]
+        self._nests = SLOT_KEY in tags.after  # since each closing tag says what it closes
+
+    def read(self, text: str, at: int, schema: Any) -> tuple[Arguments, int] | None:
+        """Also where they end."""
+        found = self._pairs(text, at, schema, 0)
+        return found and (object_of(found[0]), found[1])
+
+    def _pairs(
+        self, text: str, at: int, schema: Any, depth: int
+    ) -> tuple[list[tuple[str, Any]], int] | None:
+        pairs = []
+        while (opened := self._before.match(text, at)) and not opened["key"].startswith("/"):
+            key, part = opened["key"].strip(), _part(schema, opened["key"].strip())
+            inner = None
+            if self._nests and depth < _MAX_NESTING:
+                inner = self._pairs(text, opened.end(), part, depth + 1)
+            start = inner[1] if inner else opened.end()
+            if (end := self._end_of(text, start, key)) is None:
+                return None
+            value = text[start : end.start()]
+            if self._before.search(value) or (inner and inner[0] and value.strip()):
+                return None  # something stands between two arguments
+            if inner and inner[0]:
+                is_list = all(name == "item" for name, _ in inner[0]) and "object" not in _kinds_of(
+                    part
+                )
+                pairs.append((key, [v for _, v in inner[0]] if is_list else object_of(inner[0])))
+            else:
+                pairs.append((key, self._value(value, opened, part)))
+            at = end.end()
+        return pairs, at
+
+    def _end_of(self, text: str, at: int, key: str) -> re.Match[str] | None:
+        """A value may hold its own closing tag, where no argument or end follows that."""
+        before, _, after = self._tags.after.partition(SLOT_KEY)
+        closing = re.compile(pattern_of(before) + re.escape(key) * self._nests + pattern_of(after))
+        ends = closing.finditer(text, at)
+        return next((e for e in ends if self._nests or self._next.match(text, e.end())), None)
+
+    def _value(self, text: str, opened: re.Match[str], schema: Any) -> Any:
+        text = text.removeprefix(self._left).removesuffix(self._right)
+        if self._tags.text_type:
+            return text if opened["type"] == self._tags.text_type else typed(text, {"type": "any"})
+        if self._nests and not text and (kinds := _kinds_of(schema)) & {"array", "object"}:
+            return [] if "array" in kinds else {}
+        return typed(text, schema)

@@ -1,0 +1,180 @@
+"""Tool calls in the shape that the model's own template gives them."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from batchmill.protocol import Function
+from batchmill_workers.engines import Format, tags
+from batchmill_workers.text import Spellings
+from batchmill_workers.toolcalls.arguments import Arguments, TagReader, python_arguments
+from batchmill_workers.toolcalls.calls import DECODER, MAX_FAILURES, Block, Call, as_arguments
+from batchmill_workers.toolcalls.shapes import (
+    ID,
+    NAME,
+    NUMBER,
+    CallShape,
+    TaggedArguments,
+    pattern_of,
+    unnamed,
+)
+
+_SPACE = re.compile(r"\s*+")
+_SLOTS = re.compile(f"([{NAME}{ID}{NUMBER}])")
+_LEAD = re.compile(rf"\s*([^\s{NAME}{ID}{NUMBER}]*)")
+_FIRST_WORD = re.compile(r"\s*+[\w./-]*+\s*+(?:\Z|[<{\[(])")
+
+
+class ShapedFormat:
+    name = "template"
+
+    def __init__(self, shape: CallShape, markers: Spellings, opener: str | None) -> None:
+        """`markers` are those of calls, which plain text does not have. `opener` is the first."""
+        self._shape = shape
+        self._markers = markers
+        self._opener = opener
+        head, between = shape.head, shape.separator or ""
+        self._head = re.compile(pattern_of(head))
+        self._tail, self._close, self._separator = (
+            re.compile(rf"\s*+{pattern_of(text)}" if text.strip() else "")
+            for text in (shape.tail, shape.close, between)
+        )
+        self._tags = None
+        if isinstance(shape.arguments, TaggedArguments):
+            self._tags = TagReader(shape.arguments, shape.tail or shape.close)
+        # What can stand before a first call's head. A comma is too common to say that one follows.
+        leads = [shape.open, *[between] * (len(between.strip()) > 1)]
+        self._is_marked = bool(markers.pattern.search(shape.open + head))
+        if markers.pattern.search(head):
+            leads.append("")
+        leads = [lead for lead in leads if (lead + head.partition(NAME)[0]).strip()]
+        starts = [
+            rf"{unnamed(lead)}\s*+(?={unnamed(head)})".removeprefix(r"\s*+") for lead in leads
+        ]
+        self._start = re.compile("|".join(starts) or "(?!)")
+        self._first_pieces = Spellings(_LEAD.findall(lead + head)[0] for lead in leads)
+        # A prompt can end with all that comes before the name.
+        from_name = head[head.index(NAME) :]
+        is_bare = not (shape.open + head.partition(NAME)[0]).strip()
+        marked = markers.pattern.search(from_name) and from_name.count(NAME) > 1
+        self._from_name = re.compile(pattern_of(from_name)) if is_bare or marked else None
+
+    def read(self, answer: str, tools: list[Function], cut: bool) -> list[Block]:
+        schemas = {tool.name: tool.parameters or {} for tool in tools}
+        blocks: list[Block] = []
+        if self._from_name:
+            blocks = self._section(
+                answer, 0, _after_space(answer, 0), self._from_name, schemas, cut
+            )
+        done = at = blocks[-1].end if blocks else 0
+        failures = 0
+        while failures < MAX_FAILURES and (start := self._start.search(answer, at)):
+            found = self._section(answer, start.start(), start.end(), self._head, schemas, cut)
+            failures += not found
+            if found:
+                blocks += [*self._malformed(answer, done, start.start()), *found]
+                done = found[-1].end
+            at = max(done, start.start() + 1)
+        return [*blocks, *self._malformed(answer, done, len(answer))]
+
+    def settled(self, answer: str) -> int:
+        if self._from_name and _FIRST_WORD.match(answer):
+            return 0
+        found = self._first_pieces.pattern.search(answer)
+        return found.start() if found else self._first_pieces.unfinished_from(answer)
+
+    def grammar(self, tools: list[Function], several: bool) -> Format | None:
+        shape = self._shape
+        begins = self._opener and (shape.open + shape.head).lstrip().startswith(self._opener)
+        if shape.arguments != "json" or not begins:
+            return None
+        call = tags.either(
+            *(
+                tags.series(
+                    *_filled(shape.head.lstrip(), tool.name),
+                    tags.arguments_of(tool),
+                    *_filled(shape.tail, tool.name),
+                )
+                for tool in tools
+            )
+        )
+        if several and shape.separator is not None:
+            call = tags.repeated(call, tags.series(*_filled(shape.separator, ""), tags.SPACE))
+        return tags.series(*_filled(shape.open.lstrip(), ""), call, *_filled(shape.close, ""))
+
+    def _section(
+        self,
+        answer: str,
+        start: int,
+        at: int,
+        head: re.Pattern[str],
+        schemas: dict[str, Any],
+        cut: bool,
+    ) -> list[Block]:
+        """The calls that follow each other from `at`. One that is bad does not cost those before."""
+        blocks: list[Block] = []
+        while found := self._call(answer, at, head, schemas, cut):
+            blocks.append(Block(start, found[1], [found[0]]))
+            start, head = found[1], self._head
+            if not (separator := self._separator.match(answer, start)):
+                break
+            at = _after_space(answer, separator.end())
+        if not blocks:
+            return []
+        if closed := self._close.match(answer, start):
+            return [*blocks[:-1], replace(blocks[-1], end=closed.end())]
+        is_last = cut or _after_space(answer, start) == len(answer)
+        return blocks if is_last else [*blocks, Block(start, start)]
+
+    def _call(
+        self, answer: str, at: int, head: re.Pattern[str], schemas: dict[str, Any], cut: bool
+    ) -> tuple[Call, int] | None:
+        if not (begun := head.match(answer, at)):
+            return None
+        name = begun["name"]
+        if not (self._is_marked or name in schemas):
+            return None
+        if not (found := self._arguments(answer, begun.end(), schemas.get(name))):
+            return None
+        arguments, end = found
+        if tail := self._tail.match(answer, end):
+            end = tail.end()
+        elif cut or _after_space(answer, end) < len(answer):
+            return None
+        return Call(name, arguments, begun.groupdict().get("id")), end
+
+    def _arguments(self, answer: str, at: int, schema: Any) -> tuple[Arguments, int] | None:
+        if self._tags:
+            return self._tags.read(answer, at, schema)
+        if self._shape.arguments == "python":
+            return python_arguments(answer, at, schema)
+        with suppress(ValueError, RecursionError):
+            value, end = DECODER.raw_decode(answer, _after_space(answer, at))
+            arguments = as_arguments(value) if isinstance(value, dict | str) else None
+            return None if arguments is None else (arguments, end)
+        return None
+
+    def _malformed(self, answer: str, start: int, end: int) -> list[Block]:
+        """Text that was no call, but has a call's markers or begins like one."""
+        found = self._markers.pattern.search(answer, start, end)
+        if not found and self._shape.arguments == "python":
+            found = re.compile(rf"^\s*+{unnamed(self._shape.open)}[\w.]++\(\w+=", re.M).search(
+                answer, start, end
+            )
+        return [Block(found.start(), end)] if found else []
+
+
+def _after_space(text: str, at: int) -> int:
+    found = _SPACE.match(text, at)
+    return found.end() if found else at
+
+
+def _filled(literal: str, name: str) -> list[Format]:
+    slots = {
+        NAME: tags.text(name),
+        ID: {"type": "regex", "pattern": "[A-Za-z0-9]{9}"},
+        NUMBER: {"type": "regex", "pattern": "[0-9]{1,4}"},
+    }
+    return [slots.get(part) or tags.text(part) for part in _SLOTS.split(literal) if part]
