@@ -85,13 +85,14 @@ def _trials(writer: Writer, stem: str) -> Iterator[tuple[str, Trial]]:
         return found and Trial(found[0], content, found[1], calls, variables, flag)
 
     one, two = rendered("", "", [FIRST]), rendered("", "", [FIRST, SECOND])
+    both = None if stem in ALWAYS_REASONS else rendered(ANSWER, "", [FIRST])
     found = {
         "answer": None if stem in ALWAYS_REASONS else rendered(ANSWER, "", []),
         "reasoning": rendered(ANSWER, THOUGHT, []),
         "call": one,
         "two calls": two,
         "call after reasoning": rendered("", THOUGHT, [FIRST]),
-        "call after text": None if stem in ALWAYS_REASONS else rendered(ANSWER, "", [FIRST]),
+        "call after text": both if one and both and _is_one_turn(both.raw, one.raw) else None,
         "nested arguments": rendered("", "", [NESTED]),
         "awkward text": rendered("", "", [AWKWARD], flag=True),
     }
@@ -106,6 +107,14 @@ def _trials(writer: Writer, stem: str) -> Iterator[tuple[str, Trial]]:
             raw = two.raw[:at] + STRAY + two.raw[at:]
             found[f"stray text {n}"] = Trial(raw, STRAY.strip(), two.thought, two.calls, {}, True)
     return ((what, trial) for what, trial in found.items() if trial)
+
+
+def _is_one_turn(both: str, call: str) -> bool:
+    """Some templates write a message's text as a turn of its own, or as its reasoning."""
+    before, _, between = both.partition(FIRST[0])[0].partition(ANSWER)
+    ending = re.findall(r"<[^<>]+>", call)[-1:]
+    is_ended = any(t in between and t not in call.partition(FIRST[0])[0] for t in ending)
+    return ANSWER not in both.partition(FIRST[0])[2] and not is_ended and "analysis" not in before
 
 
 def _judge(model: Model, trial: Trial) -> Outcome:

@@ -31,7 +31,7 @@ def reparse(
     raw: options.Raw = False,
     url: options.Url = None,
 ) -> None:
-    """Write a batch's results as today's profile reads them. It needs no GPU, and changes nothing."""
+    """Write a batch's results as today's profile reads them. It needs no GPU."""
     check_writable(output)
     require_servers()
     from batchmill_router.local import local_service

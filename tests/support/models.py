@@ -7,6 +7,7 @@ import io
 import json
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import jsonschema
@@ -24,6 +25,8 @@ from batchmill_workers.model.model import Model
 from batchmill_workers.offline.parse import finish_line
 from batchmill_workers.respond.responder import Responder
 from batchmill_workers.text.spelling import Spellings
+from census.turns import Writer
+from tests.support.formats import TEMPLATES
 
 OWN = Path(__file__).parent / "model_folders"
 SHARED = Path(__file__).parents[3] / "shared"
@@ -101,6 +104,10 @@ def family(name, *values, id=None):
 
 @functools.cache
 def model_named(name):
+    if name in TEMPLATES:
+        with tempfile.TemporaryDirectory() as scratch:
+            Writer(TEMPLATES[name]).write_folder(folder := Path(scratch, "model"), [])
+            return Model(folder)
     return Model(OWN / name if (OWN / name).exists() else shared("models", name))
 
 

@@ -1,5 +1,7 @@
 import json
+from pathlib import Path
 
+import pytest
 import typer
 from typer.testing import CliRunner
 
@@ -35,9 +37,22 @@ def test_inspect_says_where_each_fact_came_from(tmp_path):
     assert "<think> 4 ... </think> 5  (template)" in shown
 
 
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"n": -1}, "`n`"),
+        ({"tools": [{"function": {"name": "f"}}]}, "drops tools"),
+        ({"reasoning_effort": "low"}, "not supported by this model's chat template"),
+        ({"structured_outputs": {"json": {"type": "word"}}}, "structured_outputs"),
+    ],
+)
+def test_parse_refuses_what_a_run_would(fields, cause):
+    line = {"model": str(Path(THINKER).with_name("plain")), "raw": "a", "request": fields}
+    assert cause in json.loads(run("parse", "-", input=json.dumps(line)).stdout)["error"]["message"]
+
+
 def test_parse_gives_each_line_a_result_or_an_error(tmp_path):
-    unjudged = {"stream": True, "n": -1, "messages": "none", "stop": "!"}
-    good = json.dumps({"model": THINKER, "raw": "a\u2028b!c", "request": unjudged, "x": 1})
+    good = json.dumps({"model": THINKER, "raw": "a\u2028b!c", "request": {"stop": "!"}, "x": 1})
     file = tmp_path / "raw.jsonl"
     file.write_text(f'\ufeff{good}\r\n\n{{"model"\n{{"model": "m"}}\n{good}')
     result = run("parse", file)

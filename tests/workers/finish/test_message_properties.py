@@ -2,11 +2,14 @@
 
 import random
 import re
+from itertools import chain
 
 import msgspec
 import pytest
 
+from batchmill_workers.profile import FUNCTION
 from batchmill_workers.toolcalls import calls
+from tests.support.formats import TEMPLATES
 from tests.support.models import BINS, CALL, DIRT, TIDES, family, model_named, parsed
 
 SYNTAX = [
@@ -30,7 +33,8 @@ WORDS = ["assistant", "analysis", "final", "commentary", " to=functions.", "\uff
 XML = ["<function=tides>", "</function>", "<parameter=harbour>", "</parameter>"]
 
 MODELS = [
-    *map(family, ("thinker", "odd", "channels", "plain", "tagged", "llama-3.2-3b", "kimi-k2"))
+    *map(family, ("thinker", "odd", "channels", "plain", "tagged", "llama-3.2-3b", "kimi-k2")),
+    *TEMPLATES,
 ]
 
 
@@ -39,6 +43,10 @@ def generations(name, rounds):
     rng = random.Random(name)
     model = model_named(name)
     markup = [text for text in sorted(model.markup.all - model.eos.all) if "reserved" not in text]
+    call = model.call_samples.two.replace(FUNCTION, "tides")
+    wrapping, pair = model.profile.wrapping, model.profile.reasoning
+    own = [*wrapping.starts, *wrapping.joints, *chain(*wrapping.wrappers), "<think>\n", "</think>"]
+    own += [call, call[: len(call) // 2], call[len(call) // 3 :], *[pair.open if pair else ""] * 2]
     for _ in range(rounds):
         pieces, words = [], []
         for number in range(rng.randrange(14)):
@@ -46,8 +54,8 @@ def generations(name, rounds):
                 words.append(f"Q{chr(97 + number)}zz")
                 pieces.append(f" {words[-1]}! ")
             else:
-                pieces.append(rng.choice(rng.choice([markup, markup, SYNTAX, WORDS, XML])))
-        request = {"tools": rng.choice([[], [TIDES, BINS]])}
+                pieces.append(rng.choice(rng.choice([markup, own, own, SYNTAX, WORDS, XML])))
+        request = {"tools": [] if model.why_no_tools() else rng.choice([[], [TIDES, BINS]])}
         request["chat_template_kwargs"] = {"thinking": rng.choice([True, False, None])}
         yield rng, "".join(pieces), words, request
 
@@ -59,7 +67,7 @@ def test_finishing_never_raises_and_its_result_can_be_stored(name):
         raw = raw[:cut] + rng.choice([*DIRT, "", "[" * 2000]) + raw[cut : rng.choice([cut, None])]
         request |= {
             "stop": rng.sample(SYNTAX, rng.randrange(2)),
-            "tool_choice": rng.choice(["auto", "none", "required"]),
+            "tool_choice": rng.choice(["auto", "none", "required"][: 2 + bool(request["tools"])]),
             "response_format": rng.choice([None, {"type": "json_object"}]),
         }
         result = parsed(name, raw, rng.choice(["eos", "length"]), **request)

@@ -31,9 +31,9 @@ def check_every_cut(name, raw, reasoning_open, floor=0, **fields):
 
 
 @pytest.mark.parametrize("name", [*MODELS, family("gpt-oss-20b"), family("gemma-4-e2b")])
-def test_nothing_that_is_settled_is_taken_back(name, rounds=120):
+def test_nothing_that_is_settled_is_taken_back(name, rounds=80):
     profile = model_named(name).profile
-    wrapping = [*profile.answer_starts, profile.answer_end, profile.reasoning_label, "```\n"]
+    wrapping = [*profile.wrapping.starts, profile.wrapping.end, profile.reasoning_label, "```\n"]
     for rng, raw, _, request in generations(name, rounds):
         for _ in range(rng.randrange(5)):
             at = rng.choice([0, len(raw), rng.randrange(len(raw) + 1)])

@@ -3,11 +3,13 @@ import itertools
 import pytest
 from structlog.testing import capture_logs
 
+from batchmill.config import ProfileConfig
 from batchmill.protocol import Function
 from batchmill_workers.engines import vllm_engine
 from batchmill_workers.finish import message
+from batchmill_workers.model import Model
 from batchmill_workers.toolcalls.json_calls import JsonFormat
-from tests.support.models import BINS, CALL, NORTH, TIDES, family, model_named, parsed
+from tests.support.models import BINS, CALL, NORTH, OWN, TIDES, family, model_named, parsed
 
 PARAMETER = "<parameter=harbour>\nNorth\n</parameter>"
 
@@ -179,10 +181,12 @@ def test_a_call_to_another_function_than_the_named_one_is_flagged():
 @pytest.mark.slow
 def test_thousands_of_open_braces_stay_text_and_as_many_closed_ones_are_read():
     deep = XML.replace("North", "{" * 4000)
-    result = parsed("tagged", deep, tools=[TIDES])
+    assert parsed("tagged", deep, tools=[TIDES])["calls"] == [("tides", {"harbour": "{" * 4000})]
+    by_vllm = Model(OWN / "tagged", ProfileConfig(tool_parser="qwen3_coder"))
+    result = parsed(by_vllm, deep, tools=[TIDES])
     assert (result["calls"], result["content"]) == ([], deep)
     assert "invalid_tool_call" in result["flags"]
-    result = parsed("tagged", XML.replace("North", "a" + "{}" * 4000), tools=[TIDES])
+    result = parsed(by_vllm, XML.replace("North", "a" + "{}" * 4000), tools=[TIDES])
     assert result["calls"] == [("tides", {"harbour": "a" + "{}" * 4000})]
 
 
@@ -209,3 +213,10 @@ def test_a_parser_that_raises_is_logged_ever_more_rarely(monkeypatch):
     ]
     assert logs[0]["cause"].startswith("KeyError: 'kkk")
     assert len(str(logs[0])) < 500
+
+
+@pytest.mark.parametrize("parser", [None, pytest.param("qwen3_coder", marks=pytest.mark.slow)])
+def test_a_repeated_key_is_flagged_whatever_reads_it(parser):
+    model = Model(OWN / "tagged", ProfileConfig(tool_parser=parser))
+    raw = XML.replace("<parameter", "<parameter=harbour>\n1\n</parameter>\n<parameter", 1)
+    assert parsed(model, raw, tools=[TIDES])["flags"] == ["invalid_tool_call"]

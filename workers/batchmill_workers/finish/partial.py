@@ -59,7 +59,8 @@ def _settled_text(
     if not request.ignore_eos and (eos := model.eos.pattern.search(text, floor)):
         text = text[: eos.start()]
     while True:
-        text = text[: model.awaited.unfinished_from(text)]
+        while (end := model.awaited.unfinished_from(text)) < len(text):  # one may start another
+            text = text[:end]
         spans = spans_of(profile, request, text, reasoning_open)
         stop = find_stop(text, spans, stops, model.unbroken, floor)
         if stop is None and (stop := stop_may_start(text, spans, stops)) is None:

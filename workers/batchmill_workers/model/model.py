@@ -73,8 +73,10 @@ class Model:
         if probe and finder:
             pictured, plain = map(finder.markers.within, (probe.pictured, probe.prompt))
             self.image_tokens = Counter(filter(files.added.__contains__, pictured)) - Counter(plain)
-            turns = set(finder.markers.within(probe.roles + probe.answer))
             calls = set(finder.markers.within(self._sample(probe.call)))
+            turns = set(finder.markers.within(probe.roles + probe.answer))
+            # A system prompt may show a call in every chat.
+            turns -= calls.difference(finder.markers.within(probe.chat.partition(QUESTION)[2]))
             delimiters |= {part for text in delimiters for part in finder.markers.within(text)}
             roles = (turns | set(finder.markers.within(probe.tool_round))) - delimiters - calls
             joined = " ".join(
@@ -134,7 +136,7 @@ class Model:
             return CallSamples()
         turns = (probe.call, probe.two_calls, probe.reasoned_call, probe.empty_call)
         one, two, reasoned, empty = map(self._sample, turns)
-        return CallSamples(one, two, reasoned, empty, probe.ids)
+        return CallSamples(one, two, reasoned, empty, probe.ids, "<![CDATA[" in probe.escaped_call)
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:

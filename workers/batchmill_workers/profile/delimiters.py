@@ -73,18 +73,13 @@ class DelimiterFinder:
         # What also comes right before an answer does not mark reasoning on its own.
         answering = [within(text.partition(ANSWER)[0])[-1:] for text in (probe.answer, probe.chat)]
         if (last := within(before)[-1:]) and last not in answering:
-            lead, _, label = (
-                written if last[0] in written else last[0] + before.rpartition(last[0])[2]
-            ).rpartition(last[0])
+            lead, label = written.rpartition(last[0])[0], before.rpartition(last[0])[2]
             return FoundDelimiters(lead.lstrip() + last[0], closer, "template", label.strip())
         opener = written.strip() or unused.strip()
-        if not opener and len(found := within(before)) > 1:  # the prompt ends with it
+        if not opener and len(found := within(before)) > 1:  # then the prompt ends with it
             opener = before[before.rindex(found[-2], 0, before.rindex(found[-1])) :].strip()
-        if (
-            not opener
-            or opener in probe.chat.partition(ANSWER)[0]
-            and not markers.closer_among(opener, [bridge[: len(opener) + 1]])
-        ):
+            opener *= bridge.startswith(tuple(markers.closers_of(opener)))
+        if not opener:
             return None
         closer = next(
             (text for text in markers.closers_of(opener) if bridge.startswith(text)), closer
@@ -97,7 +92,7 @@ class DelimiterFinder:
             return FoundDelimiters(markers.RECIPIENT, self.call_end, "template")
         sample = self.bare_call(probe.call, reasoning.close if reasoning else None)
         before, _, after = sample.partition(FUNCTION)
-        plain = self.markers.within(probe.answer + probe.chat)
+        plain = self.markers.within(probe.answer + probe.chat.partition(QUESTION)[2])
         if openers := [text for text in self.markers.within(before) if text not in plain]:
             if not probe.dialect.tools_in and self._lacks_token(openers[0]):
                 return None  # the template was written for another model's vocabulary
@@ -121,7 +116,7 @@ class DelimiterFinder:
 
     def bare_call(self, sample: str, thought_end: str | None) -> str:
         """A sample call as the model would write it, between its reasoning and its turn's end."""
-        if thought_end and not self.channels:
+        if thought_end and thought_end in sample.partition(FUNCTION)[0] and not self.channels:
             sample = sample.split(thought_end, 1)[-1]
         head, value, tail = sample.rpartition(VALUE if VALUE in sample else FUNCTION)
         if self.call_end and self.call_end in tail:

@@ -58,13 +58,15 @@ class CallSamples(Struct, frozen=True):
     reasoned: str = ""  # one that came after reasoning
     no_arguments: str = ""
     ids: list[str] = []  # those that the calls were given
+    has_cdata: bool = False  # whether a value with a bracket is written as XML's CDATA
 
 
 class Dialect(Struct, frozen=True):
     """The form in which a template wants a conversation."""
 
     parts: bool = False  # content as a list of typed parts
-    tools_in: Literal["argument", "system"] | None = None  # None: it drops them
+    # With "argument and system", it shows them only if there is a system message. None: never.
+    tools_in: Literal["argument", "argument and system", "system"] | None = None
     needs_thought: bool = False  # whether each of the assistant's messages must have some, if empty
     writes_calls: bool = False  # whether it renders a message's `tool_calls`
     arguments_as_text: bool = False
@@ -97,6 +99,7 @@ class Probe:
         self.call = self._find_call()
         self.two_calls = self._reply(self._calling(2), TOOL) if self.call else ""
         self.empty_call = self._reply(self._calling(arguments={}), TOOL) if self.call else ""
+        self.escaped_call = self._reply(self._calling(arguments={KEY: f"{VALUE} <"}), TOOL)
         self.call_after_text = self._reply(self._calling() | {"content": ANSWER}, TOOL)
         self.ids = [call["id"] for call in self._calling(2)["tool_calls"]]
 
@@ -137,6 +140,11 @@ class Probe:
         asking = [_turn("user", QUESTION)]
         if FUNCTION in (prompt := self._render(asking, TOOL, generate=True)):
             self.dialect = structs.replace(self.dialect, tools_in="argument")
+            return prompt
+        if FUNCTION in (
+            prompt := self._render([_turn("system", ""), *asking], TOOL, generate=True)
+        ):
+            self.dialect = structs.replace(self.dialect, tools_in="argument and system")
             return prompt
         system = _turn("system", SYSTEM) | {"tools": json.dumps([TOOL])}
         if FUNCTION in (prompt := self._render([system, *asking], generate=True)):

@@ -60,7 +60,7 @@ def _joined(pieces: Iterable[str]) -> str:
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Some templates keep a list of their own. What they are given is made anew for each row."""
+        """Some templates keep a list of their own. What they get is made anew for each row."""
         is_queue = type(obj) is list and attr in ("append", "pop")
         return is_queue or super().is_safe_attribute(obj, attr, value)
 

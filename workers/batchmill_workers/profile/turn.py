@@ -71,6 +71,8 @@ def split(
         start = label.end() if label and profile.reasoning_label else start
     elif reasoning_open:
         start = 0
+    elif pair.is_matched and text.startswith(pair.close, start):  # so it says that it has none
+        return [_answer(profile, text, _skip(_NEWLINES, text, start + len(pair.close)), request)]
     else:
         return [_answer(profile, text, 0, request)]
     end = text.find(pair.close, start)

@@ -29,6 +29,8 @@ def wrapping_of(finder: DelimiterFinder, probe: Probe, thought_end: str | None) 
     before, _, after = probe.answer.partition(ANSWER)
     bridge, answered, _ = probe.thought.partition(THOUGHT)[2].partition(ANSWER)
     leads = [after_thought(before), *[after_thought(bridge)] * bool(answered and thought_end)]
+    with_call, is_first, _ = probe.call_after_text.partition(FUNCTION)[0].partition(ANSWER)
+    leads += [after_thought(with_call)] * bool(is_first)
     # A word keeps its line break, or it would match the start of any answer that begins so.
     starts = [t.strip() if finder.markers.within(t) else t.lstrip() for t in leads if t.strip()]
     end = after.partition(finder.turn_end)[0].strip() if finder.turn_end else after.strip()
@@ -36,7 +38,7 @@ def wrapping_of(finder: DelimiterFinder, probe: Probe, thought_end: str | None) 
     if thought_end and markers.opens_answer(thought_end):
         end = end or next(iter(markers.closers_of(thought_end)), "")
 
-    call = after_thought(probe.call).partition(FUNCTION)[0].strip()
+    call = after_thought(probe.call.partition(FUNCTION)[0]).strip()
     for start in starts:
         call = call.removeprefix(start)
     joints = [*starts, end]

@@ -13,9 +13,9 @@ from msgspec import Struct
 from batchmill.protocol import ChatRequest, Refusal, Tool, excerpt
 from batchmill_workers.engines import Budget, OverBudget
 from batchmill_workers.model import Model
-from batchmill_workers.profile import ChatTemplate, TemplateRefused, in_parts, opens_reasoning
+from batchmill_workers.profile import ChatTemplate, TemplateRefused, Turn, in_parts, opens_reasoning
 from batchmill_workers.prompt.history import turns_of
-from batchmill_workers.prompt.tool_description import with_description
+from batchmill_workers.prompt.tool_description import description_of
 from batchmill_workers.text import MESSAGE, unescape
 
 RENDER_SECONDS = 10.0  # some templates go through all the messages for each message
@@ -67,12 +67,9 @@ def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
 
     def fill(tools: list[dict[str, Any]] | None) -> str:
         shown = turns
-        if tools and model.dialect.tools_in == "system":
+        if tools and model.dialect.tools_in != "argument":
             first = turns[0] if turns[0]["role"] == "system" else {"role": "system", "content": ""}
-            listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
-            shown = [first | {"tools": listed}, *turns[first is turns[0] :]]
-        elif tools and model.describes_tools:
-            shown = with_description(model, turns, tools)
+            shown = [_system_turn(model, first, tools), *turns[first is turns[0] :]]
         if model.dialect.parts:
             shown = [in_parts(turn) for turn in shown]
         return template.render(shown, tools, generate=generate, variables=variables)
@@ -92,6 +89,15 @@ def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
         raise Refusal(message, param="continue_final_message")
     start = turn_start_of(model, text, _ENDING + len(turns[-1]["content"]))
     return text, TurnStart(start.reasoning_open, start.begun or bool(request.messages[-1].text))
+
+
+def _system_turn(model: Model, turn: Turn, tools: list[dict[str, Any]]) -> Turn:
+    if model.dialect.tools_in == "system":
+        return turn | {"tools": json.dumps([t["function"] for t in tools], ensure_ascii=False)}
+    if model.describes_tools:
+        parts = (turn["content"], description_of(model, tools))
+        return turn | {"content": "\n\n".join(filter(None, parts))}
+    return turn
 
 
 def turn_start_of(model: Model, prompt: str, reach: int = _ENDING) -> TurnStart:

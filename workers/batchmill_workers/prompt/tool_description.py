@@ -8,12 +8,12 @@ import json
 from typing import Any
 
 from batchmill_workers.model import Model
-from batchmill_workers.profile import ARGUMENTS, FUNCTION, Turn
+from batchmill_workers.profile import ARGUMENTS, FUNCTION
 
 _MORE = "{additional_tool_calls}"
 
 
-def with_description(model: Model, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+def description_of(model: Model, tools: list[dict[str, Any]]) -> str:
     lines = ["## Tools", "You have access to the following tools:"]
     for function in (tool["function"] for tool in tools):
         parameters = json.dumps(function.get("parameters") or {}, ensure_ascii=False)
@@ -26,12 +26,11 @@ def with_description(model: Model, turns: list[Turn], tools: list[dict[str, Any]
         "",
         "Where:",
         "- `tool_call_name` must be an exact match to one of the available tools",
-        "- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema",
+        "- `tool_call_arguments` must be valid JSON that strictly follows the tool's"
+        " Parameters Schema",
         "- For multiple tool calls, chain them directly without separators or spaces",
     ]
-    first = turns[0] if turns[0]["role"] == "system" else {"role": "system", "content": ""}
-    text = "\n\n".join(filter(None, (first["content"], "\n".join(lines))))
-    return [first | {"content": text}, *turns[first is turns[0] :]]
+    return "\n".join(lines)
 
 
 def _example(model: Model) -> str:

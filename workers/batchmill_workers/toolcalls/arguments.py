@@ -1,13 +1,14 @@
-"""Reading arguments that are not JSON: those of a Python call, and those between tags."""
+"""Reading arguments that are not JSON: those of a Python call, in tokens for quotes, or in tags."""
 
 import ast
+import json
 import re
 import warnings
 from contextlib import suppress
 from typing import Any
 
 from batchmill.protocol import SchemaWalk
-from batchmill_workers.toolcalls.calls import DECODER, object_of
+from batchmill_workers.toolcalls.calls import DECODER, as_arguments, object_of
 from batchmill_workers.toolcalls.shapes import SLOT_KEY, TaggedArguments, pattern_of, unnamed
 
 Arguments = dict[str, Any]
@@ -45,7 +46,7 @@ def _keywords(source: str, schema: Any) -> Arguments:
         if keyword.arg is None:
             raise ValueError("`**` names no argument")
         key, value = keyword.arg[1:].partition("_")[2], _value_of(keyword.value)
-        pairs.append((key, typed(value, _part(schema, key)) if isinstance(value, str) else value))
+        pairs.append((key, _unquoted(value, _part(schema, key))))
     return object_of(pairs)
 
 
@@ -76,6 +77,31 @@ def _value_of(node: ast.expr | None) -> Any:
     if not isinstance(value, str | int | float | None) or value in (float("inf"), -float("inf")):
         raise ValueError("it is no JSON value")
     return value
+
+
+def quoted_arguments(text: str, at: int, quote: str, schema: Any) -> tuple[Arguments, int] | None:
+    """From the brace at `at`. Also where they end."""
+    mark, depth, as_json = re.escape(quote), 0, []
+    piece = re.compile(
+        rf"\s*+(?:{mark}(.*?){mark}|([^\s{{}}\[\],:<]++)(?=\s*:)|[\w.+-]++|[{{}}\[\],:])", re.S
+    )
+    while found := piece.match(text, at):
+        at, word = found.end(), found[0].strip()
+        as_json.append(word if found.lastindex is None else json.dumps(found[found.lastindex]))
+        if (depth := depth + {"{": 1, "}": -1}.get(word, 0)) == 0:
+            if (given := as_arguments("".join(as_json))) is None:
+                return None
+            given.update(
+                {key: _unquoted(value, _part(schema, key)) for key, value in given.items()}
+            )
+            return given, at
+    return None
+
+
+def _unquoted(value: Any, schema: Any) -> Any:
+    """Some templates put every value in quotes, whatever its type."""
+    is_other = isinstance(value, str) and (kinds := _kinds_of(schema)) and "string" not in kinds
+    return typed(value, schema) if is_other else value
 
 
 def typed(text: str, schema: Any) -> Any:
@@ -159,6 +185,8 @@ class TagReader:
 
     def _value(self, text: str, opened: re.Match[str], schema: Any) -> Any:
         text = text.removeprefix(self._left).removesuffix(self._right)
+        if self._tags.has_cdata and text.startswith("<![CDATA[") and text.endswith("]]>"):
+            text = text[len("<![CDATA[") : -len("]]>")]
         if self._tags.text_type:
             return text if opened["type"] == self._tags.text_type else typed(text, {"type": "any"})
         if self._nests and not text and (kinds := _kinds_of(schema)) & {"array", "object"}:

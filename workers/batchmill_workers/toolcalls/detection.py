@@ -61,7 +61,7 @@ def find_tool_format(
         if fits(own):
             return own
         shape = shape_of(samples) if evidence != "the config" else None
-        shaped = shape and ShapedFormat(shape, markers, pair.open if pair else None)
+        shaped = shape and ShapedFormat(shape, markers, pair)
         # Some templates write a Python call without its quotes or commas, and models write them.
         if (
             shape
@@ -131,5 +131,9 @@ def _returns(profile: Profile, candidate: ToolFormat, sample: str) -> bool:
         elif span.kind == "answer":
             blocks = candidate.read(answer, TOOLS, cut=False)
             calls += [call for block in blocks for call in block.calls]
+            edges = [0, *(at for block in blocks for at in (block.start, block.end)), len(answer)]
+            left = "".join(answer[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
+            if Spellings(profile.wrapping.joints).pattern.sub("", left).strip():
+                return False
     found = [Call(call.name, call.arguments) for call in calls]
     return bool(found) and found == [_CALL] * sample.count(VALUE)

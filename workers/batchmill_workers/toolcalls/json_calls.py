@@ -23,8 +23,13 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _ID_KEYS = ("id", "tool_call_id")
 _OTHER_KEYS = (*_ID_KEYS, "type")
 _GAP = re.compile(r"[\s,;]*")
-_BARE_START = re.compile(r'^[ \t]*(?:(```)|(?=\[?\s{0,16}\{\s{0,16}"))', re.MULTILINE)
-_BARE_SO_FAR = re.compile(r"^[ \t]*(?:\[\s{0,16}|\[?\s{0,16}\{\s{0,16})\Z", re.MULTILINE)
+_NAMED = re.compile(r'\{\s*+"name"\s*+:\s*+"([^"]*+)"')
+_BARE_START = re.compile(
+    r'^[ \t]*(?:(```)|(?=\[?\s{0,16}\{\s{0,16}"))|(?<=[.!?:])(?=\{")', re.MULTILINE
+)
+_BARE_SO_FAR = re.compile(
+    r"^[ \t]*(?:\[\s{0,16}|\[?\s{0,16}\{\s{0,16})\Z|(?<=[.!?:])\{\Z", re.MULTILINE
+)
 
 
 class JsonFormat(Struct, frozen=True):
@@ -127,7 +132,10 @@ def _delimited(pair: DelimiterPair, answer: str, cut: bool) -> list[Block]:
 
 
 def _bare(answer: str, tools: list[Function]) -> list[Block]:
-    """JSON at the start of a line is a call if it opens the answer or names a declared tool."""
+    """JSON is a call if it opens the answer, or if it names a declared tool and starts a line.
+
+    A sentence's end counts as a line's, if not even a space follows it.
+    """
     names = {tool.name for tool in tools}
     first = len(answer) - len(answer.lstrip())
     blocks: list[Block] = []
@@ -146,10 +154,12 @@ def _bare(answer: str, tools: list[Function]) -> list[Block]:
             done = end
             continue
         failures += 1
-        named = re.compile(r'[\[\s]*\{\s*"name"\s*:\s*"([^"]*)"').match(answer, start)
-        if start == first and named and named[1] in names:
+        named = _NAMED.search(answer, start) if start == first else None
+        if named and named[1] in names and not answer[start : named.start()].strip("[ \t\r\n"):
             return [Block(start, len(answer))]
-    return blocks
+    # After a call, another in the middle of a line is not prose about one.
+    later = _NAMED.finditer(answer, done) if blocks else ()
+    return blocks + [Block(at.start(), len(answer)) for at in later if at[1] in names][:1]
 
 
 def _read_calls(text: str, at: int) -> tuple[list[Call], int]:

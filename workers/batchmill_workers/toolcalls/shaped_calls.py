@@ -8,14 +8,23 @@ from msgspec.structs import replace
 
 from batchmill.protocol import Function
 from batchmill_workers.engines import Format, tags
+from batchmill_workers.profile import DelimiterPair
 from batchmill_workers.text import Spellings
-from batchmill_workers.toolcalls.arguments import Arguments, TagReader, python_arguments
+from batchmill_workers.toolcalls.arguments import (
+    Arguments,
+    TagReader,
+    python_arguments,
+    quoted_arguments,
+)
 from batchmill_workers.toolcalls.calls import DECODER, MAX_FAILURES, Block, Call, as_arguments
+from batchmill_workers.toolcalls.json_calls import JsonFormat
 from batchmill_workers.toolcalls.shapes import (
     ID,
     NAME,
     NUMBER,
+    PIECE,
     CallShape,
+    QuotedArguments,
     TaggedArguments,
     pattern_of,
     unnamed,
@@ -30,20 +39,24 @@ _FIRST_WORD = re.compile(r"\s*+[\w./-]*+\s*+(?:\Z|[<{\[(])")
 class ShapedFormat:
     name = "template"
 
-    def __init__(self, shape: CallShape, markers: Spellings, opener: str | None) -> None:
-        """`markers` are those of calls, which plain text does not have. `opener` is the first."""
+    def __init__(self, shape: CallShape, markers: Spellings, pair: DelimiterPair | None) -> None:
+        """`markers` are those of calls, which plain text does not have."""
         self._shape = shape
         self._markers = markers
-        self._opener = opener
+        self._pair = pair
         head, between = shape.head, shape.separator or ""
         self._head = re.compile(pattern_of(head))
         self._tail, self._close, self._separator = (
             re.compile(rf"\s*+{pattern_of(text)}" if text.strip() else "")
             for text in (shape.tail, shape.close, between)
         )
+        # A turn that ends by itself may lack the last of its closing markers.
+        pieces = [*map(re.escape, PIECE.findall(shape.tail))]
+        some = "".join(rf"(?:\s*+{piece}" for piece in pieces) + ")?" * len(pieces)
+        self._last = re.compile(rf"{some}\s*+\Z")
         self._tags = None
         if isinstance(shape.arguments, TaggedArguments):
-            self._tags = TagReader(shape.arguments, shape.tail or shape.close)
+            self._tags = TagReader(shape.arguments, _LEAD.findall(shape.tail or shape.close)[0])
         # What can stand before a first call's head. A comma is too common to say that one follows.
         leads = [shape.open, *[between] * (len(between.strip()) > 1)]
         self._is_marked = bool(markers.pattern.search(shape.open + head))
@@ -87,7 +100,7 @@ class ShapedFormat:
 
     def grammar(self, tools: list[Function], several: bool) -> Format | None:
         shape = self._shape
-        begins = self._opener and (shape.open + shape.head).lstrip().startswith(self._opener)
+        begins = self._pair and (shape.open + shape.head).lstrip().startswith(self._pair.open)
         if shape.arguments != "json" or not begins:
             return None
         call = tags.either(
@@ -113,7 +126,7 @@ class ShapedFormat:
         schemas: dict[str, Any],
         cut: bool,
     ) -> list[Block]:
-        """The calls that follow each other from `at`. One that is bad does not cost those before."""
+        """The calls that follow each other from `at`. A bad one does not cost those before."""
         blocks: list[Block] = []
         while found := self._call(answer, at, head, schemas, cut):
             blocks.append(Block(start, found[1], [found[0]]))
@@ -123,7 +136,9 @@ class ShapedFormat:
             at = _after_space(answer, separator.end())
         if not blocks:
             return []
-        if closed := self._close.match(answer, start):
+        # With no marker to flag it later, a separator that no call follows is flagged here.
+        is_broken = not self._is_marked and at > _after_space(answer, start)
+        if (closed := self._close.match(answer, start)) and not is_broken:
             return [*blocks[:-1], replace(blocks[-1], end=closed.end())]
         is_last = cut or _after_space(answer, start) == len(answer)
         return blocks if is_last else [*blocks, Block(start, start)]
@@ -139,17 +154,16 @@ class ShapedFormat:
         if not (found := self._arguments(answer, begun.end(), schemas.get(name))):
             return None
         arguments, end = found
-        if tail := self._tail.match(answer, end):
-            end = tail.end()
-        elif cut or _after_space(answer, end) < len(answer):
-            return None
-        return Call(name, arguments, begun.groupdict().get("id")), end
+        tail = self._tail.match(answer, end) or (not cut and self._last.match(answer, end))
+        return (Call(name, arguments, begun.groupdict().get("id")), tail.end()) if tail else None
 
     def _arguments(self, answer: str, at: int, schema: Any) -> tuple[Arguments, int] | None:
         if self._tags:
             return self._tags.read(answer, at, schema)
         if self._shape.arguments == "python":
             return python_arguments(answer, at, schema)
+        if isinstance(form := self._shape.arguments, QuotedArguments):
+            return quoted_arguments(answer, at, form.quote, schema)
         with suppress(ValueError, RecursionError):
             value, end = DECODER.raw_decode(answer, _after_space(answer, at))
             arguments = as_arguments(value) if isinstance(value, dict | str) else None
@@ -163,7 +177,13 @@ class ShapedFormat:
             found = re.compile(rf"^\s*+{unnamed(self._shape.open)}[\w.]++\(\w+=", re.M).search(
                 answer, start, end
             )
-        return [Block(found.start(), end)] if found else []
+        if not found:
+            return []
+        # Models of every format sometimes write plain JSON between their delimiters.
+        at, pair = found.start(), self._pair
+        read = JsonFormat(pair).read(answer[at:end], [], True) if pair and pair.close else []
+        blocks = [Block(at + block.start, at + block.end, block.calls) for block in read]
+        return blocks if any(block.calls for block in blocks) else [Block(at, end)]
 
 
 def _after_space(text: str, at: int) -> int:

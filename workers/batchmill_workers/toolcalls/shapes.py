@@ -19,6 +19,7 @@ NAME, ID, NUMBER, SLOT_KEY, TYPE = map(chr, range(0xE000, 0xE005))
 PIECE = re.compile(r"<[^<>\s\ue000-\ue004]+>|\[/?[A-Z_]+\]|[A-Za-z_]+|\S")
 
 _PYTHON = re.compile(rf"(?<={FUNCTION})\({COUNT_KEY} ?=[^()]*\)")
+_QUOTED = re.compile(rf"\{{{COUNT_KEY}:[^,]+,{KEY}:(<[^<>]+>){VALUE}\1\}}")
 _DIGITS = re.compile(r"(?<![\w.])[0-9]+(?![\w.])")
 
 
@@ -28,12 +29,22 @@ class TaggedArguments(Struct, frozen=True):
     before: str
     after: str
     text_type: str = ""  # what stands for a string in the slot `TYPE`
+    has_cdata: bool = False
+
+
+class QuotedArguments(Struct, frozen=True):
+    """Like JSON, with bare keys, and with a token on each side of a text that escapes nothing."""
+
+    quote: str
+
+
+ArgumentsForm = Literal["json", "python"] | TaggedArguments | QuotedArguments
 
 
 class CallShape(Struct, frozen=True):
     open: str
     head: str
-    arguments: Literal["json", "python"] | TaggedArguments
+    arguments: ArgumentsForm
     tail: str
     separator: str | None  # None if the template writes only one call
     close: str
@@ -41,12 +52,15 @@ class CallShape(Struct, frozen=True):
 
 def shape_of(samples: CallSamples) -> CallShape | None:
     one, two = samples.one, samples.two
-    arguments: Literal["json", "python"] | TaggedArguments
+    arguments: ArgumentsForm
     if spans := _json_spans(one):
         arguments, (start, end), pair = "json", spans[0], _json_spans(two)
     elif found := _PYTHON.search(one):
         arguments, (start, end) = "python", found.span()
         pair = [each.span() for each in _PYTHON.finditer(two)]
+    elif found := _QUOTED.search(one):
+        arguments, (start, end) = QuotedArguments(found[1]), found.span()
+        pair = [each.span() for each in _QUOTED.finditer(two)]
     elif tagged := _tagged(samples):
         arguments, start, end = tagged
         starts = [each.start() for each in re.finditer(re.escape(one[start:end]), two)]
@@ -94,10 +108,11 @@ def _tagged(samples: CallSamples) -> tuple[TaggedArguments, int, int] | None:
         of_text = of_text[:same] + TYPE + of_text[len(of_text) - ending :]
     before, after = first + SLOT_KEY + of_text, after.replace(KEY, SLOT_KEY)
     # What starts every tag, a call with no arguments has too. It belongs to the tag that it starts.
-    if (prefix := after.partition("</")[0]).strip() and after.endswith(prefix):
+    prefix, is_tag, _ = after.partition("</")
+    if is_tag and prefix.strip() and after.endswith(prefix):
         before, after = prefix + before, after.removesuffix(prefix)
         start, end = start - len(prefix), end - len(prefix)
-    return TaggedArguments(before, after, text_type.strip()), start, end
+    return TaggedArguments(before, after, text_type.strip(), samples.has_cdata), start, end
 
 
 def _with_slots(text: str, ids: Sequence[str]) -> str:
