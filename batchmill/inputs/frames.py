@@ -5,19 +5,25 @@ Their libraries are never imported here first: narwhals and Arrow stand between.
 
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any, Protocol
 
+from batchmill.inputs import cells
 from batchmill.protocol import InvalidInput
 
 PAGE_ROWS = 256
+# Arrow would give the addresses of Polars' objects, the ordinals of pandas' periods, and all the
+# categories with every page.
+_BY_CELL = ("Object", "PeriodDtype", "IntervalDtype", "CategoricalDtype")
 
 
 class Frame(Protocol):
     names: list[str]
+    hidden: Collection[str]  # those that walking its rows would not show
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
-        """The columns at these places as Arrow arrays, a few rows at a time."""
+        """The columns at these places as Arrow arrays or lists, a few rows at a time."""
 
     def with_columns(self, more: Any) -> Any:
         """A table of the same kind, with those of an Arrow table after its own."""
@@ -60,12 +66,13 @@ class _NarwhalsFrame:
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = [str(name) for name in frame.columns]
+        self.hidden: Collection[str] = ()
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         columns = list(self._frame.iter_columns())
         for start in range(0, len(self._frame), PAGE_ROWS):
             rows = slice(start, start + PAGE_ROWS)
-            yield [_as_arrow(columns[at][rows].to_arrow, self.names[at]) for at in places]
+            yield [_page_of(columns[at][rows], self.names[at]) for at in places]
 
     def with_columns(self, more: Any) -> Any:
         import narwhals
@@ -85,31 +92,58 @@ class _DatasetFrame:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self.names = list(dataset.column_names)
+        shown = self.names if dataset.format["output_all_columns"] else dataset.format["columns"]
+        self.hidden: Collection[str] = {*self.names} - {*shown}
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         names = [self.names[at] for at in places]
         for page in self._dataset.with_format("arrow", columns=names).iter(PAGE_ROWS):
-            yield [_as_arrow(page[name].combine_chunks, name) for name in names]
+            yield [_readable(page[name]) for name in names]
 
     def with_columns(self, more: Any) -> Any:
         datasets, own = sys.modules["datasets"], self._dataset
         added = datasets.Dataset(more, fingerprint=secrets.token_hex(8))  # or it hashes every cell
         joined = datasets.concatenate_datasets([own, added], split=own.split, axis=1)
-        return joined.with_format(own.format["type"], **own.format["format_kwargs"])
+        form = own.format
+        shown = [*form["columns"], *more.column_names]
+        return joined.with_format(
+            form["type"], shown, form["output_all_columns"], **form["format_kwargs"]
+        )
 
 
-def _as_arrow(convert: Callable[[], Any], name: str) -> Any:
+def _page_of(series: Any, name: str) -> Any:
+    """Arrow forces one type on objects: True beside 2.5 would be 1.0, and a time lose its hour."""
     import pyarrow
 
+    kind = type(getattr(series.to_native(), "dtype", None)).__name__
+    is_objects = kind == "ObjectDType"
+    if kind not in _BY_CELL and (not is_objects or any(map(_is_nested, series.to_list()))):
+        with suppress(pyarrow.ArrowException, OverflowError, UnicodeError):
+            return _readable(series.to_arrow())
+    pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
     try:
-        column = convert()
-    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
+        return [None if is_null else _plain(cell) for cell, is_null in pairs]
+    except (TypeError, RecursionError) as error:
         raise InvalidInput(
-            f"the column `{name}` cannot be read: {error.args[0]}; give its cells one type, as with"
-            " `astype(str)`, or give the rows as dicts"
+            f"the column `{name}` cannot be read: {error}; leave it out, or convert it, as with"
+            " `astype(str)`"
         ) from None
+
+
+def _is_nested(cell: object) -> bool:
+    return isinstance(cell, Collection) and not isinstance(cell, str | bytes)
+
+
+def _plain(cell: object) -> Any:
+    return str(cell) if type(cell).__name__ in ("Period", "Interval") else cells.plain(cell)
+
+
+def _readable(column: Any) -> Any:
+    import pyarrow
+
     if isinstance(column, pyarrow.ChunkedArray):
         column = column.combine_chunks()
     if isinstance(column, pyarrow.ExtensionArray) and pyarrow.types.is_nested(column.storage.type):
-        return column.storage
-    return column
+        column = column.storage
+    is_indirect = isinstance(column, pyarrow.RunEndEncodedArray | pyarrow.UnionArray)
+    return column.to_pylist() if is_indirect else column

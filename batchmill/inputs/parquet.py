@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 from pyarrow import types
 
-from batchmill.inputs.cells import distinct, plain
+from batchmill.inputs.cells import distinct, plain, text_of
 from batchmill.inputs.padding import Padded, unpadder
 from batchmill.protocol import MAX_UNREAD_ID_BYTES, InputRow, Refusal, check_counts, detached
 
@@ -28,10 +28,10 @@ def records_of(file: Any, needed: Sequence[str]) -> Iterator[InputRow]:
 
 
 def records_in(names: list[str], pages: Iterable[list[Any]]) -> Iterator[InputRow]:
-    """A page is an array for each name. Each value is a `Padded`."""
+    """A page is an array, or a list of cells, for each name. Each value is a `Padded`."""
     line = 0
     for columns in pages:
-        kinds = zip(names, columns, strict=True)
+        kinds = [pair for pair in zip(names, columns, strict=True) if not isinstance(pair[1], list)]
         unpadders = {name: found for name, each in kinds if (found := unpadder(each.type))}
         for cells, refusal in _rows(columns):
             whole = plain(dict(zip(names, cells, strict=True)))
@@ -59,15 +59,19 @@ def _rows(columns: list[Any]) -> Iterator[tuple[Sequence[Any], Refusal | None]]:
         yield [_cells(c)[0] if _may_be_id(c) else None for c in columns], too_large
         return
     for at in range(len(columns[0])):
-        yield from _rows([column.slice(at, 1) for column in columns])
+        yield from _rows([column[at : at + 1] for column in columns])
 
 
 def _may_be_id(column: Any) -> bool:
+    if isinstance(column, list):
+        return len(text_of(plain(column[0]))) <= MAX_UNREAD_ID_BYTES
     return not types.is_nested(column.type) and column.nbytes <= MAX_UNREAD_ID_BYTES
 
 
 def _counts(column: Any) -> Counter[str]:
     """No more than the column has as JSON."""
+    if isinstance(column, list):  # its objects exist already
+        return Counter()
     if types.is_dictionary(column.type):  # its bytes are those of every row's values
         return Counter()
     if not types.is_nested(column.type):
@@ -85,6 +89,8 @@ def _counts(column: Any) -> Counter[str]:
 
 
 def _cells(column: Any) -> Any:
+    if isinstance(column, list):
+        return column
     if types.is_float32(column.type):  # or else 0.1 would read as 0.10000000149011612
         column = column.cast("string").cast("float64")
     try:

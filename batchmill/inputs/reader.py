@@ -153,11 +153,16 @@ class Reader:
         from batchmill.inputs import parquet
 
         prompter = self._prompter
+
+        def is_sent(name: str) -> bool:
+            if prompter and prompter.may_use(name):
+                return True
+            return not (prompter and only_used) and name not in frame.hidden
+
         try:
             if prompter:
                 self._check_header(frame.names)
             names = cells.distinct(frame.names, self._needed)
-            is_sent = prompter.may_use if prompter and only_used else lambda name: True
             places = [at for at, name in enumerate(names) if is_sent(name)] or [0][: len(names)]
             records = parquet.records_in([names[at] for at in places], frame.pages(places))
             if prompter:

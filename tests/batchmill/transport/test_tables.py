@@ -65,7 +65,11 @@ def test_an_arrow_stream_is_a_table_too(served):
         ([{"text": "a"}], "not a list"),
         (pandas.Series(["a"]), "not a Series"),
         (polars.LazyFrame({"text": ["a"]}), "collect"),
-        (pandas.DataFrame({"text": ["a", 1]}), "the column `text`.*astype"),
+        (pandas.DataFrame({"text": ["a", object()]}), "the column `text`.*astype"),
+        (
+            polars.DataFrame({"text": polars.Series([object()], dtype=polars.Object)}),
+            "the column `text`.*astype",
+        ),
         (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), "different names"),
         (pandas.DataFrame({"text": []}), "no rows"),
     ],
