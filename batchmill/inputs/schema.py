@@ -1,7 +1,8 @@
 """The form that every answer of a batch must take: a JSON schema, a Python type, or choices."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,13 @@ def type_in(schema: Schema | None) -> Any:
     return None if isinstance(schema, Mapping | str | os.PathLike) else schema
 
 
-def _checked(choices: Sequence[str]) -> list[str]:
-    listed = [] if isinstance(choices, str) else list(choices)
+def _checked(choices: object) -> list[str]:
+    given = [] if isinstance(choices, str) or not isinstance(choices, Iterable) else choices
+    listed = [each.value if isinstance(each, Enum) else each for each in given]
     if not all(isinstance(each, str) and each for each in listed) or len(set(listed)) < 2:
         raise InvalidInput("choices are a list of two or more different texts, and none is empty")
-    return [*map(str, dict.fromkeys(listed))]
+    # A set has another order in each process, and a `key` needs the same request again.
+    return [*map(str, sorted(listed) if isinstance(choices, Set) else dict.fromkeys(listed))]
 
 
 def _named(schema: Schema) -> dict[str, Any]:

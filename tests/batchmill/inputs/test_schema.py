@@ -1,3 +1,4 @@
+import enum
 import json
 from dataclasses import dataclass
 
@@ -61,3 +62,8 @@ def test_every_field_of_a_class_is_required_and_it_may_hold_itself():
 def test_a_form_that_cannot_be_asked_for_is_refused(options, cause):
     with pytest.raises(InvalidInput, match=cause):
         with_schema({}, **{"schema": None} | options)
+
+
+@pytest.mark.parametrize("choices", [enum.Enum("E", {"X": "a", "Y": "b"}, type=str), {"b", "a"}])
+def test_choices_can_be_an_enum_or_a_set(choices):
+    assert with_schema({}, None, choices)["structured_outputs"] == {"choice": ["a", "b"]}
