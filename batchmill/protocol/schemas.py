@@ -7,6 +7,8 @@ WHOLE_ANSWER = "answer"  # the name of an answer that is no object with fields
 MAX_DEPTH = 8
 MAX_RANGE = 256  # of whole numbers between two bounds, for them to count as a closed set
 _MAX_STEPS = 100_000  # references can make a small schema stand for a huge one
+_STEP_ITEMS = 16  # so many items or characters count as one more step
+_READ = ("$ref", "allOf", "anyOf", "oneOf", "properties", "enum", "type")
 
 Node = dict[str, Any]
 
@@ -20,7 +22,7 @@ class SchemaWalk:
 
     def parts(self, node: object, depth: int = 0) -> Iterator[Node]:
         """A schema, and those that it refers to or combines."""
-        if not (isinstance(node, dict) and self._may_step(depth)):
+        if not (isinstance(node, dict) and self._may_step(node, depth)):
             return
         yield node
         for each in (self._target(node), *_listed(node, "allOf", "anyOf", "oneOf")):
@@ -42,11 +44,13 @@ class SchemaWalk:
         return {name: values for name, values in found.items() if len({*map(repr, values)}) > 1}
 
     def _values(self, node: object, depth: int) -> list[Any] | None:
-        if not (isinstance(node, dict) and self._may_step(depth)):
+        if not (isinstance(node, dict) and self._may_step(node, depth)):
             return None
         if listed := [node["const"]] if "const" in node else _listed(node, "enum"):
-            self._steps += len(listed) // 16
-            return None if any(isinstance(value, dict | list) for value in listed) else listed
+            if any(isinstance(value, dict | list) for value in listed):
+                return None
+            self._steps += sum(len(v) for v in listed if isinstance(v, str)) // _STEP_ITEMS**2
+            return listed
         if "$ref" in node:
             return self._values(self._target(node), depth + 1)
         if branches := _listed(node, "anyOf", "oneOf") or _listed(node, "allOf")[:1]:
@@ -54,19 +58,24 @@ class SchemaWalk:
         else:
             kinds = _listed(node, "type") or [node.get("type")]
             sets = [_of_type(kind, node) for kind in kinds[:8]]
+            self._steps += sum(len(each or ()) for each in sets) // _STEP_ITEMS
         return None if None in sets else [value for each in sets for value in each or ()]
 
     def _target(self, node: Node) -> object:
-        if not (reference := str(node.get("$ref"))).startswith("#/"):
+        if not (isinstance(reference := node.get("$ref"), str) and reference.startswith("#/")):
             return None
         target = self.root
         for step in reference.split("/")[1:]:
             target = target.get(step) if isinstance(target, dict) else None
         return target
 
-    def _may_step(self, depth: int) -> bool:
-        self._steps += 1
-        return depth <= MAX_DEPTH and self._steps <= _MAX_STEPS
+    def _may_step(self, node: Node, depth: int) -> bool:
+        if depth > MAX_DEPTH or self._steps >= _MAX_STEPS:
+            self._steps += 1
+            return False
+        sizes = [len(node[key]) for key in _READ if isinstance(node.get(key), str | list | dict)]
+        self._steps += 1 + sum(sizes) // _STEP_ITEMS
+        return True
 
 
 def _listed(node: Node, *keywords: str) -> list[Any]:

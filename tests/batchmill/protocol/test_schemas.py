@@ -29,3 +29,19 @@ def test_a_schema_that_stands_for_a_huge_one_is_read_only_so_far():
     node = {"anyOf": [again] * 500, "properties": dict.fromkeys("abc", again)}
     overrides = with_schema({"return_confidence": True}, again | {"$defs": {"N": node}})
     assert list(columns_in(labels_for(overrides)).kinds) == list("abc")
+
+
+@pytest.mark.parametrize(
+    "leaf",
+    [
+        {"type": ["integer"] * 8, "minimum": 0, "maximum": 255},
+        {"enum": ["a" * 1_000_000, "b"]},
+        {"properties": dict.fromkeys(map(str, range(20_000)), True)},
+        {"anyOf": [True] * 100_000},
+    ],
+)
+def test_a_large_part_counts_each_time_that_it_is_referred_to(leaf):
+    parts = {"Leaf": leaf, "Many": {"anyOf": [{"$ref": "#/$defs/Leaf"}] * 200}}
+    schema = {"anyOf": [{"$ref": "#/$defs/Many"}] * 200, "$defs": parts}
+    assert SchemaWalk(schema).closed_sets() == {}
+    assert labels_for(with_schema({"return_confidence": True}, schema))
