@@ -42,6 +42,12 @@ def wrong_model(info: EngineInfo) -> Refusal:
     return Refusal(_TAKES[task], param="model", code="unsupported_parameter")
 
 
+def _cut(encoded: Any, length: int) -> None:
+    """An encoding keeps what its last cut took off, in pieces, and a pair has every two joined."""
+    encoded.truncate(length + 1)
+    encoded.truncate(length)
+
+
 class PoolingPlanner:
     """Threads can share it."""
 
@@ -63,7 +69,9 @@ class PoolingPlanner:
             raise wrong_model(self._info)
         room = self._limit(request) - self._added
         if isinstance(request, RerankRequest):
-            name, query = "documents", self._encode(request.query)
+            encoded, is_all = self._encode(request.query)
+            name, query = "documents", (encoded, len(encoded), is_all)
+            _cut(encoded, room)  # each pair has a copy
             found = (self._pair(query, self._encode(text), room) for text in request.documents)
         else:
             self._check_dimensions(request)
@@ -111,21 +119,21 @@ class PoolingPlanner:
             return given[: room + self._added], None, len(given)
         encoded, is_all = self._encode(prefix + given)
         whole = len(encoded) + self._added
-        encoded.truncate(room)
+        _cut(encoded, room)
         return self._tokenizer.post_process(encoded).ids, None, whole if is_all else None
 
-    def _pair(self, query: tuple[Any, bool], document: tuple[Any, bool], room: int) -> _Tokens:
-        """As in transformers, the longer of the two is cut first."""
+    def _pair(self, query: tuple[Any, int, bool], document: tuple[Any, bool], room: int) -> _Tokens:
+        """As in transformers, the longer of the two is cut first. `query` has its full length."""
         first, second = tokenizers.Encoding.merge([query[0]]), document[0]
-        whole = len(first) + len(second) + self._added
-        shorter, longer = sorted((first, second), key=len)
+        whole = query[1] + len(second) + self._added
+        shorter, longer = (first, second) if query[1] <= len(second) else (second, first)
         if whole - self._added > room:
-            shorter.truncate(room // 2)
-            longer.truncate(room - len(shorter))
+            _cut(shorter, room // 2)
+            _cut(longer, room - len(shorter))
         pair = self._tokenizer.post_process(first, second)
         has_types = "token_type_ids" in self._info.tokenizer.model_input_names
         start = pair.type_ids.count(0) if has_types else None
-        return pair.ids, start, whole if query[1] and document[1] else None
+        return pair.ids, start, whole if query[2] and document[1] else None
 
     def _too_long(self, place: str, tokens: int | None) -> Refusal:
         size = "far more than fits" if tokens is None else f"{tokens} tokens"
