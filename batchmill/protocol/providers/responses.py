@@ -41,8 +41,8 @@ def _translate(request: Foreign) -> dict[str, Any]:
         request.allow(name, advice=advice)
     request.allow("background", False, advice="a batch's rows all run in the background")
     request.allow("truncation", "disabled", advice="use `truncate_prompt_tokens`")
-    if "input" not in request:
-        raise request.wrong("input", "is missing")
+    if request.peek("input") in (None, []):
+        raise request.wrong("input", "is missing or empty")
     conversation, instructions = chat.Conversation(), request.take("instructions", str)
     if instructions:
         conversation.say("system", chat.text_part(instructions))

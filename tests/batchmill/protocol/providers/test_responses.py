@@ -96,3 +96,8 @@ async def test_a_format_and_our_own_fields_go_through(parrot):
 )
 def test_state_and_hosted_tools_are_refused_by_name(body, param):
     assert parsed(**body).refusal.param == param
+
+
+def test_an_empty_input_is_refused_by_its_own_name():
+    parsed = parse_row({"url": "/v1/responses", "body": {"input": []}}, {})
+    assert "`input` is missing or empty" in str(parsed.refusal)
