@@ -21,6 +21,7 @@ _BY_CELL = ("Object", "PeriodDtype", "IntervalDtype", "CategoricalDtype")
 class Frame(Protocol):
     names: list[str]
     hidden: Collection[str]  # those that walking its rows would not show
+    gives_rows: bool  # whether walking it gives its rows, and not its columns
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         """The columns at these places as Arrow arrays or lists, a few rows at a time."""
@@ -63,6 +64,8 @@ def _is_transformed(dataset: Any) -> bool:
 
 
 class _NarwhalsFrame:
+    gives_rows = False
+
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = [str(name) for name in frame.columns]
@@ -89,6 +92,8 @@ class _NarwhalsFrame:
 
 
 class _DatasetFrame:
+    gives_rows = True
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self.names = list(dataset.column_names)

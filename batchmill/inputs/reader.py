@@ -103,7 +103,9 @@ class Reader:
             return self.read(files_of([os.fspath(source)]))
         if isinstance(source, UsedColumns):
             return self._frame(source.frame, only_used=True)
-        if frame := frame_of(source):
+        # A dataset's rows are mappings, so with `prompt` they are text completions, as others are.
+        frame = frame_of(source)
+        if frame and (self._prompter or not (frame.gives_rows and "prompt" in frame.names)):
             return self._frame(frame, only_used=False)
         if isinstance(source, Mapping | bytes | bytearray) or not isinstance(source, Iterable):
             raise InvalidInput(

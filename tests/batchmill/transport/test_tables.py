@@ -52,6 +52,11 @@ def test_submit_takes_a_table_of_records_or_of_requests(served, kind):
         served.map(made_as(kind), prompt="{{ txet }}")
 
 
+def test_a_dataset_of_prompts_is_text_completions(served):
+    (result,) = served.submit(made_as("datasets", pyarrow.table({"prompt": ["a"]}))).results()
+    assert result.body["object"] == "text_completion"
+
+
 def test_an_arrow_stream_is_a_table_too(served):
     results = served.submit(SOURCE.to_reader(), **SAY).results()
     assert [result.content for result in results] == SOURCE["text"].to_pylist()
