@@ -103,7 +103,9 @@ class Reader:
             return self.read(files_of([os.fspath(source)]))
         if isinstance(source, UsedColumns):
             return self._frame(source.frame, only_used=True)
-        if frame := frame_of(source):
+        # A dataset's rows are mappings, so with `prompt` they are text completions, as others are.
+        frame = frame_of(source)
+        if frame and (self._prompter or not (frame.gives_rows and "prompt" in frame.names)):
             return self._frame(frame, only_used=False)
         if isinstance(source, Mapping | bytes | bytearray) or not isinstance(source, Iterable):
             raise InvalidInput(
@@ -153,11 +155,16 @@ class Reader:
         from batchmill.inputs import parquet
 
         prompter = self._prompter
+
+        def is_sent(name: str) -> bool:
+            if prompter and prompter.may_use(name):
+                return True
+            return not (prompter and only_used) and name not in frame.hidden
+
         try:
             if prompter:
                 self._check_header(frame.names)
             names = cells.distinct(frame.names, self._needed)
-            is_sent = prompter.may_use if prompter and only_used else lambda name: True
             places = [at for at, name in enumerate(names) if is_sent(name)] or [0][: len(names)]
             records = parquet.records_in([names[at] for at in places], frame.pages(places))
             if prompter:
