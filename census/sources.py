@@ -16,6 +16,7 @@ PACKAGES = {
     "llama-cpp-python==0.3.38": "vendor/llama.cpp/models/templates",
     "vllm==0.32.0": "examples",
     "trl==1.20.0": "trl/chat_templates",
+    "axolotl==0.19.0": "src/axolotl/utils/chat_templates/templates",
 }
 # TRL's copies with marks for the loss, and models that take or make speech.
 LEFT_OUT = ("*_training", "*-tts", "*-ASR")

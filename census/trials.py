@@ -13,7 +13,7 @@ from batchmill_workers.finish import settled
 from batchmill_workers.model import Model
 from batchmill_workers.offline import finish_line
 from batchmill_workers.prompt import render
-from census.turns import ANSWER, QUESTION, THINKING, THOUGHT, TOOLS, Call, Writer
+from census.turns import ANSWER, EFFORT, QUESTION, THINKING, THOUGHT, TOOLS, Call, Writer
 
 Verdict = Literal["right", "refused", "wrong"]
 
@@ -80,9 +80,10 @@ def report_on(name: str, source: str, folder: Path) -> Report:
 
 def _trials(writer: Writer, stem: str) -> Iterator[tuple[str, Trial]]:
     def rendered(content: str, thought: str, calls: list[Call], flag: bool = False) -> Trial | None:
-        variables = THINKING if thought else {}
-        found = writer.turn(content, thought, calls, variables)
-        return found and Trial(found[0], content, found[1], calls, variables, flag)
+        for variables in (THINKING, EFFORT) if thought else ({},):
+            if found := writer.turn(content, thought, calls, variables):
+                return Trial(found[0], content, found[1], calls, variables, flag)
+        return None
 
     one, two = rendered("", "", [FIRST]), rendered("", "", [FIRST, SECOND])
     both = None if stem in ALWAYS_REASONS else rendered(ANSWER, "", [FIRST])

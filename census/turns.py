@@ -13,10 +13,16 @@ from batchmill_workers.profile import THOUGHT_KEYS, ChatTemplate, TemplateRefuse
 QUESTION, ANSWER, THOUGHT = "When is high water?", "At noon, 12:05.", "Let me check the table."
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 # The switches by which templates turn reasoning on. Each ignores those of the others.
-THINKING = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
-_TYPES = {
-    **{"harbour": "string", "channel": "string", "days": "integer", "tidal": "boolean"},
-    **{"ships": "array", "depth": "object"},
+THINKING = {"enable_thinking": True, "thinking": True}
+EFFORT = THINKING | {"reasoning_effort": "high"}  # which some do not take
+_TEXT = {"type": "string"}
+_TYPES: dict[str, dict[str, Any]] = {
+    "harbour": _TEXT,
+    "channel": _TEXT,
+    "days": {"type": "integer"},
+    "tidal": {"type": "boolean"},
+    "ships": {"type": "array", "items": _TEXT},
+    "depth": {"type": "object"},
 }
 TOOLS = [
     {
@@ -26,7 +32,7 @@ TOOLS = [
             "description": "Looks it up.",
             "parameters": {
                 "type": "object",
-                "properties": {k: {"type": kind, "description": k} for k, kind in _TYPES.items()},
+                "properties": {k: {"description": k} | kind for k, kind in _TYPES.items()},
                 "required": ["harbour"],
             },
         },
@@ -38,7 +44,8 @@ Call = tuple[str, dict[str, Any]]
 
 # A template comes with no tokenizer, so the tokens are taken to be what is usual for their shape.
 _SPECIAL = re.compile(
-    r"<[|\uff5c][^<>\s]+>|<[a-z_]+\|>|\[/?[A-Z_]{3,}\]|<(?:start|end|beginning)_of_\w+>"
+    r"<[|\uff5c][^<>\s]+>|<[a-z_]+\|>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]"
+    r"|<(?:start|end|beginning)_of_\w+>"
     r"|<SPECIAL_\d+>|<seed:[be]os>|<sep>|\[e~\[|\]~!?b[\[\]]|\]<\]\w+\[>\[|</?s>"
 )
 _ADDED = re.compile(r"</?(?:\w+[:|])?(?:think|tool_calls?)(?::\w+)?>")
@@ -58,7 +65,7 @@ class Writer:
         calls = [("berths", {"harbour": "a"})] * 2
         seen = [self.source, *more_tokens, *TOKENS.values()]
         for reply in self._replies(ANSWER, THOUGHT, calls):
-            seen.append(self._render([reply], TOOLS, THINKING, generate=True))
+            seen += [self._render([reply], TOOLS, on, generate=True) for on in (THINKING, EFFORT)]
         text = " ".join(seen)
         tokens = dict.fromkeys(_ADDED.findall(text), False)
         tokens |= dict.fromkeys((t for t in _SPECIAL.findall(text) if "{" not in t), True)
@@ -106,7 +113,10 @@ class Writer:
                         if "section_begin" in self.source
                         else f"k3x9q7w1{n}",
                         "type": "function",
-                        "function": {"name": name, "arguments": json.dumps(a) if as_text else a},
+                        "function": {
+                            "name": name,
+                            "arguments": json.dumps(a, ensure_ascii=False) if as_text else a,
+                        },
                     }
                     for n, (name, a) in enumerate(calls)
                 ]

@@ -48,6 +48,17 @@ def test_a_sample_is_reused_and_neither_it_nor_another_template_forfeits_a_resul
 
 
 @pytest.mark.slow
+def test_reparse_reads_a_state_folder_and_starts_nothing(run, cli):
+    save("in.csv", table("((Hm.))Noon."))
+    run("in.csv")
+    profile = {"reasoning": {"open": "((", "close": "))"}}
+    save("c.yaml", json.dumps({"models": {MODEL: {"source": MODEL, "profile": profile}}}))
+    cli("reparse", "out.jsonl.batchmill", "-o", "again.csv", "--config", "c.yaml")
+    (line,) = read_csv("again.csv")
+    assert (line["reasoning"], line["content"], len(run.starts)) == ("Hm.", "Noon.", 1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["part-*.csv", "file://%s/part-*.csv", None])
 def test_only_the_rows_of_a_new_shard_run(run, given):
     def sources():  # None stands for a glob that the shell expands

@@ -1,8 +1,12 @@
 """Formats that are learned from a template, tried as the census tries other people's."""
 
+import re
+
 import pytest
 
 from batchmill.protocol import parse_request
+from batchmill_workers.engines import vllm_engine
+from batchmill_workers.profile import TOOLS as PROBE_TOOLS
 from batchmill_workers.prompt import render
 from census.trials import report_on
 from census.turns import TOOLS
@@ -79,3 +83,19 @@ def test_a_model_is_told_of_the_tools_that_its_template_drops():
     )
     assert "system: Be brief.\n\n## Tools\n" in text and "\n### berths\nDescription: Looks" in text
     assert "<|with|>tool_call_arguments{additional_tool_calls}<|calls_end|>" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ids", "tagged", "glm-4.5", "kimi-k2", "deepseek-v3.1"])
+def test_a_grammar_takes_the_templates_own_calls_and_needs_what_is_required(name):
+    model, accepts = model_named(name), vllm_engine.load("internals").grammar_accepts
+    one, two = model.call_samples.one, model.call_samples.two
+    one, two = (re.sub(r"call_\w{24}", "x" * 9, text) for text in (one, two))
+    several, single = (model.tool_format.grammar(PROBE_TOOLS, flag) for flag in (True, False))
+    assert [accepts(several, one), accepts(several, two), accepts(single, two)] == [
+        True,
+        True,
+        False,
+    ]
+    assert not accepts(several, re.sub(r"call_\w{24}", "x" * 9, model.call_samples.no_arguments))
+    assert not accepts(several, re.sub(r"(?<=[\s>])3(?=[\s<,])", "many", one))

@@ -46,7 +46,7 @@ def _keywords(source: str, schema: Any) -> Arguments:
         if keyword.arg is None:
             raise ValueError("`**` names no argument")
         key, value = keyword.arg[1:].partition("_")[2], _value_of(keyword.value)
-        pairs.append((key, _unquoted(value, _part(schema, key))))
+        pairs.append((key, _unquoted(value, part_of(schema, key))))
     return object_of(pairs)
 
 
@@ -92,7 +92,7 @@ def quoted_arguments(text: str, at: int, quote: str, schema: Any) -> tuple[Argum
             if (given := as_arguments("".join(as_json))) is None:
                 return None
             given.update(
-                {key: _unquoted(value, _part(schema, key)) for key, value in given.items()}
+                {key: _unquoted(value, part_of(schema, key)) for key, value in given.items()}
             )
             return given, at
     return None
@@ -100,13 +100,13 @@ def quoted_arguments(text: str, at: int, quote: str, schema: Any) -> tuple[Argum
 
 def _unquoted(value: Any, schema: Any) -> Any:
     """Some templates put every value in quotes, whatever its type."""
-    is_other = isinstance(value, str) and (kinds := _kinds_of(schema)) and "string" not in kinds
+    is_other = isinstance(value, str) and (kinds := kinds_of(schema)) and "string" not in kinds
     return typed(value, schema) if is_other else value
 
 
 def typed(text: str, schema: Any) -> Any:
     """Text that stands for a value, as the tool's schema has it. It stays text where that fits."""
-    kinds = _kinds_of(schema)
+    kinds = kinds_of(schema)
     if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
         return text
     with suppress(ValueError, RecursionError):
@@ -116,7 +116,7 @@ def typed(text: str, schema: Any) -> Any:
     return text
 
 
-def _kinds_of(schema: Any) -> set[str]:
+def kinds_of(schema: Any) -> set[str]:
     kinds: set[str] = set()
     for part in SchemaWalk(schema).parts(schema):
         given, values = part.get("type"), part.get("enum") or [part.get("const")]
@@ -125,7 +125,7 @@ def _kinds_of(schema: Any) -> set[str]:
     return kinds
 
 
-def _part(schema: Any, key: str) -> Any:
+def part_of(schema: Any, key: str) -> Any:
     """The schema of a field or an item. It keeps what its references need."""
     if not isinstance(schema, dict):
         return {}
@@ -156,7 +156,7 @@ class TagReader:
     ) -> tuple[list[tuple[str, Any]], int] | None:
         pairs = []
         while (opened := self._before.match(text, at)) and not opened["key"].startswith("/"):
-            key, part = opened["key"].strip(), _part(schema, opened["key"].strip())
+            key, part = opened["key"].strip(), part_of(schema, opened["key"].strip())
             inner = None
             if self._nests and depth < _MAX_NESTING:
                 inner = self._pairs(text, opened.end(), part, depth + 1)
@@ -167,7 +167,7 @@ class TagReader:
             if self._before.search(value) or (inner and inner[0] and value.strip()):
                 return None  # something stands between two arguments
             if inner and inner[0]:
-                is_list = all(name == "item" for name, _ in inner[0]) and "object" not in _kinds_of(
+                is_list = all(name == "item" for name, _ in inner[0]) and "object" not in kinds_of(
                     part
                 )
                 pairs.append((key, [v for _, v in inner[0]] if is_list else object_of(inner[0])))
@@ -189,6 +189,6 @@ class TagReader:
             text = text[len("<![CDATA[") : -len("]]>")]
         if self._tags.text_type:
             return text if opened["type"] == self._tags.text_type else typed(text, {"type": "any"})
-        if self._nests and not text and (kinds := _kinds_of(schema)) & {"array", "object"}:
+        if self._nests and not text and (kinds := kinds_of(schema)) & {"array", "object"}:
             return [] if "array" in kinds else {}
         return typed(text, schema)

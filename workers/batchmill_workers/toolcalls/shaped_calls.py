@@ -6,13 +6,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchmill.protocol import Function
+from batchmill.protocol import WHOLE_ANSWER, Function, SchemaWalk
 from batchmill_workers.engines import Format, tags
 from batchmill_workers.profile import DelimiterPair
 from batchmill_workers.text import Spellings
 from batchmill_workers.toolcalls.arguments import (
     Arguments,
     TagReader,
+    kinds_of,
+    part_of,
     python_arguments,
     quoted_arguments,
 )
@@ -23,6 +25,8 @@ from batchmill_workers.toolcalls.shapes import (
     NAME,
     NUMBER,
     PIECE,
+    SLOT_KEY,
+    TYPE,
     CallShape,
     QuotedArguments,
     TaggedArguments,
@@ -101,13 +105,16 @@ class ShapedFormat:
     def grammar(self, tools: list[Function], several: bool) -> Format | None:
         shape = self._shape
         begins = self._pair and (shape.open + shape.head).lstrip().startswith(self._pair.open)
-        if shape.arguments != "json" or not begins:
+        is_flat = (
+            isinstance(shape.arguments, TaggedArguments) and SLOT_KEY not in shape.arguments.after
+        )
+        if not (begins and (shape.arguments == "json" or is_flat)):
             return None
         call = tags.either(
             *(
                 tags.series(
                     *_filled(shape.head.lstrip(), tool.name),
-                    tags.arguments_of(tool),
+                    tags.arguments_of(tool) if shape.arguments == "json" else self._tagged(tool),
                     *_filled(shape.tail, tool.name),
                 )
                 for tool in tools
@@ -116,6 +123,31 @@ class ShapedFormat:
         if several and shape.separator is not None:
             call = tags.repeated(call, tags.series(*_filled(shape.separator, ""), tags.SPACE))
         return tags.series(*_filled(shape.open.lstrip(), ""), call, *_filled(shape.close, ""))
+
+    def _tagged(self, tool: Function) -> Format:
+        """The arguments in their schema's order. What a text must be like is only checked."""
+        form, schema = self._shape.arguments, tags.schema_of(tool)
+        assert isinstance(form, TaggedArguments)
+        walk, arguments = SchemaWalk(schema), [tags.SPACE]
+        needed = [
+            part["required"]
+            for part in walk.parts(schema)
+            if isinstance(part.get("required"), list)
+        ]
+        for key in walk.fields(schema):
+            part = part_of(schema, key)
+            listed = SchemaWalk(part).closed_sets().get(WHOLE_ANSWER, ())
+            value, kind = tags.json_of(part), form.other_type
+            if "string" in kinds_of(part):
+                texts = [tags.text(text) for text in listed if isinstance(text, str) and text]
+                free = tags.text_without(form.after.strip())
+                value, kind = tags.either(*texts) if texts else free, form.text_type
+            before = form.before.lstrip().replace(SLOT_KEY, key).replace(TYPE, kind)
+            whole = tags.series(
+                tags.text(before), value, tags.text(form.after.rstrip()), tags.SPACE
+            )
+            arguments.append(whole if any(key in keys for keys in needed) else tags.optional(whole))
+        return tags.series(*arguments)
 
     def _section(
         self,
@@ -177,6 +209,8 @@ class ShapedFormat:
             found = re.compile(rf"^\s*+{unnamed(self._shape.open)}[\w.]++\(\w+=", re.M).search(
                 answer, start, end
             )
+        if not found and start and self._shape.head.partition(NAME)[0].strip():
+            found = self._head.search(answer, start, end)  # after a call, it is no prose about one
         if not found:
             return []
         # Models of every format sometimes write plain JSON between their delimiters.

@@ -29,6 +29,7 @@ class TaggedArguments(Struct, frozen=True):
     before: str
     after: str
     text_type: str = ""  # what stands for a string in the slot `TYPE`
+    other_type: str = ""  # and for a number; the reader takes any other word alike
     has_cdata: bool = False
 
 
@@ -101,10 +102,11 @@ def _tagged(samples: CallSamples) -> tuple[TaggedArguments, int, int] | None:
     of_text, has_value, after = rest.partition(KEY)[2].partition(VALUE)
     if not (has_count and has_value and after.strip()):
         return None
-    text_type = ""
+    text_type = other_type = ""
     if of_text != of_count:
         same, ending = _common_start(of_text, of_count)[0], _common_end(of_text, of_count)[0]
         text_type = of_text[same : len(of_text) - ending]
+        other_type = of_count[same : len(of_count) - ending].strip()
         of_text = of_text[:same] + TYPE + of_text[len(of_text) - ending :]
     before, after = first + SLOT_KEY + of_text, after.replace(KEY, SLOT_KEY)
     # What starts every tag, a call with no arguments has too. It belongs to the tag that it starts.
@@ -112,7 +114,11 @@ def _tagged(samples: CallSamples) -> tuple[TaggedArguments, int, int] | None:
     if is_tag and prefix.strip() and after.endswith(prefix):
         before, after = prefix + before, after.removesuffix(prefix)
         start, end = start - len(prefix), end - len(prefix)
-    return TaggedArguments(before, after, text_type.strip(), samples.has_cdata), start, end
+    return (
+        TaggedArguments(before, after, text_type.strip(), other_type, samples.has_cdata),
+        start,
+        end,
+    )
 
 
 def _with_slots(text: str, ids: Sequence[str]) -> str:

@@ -46,10 +46,7 @@ async def test_a_message_that_is_addressed_to_a_tool(models):
 async def test_reasoning_between_plain_words(models):
     result = await models["plain words"].say("plain words", stop="m.", max_tokens=20)
     assert (result["reasoning"].strip(), result["content"].strip()) == ("Hm.", "Noon.")
-    assert (result["usage"]["completion_tokens_details"]["reasoning_tokens"], result["flags"]) == (
-        1,
-        [],
-    )
+    assert (result["finish_reason"], result["flags"]) == ("stop", [])
 
 
 async def test_a_call_with_its_own_id_freely_and_under_its_grammar(models):
