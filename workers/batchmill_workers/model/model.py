@@ -73,7 +73,7 @@ class Model:
         if probe and finder:
             pictured, plain = map(finder.markers.within, (probe.pictured, probe.prompt))
             self.image_tokens = Counter(filter(files.added.__contains__, pictured)) - Counter(plain)
-            calls = set(finder.markers.within(self._sample(probe.call)))
+            calls = set(finder.markers.within(self._sample(probe.two_calls or probe.call)))
             turns = set(finder.markers.within(probe.roles + probe.answer))
             # A system prompt may show a call in every chat.
             turns -= calls.difference(finder.markers.within(probe.chat.partition(QUESTION)[2]))

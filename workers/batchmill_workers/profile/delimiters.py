@@ -90,7 +90,9 @@ class DelimiterFinder:
         probe = self._probe
         if self.channels and probe.call:
             return FoundDelimiters(markers.RECIPIENT, self.call_end, "template")
-        sample = self.bare_call(probe.call, reasoning.close if reasoning else None)
+        sample = self.bare_call(
+            probe.two_calls or probe.call, reasoning.close if reasoning else None
+        )
         before, _, after = sample.partition(FUNCTION)
         plain = self.markers.within(probe.answer + probe.chat.partition(QUESTION)[2])
         if openers := [text for text in self.markers.within(before) if text not in plain]:

@@ -7,7 +7,8 @@ from batchmill_workers.text.spelling import Spellings
 
 # A word in angle brackets or triangles, or in square brackets with bars or in capitals.
 SHAPE = re.compile(
-    r"<[^<>\s]{1,60}>|\[/?[A-Z][A-Z_]{1,40}\]|\[(?:BEGIN|END) [A-Z ]{1,40}\]|\[\|\w{1,40}\|\]|◁[^▷\s]{1,40}▷"
+    r"<[^<>\s]{1,60}>|◁[^▷\s]{1,40}▷"
+    r"|\[/?[A-Z][A-Z_]{1,40}\]|\[(?:BEGIN|END) [A-Z ]{1,40}\]|\[\|\w{1,40}\|\]"
 )
 
 # The markup of formats that write a turn as messages on named channels.

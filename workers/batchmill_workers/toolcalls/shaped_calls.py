@@ -50,6 +50,7 @@ class ShapedFormat:
         self._pair = pair
         head, between = shape.head, shape.separator or ""
         self._head = re.compile(pattern_of(head))
+        self._unmarked_call = re.compile(rf'{unnamed(head)}(?:\s*+{{"|\(\w+=)')
         self._tail, self._close, self._separator = (
             re.compile(rf"\s*+{pattern_of(text)}" if text.strip() else "")
             for text in (shape.tail, shape.close, between)
@@ -209,8 +210,8 @@ class ShapedFormat:
             found = re.compile(rf"^\s*+{unnamed(self._shape.open)}[\w.]++\(\w+=", re.M).search(
                 answer, start, end
             )
-        if not found and start and self._shape.head.partition(NAME)[0].strip():
-            found = self._head.search(answer, start, end)  # after a call, it is no prose about one
+        if not found and start:  # after a call, this is no prose about one
+            found = self._unmarked_call.search(answer, start, end)
         if not found:
             return []
         # Models of every format sometimes write plain JSON between their delimiters.

@@ -73,6 +73,7 @@ def shape_of(samples: CallSamples) -> CallShape | None:
         return None
     if len(pair) != 2:
         return CallShape("", before, arguments, after, None, "")
+    after = _with_slots(two[pair[1][1] :], samples.ids)  # some templates close only several calls
     between = _with_slots(two[pair[0][1] : pair[1][0]], samples.ids)
     tail = _common_start(between, after)[0]
     head = _common_end(between[tail:], before)
