@@ -18,7 +18,7 @@ def instructing(example):
     "changes",
     [
         pytest.param(
-            [(WRITES_CALL, r"'<|done|><|turn|>call\n' + call.function | tojson")],
+            [(WRITES_CALL, r"'<|eos|><|turn|>call\n' + call.function | tojson")],
             id="the turn ends before the call",
         ),
         pytest.param(

@@ -99,3 +99,8 @@ def test_a_grammar_takes_the_templates_own_calls_and_needs_what_is_required(name
     ]
     assert not accepts(several, re.sub(r"call_\w{24}", "x" * 9, model.call_samples.no_arguments))
     assert not accepts(several, re.sub(r"(?<=[\s>])3(?=[\s<,])", "many", one))
+
+
+def test_a_turn_whose_end_is_no_eos_stops_where_the_user_would_speak():
+    found = parsed("own message", "Noon.<|over|><|who|>user: And low water?", "length")
+    assert (found["content"], found["finish_reason"], found["flags"]) == ("Noon.", "stop", [])

@@ -121,9 +121,9 @@ class DelimiterFinder:
         if thought_end and thought_end in sample.partition(FUNCTION)[0] and not self.channels:
             sample = sample.split(thought_end, 1)[-1]
         head, value, tail = sample.rpartition(VALUE if VALUE in sample else FUNCTION)
-        if self.call_end and self.call_end in tail:
-            sample = head + value + tail.partition(self.call_end)[0]
-        return sample.strip()
+        for end in filter(None, (self.call_end, self.turn_end)):
+            tail = tail.partition(end)[0]
+        return (head + value + tail).strip()
 
     def _lacks_token(self, text: str) -> bool:
         """False also if the folder's token table is too incomplete to tell."""

@@ -87,11 +87,14 @@ def derive_profile(
         empty = [tool_call.open + gap + tool_call.close for gap in ("", " ", "\n", "\n\n")]
         wrapping = replace(wrapping, joints=[*wrapping.joints, *empty])
 
+    stop = config.stop
     if not eos_texts and not eos and not files.is_for_pooling:
         files.warn("nothing ends a turn; set `profile.extra_eos`")
     elif probe and finder and not finder.turn_end:
         between = probe.chat.partition(ANSWER)[2].partition(QUESTION)[0].strip()
-        if between and not between.startswith((*eos_texts, *config.stop)):
+        if wrapping.end and between.startswith(wrapping.end) and between != wrapping.end:
+            stop = [*stop, between]  # what ends an answer ends other parts too, until a user speaks
+        elif between and not between.startswith((*eos_texts, *config.stop)):
             files.warn(
                 f"the template ends a turn with no token; if the model runs on into {between!r},"
                 " add that to `profile.stop`"
@@ -101,7 +104,7 @@ def derive_profile(
         eos_texts=eos_texts,
         eos_without_id=without_id,
         turn_end_token=finder.turn_end if finder else None,
-        stop=config.stop,
+        stop=stop,
         tool_call=tool_call,
         reasoning=reasoning,
         reasoning_label=thought.label if thought else "",
