@@ -15,6 +15,15 @@ Arguments = dict[str, Any]
 
 _MAX_NESTING = 32
 _JSON_NAMES = {"true": True, "false": False, "null": None}
+_KINDS = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    type(None): {"null"},
+}
+_BREAKS = {"\n": r"\n", "\r": r"\r"}
+_BREAK_OR_ESCAPE = re.compile(r"\\.|[\r\n]", re.DOTALL)
 _PYTHON_PIECE = re.compile(
     r'''"""(?:[^\\]|\\.)*?"""|\'\'\'(?:[^\\]|\\.)*?\'\'\'|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[()"']''',
     re.DOTALL,
@@ -52,10 +61,14 @@ def _keywords(source: str, schema: Any) -> Arguments:
 
 def _outside_strings(source: str) -> str:
     """Each key gets a prefix of its own, and a raw line break in a string an escape."""
-    key = re.compile(rf"{_PYTHON_PIECE.pattern}|(?P<key>[^\W\d]\w*+)(?=\s*+=)", re.DOTALL)
+    key = re.compile(rf"{_PYTHON_PIECE.pattern}|(?P<key>\b[^\W\d]\w*+)(?=\s*+=)", re.DOTALL)
 
     def mended(found: re.Match[str]) -> str:
-        return f"k{found.start()}_{found[0]}" if found["key"] else found[0].replace("\n", "\\n")
+        if found["key"]:
+            return f"k{found.start()}_{found[0]}"
+        if source.endswith(("r", "R"), 0, found.start()):  # there an escape stands for itself
+            return found[0]
+        return _BREAK_OR_ESCAPE.sub(lambda each: _BREAKS.get(each[0], each[0]), found[0])
 
     return key.sub(mended, source)
 
@@ -74,22 +87,23 @@ def _value_of(node: ast.expr | None) -> Any:
         items = zip(node.keys, node.values, strict=True)
         return object_of([(str(_value_of(key)), _value_of(item)) for key, item in items])
     value = ast.literal_eval(node) if node else ...
-    if not isinstance(value, str | int | float | None) or value in (float("inf"), -float("inf")):
-        raise ValueError("it is no JSON value")
-    return value
+    # This raises for what JSON cannot hold, and joins the escaped halves of a character.
+    return json.loads(json.dumps(value, allow_nan=False))
 
 
 def quoted_arguments(text: str, at: int, quote: str, schema: Any) -> tuple[Arguments, int] | None:
     """From the brace at `at`. Also where they end."""
-    mark, depth, as_json = re.escape(quote), 0, []
-    piece = re.compile(
-        rf"\s*+(?:{mark}(.*?){mark}|([^\s{{}}\[\],:<]++)(?=\s*:)|[\w.+-]++|[{{}}\[\],:])", re.S
-    )
+    mark, depth, as_json = re.escape(quote), 0, list[str]()
+    key, of_json = r"([^{}\[\],:<]{1,200}+)(?=:)", r'"(?:[^"\\]|\\.)*+"'
+    piece = re.compile(rf"\s*+(?:{mark}(.*?){mark}|{of_json}|{key}|[\w.+-]++|[{{}}\[\],:])", re.S)
     while found := piece.match(text, at):
         at, word = found.end(), found[0].strip()
-        as_json.append(word if found.lastindex is None else json.dumps(found[found.lastindex]))
+        if word in ("}", "]") and as_json[-1:] == [","]:
+            as_json.pop()
+        text_in = word if found[2] else found[1]
+        as_json.append(word if text_in is None else json.dumps(text_in))
         if (depth := depth + {"{": 1, "}": -1}.get(word, 0)) == 0:
-            if (given := as_arguments("".join(as_json))) is None:
+            if (given := as_arguments(" ".join(as_json))) is None:
                 return None
             given.update(
                 {key: _unquoted(value, part_of(schema, key)) for key, value in given.items()}
@@ -105,12 +119,21 @@ def _unquoted(value: Any, schema: Any) -> Any:
 
 
 def typed(text: str, schema: Any) -> Any:
-    """Text that stands for a value, as the tool's schema has it. It stays text where that fits."""
+    """Text that stands for a value, as the tool's schema has it.
+
+    If it may be text, it is something else only where the schema allows that too.
+    """
     kinds = kinds_of(schema)
-    if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
-        return text
+    value = text if kinds == {"string"} else _literal(text, kinds)
+    fitting = {"object"} if isinstance(value, dict) else _KINDS.get(type(value), set())
+    return text if "string" in kinds and kinds.isdisjoint(fitting) else value
+
+
+def _literal(text: str, kinds: set[str]) -> Any:
     with suppress(ValueError, RecursionError):
         return DECODER.decode(text)
+    if "boolean" in kinds and (word := text.strip().lower()) in ("true", "false"):
+        return _JSON_NAMES[word]
     with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return _value_of(_parsed(text.strip())) if kinds else text
     return text
@@ -130,7 +153,8 @@ def part_of(schema: Any, key: str) -> Any:
     if not isinstance(schema, dict):
         return {}
     walk = SchemaWalk(schema)
-    items = [part["items"] for part in walk.parts(schema) if "items" in part]
+    rest = ("items", "additionalProperties")
+    items = [part[word] for part in walk.parts(schema) for word in rest if word in part]
     found = walk.fields(schema).get(key) or {"anyOf": items}
     return {name: schema[name] for name in ("$defs", "definitions") if name in schema} | found
 
@@ -140,6 +164,8 @@ class TagReader:
         """`tail` is what follows the last argument."""
         self._tags = tags
         self._before = re.compile(rf"\s*+{pattern_of(tags.before)}")
+        self._opener = re.compile(pattern_of(tags.before))
+        self._tail = re.compile(unnamed(tail) or "(?!)")
         self._next = re.compile(rf"\s*+(?:{unnamed(tags.before)}|{unnamed(tail)}|\Z)")
         # The spacing that the template puts around a value is no part of it.
         self._left = tags.before[len(tags.before.rstrip()) :]
@@ -164,8 +190,13 @@ class TagReader:
             if (end := self._end_of(text, start, key)) is None:
                 return None
             value = text[start : end.start()]
-            if self._before.search(value) or (inner and inner[0] and value.strip()):
-                return None  # something stands between two arguments
+            at = end.end()
+            if following := self._opener.search(value):
+                value, at = value[: following.start()], start + following.start()
+                if not self._lacks_only_closer(value, following["key"], schema):
+                    return None
+            if self._is_closed_twice(value) or (inner and inner[0] and value.strip()):
+                return None
             if inner and inner[0]:
                 is_list = all(name == "item" for name, _ in inner[0]) and "object" not in kinds_of(
                     part
@@ -173,8 +204,23 @@ class TagReader:
                 pairs.append((key, [v for _, v in inner[0]] if is_list else object_of(inner[0])))
             else:
                 pairs.append((key, self._value(value, opened, part)))
-            at = end.end()
         return pairs, at
+
+    def _lacks_only_closer(self, value: str, next_key: str, schema: Any) -> bool:
+        """Whether an argument that the tool has starts a line, with no markup before it."""
+        return (
+            not self._nests
+            and value.endswith("\n")
+            and next_key in SchemaWalk(schema).fields(schema)
+            and self._tags.after.strip() not in value
+            and not self._tail.search(value)
+        )
+
+    def _is_closed_twice(self, value: str) -> bool:
+        """Then nothing tells whether the first closing tag is a part of the value."""
+        closer = self._tags.after.strip()
+        opener = closer.replace("/", "", 1).removesuffix(">")
+        return value.rstrip().endswith(closer) and opener not in value
 
     def _end_of(self, text: str, at: int, key: str) -> re.Match[str] | None:
         """A value may hold its own closing tag, where no argument or end follows that."""

@@ -1,5 +1,6 @@
 """Tool calls in the shape that the model's own template gives them."""
 
+import json
 import re
 from contextlib import suppress
 from typing import Any
@@ -21,10 +22,12 @@ from batchmill_workers.toolcalls.arguments import (
 from batchmill_workers.toolcalls.calls import DECODER, MAX_FAILURES, Block, Call, as_arguments
 from batchmill_workers.toolcalls.json_calls import JsonFormat
 from batchmill_workers.toolcalls.shapes import (
+    ANY_NAME,
     ID,
     NAME,
     NUMBER,
     PIECE,
+    PLAIN_NAME,
     SLOT_KEY,
     TYPE,
     CallShape,
@@ -37,7 +40,8 @@ from batchmill_workers.toolcalls.shapes import (
 _SPACE = re.compile(r"\s*+")
 _SLOTS = re.compile(f"([{NAME}{ID}{NUMBER}])")
 _LEAD = re.compile(rf"\s*([^\s{NAME}{ID}{NUMBER}]*)")
-_FIRST_WORD = re.compile(r"\s*+[\w./-]*+\s*+(?:\Z|[<{\[(])")
+_FIRST_WORD = re.compile(rf"\s*+(?:{ANY_NAME}[ :@&+]*+)?\s*+(?:\Z|[<{{\[(])")
+_REFERENCE_TO_ROOT = re.compile(r'"\$ref": "#(?!/\$defs/|/definitions/)')
 
 
 class ShapedFormat:
@@ -49,16 +53,14 @@ class ShapedFormat:
         self._markers = markers
         self._pair = pair
         head, between = shape.head, shape.separator or ""
-        self._head = re.compile(pattern_of(head))
+        self._head = re.compile(_head_pattern(head, pair))
         self._unmarked_call = re.compile(rf'{unnamed(head)}(?:\s*+{{"|\(\w+=)')
-        self._tail, self._close, self._separator = (
+        self._tail = re.compile(_tail_pattern(shape, pair))
+        self._close, self._separator = (
             re.compile(rf"\s*+{pattern_of(text)}" if text.strip() else "")
-            for text in (shape.tail, shape.close, between)
+            for text in (shape.close, between)
         )
-        # A turn that ends by itself may lack the last of its closing markers.
-        pieces = [*map(re.escape, PIECE.findall(shape.tail))]
-        some = "".join(rf"(?:\s*+{piece}" for piece in pieces) + ")?" * len(pieces)
-        self._last = re.compile(rf"{some}\s*+\Z")
+        self._last, self._last_close = _at_the_end(shape.tail), _at_the_end(shape.close)
         self._tags = None
         if isinstance(shape.arguments, TaggedArguments):
             self._tags = TagReader(shape.arguments, _LEAD.findall(shape.tail or shape.close)[0])
@@ -111,6 +113,10 @@ class ShapedFormat:
         )
         if not (begins and (shape.arguments == "json" or is_flat)):
             return None
+        if not all(re.fullmatch(ANY_NAME, tool.name) for tool in tools):
+            return None
+        if is_flat and not all(_lists_its_fields(tags.schema_of(tool)) for tool in tools):
+            return None
         call = tags.either(
             *(
                 tags.series(
@@ -130,6 +136,7 @@ class ShapedFormat:
         form, schema = self._shape.arguments, tags.schema_of(tool)
         assert isinstance(form, TaggedArguments)
         walk, arguments = SchemaWalk(schema), [tags.SPACE]
+        opener = form.before.partition(SLOT_KEY)[0].strip() or form.after.strip()
         needed = [
             part["required"]
             for part in walk.parts(schema)
@@ -141,7 +148,7 @@ class ShapedFormat:
             value, kind = tags.json_of(part), form.other_type
             if "string" in kinds_of(part):
                 texts = [tags.text(text) for text in listed if isinstance(text, str) and text]
-                free = tags.text_without(form.after.strip())
+                free = tags.text_without(form.after.strip(), opener)
                 value, kind = tags.either(*texts) if texts else free, form.text_type
             before = form.before.lstrip().replace(SLOT_KEY, key).replace(TYPE, kind)
             whole = tags.series(
@@ -171,7 +178,10 @@ class ShapedFormat:
             return []
         # With no marker to flag it later, a separator that no call follows is flagged here.
         is_broken = not self._is_marked and at > _after_space(answer, start)
-        if (closed := self._close.match(answer, start)) and not is_broken:
+        closed = self._close.match(answer, start) or (
+            not cut and self._last_close.match(answer, start)
+        )
+        if closed and not is_broken:
             return [*blocks[:-1], replace(blocks[-1], end=closed.end())]
         is_last = cut or _after_space(answer, start) == len(answer)
         return blocks if is_last else [*blocks, Block(start, start)]
@@ -182,11 +192,13 @@ class ShapedFormat:
         if not (begun := head.match(answer, at)):
             return None
         name = begun["name"]
-        if not (self._is_marked or name in schemas):
+        if not (name in schemas or (self._is_marked and re.fullmatch(PLAIN_NAME, name))):
             return None
         if not (found := self._arguments(answer, begun.end(), schemas.get(name))):
             return None
         arguments, end = found
+        if as_arguments(arguments) is None:  # they are nested too deeply
+            return None
         tail = self._tail.match(answer, end) or (not cut and self._last.match(answer, end))
         return (Call(name, arguments, begun.groupdict().get("id")), tail.end()) if tail else None
 
@@ -197,6 +209,8 @@ class ShapedFormat:
             return python_arguments(answer, at, schema)
         if isinstance(form := self._shape.arguments, QuotedArguments):
             return quoted_arguments(answer, at, form.quote, schema)
+        if self._shape.tail.strip() and self._tail.match(answer, at):
+            return {}, at
         with suppress(ValueError, RecursionError):
             value, end = DECODER.raw_decode(answer, _after_space(answer, at))
             arguments = as_arguments(value) if isinstance(value, dict | str) else None
@@ -207,7 +221,7 @@ class ShapedFormat:
         """Text that was no call, but has a call's markers or begins like one."""
         found = self._markers.pattern.search(answer, start, end)
         if not found and self._shape.arguments == "python":
-            found = re.compile(rf"^\s*+{unnamed(self._shape.open)}[\w.]++\(\w+=", re.M).search(
+            found = re.compile(rf"^[ \t]*+{unnamed(self._shape.open)}[\w.]++\(\w+=", re.M).search(
                 answer, start, end
             )
         if not found and start:  # after a call, this is no prose about one
@@ -219,6 +233,51 @@ class ShapedFormat:
         read = JsonFormat(pair).read(answer[at:end], [], True) if pair and pair.close else []
         blocks = [Block(at + block.start, at + block.end, block.calls) for block in read]
         return blocks if any(block.calls for block in blocks) else [Block(at, end)]
+
+
+def _at_the_end(literal: str) -> re.Pattern[str]:
+    """A turn that ends by itself may lack the last of its closing markers."""
+    pieces = [*map(re.escape, PIECE.findall(literal))]
+    some = "".join(rf"(?:\s*+{piece}" for piece in pieces) + ")?" * len(pieces)
+    return re.compile(rf"{some}\s*+\Z")
+
+
+def _inner_head(head: str, pair: DelimiterPair | None) -> str:
+    """The head without the delimiter, if a tag of its own starts a call within that."""
+    inner = head.lstrip().removeprefix(pair.open).lstrip() if pair else ""
+    return inner if inner.startswith("<") and inner != head.lstrip() else ""
+
+
+def _head_pattern(head: str, pair: DelimiterPair | None) -> str:
+    """Several calls can share one pair of delimiters."""
+    if pair and (inner := _inner_head(head, pair)):
+        return rf"(?:{pattern_of(pair.open)}\s*+)?{pattern_of(inner)}"
+    return pattern_of(head)
+
+
+def _tail_pattern(shape: CallShape, pair: DelimiterPair | None) -> str:
+    """The closing delimiter may come twice, or be missing between two calls."""
+    tail = shape.tail.strip()
+    if not (pair and pair.close and tail.endswith(pair.close) and not shape.close.strip()):
+        return rf"\s*+{pattern_of(tail)}" if tail else ""
+    ending = rf"(?:\s*+{pattern_of(pair.close)})++"
+    if not (own := tail.removesuffix(pair.close)):
+        return ending
+    heads = "|".join(map(unnamed, filter(None, (shape.head, _inner_head(shape.head, pair)))))
+    return rf"\s*+{pattern_of(own)}(?:{ending}|(?=\s*+(?:{heads})))"
+
+
+def _lists_its_fields(schema: dict[str, Any]) -> bool:
+    """Whether a grammar can take a schema's fields one by one, and lose none."""
+    walk = SchemaWalk(schema)
+    return not (
+        any("anyOf" in part or "oneOf" in part for part in walk.parts(schema))
+        or schema.get(
+            "additionalProperties", "properties" not in schema and not walk.fields(schema)
+        )
+        or "patternProperties" in schema
+        or _REFERENCE_TO_ROOT.search(json.dumps(schema))
+    )
 
 
 def _after_space(text: str, at: int) -> int:

@@ -16,7 +16,9 @@ from batchmill_workers.toolcalls.calls import DECODER
 
 # Slots, as characters that no template writes.
 NAME, ID, NUMBER, SLOT_KEY, TYPE = map(chr, range(0xE000, 0xE005))
-PIECE = re.compile(r"<[^<>\s\ue000-\ue004]+>|\[/?[A-Z_]+\]|[A-Za-z_]+|\S")
+PIECE = re.compile(r"<[^<>\s\ue000-\ue004]+>|\[/?[A-Z_]+\]|[A-Za-z_]+(?:\.(?=\ue000))?|\S")
+PLAIN_NAME = r"[\w./-]{1,200}+"
+ANY_NAME = rf"{PLAIN_NAME}(?:[ :@&+]{{1,3}}+{PLAIN_NAME}){{0,12}}"
 
 _PYTHON = re.compile(rf"(?<={FUNCTION})\({COUNT_KEY} ?=[^()]*\)")
 _QUOTED = re.compile(rf"\{{{COUNT_KEY}:[^,]+,{KEY}:(<[^<>]+>){VALUE}\1\}}")
@@ -151,7 +153,7 @@ def _common_end(one: str, other: str) -> tuple[int, int]:
 def pattern_of(literal: str) -> str:
     """Takes any spacing between its pieces. A slot that comes twice must agree with itself."""
     slots = {
-        NAME: r"[\w./-]{1,200}+",
+        NAME: ANY_NAME,
         SLOT_KEY: r'[^<>"\n]{1,200}+',
         ID: r"[\w.:-]{1,200}+",
         NUMBER: "[0-9]{1,9}+",
@@ -165,6 +167,8 @@ def pattern_of(literal: str) -> str:
         elif piece in groups:
             seen.add(piece)
             parts.append(f"(?P<{groups[piece]}>{slots[piece]})")
+        elif piece.endswith(".") and piece != ".":  # a namespace, which models may leave out
+            parts.append(f"(?:{re.escape(piece)})?+")
         else:
             parts.append(slots.get(piece) or re.escape(piece))
     return r"\s*+".join(parts)
