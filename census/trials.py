@@ -22,6 +22,11 @@ SECOND: Call = ("berths", {"harbour": "Süd 7", "channel": "007", "tidal": True}
 NESTED: Call = ("berths", {"harbour": "West", "ships": ["Ada", "Bo"], "depth": {"low": 2.5}})
 AWKWARD: Call = ("berths", {"harbour": 'South "quay",\n  <b>2</b> & (3) {4}'})
 STRAY = " Also 42. "
+WARNINGS = {
+    "invalid_tool_call",
+    "schema_mismatch",
+    "stray_markup",
+}  # not `sanitized`, which is mild
 
 # What models write by their makers' documents, and their templates never render.
 _THINK = f"<think>\n{THOUGHT}\n</think>\n"
@@ -140,7 +145,8 @@ def _judge(model: Model, trial: Trial) -> Outcome:
             return Outcome("wrong", f"the stream has {so_far} of {trial.raw!r}")
     found = json.dumps([content.strip(), thought.strip(), calls], sort_keys=True)
     is_exact = found == json.dumps([trial.content, trial.thought, trial.calls], sort_keys=True)
-    if (is_exact and not choice["flags"]) or (choice["flags"] and trial.may_flag):
+    is_warned = not WARNINGS.isdisjoint(choice["flags"])
+    if (is_exact and not choice["flags"]) or (is_warned and trial.may_flag):
         return Outcome("right")
     if "invalid_tool_call" in choice["flags"]:
         return Outcome("refused", f"its call is flagged as malformed: {trial.raw!r}")

@@ -7,7 +7,7 @@ import pytest
 from batchmill_workers.model import Model
 from census.turns import Writer
 from tests.support.formats import TEMPLATES
-from tests.support.models import NORTH, TIDES, parsed, thinker_with
+from tests.support.models import HELLO, NORTH, TIDES, parsed, thinker_with
 
 THOUGHT = "<think>\nHm.\n</think>\n"
 
@@ -103,6 +103,28 @@ def test_a_calls_own_keys_are_kept_or_flagged(more, id, flags):
         2,
         ["invalid_tool_call"],
     )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        asking("Put it in answer tags."),
+        {"stop": ["<answer>?"]},
+        {"messages": [*HELLO, {"role": "assistant", "content": "<answer>2</answer>"}, *HELLO]},
+    ],
+)
+def test_a_row_can_ask_for_a_wrapper_in_other_ways(fields):
+    raw = "<answer>Noon.</answer>"
+    assert parts(parsed("thinker", raw, **fields)) == (None, raw, [])
+
+
+def test_tags_that_an_answer_speaks_of_are_kept():
+    raw = '{"a": "<tool_call></tool_call>", "b": "<answer>1</answer>"}'
+    found = parsed("thinker", raw, response_format={"type": "json_object"})
+    assert parts(found) == (None, raw, [])
+    empty = "<tool_call></tool_call>"
+    assert parsed("thinker", empty, **asking("Show an empty <tool_call>."))["content"] == empty
+    assert parsed("gemma-3-4b", "<footer><iframe></iframe></footer>")["flags"] == []
 
 
 def test_a_stop_string_does_not_match_inside_a_delimiter():

@@ -143,6 +143,8 @@ def _has_strays(model: Model, request: ChatRequest, answer: str, spans: list[Spa
     if found and spans[0].kind == "reasoning":  # then the delimiters are only spoken of
         pair = model.profile.reasoning or THINK
         found -= {pair.open, pair.close}
+    if found and request.structure:  # its grammar leaves no room for a wrapper
+        found -= {tag for wrapper in model.profile.wrapping.wrappers for tag in wrapper}
     if found and not request.callable_tools and (calls := model.profile.tool_call):
         found -= {calls.open, calls.close, *model.call_markers.all}  # the row wants calls as text
     return any(not asks_for(request, marker) for marker in found)
@@ -171,9 +173,25 @@ def answer_of(
         if span.kind == "answer":
             answer = text[span.start : span.end]
             left = _take_calls(model, request, answer, span, cut, said, flags, budget)
-            if left := left if request.is_completion else model.joints.pattern.sub("", left):
+            if left := left if request.is_completion else _without_joints(model, request, left):
                 said.text += f"\n{left}" if said.text else left
     return said
+
+
+def _without_joints(model: Model, request: ChatRequest, text: str) -> str:
+    """An empty call is markup only at either end of an answer. Within it, it is spoken of."""
+    pair, joints = model.profile.tool_call, model.joints
+    if not (pair and pair.close and pair.open in text):
+        return joints.pattern.sub("", text)
+    empty = tuple(j for j in joints.all if j.startswith(pair.open) and j.endswith(pair.close))
+    text = joints.pattern.sub(lambda found: found[0] if found[0] in empty else "", text)
+    if asks_for(request, pair.open):
+        return text
+    while (rest := text.rstrip()).endswith(empty):
+        text = rest.rpartition(pair.open)[0]
+    while (rest := text.lstrip()).startswith(empty):
+        text = rest.partition(pair.close)[2]
+    return text
 
 
 def _take_calls(

@@ -100,8 +100,11 @@ def asks_for(request: ChatRequest | None, tag: str) -> bool:
     if (wanted := request.structure) and wanted.json is None and not wanted.json_object:
         return True
     spellings = (tag.replace("/", "", 1), tag[:1] + "/" + tag[1:].lstrip("/"))
-    texts = (message.text for message in request.messages if message.role != "assistant")
-    return any(spelling in text for text in texts for spelling in spellings)
+    # An earlier answer may hold the model's own delimiters, but a wrapper only as an example.
+    is_wrapper = opens_answer(spellings[0])
+    texts = [m.text for m in request.messages if is_wrapper or m.role != "assistant"]
+    named = [f"{spellings[0].strip('<>')} tag"] * is_wrapper
+    return any(each in text for text in [*texts, *request.stops] for each in (*spellings, *named))
 
 
 def find_stop(

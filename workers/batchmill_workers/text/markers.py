@@ -29,7 +29,9 @@ _CALL_WORDS = (
 _THOUGHT_WORDS = (r"think|thinking", r"thoughts?|reasoning|reason|inner")
 _HTML = re.compile(
     r"</?(?:[abipsu]|h[1-6]|t[dhr]|[ou]l|li|br|hr|em|su[bp]|div|img|pre|code|span|html|body|table"
-    r"|tbody|thead|tfoot|strong|caption|blockquote)>"
+    r"|tbody|thead|tfoot|strong|caption|blockquote|head|title|meta|link|style|script|header|footer"
+    r"|main|nav|section|article|aside|figure|figcaption|iframe|form|input|label|button|select"
+    r"|option|textarea|details|summary|small|mark|del|ins|d[dlt]|col|colgroup|svg|canvas)>"
 )
 _ANSWER_WORDS = (r"(?:final_)?(?:answer|response)",)
 
