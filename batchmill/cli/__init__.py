@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from batchmill.cli import ask, check, doctor, models, operate, queue, reparse, run, serve
+from batchmill.cli import ask, check, doctor, models, operate, queue, reparse, run, serve, view
 from batchmill.config import configure_logging
 from batchmill.protocol import BatchmillError
 
@@ -17,6 +17,7 @@ app.command()(run.run)
 app.command()(check.check)
 app.command()(doctor.doctor)
 app.command()(serve.serve)
+app.command()(view.view)
 app.command()(ask.ask)
 app.command()(queue.submit)
 app.command()(queue.status)

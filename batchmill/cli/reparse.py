@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from batchmill.cli import options, progress
-from batchmill.cli.run import last_used, own_service
+from batchmill.cli.run import last_run, last_used, own_service
 from batchmill.client import Batch, Client, require_servers
 from batchmill.config import ModelConfig, service_config
 from batchmill.follow import Rendered, in_input_order, with_rows
@@ -48,7 +48,7 @@ def reparse(
             service = own_service(folder, {})
             url, _ = stack.enter_context(local_service(service, folder, storage_id="state folder"))
         client = stack.enter_context(Client(url))
-        found = client.batch(next(client.batches()).id if is_run else batch)
+        found = last_run(client) if is_run else client.batch(batch)
         if not found.status().done and not is_run:
             raise InvalidInput(f"{found.id} has not ended; wait for its end, or cancel it first")
         reparser, writer = Reparser(config_for), ResultWriter(output, found._columns(), raw)

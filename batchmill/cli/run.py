@@ -18,8 +18,9 @@ from batchmill.cli import options, progress
 from batchmill.cli.controls import UsedControls
 from batchmill.cli.export import export
 from batchmill.cli.reports import print_json
+from batchmill.cli.serve import check_free
 from batchmill.client import DEFAULT_OWNER, Batch, Client, require_servers
-from batchmill.config import ModelConfig, ServiceConfig
+from batchmill.config import HttpConfig, ModelConfig, ServiceConfig
 from batchmill.follow import Status
 from batchmill.inputs import files
 from batchmill.outputs import check_writable, is_stream
@@ -32,7 +33,7 @@ from batchmill.protocol import (
     overlay,
 )
 from batchmill.store import BatchOptions
-from batchmill.submit import EarlierResults, Submission, chunks_of
+from batchmill.submit import RUN_LABEL, EarlierResults, Submission, chunks_of
 
 LAST_USED = "last-used"
 
@@ -69,6 +70,9 @@ def run(
     fail_on: options.FailOn = None,
     raw: options.Raw = False,
     as_json: options.AsJson = False,
+    port: Annotated[
+        int | None, Option(min=1, max=65535, help="Serve the console on this port while it runs.")
+    ] = None,
 ) -> None:
     """Run a batch on this machine. Run it again to resume."""
     sources, schema = input.sources, input.schema
@@ -91,6 +95,9 @@ def run(
     job = f"run-{_digest([_identity(sources, root), model or name, identity_of(entry)])}"
     folder = last_used(root, job) if retry else root / f"{job}-{_digest(overrides)}"
     service = own_service(folder, {name: entry})
+    if http := HttpConfig(port=port) if port else None:
+        check_free(http)
+        service = replace(service, http=http)
     with (
         local_service(service, folder, storage_id="state folder") as (url, ray),
         Client(url) as client,
@@ -112,6 +119,9 @@ def run(
         if not batch.status().done:
             with ray:
                 quick_checks(service.models, folder)
+                if http:
+                    page = f"{http.console_url}#/batches/{batch.id}"
+                    progress.tell(f"console  {page} (once Ray has started)", "console", url=page)
                 # A stream cannot take back what it was given, and its reader may be slow.
                 written = not is_stream(output)
                 paused = _follow(batch, ray.doing, write if written else None)
@@ -216,9 +226,18 @@ def last_used(root: Path, job: str = "run") -> Path:
     return max(marks, key=lambda mark: mark.stat().st_mtime_ns).parent
 
 
+def last_run(client: Client) -> Batch:
+    """Its queue may also have batches that were made in the console."""
+    batches = (client.batch(status.id) for status in client.batches())
+    own = (b for b in batches if RUN_LABEL in client._thread.run(client._transport.labels(b.id)))
+    if (batch := next(own, None)) is None:
+        raise InvalidInput("the last run's batch has been deleted; run it again")
+    return batch
+
+
 def _retry(client: Client, flags: list[str], overrides: dict[str, Any]) -> Batch:
     """Reopen the last batch. If it was interrupted, its unfinished rows run as well."""
-    batch = client.batch(next(client.batches()).id)
+    batch = last_run(client)
     batch.cancel()
     batch.retry(flags=flags, overrides=overrides)
     return batch

@@ -30,7 +30,7 @@ def serve(
     ] = None,
     redis: options.Redis = None,
     port: Annotated[
-        int | None, Option(min=1, max=65535, help="Serve the HTTP API on this port.")
+        int | None, Option(min=1, max=65535, help="Serve the HTTP API and the console on this port.")
     ] = None,
     host: Annotated[
         str | None, Option(help="The HTTP API's address; by default, 127.0.0.1.")
@@ -53,16 +53,15 @@ def serve(
 
     check_exposure(settings)
     if http:
-        _check_free(http)
+        check_free(http)
     named = redis or os.environ.get(REDIS_VARIABLE) or settings.redis
     service = local_service(settings, state_dir or default_state_dir(), named, may_scale=True)
     with suppress(KeyboardInterrupt), service as (url, ray), ray:
         quick_checks(settings.models, ray.log.parent)
         log.info("service_starting", redis=without_secrets(url), log=str(ray.log))
         progress.wait_for(lambda: ray.wait_until_ready(0.5), ray.doing)
-        log.info(
-            "service_ready", models=list(settings.names), **({"url": http.url} if http else {})
-        )
+        addresses = {"url": http.url, "console": http.console_url} if http else {}
+        log.info("service_ready", models=list(settings.names), **addresses)
         try:
             while True:
                 ray.check()
@@ -80,12 +79,12 @@ def _http_config(configured: HttpConfig | None, **flags: Any) -> HttpConfig | No
     return None
 
 
-def _check_free(http: HttpConfig) -> None:
+def check_free(http: HttpConfig) -> None:
     """Serve would find this out after the start of Ray, or share the port with another Serve."""
     family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
     try:
         socket.create_server((http.host, http.port), family=family).close()
     except OSError as error:
         raise InvalidInput(
-            f"cannot listen on {http.url}: {error.strerror}; choose another --port or --host"
+            f"cannot listen on {http.url}: {error.strerror}; choose another --port"
         ) from error

@@ -28,6 +28,12 @@ class HttpConfig(Struct, frozen=True, forbid_unknown_fields=True):
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"http://{host}:{self.port}/v1"
 
+    @property
+    def console_url(self) -> str:
+        """For a browser on this machine, if it listens on every address."""
+        url = self.url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        return f"{url.removesuffix('/v1')}/console"
+
 
 class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
     models: Annotated[dict[Name, ModelConfig], Meta(min_length=1)]

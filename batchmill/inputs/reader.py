@@ -9,6 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Protocol
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from batchmill.inputs.files import JSON_LINES, InputFile, files_of, opened
 from batchmill.inputs.frames import Frame, frame_of
 from batchmill.inputs.header import NO_DELIMITER, Layout, find_layout
 from batchmill.inputs.json_values import values_of
-from batchmill.inputs.records import unless_columns
+from batchmill.inputs.records import record_in, unless_columns
 from batchmill.inputs.text import BYTE_ORDER_MARK, is_undecoded, lines_of, not_encoded, pieces_of
 from batchmill.protocol import WRAPPERS, InputRow, InvalidInput, Refusal
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 TAB_SEPARATED = (".tsv", ".tab")
 DELIMITED = (".csv", *TAB_SEPARATED)
+AS_RECORDS = "{{ row }}"  # a prompt that fits any columns
 REQUEST_COLUMNS = {"messages", "body", "prompt_token_ids"}
 # JSON has no header. A column that none of this many first records has is taken to be a mistake.
 SAMPLE_RECORDS = 1000
@@ -273,6 +275,26 @@ class Reader:
         for item in records:
             row = Unfilled(item.value, item.line, item.file, item.refusal, prompter)
             yield row if defer else row.filled()
+
+
+def values_in(address: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record of a file as it stands, with its line. One that cannot be read ends it."""
+    reader = Reader(AS_RECORDS)
+    for file in files_of([address]):
+        with closing(reader._items_in(file)) as items:
+            for item in items:
+                try:
+                    if item.refusal:
+                        raise item.refusal
+                    if isinstance(item.value, str):  # a result can be larger than a row may be
+                        record = msgspec.json.decode(item.value, type=dict[str, Any])
+                    else:
+                        record, _, refusal = record_in(item.value, None)
+                        if refusal:
+                            raise refusal
+                except (Refusal, ValueError, RecursionError) as error:
+                    raise InvalidInput(f"cannot read {file.name}: line {item.line}: {error}") from None
+                yield item.line, record
 
 
 def _spans_lines(extension: str, start: str) -> bool:

@@ -16,6 +16,15 @@ from .errors import (
     excerpt,
     over_quota,
 )
+from .facets import (
+    FAILED_ROW,
+    MAX_LABEL_FIELDS,
+    SUCCEEDED,
+    UNFINISHED,
+    RowFilter,
+    facets_of,
+    fields_in,
+)
 from .json_text import (
     MAX_UNREAD_ID_BYTES,
     decode_with_gaps,

@@ -55,6 +55,7 @@ class Completion(Struct, frozen=True, omit_defaults=True, gc=False):
     vectors: Vectors | None = None
     echo: bytes = b""  # for /v1/responses: the fields that repeat the request's, as JSON
     confidence: float | None = None  # the lowest of any field of any choice
+    closed: tuple[str, ...] = ()  # the answer's fields that have a closed set of values
 
     @property
     def size(self) -> int:

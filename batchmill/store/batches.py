@@ -134,6 +134,13 @@ async def listed_with_tickets(
         yield tickets[id]
 
 
+async def every_id(connection: Connection) -> list[str]:
+    """Of every owner's batches and tickets, newest first."""
+    indexes = ("validating", "ended", "batches")  # a ticket moves on in this order
+    pages = [page for index in indexes async for page in _indexed(connection, index)]
+    return sorted({id for page in pages for id in page}, reverse=True)
+
+
 async def _indexed(connection: Connection, index: str) -> AsyncIterator[list[str]]:
     seen: set[str] = set()  # a batch published meanwhile shifts the pages
     for start in count_from(0, PAGE):

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchmill.protocol import QueueUnavailable, Record, Row
-from batchmill.store import batches, counters, damage, fleet
+from batchmill.store import batches, counters, damage, facets, fleet
 from batchmill.store.connection import Connection, milliseconds
 from batchmill.store.packed import pack
 from batchmill.store.seats import mean_seats
@@ -164,6 +164,8 @@ class Draft(DraftBase):
         about: dict[str, Any] = {"parcel": number, "rows": len(rows), "name": name}
         if not self._options.direct:
             about["bytes"] = sum(map(bytes_in, rows)) + sum(map(counters.bytes_of, records))
+        if self._options.keep_seconds is None:
+            about["facets"] = facets.at_first(len(rows), records)
         if records:
             packed[f"results-{number}"] = pack(records)
             about["counts"] = counters.count(records)

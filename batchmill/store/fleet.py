@@ -109,6 +109,17 @@ async def scaling_notes(connection: Connection, services: list[str]) -> list[dic
     return list(map(msgspec.json.decode, await connection.run("scaling_notes", services=services)))
 
 
+def model_for(name: str | None, known: dict[str, str]) -> str | Refusal:
+    """The name under which a row is queued. With no service running, any name will do."""
+    if name:
+        return name if name in known or not known else refuse_model(name, known)
+    if len(models := set(known.values())) == 1:
+        return models.pop()
+    return Refusal(
+        "the row names no `model`; add one, or give one for the whole batch", param="model"
+    )
+
+
 def refuse_model(name: str, known: dict[str, str]) -> Refusal:
     return Refusal(
         f"the service has no model {name!r}; it knows {', '.join(map(repr, sorted(known)))}",

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, force_setattr
 
 from batchmill.protocol import BatchNotFound, Record, Refusal, Row
-from batchmill.store import counters, damage
+from batchmill.store import counters, damage, facets
 from batchmill.store.connection import Connection, milliseconds
 from batchmill.store.packed import Damaged, pack, pack_record, unpack
 from batchmill.store.parcels import read_parcel
@@ -199,7 +199,12 @@ async def commit(
 
 def _to_commit(batch: str, results: dict[Lease, list[PendingResult]]) -> dict[str, object]:
     parcels = [
-        {"parcel": lease.parcel, "token": lease.token, "slots": [each.slot for each in group]}
+        {
+            "parcel": lease.parcel,
+            "token": lease.token,
+            "slots": [each.slot for each in group],
+            "facets": facets.gained((each.record, each.earlier) for each in group),
+        }
         for lease, group in results.items()
     ]
     pairs = ((each.record, each.earlier) for group in results.values() for each in group)

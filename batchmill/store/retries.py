@@ -14,6 +14,7 @@ from batchmill.protocol import (
     QueueUnavailable,
     Record,
     Row,
+    RowFilter,
     Usage,
     is_doubtful,
     lowest_confidence,
@@ -56,9 +57,10 @@ async def retry(
     changes: dict[str, Any],
     request: str | None = None,
     below: float = 0,
+    only: RowFilter | None = None,
 ) -> None:
     """Queue the rows that are `wanted` (flags, or FAILED), whose confidence is `below` this, or
-    that never finished.
+    that never finished. With `only`, the rows that it matches are wanted instead.
 
     A `model` among the changes holds for later retries too, since a parcel has only one.
     Of several calls with the same `request`, only one takes effect.
@@ -80,11 +82,11 @@ async def retry(
         wanted = set(wanted) - {FAILED}
     recounted = False
     try:
-        async for parcel in all_parcels(connection, batch, skip_sealed=not (wanted or below)):
+        async for parcel in all_parcels(connection, batch, skip_sealed=not (wanted or below or only)):
             if not recounted and (parcel.damage or any(map(damage.is_lost, parcel.records))):
                 await _recount(connection, batch, token)
                 recounted = True
-            after = [_reopened(*pair, wanted, below, changes) for pair in parcel.rows]
+            after = [_reopened(*pair, wanted, below, only, changes) for pair in parcel.rows]
             if parcel.name is None or after == parcel.rows:
                 continue
             if "rows" in parcel.damage:
@@ -139,10 +141,13 @@ async def _reopen(
 
 
 def _reopened(
-    row: Row, record: Record | None, wanted: Collection[str], below: float, changes: dict[str, Any]
+    row: Row, record: Record | None, wanted: Collection[str], below: float, only: RowFilter | None, changes: dict[str, Any]
 ) -> tuple[Row, Record | None]:
     if record:
-        redo = choices_to_redo(record, wanted, below)
+        if only is None:
+            redo = choices_to_redo(record, wanted, below)
+        else:
+            redo = (choices_to_redo(record, only.flags) or ()) if only.matches(row, record) else None
         if redo is None:
             return row, record
         row = replace(row, earlier=record, redo=redo)

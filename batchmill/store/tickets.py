@@ -38,6 +38,8 @@ class BatchRequest(Struct, frozen=True):
     model: str | None = None
     overrides: dict[str, Any] | None = None
     table: TableOptions | None = None
+    limit: int | None = None  # of the rows to take from the file's start
+    name: str | None = None  # the file's
 
 
 class InputFileError(Struct, frozen=True):
@@ -59,6 +61,7 @@ class Ticket(Struct, frozen=True):
     ended: int | None = None
     errors: str = "[]"
     final: str | None = None
+    owner: str = ""
 
 
 class ApiBatch(Struct, frozen=True):
@@ -104,7 +107,8 @@ async def create(
     batch = str(reply[0].decode())
     # The file may have gone since, and with it what its name says of how to read it.
     earlier = msgspec.json.decode(reply[1], type=BatchRequest)
-    if replace(earlier, table=earlier.table and request.table and earlier.table) != request:
+    table = earlier.table and request.table and earlier.table
+    if replace(earlier, table=table, name=request.name) != request:
         raise KeyConflict(
             f"the idempotency key {key!r} belongs to {batch}, which was created with other "
             "parameters; use another key"

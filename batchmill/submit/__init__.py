@@ -3,7 +3,7 @@
 from .chunks import chunks_of
 from .ordering import shared_blocks
 from .packing import PARCEL_ROWS
-from .resume import EarlierResults
+from .resume import RUN_LABEL, EarlierResults
 from .row_builder import RowBuilder
 from .submission import (
     MAX_DEADLINE_SECONDS,

@@ -12,6 +12,7 @@ from batchmill.store import Connection, all_parcels, batches, scratch_database
 from batchmill.submit.repeats import request_hash
 from batchmill.submit.row_builder import default_id
 
+RUN_LABEL = "context"  # every batch of `run` has it
 CACHE_ARGUMENTS = (
     "kv_cache_memory_bytes",
     "gpu_memory_utilization",
@@ -61,7 +62,7 @@ class EarlierResults:
         self._connection = connection
         self._table = scratch_database(SCHEMA)
         self._batches: dict[str, int] = {}  # with their rows
-        self.labels = {"context": _context(engine)}  # for the next batch
+        self.labels = {RUN_LABEL: _context(engine)}  # for the next batch
         self.reused = 0
 
     async def load(self) -> None:

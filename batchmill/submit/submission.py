@@ -179,20 +179,12 @@ class Submission:
             self._check(row)
         except Refusal as refusal:
             return refusal
-        if not name:
-            models = set(self._known.values())
-            if len(models) != 1:
-                return Refusal(
-                    "the row names no `model`; add one, or give one for the whole batch",
-                    param="model",
-                )
-            (name,) = models
-        if self._known and name not in self._known:
-            return fleet.refuse_model(name, self._known)
-        if name not in self._names and len(self._names) == MAX_MODELS:
+        if isinstance(found := fleet.model_for(name, self._known), Refusal):
+            return found
+        if found not in self._names and len(self._names) == MAX_MODELS:
             return Refusal(f"a batch can name at most {MAX_MODELS} models", param="model")
-        self._names.add(name)
-        return name
+        self._names.add(found)
+        return found
 
 
 def check_options(options: BatchOptions) -> None:

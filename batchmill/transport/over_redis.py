@@ -10,6 +10,7 @@ from batchmill.follow import ModelReport, Status, report_fleet, status_of
 from batchmill.protocol import (
     FLAGS,
     InvalidInput,
+    RowFilter,
     UnknownModel,
     check_threshold,
     never_measured,
@@ -95,6 +96,7 @@ class RedisTransport:
         overrides: dict[str, Any],
         confidence_below: float | None = None,
         request: str | None = None,
+        only: RowFilter | None = None,
     ) -> None:
         for flag in flags:
             if flag not in (*FLAGS, FAILED):
@@ -114,7 +116,7 @@ class RedisTransport:
             ):
                 raise never_measured(batch)
         await retries.retry(
-            self.connection, batch, flags, overrides, request, confidence_below or 0
+            self.connection, batch, flags, overrides, request, confidence_below or 0, only
         )
 
     async def verify(self, batch: str) -> Verification:

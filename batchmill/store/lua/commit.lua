@@ -4,12 +4,13 @@
 --
 -- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, bytes,
 --       parcels}: what its results add to its counters, to the ledger, to its owner's work and to
---       what is stored, and a list of {parcel, token, slots}), and optionally full_load (the
---       replica's; with it, the router is woken only once it holds no more seats than that)
+--       what is stored, and a list of {parcel, token, slots, facets}), and optionally full_load
+--       (the replica's; with it, the router is woken only once it holds no more seats than that)
 -- payloads: the records, in the order of the slots
 -- returns: the places, from 0, of the payloads that are stale or repeated
 
 local RATE_WINDOW_MS = 30000
+local FIRST_STEP_MS, MAX_MARKS = 4000, 120
 
 -- Two marks of progress, a window apart, let a reader work out the recent rate.
 local function mark_progress(batch, done)
@@ -18,6 +19,24 @@ local function mark_progress(batch, done)
   if not started or now - (at or started) < RATE_WINDOW_MS then return end
   redis.call('HSET', batch_key(batch), 'window_at', at or started, 'window_rows', rows or settled,
     'mark_at', now, 'mark_rows', done)
+end
+
+-- Marks for a plot of the latest run. When there are too many, every other one goes.
+local function extend_history(batch, done, tokens_before)
+  local started, settled, kept, replaced = unpack(redis.call('HMGET', batch_key(batch),
+    'started', 'settled', 'completion_tokens', 'replaced:completion_tokens'))
+  local due, of_run = (redis.call('HGET', parcels_key(batch), 'history:due') or ''):match('(%d+):(%d+)')
+  if not started or (of_run == started and now < tonumber(due)) then return end
+  local history = {step = FIRST_STEP_MS, marks = {{tonumber(started), tonumber(settled), tokens_before}}}
+  if of_run == started then history = cjson.decode(redis.call('HGET', parcels_key(batch), 'history')) end
+  local marks = history.marks
+  if now >= marks[#marks][1] + history.step then marks[#marks + 1] = {now, done, (kept or 0) + (replaced or 0)} end
+  if #marks > MAX_MARKS then
+    history = {step = history.step * 2, marks = {}}
+    for i = 1, #marks, 2 do history.marks[#history.marks + 1] = marks[i] end
+  end
+  due = string.format('%.0f:%s', marks[#marks][1] + history.step, started)
+  redis.call('HSET', parcels_key(batch), 'history', cjson.encode(history), 'history:due', due)
 end
 
 local stale, place = {}, 0
@@ -51,6 +70,7 @@ for _, its in ipairs(args.batches) do
     redis.call('HSET', work_key(batch, group.parcel), 'done', group.done)
     redis.call('HSET', held_key(replica), batch .. ':' .. group.parcel, count_undone(group.done))
   end
+  local kept, replaced = unpack(redis.call('HMGET', batch_key(batch), 'completion_tokens', 'replaced:completion_tokens'))
   for counter, count in pairs(its.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
 
   local owner, priority, total, paused, uploader =
@@ -69,6 +89,8 @@ for _, its in ipairs(args.batches) do
   if uploader and not is_direct then add_bytes(owner, batch, its.bytes) end
   local rows = rows_done(batch)
   mark_progress(batch, rows)
+  index_facets(batch, its.parcels, its.counts.completion_tokens)
+  if not is_direct then extend_history(batch, rows, (kept or 0) + (replaced or 0)) end
   set_holding('rows', owner, batch, total - rows)
   if rows == tonumber(total) then
     finish(batch, 'completed')

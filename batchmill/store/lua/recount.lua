@@ -21,3 +21,4 @@ for name in pairs(fields) do
   end
 end
 for name, count in pairs(counts) do redis.call('HSET', batch, name, count) end
+redis.call('HDEL', parcels_key(args.batch), 'facets') -- nothing says which the lost results had

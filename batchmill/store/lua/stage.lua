@@ -3,7 +3,7 @@
 --
 -- args: batch, parcel (from 0), rows, bytes (unless it is a direct answer's), draft_ms, name (absent
 --       for rows that can never run), and counts if its results are known already, or else seats
---       if its rows average more than one
+--       if its rows average more than one; and unless it is a single job's, facets (name -> rows)
 -- payloads: the rows; with counts, their records too
 -- returns: 1, or 0 if the draft has expired or lost an earlier parcel
 
@@ -27,6 +27,10 @@ redis.call('HINCRBY', batch_key(args.batch), 'parcels', 1)
 redis.call('HINCRBY', batch_key(args.batch), 'total', args.rows)
 if args.name then redis.call('HSET', parcels_key(args.batch), args.parcel .. ':name', args.name) end
 if args.seats then redis.call('HSET', parcels_key(args.batch), args.parcel .. ':seats', args.seats) end
+if args.facets then
+  if args.parcel == 0 then redis.call('HSET', parcels_key(args.batch), 'facets', '{"rows":{},"size":0,"tokens":0}') end
+  index_facets(args.batch, {args}, args.counts and args.counts.completion_tokens)
+end
 if args.counts then
   redis.call('HSET', results_key(args.batch), args.parcel, ARGV[3])
   redis.call('RPUSH', sealed_key(args.batch), args.parcel)

@@ -14,10 +14,13 @@ from batchmill.transport import RedisTransport
 from batchmill_router.api import (
     answer_routes,
     batch_routes,
+    check_routes,
     draft_routes,
     file_routes,
     queue_routes,
     report_routes,
+    row_routes,
+    steering_routes,
     upload_routes,
 )
 from batchmill_router.api.background import Background
@@ -26,9 +29,12 @@ from batchmill_router.api.errors import ApiError, answer_failures
 from batchmill_router.api.keys import Keys
 from batchmill_router.api.objects import Object
 from batchmill_router.api.pacing import ReplicaEnd
+from batchmill_router.api.preflight import PreflightProcess
+from batchmill_router.api.recounts import Recounts
 from batchmill_router.api.result_files import ResultFileSizes
 from batchmill_router.api.specification import specification_of
 from batchmill_router.api.validation import Validator
+from batchmill_router.console import page_routes
 
 RECONNECT_SECONDS = 10  # for Redis to come back, before a request gets a 503
 READY_SECONDS = 2
@@ -85,32 +91,34 @@ def _model(name: str) -> Object:
 
 
 def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
+    http = config.http or HttpConfig()
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         queue = RedisTransport(Connection(redis, RECONNECT_SECONDS))
         background = Background(Connection(redis, RECONNECT_SECONDS))
-        http, sizes = config.http or HttpConfig(), ResultFileSizes(background)
+        sizes = ResultFileSizes(background)
         validator = Validator(background.connection, background.turns, http.max_upload_bytes)
         validating = asyncio.create_task(background.run(validator.run()))
+        recounts, preflight = Recounts(background), PreflightProcess()
         app.state.api = ApiState(
-            config, http, keys, queue, background, validator, validating, sizes
+            config, http, keys, queue, background, validator, validating, sizes, recounts, preflight
         )
         try:
             yield
         finally:
             validating.cancel()
             await asyncio.wait([validating])
+            await background.run(preflight.close())
             await background.close()
             await queue.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    public = (answer_routes, file_routes, upload_routes, batch_routes, report_routes)
-    for routes in (
-        probes,
-        models,
-        *(each.routes for each in (*public, draft_routes, queue_routes)),
-    ):
+    of_openai = (answer_routes, file_routes, upload_routes, batch_routes)
+    further = (steering_routes, row_routes, check_routes, report_routes, draft_routes, queue_routes)
+    for routes in (probes, models, *(each.routes for each in (*of_openai, *further))):
         app.include_router(routes)
+    app.router.routes += page_routes(is_local=not (keys or http.allow_anonymous))
     answer_failures(app)
     app.add_middleware(ReplicaEnd)
     return app

@@ -15,7 +15,7 @@ from batchmill.transport import RedisTransport
 
 T = TypeVar("T")
 
-CHILDREN = 3  # that read tables at once; each may take 2 GiB
+CHILDREN, BRIEF_CHILDREN = 3, 2  # that read tables at once; each may take 2 GiB
 
 
 class Turns:
@@ -23,13 +23,18 @@ class Turns:
 
     def __init__(self) -> None:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._child_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._children = asyncio.Semaphore(CHILDREN)
+        self._preflight_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._child_locks: defaultdict[tuple[str, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._children = {False: asyncio.Semaphore(CHILDREN), True: asyncio.Semaphore(BRIEF_CHILDREN)}
 
     @asynccontextmanager
-    async def with_child(self, owner: str) -> AsyncIterator[None]:
-        async with self._child_locks[owner], self._children:
+    async def with_child(self, owner: str, is_brief: bool = False) -> AsyncIterator[None]:
+        """A brief look at a file, for which someone waits, does not queue behind whole files."""
+        async with self._child_locks[owner, is_brief], self._children[is_brief]:
             yield
+
+    def for_preflight(self, owner: str) -> asyncio.Lock:
+        return self._preflight_locks[owner]
 
     @asynccontextmanager
     async def of(self, owner: str) -> AsyncIterator[None]:

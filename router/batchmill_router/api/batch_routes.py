@@ -1,4 +1,4 @@
-"""/v1/batches, with two routes that OpenAI lacks: results so far, and retry."""
+"""/v1/batches as OpenAI has it, with results so far, and retry."""
 
 import asyncio
 import base64
@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from batchmill.config import seconds_in
 from batchmill.follow import ENDED, ResultPage
+from batchmill.follow import State as BatchState
 from batchmill.inputs import with_schema
-from batchmill.protocol import URLS, is_doubtful, output_line
+from batchmill.protocol import URLS, RowFilter, is_doubtful, output_line
 from batchmill.store import (
     ApiBatch,
     BatchRequest,
@@ -29,19 +30,17 @@ from batchmill_router.api.bodies import json_body
 from batchmill_router.api.dependencies import ApiState, Caller, Owner, State, Who
 from batchmill_router.api.errors import ApiError, no_batch
 from batchmill_router.api.file_routes import ExpiresAfter
+from batchmill_router.api.listing import BatchQuery, page_of_batches
 from batchmill_router.api.objects import Object, batch_object, list_object
 from batchmill_router.api.specification import takes_json
 
 routes = APIRouter(prefix="/v1/batches")
 
 
-class CreateBatchBody(Struct, frozen=True, forbid_unknown_fields=True):
+class RowsBody(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A file, and how it becomes rows. OpenAI has only the file; the rest is as for `submit`."""
+
     input_file_id: str
-    endpoint: str
-    completion_window: str
-    metadata: dict[str, str] | None = None
-    output_expires_after: ExpiresAfter | None = None
-    # OpenAI lacks the rest, which are as the arguments of `Client.submit`.
     model: str | None = None
     overrides: dict[str, Any] | None = None
     schema: dict[str, Any] | None = None
@@ -54,12 +53,37 @@ class CreateBatchBody(Struct, frozen=True, forbid_unknown_fields=True):
     choices: list[str] | None = None
     confidence: bool = False
 
+    def all_overrides(self) -> dict[str, Any]:
+        merged = with_schema(self.overrides, self.schema, self.choices, self.confidence)
+        return checked_overrides(merged)
+
+    def table_options(self, filename: str) -> TableOptions:
+        reading = (self.id_column, self.encoding, self.quoted)
+        return TableOptions(filename, self.prompt, self.system, *reading, self.embed)
+
+
+class CreateBatchBody(RowsBody, frozen=True, kw_only=True):
+    endpoint: str
+    completion_window: str
+    metadata: dict[str, str] | None = None
+    output_expires_after: ExpiresAfter | None = None
+    limit: Annotated[int, Meta(ge=1, lt=1 << 53)] | None = None
+
 
 class RetryBody(Struct, frozen=True, forbid_unknown_fields=True):
     flags: list[str] = []
     overrides: dict[str, Any] = {}
     confidence_below: float | None = None
     model: str | None = None
+    where: list[str] | None = None
+    text: str | None = None
+
+    def row_filter(self) -> RowFilter | None:
+        if self.where is None and self.text is None:
+            return None
+        if self.flags or self.confidence_below is not None:
+            raise ApiError(400, "`where` and `text` cannot go with `flags` or `confidence_below`")
+        return RowFilter(tuple(self.where or ()), self.text or "")
 
 
 @routes.post("", openapi_extra=takes_json(CreateBatchBody))
@@ -73,10 +97,9 @@ async def create(
     if asked.endpoint not in URLS:
         raise ApiError(400, f"`endpoint` must be one of {', '.join(URLS)}", param="endpoint")
     keep = asked.output_expires_after.seconds if asked.output_expires_after else None
-    overrides = checked_overrides(
-        with_schema(asked.overrides, asked.schema, asked.choices, asked.confidence)
-    )
-    table = await _table_options(state, who.name, asked)
+    overrides = asked.all_overrides()
+    uploads = await files.describe(state.connection, who.name, [asked.input_file_id])
+    name = next((file.filename for file in uploads.values()), None)
     retention = state.config.retention
     id = await tickets.create(
         state.connection,
@@ -89,7 +112,9 @@ async def create(
             keep,
             asked.model,
             overrides or None,
-            table,
+            None if name is None else _table_options(asked, name),
+            asked.limit,
+            name,
         ),
         key=idempotency_key or None,
         window_seconds=_window_seconds(asked.completion_window),
@@ -100,17 +125,11 @@ async def create(
     return created
 
 
-async def _table_options(
-    state: ApiState, owner: str, asked: CreateBatchBody
-) -> TableOptions | None:
-    """None for JSON lines, which the API reads itself."""
-    file = (await files.describe(state.connection, owner, [asked.input_file_id])).get(
-        asked.input_file_id
-    )
-    given = (asked.prompt, asked.system, asked.id_column, asked.encoding, asked.quoted, asked.embed)
-    if file and (any(each is not None for each in given) or tables.needs_reader(file.filename)):
-        return TableOptions(file.filename, *given)
-    return None
+def _table_options(asked: CreateBatchBody, filename: str) -> TableOptions | None:
+    """None for all of a file of JSON lines, which the API reads itself."""
+    options = asked.table_options(filename)
+    is_plain = options == TableOptions(filename) and not tables.needs_reader(filename)
+    return None if is_plain and not asked.limit else options
 
 
 def _window_seconds(window: str) -> float:
@@ -126,28 +145,29 @@ def _window_seconds(window: str) -> float:
 
 @routes.get("")
 async def list_batches(
-    state: State,
-    owner: Owner,
+    api: State,
+    who: Who,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    state: BatchState | None = None,
+    model: str | None = None,
+    search: str = "",
+    owner: str | None = None,
 ) -> Object:
-    connection = state.connection
-    asked_for = await batches.owned(connection, owner, "tickets", after, limit + 1)
-    published = await batches.owned(connection, owner, "batches", after, limit + 1)
-    ids = sorted({*asked_for, *published}, reverse=True)
-    page = await tickets.describe(connection, owner, ids[:limit])
-    serving = await fleet.read(connection)
-    return list_object([batch_object(batch, serving) for batch in page], len(ids) > limit)
+    """The caller's own. An admin can name another `owner`, or `*` for everyone."""
+    scope = who.scope if owner == "*" else who.looking_at(owner or who.name)
+    query = BatchQuery(scope, state, model, search)
+    return list_object(*await page_of_batches(api.connection, query, after, limit))
 
 
 @routes.get("/{id}")
 async def retrieve(id: str, state: State, who: Who) -> Object:
-    return batch_object(await _find(state, who, id), await fleet.read(state.connection))
+    return batch_object(await find_batch(state, who, id), await fleet.read(state.connection))
 
 
 @routes.post("/{id}/cancel")
 async def cancel(id: str, state: State, who: Who) -> Object:
-    await _find(state, who, id)
+    await find_batch(state, who, id)
     await batches.cancel(state.connection, id)
     batch = await retrieve(id, state, who)
     if batch["status"] != "cancelled":
@@ -158,13 +178,13 @@ async def cancel(id: str, state: State, who: Who) -> Object:
 @routes.post("/{id}/retry", openapi_extra=takes_json(RetryBody))
 async def retry(id: str, request: Request, state: State, who: Who) -> Object:
     asked = await json_body(request, RetryBody)
-    batch = (await _find(state, who, id)).batch
+    batch = (await find_batch(state, who, id)).batch
     if batch is None:
         raise ApiError(409, f"{id} has no rows to retry")
     if batch.fields["state"] not in ENDED and "paused" not in batch.fields:
         raise ApiError(409, f"{id} is still running; wait for its end, or cancel it first")
     changes = asked.overrides | ({"model": asked.model} if asked.model else {})
-    work = state.background.queue.retry(id, asked.flags, changes, asked.confidence_below)
+    work = state.background.queue.retry(id, asked.flags, changes, asked.confidence_below, only=asked.row_filter())
     # Stopping half way, as when the client hangs up, would leave the batch held.
     await asyncio.shield(state.background.run(work))
     return await retrieve(id, state, who)
@@ -179,7 +199,7 @@ async def results(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
     confidence_below: Annotated[float | None, Query(gt=0, le=1)] = None,
 ) -> Response:
-    found = await _find(state, who, id)
+    found = await find_batch(state, who, id)
     cursor = _cursor(id, after)
     if not found.batch and found.ticket and found.ticket.state != "validating":
         why = "they were deleted" if found.ticket.final else f"its status is {found.ticket.state}"
@@ -217,7 +237,7 @@ def _cursor(batch: str, after: str | None) -> Cursor:
     raise ApiError(400, "`after` must be a `cursor` from this batch's results", param="after")
 
 
-async def _find(state: ApiState, who: Caller, id: str) -> ApiBatch:
+async def find_batch(state: ApiState, who: Caller, id: str) -> ApiBatch:
     for found in await tickets.describe(state.connection, who.scope, [id]):
         return found
     raise no_batch(id)

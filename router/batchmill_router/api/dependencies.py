@@ -1,7 +1,6 @@
 """What every route starts from: the API's state, and whose request it is."""
 
 import asyncio
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -10,14 +9,17 @@ import structlog
 from fastapi import Depends, Request
 
 from batchmill.client import DEFAULT_OWNER
-from batchmill.config import HttpConfig, ServiceConfig, is_loopback
+from batchmill.config import HttpConfig, ServiceConfig
 from batchmill.store import Connection
 from batchmill.transport import RedisTransport
 from batchmill_router.api.background import Background
 from batchmill_router.api.errors import ApiError
 from batchmill_router.api.keys import KEYS_VARIABLE, Keys, KeysUnreadable
+from batchmill_router.api.preflight import PreflightProcess
+from batchmill_router.api.recounts import Recounts
 from batchmill_router.api.result_files import ResultFileSizes
 from batchmill_router.api.validation import Validator
+from batchmill_router.console import is_from_elsewhere, names_loopback
 
 PARTS_AT_ONCE = 4  # that are held in memory for one owner
 
@@ -32,6 +34,8 @@ class ApiState:
     validator: Validator
     validating: asyncio.Task[None]
     sizes: ResultFileSizes
+    recounts: Recounts
+    preflight: PreflightProcess  # on the background's loop
     answering: Counter[str] = field(default_factory=Counter)  # each owner's open direct answers
     answering_bytes: Counter[str] = field(default_factory=Counter)
     uploading: defaultdict[str, asyncio.Semaphore] = field(
@@ -96,16 +100,23 @@ async def owner_of(request: Request, state: State) -> str:
 
 def _refuse_web_pages(request: Request, http: HttpConfig) -> None:
     """Any site can make a browser post to loopback, or point a name of its own there."""
-    host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]")
-    if "origin" in request.headers or not (http.allow_anonymous or is_loopback(host)):
+    headers = request.headers
+    if is_from_elsewhere(headers) or not (http.allow_anonymous or names_loopback(headers)):
         raise ApiError(
             403,
-            "with no key, the service answers only programs that call it as localhost or by a "
-            f"loopback address, and no web page; give it keys in {KEYS_VARIABLE}",
+            "with no key, the service answers only those who call it as localhost or by a loopback "
+            f"address, and no web page but its console; give it keys in {KEYS_VARIABLE}",
             code="key_required",
         )
 
 
+async def _refuse_other_origins(request: Request) -> None:
+    if is_from_elsewhere(request.headers):
+        raise ApiError(403, "the pages of other sites cannot use this route", code="other_origin")
+
+
+# OpenAI's routes do without this, since a page may reach them with a key through a proxy for CORS.
+OWN_ORIGIN = Depends(_refuse_other_origins)
 Owner = Annotated[str, Depends(owner_of)]
 
 

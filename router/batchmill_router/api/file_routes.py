@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec import Meta, Struct
 
@@ -17,6 +17,7 @@ from batchmill_router.api.dependencies import ApiState, Caller, Owner, State, Wh
 from batchmill_router.api.errors import ApiError
 from batchmill_router.api.forms import FIELDS, MAX_OTHER_BYTES, UploadForm
 from batchmill_router.api.objects import Object, file_object, ids_after, list_object
+from batchmill_router.api.replies import download_reply
 from batchmill_router.api.result_files import Format, ResultFile
 from batchmill_router.api.specification import takes_form
 
@@ -107,30 +108,19 @@ async def retrieve(id: str, state: State, who: Who) -> Object:
 
 
 @routes.get("/{id}/content")
-async def download(
-    id: str, state: State, who: Who, format: Format | None = None
-) -> StreamingResponse:
+async def download(id: str, state: State, who: Who, format: Format | None = None) -> Response:
     """With `format`, a file of results comes as a table."""
-    file = await _find(state, who, id)
-    headers = {}
+    file, background = await _find(state, who, id), state.background
     if isinstance(file, ResultFile):  # it has no stated length, which damage could change
-        pieces: AsyncIterator[bytes] = state.background.iterate(
-            result_files.as_table(state.background, file, format)
+        pieces = (
+            result_files.as_table(background, file, format)
             if format
-            else result_files.content(state.background, file)
+            else result_files.content(background, file)
         )
-    elif format:
+        return await download_reply(background.iterate(pieces))
+    if format:
         raise ApiError(400, "only a batch's results can come as a table", param="format")
-    else:
-        pieces, headers = files.content(state.connection, id), {"content-length": str(file.bytes)}
-    first = await anext(pieces, b"")  # a failure here can still have its own status
-
-    async def whole() -> AsyncIterator[bytes]:
-        yield first
-        async for piece in pieces:
-            yield piece
-
-    return StreamingResponse(whole(), headers=headers, media_type="application/octet-stream")
+    return await download_reply(files.content(state.connection, id), file.bytes)
 
 
 @routes.delete("/{id}")

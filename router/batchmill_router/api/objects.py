@@ -43,8 +43,9 @@ def batch_object(stored: ApiBatch, fleet: Fleet) -> Object:
         problems = msgspec.json.decode(ticket.errors)
         if ticket.state == "failed":
             found["errors"] = {"object": "list", "data": problems}
-        elif ticket.state == "validating":
-            found["batchmill"] = {"waiting": problems[0]["message"] if problems else None}
+        waiting = problems[0]["message"] if problems and ticket.state == "validating" else None
+        found["batchmill"] = {"state": ticket.state, "owner": ticket.owner, "waiting": waiting}
+    found["batchmill"] |= {"name": request.name, "has_rows": stored.batch is not None}
     if ticket:
         lifted = batch and "retries" in batch.fields  # a retry has no deadline
         found |= _seconds(created_at=ticket.created, expires_at=None if lifted else ticket.expires)
@@ -72,6 +73,11 @@ def _progress(batch: StoredBatch, status: Status) -> Object:
         "batchmill": {
             "state": status.state,
             "waiting": status.waiting,
+            "owner": status.owner,
+            "priority": status.priority,
+            "key": status.key,
+            "models": status.models,
+            "unfinished": status.pending + status.cancelled,
             "flags": status.flags,
             "rows_per_second": status.rows_per_second,
             "seconds_left": status.seconds_left,

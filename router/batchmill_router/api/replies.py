@@ -1,12 +1,13 @@
 """Replies that take long: they keep their connection open, and stop when the caller leaves."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 from msgspec import Struct
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -43,6 +44,18 @@ def line_of(item: object) -> bytes:
 
 def json_reply(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+async def download_reply(pieces: AsyncIterator[bytes], size: int | None = None) -> Response:
+    first = await anext(pieces, b"")  # a failure here can still have its own status
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield first
+        async for piece in pieces:
+            yield piece
+
+    headers = {} if size is None else {"content-length": str(size)}
+    return StreamingResponse(whole(), headers=headers, media_type="application/octet-stream")
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:

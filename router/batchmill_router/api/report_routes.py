@@ -1,11 +1,14 @@
-"""/v1/usage and /v1/fleet, which OpenAI's API lacks."""
+"""/v1/usage, /v1/fleet and /v1/me, which OpenAI's API lacks."""
 
 from datetime import date
 
 from fastapi import APIRouter, Response
 
+from msgspec.structs import replace
+
+from batchmill.config import OwnerConfig
 from batchmill.store import GROUPINGS
-from batchmill_router.api.dependencies import State, Who
+from batchmill_router.api.dependencies import OWN_ORIGIN, State, Who
 from batchmill_router.api.errors import ApiError
 from batchmill_router.api.replies import json_reply
 
@@ -32,3 +35,14 @@ async def fleet(state: State, who: Who) -> Response:
     if state.keys and not who.is_admin:
         raise ApiError(403, "only an admin's key can see the fleet", code="admin_required")
     return json_reply({"object": "list", "data": await state.queue.fleet()})
+
+
+@routes.get("/me", dependencies=[OWN_ORIGIN])
+async def me(state: State, who: Who) -> Response:
+    """Whose key this is, and the quotas that it may see. `default` holds for owners not listed."""
+    owners = state.config.owners
+    if not who.is_admin:
+        owners = {who.name: owners.get(who.name) or owners.get("default") or OwnerConfig()}
+    limits = {name: replace(its, admin=False) for name, its in owners.items()}
+    about = {"owner": who.name, "admin": who.is_admin, "keys": bool(state.keys), "limits": limits}
+    return json_reply({"object": "caller", **about})

@@ -22,7 +22,7 @@ from batchmill.protocol import Record, output_line
 from batchmill.store import Connection, Fleet, NoSuchFile, StoredBatch, StoredFile, batches, tickets
 from batchmill_router.api.background import Background
 
-Kind = Literal["output", "error"]
+Kind = Literal["output", "error", "all"]  # OpenAI has the first two
 Format = Literal["csv", "tsv", "parquet"]
 
 PIECE_BYTES = 1 << 20
@@ -130,7 +130,7 @@ async def _rendered(
     async def its_records() -> Pages:
         async with aclosing(_records(background, file)) as pages:
             async for page in pages:
-                yield [record for record in page if kind_of(record) == file.kind]
+                yield [record for record in page if file.kind in ("all", kind_of(record))]
 
     async with aclosing(in_input_order(its_records())) as pages:
         async for page in pages:
@@ -149,7 +149,7 @@ async def _records(background: Background, file: ResultFile) -> Pages:
                 break
             yield page
     now = await batches.describe(background.connection, [file.batch.id])
-    if not now or file.id not in [each.id for each in files_of(now[0])]:
+    if not now or now[0].fields.get("finished") != file.finished or now[0].is_active:
         raise NoSuchFile(file.id)
 
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from batchmill.inputs import COMPRESSED, Reader
@@ -22,6 +23,8 @@ from batchmill.submit import chunks_of
 
 MAX_CHILD_BYTES = 2 << 30
 CHUNK_SECONDS = 120  # for the child to give its next few rows
+FEW_ROWS, START_BYTES = 100, 64 << 20  # so many rows are looked for in the start of a text file
+_PLAIN = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".tab", ".xlsx")
 
 
@@ -39,9 +42,10 @@ def reader_for(options: TableOptions) -> Reader:
 
 
 async def rows_of(
-    content: AsyncIterator[bytes], options: TableOptions, max_bytes: int
+    content: AsyncIterator[bytes], options: TableOptions, max_bytes: int, limit: int | None = None
 ) -> AsyncGenerator[list[object], None]:
-    """Chunks of rows, until they have `max_bytes`. Raises `InvalidInput` for a bad file."""
+    """Chunks of the first `limit` rows. Raises `InvalidInput` for a bad file, or past `max_bytes`."""
+    needs_only_start = limit and limit <= FEW_ROWS and options.filename.lower().endswith(_PLAIN)
     with tempfile.TemporaryDirectory(prefix="batchmill-") as folder:
         name = re.sub(r"[^\w.]", "_", Path(options.filename).name, flags=re.ASCII)[-100:].lstrip(
             "."
@@ -50,6 +54,8 @@ async def rows_of(
         with io.BufferedWriter(await asyncio.to_thread(io.FileIO, path, "w")) as file:
             async for piece in content:
                 await asyncio.to_thread(file.write, piece)
+                if needs_only_start and file.tell() > START_BYTES:
+                    break
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"),
             stdin=asyncio.subprocess.PIPE,
@@ -59,7 +65,7 @@ async def rows_of(
         )
         try:
             assert child.stdin and child.stdout
-            child.stdin.write(pickle.dumps((path.name, options, max_bytes)))
+            child.stdin.write(pickle.dumps((path.name, options, max_bytes, limit)))
             child.stdin.close()
             while (chunk := await _next_from(child.stdout)) is not None:
                 if isinstance(chunk, str):
@@ -83,7 +89,7 @@ async def _next_from(output: asyncio.StreamReader) -> list[object] | str | None:
 
 def serve() -> None:
     """The child's main. It sends chunks of rows, and then None or why it cannot go on."""
-    name, options, max_bytes = pickle.load(sys.stdin.buffer)
+    name, options, max_bytes, rows = pickle.load(sys.stdin.buffer)
     limits = {resource.RLIMIT_DATA: MAX_CHILD_BYTES, resource.RLIMIT_FSIZE: max_bytes}
     for kind, limit in (*limits.items(), (resource.RLIMIT_CORE, 0)):
         with suppress(ValueError):  # a lower limit holds already
@@ -97,7 +103,7 @@ def serve() -> None:
 
     try:
         size = 0
-        for chunk in chunks_of(reader_for(options).items(name)):
+        for chunk in chunks_of(islice(reader_for(options).items(name), rows)):
             if (size := size + send(chunk)) > max_bytes:
                 raise InvalidInput(f"the file's rows come to over {max_bytes:,} bytes; split it")
         send(None)

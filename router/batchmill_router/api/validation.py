@@ -156,7 +156,11 @@ async def submit(
     deadline = seconds_in(request.completion_window)
     options = BatchOptions(lease.owner, deadline=deadline, id=lease.batch)
     content = files.content(connection, request.input_file_id)
-    chunks = tables.rows_of(content, request.table, limit) if request.table else _chunks_in(content)
+    chunks = (
+        tables.rows_of(content, request.table, limit, request.limit)
+        if request.table
+        else _chunks_in(content)
+    )
     submission = Submission(
         partial(Draft, connection),
         options,
@@ -164,7 +168,8 @@ async def submit(
         overrides=request.overrides,
         watch=watch,
     )
-    turn = turns.with_child(lease.owner) if request.table else nullcontext()
+    is_brief = bool(request.limit and request.limit <= tables.FEW_ROWS)
+    turn = turns.with_child(lease.owner, is_brief) if request.table else nullcontext()
     async with turn, submission, aclosing(chunks):
         async for chunk in chunks:
             async with turns.of(lease.owner):

@@ -51,6 +51,14 @@ class Preflight:
         adapter = self._config.adapter_for(request.model)
         return plan_for(self.model, self.tokenizer, self.info, request, adapter)
 
+    def prompt_of(self, plan: Plan | PoolingPlan) -> tuple[str, int]:
+        """What the model reads, or of several inputs the first, and the tokens of all."""
+        if isinstance(plan, Plan):
+            text = unescape(self.tokenizer.decode_escaped(plan.prompt)[0])
+            return text, len(plan.prompt) + plan.sampling.virtual_tokens
+        assert self.pooling
+        return self.pooling.text_of(plan.inputs[0]), sum(len(given.ids) for given in plan.inputs)
+
 
 class BadRow(Struct, frozen=True):
     file: str | None
@@ -95,7 +103,10 @@ class InputCheck:
         try:
             if parsed.refusal:
                 raise parsed.refusal
-            if isinstance(plan := self._preflight.plan(row), Plan):
+            plan = self._preflight.plan(row)
+            if self._report.first_prompt is None:
+                self._report.first_prompt = self._preflight.prompt_of(plan)[0]
+            if isinstance(plan, Plan):
                 self._count(plan)
             else:
                 self._count_pooled(plan)
@@ -123,15 +134,11 @@ class InputCheck:
 
     def _count_pooled(self, plan: PoolingPlan) -> None:
         found, sizes = self._report, [len(given.ids) for given in plan.inputs]
-        if found.first_prompt is None and self._preflight.pooling:
-            found.first_prompt = self._preflight.pooling.text_of(plan.inputs[0])
         found.prompt_tokens += sum(sizes)
         found.longest_prompt = max(found.longest_prompt, *sizes)
 
     def _count(self, plan: Plan) -> None:
         found, size = self._report, len(plan.prompt) + plan.sampling.virtual_tokens
-        if found.first_prompt is None:
-            found.first_prompt = unescape(self._preflight.tokenizer.decode_escaped(plan.prompt)[0])
         found.prompt_tokens += size
         found.longest_prompt = max(found.longest_prompt, size)
         sequences = max(plan.request.n, plan.request.beam_width)

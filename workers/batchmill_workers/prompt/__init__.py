@@ -1,6 +1,6 @@
 """From a request to its plan: the prompt's token ids and the sampling settings."""
 
-from .closed_sets import END, ClosedSet
+from .closed_sets import END, ClosedSet, closed_names
 from .drafts import REJOINING_TOKENS, RowDraft
 from .grammar import check_structure
 from .history import call_id

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from batchmill.protocol import WHOLE_ANSWER, ChatRequest, Refusal, SchemaWalk
+from batchmill.protocol import MAX_LABEL_FIELDS, WHOLE_ANSWER, ChatRequest, Refusal, SchemaWalk
 
 END = b"\0"  # after a whole value, so that no spelling starts another
 
@@ -43,8 +43,7 @@ def closed_fields(request: ChatRequest) -> ClosedFields:
     if wanted and wanted.choice:
         spellings = sorted({text.encode().lstrip() + END for text in wanted.choice})
         return ClosedFields({WHOLE_ANSWER: ClosedSet(spellings, is_json=False)}, in_object=False)
-    schema = wanted.json if wanted else None
-    walk = SchemaWalk(json.loads(schema) if isinstance(schema, str) else schema)
+    walk = _walk(wanted.json if wanted else None)
     if not (found := walk.closed_sets()):
         raise Refusal(
             "`return_confidence` needs a list of choices, or a schema with a top-level field that"
@@ -53,6 +52,17 @@ def closed_fields(request: ChatRequest) -> ClosedFields:
         )
     sets = {name: ClosedSet(sorted({*map(_spelling, each)}), True) for name, each in found.items()}
     return ClosedFields(sets, in_object=bool(walk.fields(walk.root)))
+
+
+def closed_names(request: ChatRequest) -> tuple[str, ...]:
+    """The first few such fields, if the answer has any."""
+    if (wanted := request.structure) is None or wanted.choice:
+        return (WHOLE_ANSWER,) if wanted else ()
+    return tuple(_walk(wanted.json).closed_sets())[:MAX_LABEL_FIELDS]
+
+
+def _walk(schema: Any) -> SchemaWalk:
+    return SchemaWalk(json.loads(schema) if isinstance(schema, str) else schema)
 
 
 def _spelling(value: Any) -> bytes:

@@ -14,7 +14,7 @@ from batchmill.store import Opened
 from batchmill_workers.engines import Budget
 from batchmill_workers.finish import Finished, finish, finishing_budget
 from batchmill_workers.model import Model, Tokenizer
-from batchmill_workers.prompt import Plan, call_id
+from batchmill_workers.prompt import Plan, call_id, closed_names
 from batchmill_workers.respond import logprobs
 from batchmill_workers.respond.generation import Generation
 from batchmill_workers.text import unescape
@@ -138,6 +138,7 @@ def completion_of(
         fingerprint,
         echo=echo_of(request) if request.return_response else b"",
         confidence=_lowest_confidence(choices) if plan.closed else None,
+        closed=closed_names(request),
     )
 
 
@@ -229,6 +230,7 @@ def with_earlier_choices(new: Completion, redone: Sequence[int], earlier: Comple
         new.fingerprint,
         kept,
         confidence=_lowest_confidence(choices),
+        closed=new.closed,
     )
 
 

@@ -39,7 +39,9 @@ local function owned_key(owner) return 'batchmill:owned:' .. owner end
 -- hash: parcel -> its rows; "parcel:name" -> its model's name; "parcel:seats" -> the seats that
 -- its rows take on average, if not one; "parcel:reopened" -> the place in the sealed list where a
 -- retry last put it; while it is reopened, "parcel:done" -> a 0 or 1 for each row; and "ids:GROUP"
--- -> the places and ids of the rows in a group of parcels
+-- -> the places and ids of the rows in a group of parcels. The rest can be done without: "facets"
+-- -> JSON of the rows that have each facet; "facet:GROUP:NAME" -> a byte for each parcel of a group,
+-- which counts its rows of that facet; "history" -> JSON of marks of progress, and "history:due"
 local function parcels_key(batch) return 'batchmill:parcels:' .. batch end
 -- hash: parcel -> its records; of a reopened parcel, those that were kept
 local function results_key(batch) return 'batchmill:results:' .. batch end

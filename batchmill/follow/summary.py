@@ -1,0 +1,76 @@
+"""What a batch's answers add up to: its rows by facet, and its throughput."""
+
+from collections import Counter
+from itertools import pairwise
+
+from msgspec import Struct
+
+from batchmill.follow.browsing import Turn
+from batchmill.protocol import FAILED_ROW, SUCCEEDED, UNFINISHED, facets_of
+from batchmill.store import Connection, StoredBatch, all_parcels, facets, with_prefix
+
+
+class Pace(Struct, frozen=True):
+    start: float  # seconds since 1970
+    end: float
+    rows_per_second: float
+    tokens_per_second: float  # written
+
+
+class Summary(Struct, frozen=True):
+    facets: dict[str, int]
+    complete: bool  # whether every facet that some row has is there
+    throughput: list[Pace] = []
+
+
+def summary_of(
+    batch: StoredBatch, counts: facets.FacetCounts, read: Counter[str] | None = None
+) -> Summary:
+    """`read` is from `count_by_reading`, for a batch that has no index."""
+    rows = counts.rows or read or _counted_anyway(batch.fields)
+    complete = bool(read or (counts.rows and not counts.is_full))
+    found = {facet: count for facet, count in sorted(rows.items()) if count}
+    return Summary(found, complete, _throughput(batch, counts.history.marks))
+
+
+async def count_by_reading(connection: Connection, batch: str, turn: Turn) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    async for parcel in all_parcels(connection, batch):
+        async with turn():
+            for row, record in parcel.rows:
+                counts.update(facets_of(record or row.earlier))
+    return counts
+
+
+def _counted_anyway(fields: dict[str, str]) -> dict[str, int]:
+    succeeded, failed = (
+        int(fields.get(name, 0)) + int(fields.get(f"redo:{name}", 0))
+        for name in ("succeeded", "failed")
+    )
+    left = int(fields["total"]) - succeeded - failed
+    flags = {f"flag:{flag}": rows for flag, rows in with_prefix(fields, "flag").items()}
+    return {SUCCEEDED: succeeded, FAILED_ROW: failed, UNFINISHED: left, **flags}
+
+
+def _throughput(batch: StoredBatch, marks: list[facets.Mark]) -> list[Pace]:
+    fields = batch.fields
+    if not marks or marks[0][0] != int(fields.get("started", 0)):
+        return []
+
+    def total(*names: str) -> int:
+        return sum(int(fields.get(name, 0)) for name in names)
+
+    now = (
+        int(fields.get("finished", batch.now)),
+        total("succeeded", "failed"),
+        total("completion_tokens", "replaced:completion_tokens"),
+    )
+    marks = [mark for mark in marks if mark[0] < now[0]]
+    # Results are stored in bursts, so a short last step would show only whether it held one.
+    if len(marks) > 1 and now[0] - marks[-1][0] < marks[-1][0] - marks[-2][0]:
+        marks.pop()
+    return [
+        Pace(start / 1000, end / 1000, *((b - a) * 1000 / (end - start) for a, b in done))
+        for (start, *before), (end, *after) in pairwise([*marks, now])
+        if end > start and (done := list(zip(before, after, strict=True)))
+    ]

@@ -1,0 +1,37 @@
+#!lua flags=no-writes
+-- Find the next parcels that have a row of each facet. What the index does not know rules none out.
+--
+-- args: batch, facets, first (a parcel), count
+-- returns: {the parcels, the parcel to go on from or -1}; nil if there is no such batch
+
+local MAX_GROUPS = 16
+
+local batch = args.batch
+local state, parcels = unpack(redis.call('HMGET', batch_key(batch), 'state', 'parcels'))
+if not is_published(state) then return nil end
+parcels = tonumber(parcels)
+
+local index, known = #args.facets > 0 and sound_index(batch), {}
+for _, facet in ipairs(index and args.facets or {}) do
+  if (index.rows[facet] or index.size < MAX_FACETS) and (index.rows[facet] or 0) == 0 then return {{}, -1} end
+  if index.rows[facet] then known[#known + 1] = facet end
+end
+table.sort(known, function(one, other) return index.rows[one] < index.rows[other] end)
+
+local found, parcel = {}, args.first
+for _ = 1, MAX_GROUPS do
+  local group, strings = math.floor(parcel / FACET_GROUP), {}
+  local start = group * FACET_GROUP
+  local stop = math.min(start + FACET_GROUP, parcels)
+  for i, facet in ipairs(known) do strings[i] = redis.call('HGET', parcels_key(batch), facet_field(facet, group)) or '' end
+  while parcel < stop and #found < args.count do
+    if strings[1] then parcel = start + (strings[1]:find('[^%z]', parcel - start + 1) or FACET_GROUP + 1) - 1 end
+    if parcel >= stop then break end
+    local has_all = true
+    for _, bytes in ipairs(strings) do has_all = has_all and (bytes:byte(parcel - start + 1) or 0) > 0 end
+    if has_all then found[#found + 1] = parcel end
+    parcel = parcel + 1
+  end
+  if parcel >= parcels or #found == args.count then break end
+end
+return {found, parcel < parcels and parcel or -1}

@@ -1,0 +1,136 @@
+"""An output file's results on scratch disk, with the facets to count and to find them by."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from batchmill.follow import SEARCH_SECONDS
+from batchmill.outputs import brief_row, whole_row
+from batchmill.protocol import (
+    MAX_LABEL_FIELDS,
+    InvalidInput,
+    Record,
+    Row,
+    RowFilter,
+    Usage,
+    facets_of,
+    fields_in,
+    result_of,
+)
+from batchmill.store import ROWS_PER_INSERT, insert_rows, scratch_database
+
+SCHEMA = """
+CREATE TABLE records (number INTEGER PRIMARY KEY, record);
+CREATE TABLE facets (facet, number, PRIMARY KEY (facet, number)) WITHOUT ROWID;
+"""
+ALL = "SELECT number, record FROM records WHERE number > ? ORDER BY number"
+OF_FACET = """
+SELECT number, record FROM facets JOIN records USING (number)
+WHERE number > ? AND facet = ? ORDER BY number
+"""
+# A file has no schema. A field counts as a label if its first answers repeat a few values.
+SAMPLE_ROWS, MAX_VALUES, MAX_VALUE_CHARACTERS = 1000, 20, 40
+MAX_FACETS = 500
+
+_decode = msgspec.msgpack.Decoder(Record).decode
+
+
+class OutputIndex:
+    """A row's id is its number in the file, from 1. Any thread may ask."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._database = scratch_database(SCHEMA)
+        self._lock = threading.Lock()
+        self.facets: Counter[str] = Counter()
+        self.complete = True
+        self.usage = Usage()
+        self.rows = 0
+        source = iter(records)
+        sample = list(islice(source, SAMPLE_ROWS))
+        if not sample:
+            raise InvalidInput("the file has no results")
+        closed, source = _label_fields(sample), chain(sample, source)
+        while some := list(islice(source, ROWS_PER_INSERT)):
+            self._add([_with_labels(record, closed) for record in some])
+
+    def page(self, wanted: RowFilter, after: str | None, limit: int) -> tuple[list[Any], str | None]:
+        """Also the next page's `after`, unless this is the last."""
+        page: list[Any] = []
+        last, give_up = after, time.monotonic() + SEARCH_SECONDS
+        with self._lock:
+            for number, record in self._candidates(wanted, _number(after or "0")):
+                if wanted.matches(row := _row_of(record), record):
+                    if len(page) == limit:
+                        return page, last
+                    page.append(brief_row(last := str(number), row, record))
+                if time.monotonic() > give_up:
+                    return page, str(number)
+        return page, None
+
+    def row(self, id: str) -> dict[str, Any] | None:
+        with self._lock:
+            query = "SELECT record FROM records WHERE number = ?"
+            found = self._database.execute(query, (_number(id),)).fetchone()
+        return whole_row(id, _row_of(record := _decode(found[0])), record) if found else None
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _candidates(self, wanted: RowFilter, after: int) -> Iterator[tuple[int, Record]]:
+        known = [facet for facet in wanted.facets if self.complete or facet in self.facets]
+        rarest = min(known, key=self.facets.__getitem__, default=None)
+        query = (OF_FACET, (after, rarest)) if rarest else (ALL, (after,))
+        return ((number, _decode(packed)) for number, packed in self._database.execute(*query))
+
+    def _add(self, records: list[Record]) -> None:
+        numbered = list(enumerate(records, start=self.rows + 1))
+        self.rows += len(records)
+        found = []
+        for number, record in numbered:
+            if record.completion:
+                self.usage += record.completion.usage
+            for facet in dict.fromkeys(facets_of(record)):
+                is_open_ended = facet.startswith(("label:", "error:", "finish:"))
+                if is_open_ended and len(self.facets) >= MAX_FACETS and facet not in self.facets:
+                    self.complete = False
+                else:
+                    self.facets[facet] += 1
+                    found.append((facet, number))
+        insert_rows(self._database, "records", ((n, msgspec.msgpack.encode(r)) for n, r in numbered))
+        insert_rows(self._database, "facets", found)
+
+
+def _label_fields(sample: list[Record]) -> tuple[str, ...]:
+    values: defaultdict[str, list[str]] = defaultdict(list)
+    for result in map(result_of, sample):
+        if result.content and {"truncated", "schema_mismatch"}.isdisjoint(result.flags):
+            for name, value in fields_in(result.content).items():
+                values[name].append(value)
+    return tuple(
+        name
+        for name, seen in values.items()
+        if len(set(seen)) <= min(MAX_VALUES, len(seen) - 1)
+        and max(map(len, seen)) <= MAX_VALUE_CHARACTERS
+    )[:MAX_LABEL_FIELDS]
+
+
+def _with_labels(record: Record, closed: tuple[str, ...]) -> Record:
+    if not (record.completion and closed):
+        return record
+    return replace(record, completion=replace(record.completion, closed=closed))
+
+
+def _row_of(record: Record) -> Row:
+    return Row(record.index, record.line, record.custom_id, b"", record.metadata, file=record.file)
+
+
+def _number(id: str) -> int:
+    if not (id.isascii() and id.isdigit() and len(id) < 16):
+        raise InvalidInput(f"{id[:40]!r} is not the id of a row")
+    return int(id)
