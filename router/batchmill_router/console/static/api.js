@@ -1,0 +1,115 @@
+// The public HTTP API, called with the reader's key. Paths are relative to the page.
+
+import { changed } from "./address.js";
+
+const KEY = `batchmill key ${location.pathname}`;
+
+export class ApiError extends Error {
+  /** `status` is 0 if no reply came. */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+
+  get mayPass() {
+    return this.status === 0 || this.status >= 500;
+  }
+}
+
+export const storedKey = () => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY);
+
+export function storeKey(key, isLasting = false) {
+  sessionStorage.removeItem(KEY);
+  localStorage.removeItem(KEY);
+  if (key) (isLasting ? localStorage : sessionStorage).setItem(KEY, key);
+}
+
+/** Keeps every digit of a 64-bit id or seed, which a JavaScript number would round. */
+export function parseJson(text) {
+  if (!/\d{16}/.test(text)) return JSON.parse(text);
+  return JSON.parse(text, (_, value, context) => {
+    const isRounded = !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source);
+    return isRounded ? JSON.rawJSON(context.source) : value;
+  });
+}
+
+const unreachable = () => new ApiError(0, "The service did not answer. Is it still running?");
+const authorization = (key = storedKey()) => (key ? { authorization: `Bearer ${key}` } : {});
+
+function refusal(status, text, isTrial = false) {
+  if (status === 401 && !isTrial) dispatchEvent(new Event("signedout"));
+  try {
+    return new ApiError(status, JSON.parse(text).error.message);
+  } catch {
+    return new ApiError(status, `The service, or a proxy before it, answered with ${status}.`);
+  }
+}
+
+async function reaching(promise) {
+  try {
+    return await promise;
+  } catch (error) {
+    throw error.name === "AbortError" ? error : unreachable();
+  }
+}
+
+/** A `key` is tried in place of the stored one. */
+async function send(method, path, { query = {}, body, signal, key } = {}) {
+  const search = String(changed("", query));
+  const type = body ? { "content-type": "application/json" } : {};
+  const headers = { ...authorization(key), ...type };
+  const options = { method, headers, signal, cache: "no-store", body: JSON.stringify(body) };
+  const reply = await reaching(fetch(`v1${path}${search && `?${search}`}`, options));
+  if (!reply.ok) throw refusal(reply.status, await reaching(reply.text()), key !== undefined);
+  return reply;
+}
+
+const call = async (...request) => parseJson(await reaching((await send(...request)).text()));
+
+export const get = (path, query, signal) => call("GET", path, { query, signal });
+export const post = (path, body = {}, signal) => call("POST", path, { body, signal });
+export const remove = (path) => call("DELETE", path);
+export const tryKey = (key) => call("GET", "/me", { key });
+export const blobOf = async (path, query) => reaching((await send("GET", path, { query })).blob());
+
+/** The events of a streamed answer. */
+export async function* stream(path, body, signal) {
+  const reply = await send("POST", path, { body, signal });
+  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { value, done } = await reaching(reader.read());
+    if (done) throw new ApiError(0, "The connection broke before the answer's end.");
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const event = parseJson(line.slice("data: ".length));
+      if (event.error) throw new ApiError(502, event.error.message);
+      yield event;
+    }
+  }
+}
+
+/** `fetch` cannot report how much of a body it has sent. */
+export function upload(file, keepSeconds, onProgress, signal) {
+  const form = new FormData();
+  form.set("purpose", "batch");
+  form.set("expires_after[anchor]", "created_at");
+  form.set("expires_after[seconds]", keepSeconds);
+  form.set("file", file);
+  const request = new XMLHttpRequest();
+  request.open("POST", "v1/files");
+  for (const header of Object.entries(authorization())) request.setRequestHeader(...header);
+  request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
+  signal.addEventListener("abort", () => request.abort());
+  return new Promise((resolve, reject) => {
+    request.onabort = () => reject(signal.reason);
+    request.onerror = () =>
+      reject(new ApiError(0, "The upload broke off. The file may be over the service's limit."));
+    request.onload = () =>
+      request.status === 200
+        ? resolve(parseJson(request.responseText))
+        : reject(refusal(request.status, request.responseText));
+    request.send(form);
+  });
+}

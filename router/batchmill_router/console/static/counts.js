@@ -1,0 +1,76 @@
+// A batch's rows counted by facet. Each count is a link to its rows.
+
+import { here, linkHere } from "./address.js";
+import { h } from "./dom.js";
+import { counted, short, whole } from "./format.js";
+import { card } from "./parts.js";
+import { bar, columns } from "./plots.js";
+import { facetName, flagWords, splitFacet, splitLabel } from "./words.js";
+
+const SHOWN = 6; // counts in a card; the rest fold away
+const TONES = { flag: "warn", error: "bad", "state:failed": "bad", "state:unfinished": "idle" };
+
+const isChosen = (facet) => here().query.getAll("where").includes(facet);
+
+/** A count shows exactly the rows that it counted, whatever the filter was. */
+const linkTo = (facet) => linkHere({ where: facet, text: null, after: null });
+
+function ofKind(facets, wanted) {
+  const all = Object.entries(facets).map(([facet, rows]) => ({ facet, rows, ...splitFacet(facet) }));
+  return all.filter(({ kind }) => kind === wanted);
+}
+
+export function lengthsCard(facets) {
+  const starts = ofKind(facets, "tokens").map(({ name }) => Number(name));
+  if (!starts.length) return card("Output lengths", h("p.quiet", "No text has been written."));
+  const bars = [];
+  for (let start = Math.min(...starts); start <= Math.max(...starts); start = start * 2 || 1) {
+    const facet = `tokens:${start}`;
+    const amount = facets[facet] ?? 0;
+    bars.push({
+      amount,
+      title: `${facetName(facet)}: ${counted(amount, "row")}`,
+      tick: start < 1024 ? start : `${start / 1024}K`,
+      href: amount > 0 && linkTo(facet),
+      isChosen: isChosen(facet),
+    });
+  }
+  const plot = columns(bars, (rows) => `${short(rows)} rows`);
+  return card("Output lengths", plot, h("small.axis", "Tokens in the answer, from"));
+}
+
+export function countCards({ facets, batch }) {
+  const { total } = batch.request_counts;
+  const mostFirst = (counts) => counts.toSorted((a, b) => b.rows - a.rows);
+  const labels = ofKind(facets, "label").map((count) => ({ ...count, ...splitLabel(count.name) }));
+  const groups = [
+    ["Rows", mostFirst(ofKind(facets, "state"))],
+    ["Flags", mostFirst(ofKind(facets, "flag")), "No answer is flagged."],
+    ["Errors", mostFirst(ofKind(facets, "error"))],
+    ["Finish reasons", mostFirst(ofKind(facets, "finish"))],
+    ...[...Map.groupBy(labels, ({ field }) => field)].map(([f, its]) => [`Label: ${f}`, mostFirst(its)]),
+    ["Confidence", ofKind(facets, "confidence")],
+  ];
+  const group = ([title, counts, ifNone]) =>
+    counts.length ? card(title, listed(counts, total)) : ifNone && card(title, h("p.quiet", ifNone));
+  return h(".counts", groups.map(group));
+}
+
+function listed(counts, total) {
+  const count = ({ facet, kind, name, rows, value }) =>
+    h(
+      "a.count",
+      {
+        href: linkTo(facet),
+        title: kind === "flag" ? flagWords(name)[1] : name,
+        "aria-current": isChosen(facet) && "true",
+        "data-key": facet,
+      },
+      h("span.what", value === "" ? '""' : (value ?? facetName(facet))),
+      h("span.number", whole(rows)),
+      bar([[TONES[facet] ?? TONES[kind] ?? "good", rows]], total),
+    );
+  const [first, rest] = [counts.slice(0, SHOWN), counts.slice(SHOWN)];
+  const more = h("details", h("summary", `${rest.length} more`), rest.map(count));
+  return [first.map(count), rest.length > 0 && more];
+}

@@ -1,0 +1,41 @@
+// Asking before something is done, and saying what was.
+
+import { h, patch } from "./dom.js";
+import { button, notice } from "./parts.js";
+
+const TOAST_SECONDS = 6;
+
+/** `act` takes the form's data. If it fails, the dialog stays and says why. */
+export function ask({ title, body, verb, act, isLoss = false, dismiss = "Go back" }) {
+  const problem = h("div");
+  const submit = h(isLoss ? "button.danger" : "button.primary", verb);
+  const back = button(dismiss, () => dialog.close(), { autofocus: isLoss });
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    submit.disabled = true;
+    try {
+      await act(new FormData(event.target));
+      dialog.close();
+    } catch (error) {
+      if (dialog.open) patch(problem, notice("bad", "That did not work", error.message));
+      else toast(error.message, "bad");
+    }
+    submit.disabled = false;
+  }
+
+  const form = h("form", { onsubmit }, h("h2", title), body, problem, h(".actions", back, submit));
+  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, form);
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+/** One that is "bad" or "busy" stays until it is removed. */
+export function toast(text, tone = "done") {
+  const element = h(`.toast.${tone}`, h("span", text), button("Close", () => element.remove()));
+  document.getElementById("toasts").append(element);
+  if (tone === "done") setTimeout(() => element.remove(), TOAST_SECONDS * 1000);
+  return element;
+}
+
+export const reporting = (action) => () => action().catch((error) => toast(error.message, "bad"));

@@ -1,0 +1,50 @@
+// Taking a file that is dropped or chosen, and uploading it.
+
+import { upload } from "./api.js";
+import { h, patch } from "./dom.js";
+import { percent } from "./format.js";
+import { notice } from "./parts.js";
+import { bar } from "./plots.js";
+
+const KEEP_SECONDS = 86_400; // a batch does not need its file once that has been read
+
+/** A file can be dropped anywhere on the page. `onUploaded` takes its object. */
+export function filePicker(signal, onUploaded) {
+  const status = h(".stack");
+  let sending = new AbortController();
+
+  async function take(files) {
+    if (files.length > 1) return patch(status, notice("bad", "A batch is made from one file"));
+    const [file] = files;
+    if (!file) return;
+    sending.abort();
+    sending = new AbortController();
+    const its = AbortSignal.any([signal, sending.signal]);
+    const show = (share) => patch(status, h("small", `Uploading ${file.name}: ${percent(share)}`), bar([["good", share]], 1));
+    show(0);
+    try {
+      onUploaded(await upload(file, KEEP_SECONDS, show, its));
+      patch(status);
+    } catch (error) {
+      if (!its.aborted) patch(status, notice("bad", `${file.name} was not uploaded`, error.message));
+    }
+    input.value = "";
+  }
+
+  function onDrag(event) {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    zone.classList.toggle("over", event.type === "dragover");
+    if (event.type === "drop") take(event.dataTransfer.files);
+  }
+
+  for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, onDrag, { signal });
+  const input = h("input.unseen", { type: "file", onchange: () => take(input.files) });
+  const zone = h(
+    "label.drop",
+    input,
+    h("strong", "Drop a file here, or choose one"),
+    h("small", "CSV, TSV, Excel, Parquet or JSONL"),
+  );
+  return h(".stack", zone, status);
+}

@@ -1,0 +1,85 @@
+// One question, and its answer as it is written.
+
+import { here, remember } from "./address.js";
+import { get, stream } from "./api.js";
+import { debounced, h, patch } from "./dom.js";
+import { counted } from "./format.js";
+import { live } from "./live.js";
+import { answer } from "./messages.js";
+import { button, card, empty, field, heading, loading, notice, textarea } from "./parts.js";
+import { overridesIn, settingsFields } from "./settings.js";
+import { facetName } from "./words.js";
+
+export function playgroundView({ signal }) {
+  const page = live({
+    signal,
+    load: (its) => get("/models", {}, its),
+    draw: ({ data }) => (data.length ? playground(data, signal) : empty("No service has a model")),
+  });
+  return { nodes: [heading("Playground"), page.element] };
+}
+
+function playground(models, signal) {
+  const { query } = here();
+  const output = h(".stack", h("p.quiet", "The answer appears here as it is written."));
+  const stop = button("Stop", () => asking.abort(), { hidden: true });
+  let asking = new AbortController();
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    asking.abort();
+    const mine = (asking = new AbortController());
+    const choice = { content: "", reasoning: "", tool_calls: [], flags: [] };
+    const show = (last) => mine === asking && patch(output, answer(choice), last);
+    stop.hidden = false;
+    try {
+      const request = requestIn(new FormData(form));
+      show(loading("Waiting for the model…"));
+      let usage;
+      for await (const chunk of stream("/chat/completions", request, AbortSignal.any([signal, mine.signal]))) {
+        for (const each of chunk.choices.filter(({ index }) => index === 0)) take(choice, each);
+        usage = chunk.usage ?? usage;
+        show(loading("Writing…"));
+      }
+      const tokens = `${counted(usage.prompt_tokens, "token")} read, ${usage.completion_tokens} written`;
+      show(h("small", { role: "status" }, `${facetName(`finish:${choice.finish_reason}`)} · ${tokens}`));
+    } catch (error) {
+      const isStopped = error.name === "AbortError";
+      show(isStopped ? h("small", { role: "status" }, "Stopped") : notice("bad", "That did not work", error.message));
+    }
+    if (mine === asking) stop.hidden = true;
+  }
+
+  function onkeydown(event) {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+  }
+
+  const oninput = debounced(() => remember(Object.fromEntries(new FormData(form))), signal);
+  const form = h(
+    "form.card",
+    { onsubmit, onkeydown, oninput },
+    field("Message", textarea("message", query.get("message"), { rows: 6, required: true })),
+    field("System message", textarea("system", query.get("system"), { rows: 2, placeholder: "None" })),
+    settingsFields(models, query),
+    h(".actions", h("button.primary", "Send"), stop, h("small", "Ctrl+Enter sends too.")),
+  );
+  return h(".sides", form, card("Answer", output));
+}
+
+function requestIn(values) {
+  const system = values.get("system") ? [{ role: "system", content: values.get("system") }] : [];
+  return {
+    ...overridesIn(values),
+    model: values.get("model"),
+    messages: [...system, { role: "user", content: values.get("message") }],
+    stream: true,
+    stream_options: { include_usage: true },
+  };
+}
+
+function take(choice, { delta, ...rest }) {
+  choice.content += delta.content ?? "";
+  choice.reasoning += delta.reasoning ?? "";
+  choice.tool_calls.push(...(delta.tool_calls ?? []));
+  if (rest.finish_reason) Object.assign(choice, rest);
+}

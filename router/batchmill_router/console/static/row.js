@@ -1,0 +1,88 @@
+// One row: what was asked, what came back, and what the model really wrote.
+
+import { batchPath, here, link } from "./address.js";
+import { get } from "./api.js";
+import { reporting, toast } from "./dialogs.js";
+import { h, isObject } from "./dom.js";
+import { asText, counted, short, whole } from "./format.js";
+import { live, POLL_SECONDS } from "./live.js";
+import { answer, conversation, rawText, turn } from "./messages.js";
+import { button, card, code, facts, heading, notice, prose } from "./parts.js";
+import { filterHere, findRows } from "./rows.js";
+import { facetName } from "./words.js";
+
+const TEXTS = { prompt: "Prompt", input: "Input", query: "Query", documents: "Documents" };
+
+export function rowView({ ids: [batch, id], signal }) {
+  document.title = "Row · Batchmill";
+  const path = batchPath(batch);
+
+  async function next() {
+    const { rows } = await findRows(batch, filterHere(), id, 1, signal);
+    if (rows.length) location.assign(link(`${path}/rows/${rows[0].id}`, here().query));
+    else toast("This is the last row that matches.");
+  }
+
+  const row = live({
+    signal,
+    load: (its) => get(`${path}/rows/${id}`, {}, its),
+    draw: (found) => [heading(found.custom_id, button("Next row", reporting(next))), drawn(found)],
+    every: (found) => (found.state === "unfinished" || found.awaits_retry) && 2 * POLL_SECONDS,
+  });
+  return { nodes: [h("a.back", { href: link(path, here().query) }, "Rows"), row.element] };
+}
+
+function drawn(row) {
+  const { usage } = row;
+  const about = facts([
+    ["File", row.file],
+    ["Line", row.line],
+    ["Ended", row.finish_reason && facetName(`finish:${row.finish_reason}`)],
+    ["Tokens read", usage && whole(usage.prompt_tokens)],
+    ["Tokens written", usage && whole(usage.completion_tokens)],
+    ["Attempts", row.attempts > 1 && row.attempts],
+  ]);
+  return [h(".byline", about), h(".sides", h(".stack", asked(row)), h(".stack", outcome(row)))];
+}
+
+function asked({ request, metadata }) {
+  const { messages, ...others } = request ?? {};
+  const texts = Object.keys(TEXTS).filter((name) => name in others);
+  const settings = Object.entries(others).filter(([name]) => !texts.includes(name));
+  const listed = (value) => (Array.isArray(value) && typeof value[0] === "string" ? value : [value]);
+  const text = (name) => turn(TEXTS[name], listed(others[name]).map((each) => prose(asText(each))));
+  const pairs = (entries) => facts(entries.map(([name, value]) => [name, prose(asText(value, 2))]));
+  const data = isObject(metadata) ? Object.entries(metadata) : [["metadata", metadata]];
+  return [
+    card(
+      "Conversation",
+      messages !== undefined && conversation(messages),
+      texts.map(text),
+      !request && h("p.quiet", "The request is not kept with this result."),
+    ),
+    settings.length > 0 && card("Settings", pairs(settings)),
+    metadata !== null && data.length > 0 && card("The row's own data", pairs(data)),
+  ];
+}
+
+function outcome(row) {
+  const { error, retry_error: retryError, choices, embeddings, ranking } = row;
+  const choice = (each) => {
+    const number = choices.length > 1 ? ` ${each.index + 1}` : "";
+    return [card(`Answer${number}`, answer(each)), each.raw && card(`Raw text${number}`, rawText(each.raw))];
+  };
+  const vector = ({ size, start }) =>
+    turn(counted(size, "number"), code(`${start.map(short).join(", ")}${size > start.length ? ", …" : ""}`));
+  const ranked = (each) =>
+    turn(`Document ${each.index + 1}, score ${short(each.relevance_score)}`, prose(each.document?.text ?? ""));
+  return [
+    row.state === "unfinished" && notice("info", "This row has no result yet"),
+    row.awaits_retry && notice("info", "This row is to be rerun", "Until then it has this result."),
+    error && notice("bad", facetName(`error:${error.code}`), error.message),
+    retryError && notice("warn", "A rerun failed, so the earlier answer stays", retryError.message),
+    !choices.length && row.flags.length > 0 && answer({ flags: row.flags, tool_calls: [] }),
+    choices.map(choice),
+    embeddings.length > 0 && card("Embeddings", embeddings.map(vector)),
+    ranking.length > 0 && card("Ranking", ranking.map(ranked)),
+  ];
+}

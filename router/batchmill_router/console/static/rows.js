@@ -1,0 +1,150 @@
+// A batch's rows, filtered and paged by the service.
+
+import { batchPath, here, link, linkHere, remember } from "./address.js";
+import { get } from "./api.js";
+import { debounced, h, patch } from "./dom.js";
+import { percent, whole } from "./format.js";
+import { live } from "./live.js";
+import { empty, table, tag } from "./parts.js";
+import { rerunButton } from "./rerun.js";
+import { countsOf, hasEnded } from "./steering.js";
+import { facetName, flagWords } from "./words.js";
+
+const PAGE = 50;
+const PATIENCE_SECONDS = 2; // after which the rows found so far are a page
+const COLUMNS = [["Row", "id"], ["Asked", "text"], ["Answer", "text"], ["Tokens", "number"]];
+
+export function filterHere() {
+  const { query } = here();
+  return { where: query.getAll("where"), text: query.get("text") ?? "" };
+}
+
+/** The service ends a page early when it has searched for a while, so this asks on. */
+export async function findRows(id, filter, after, limit, signal) {
+  const rows = [];
+  const deadline = performance.now() + PATIENCE_SECONDS * 1000;
+  do {
+    const asked = { ...filter, after, limit: limit - rows.length };
+    const page = await get(`${batchPath(id)}/rows`, asked, signal);
+    rows.push(...page.data);
+    after = page.after;
+  } while (after && rows.length < limit && !(rows.length && performance.now() > deadline));
+  return { rows, after };
+}
+
+export function rowsSection({ id, me, signal, onRerun }) {
+  const [chips, actions] = [h(".chips"), h(".actions")];
+  const earlier = new Map(); // the page before each that has been seen
+  const element = h("section.rows", { hidden: true, "aria-label": "Rows" });
+  let summary = null;
+  let list = null;
+  let page = null; // null while it loads
+
+  const search = h("input", {
+    type: "search",
+    value: filterHere().text,
+    placeholder: "Search prompts and answers",
+    "aria-label": "Search prompts and answers",
+    oninput: debounced(() => {
+      remember({ text: search.value, after: null });
+      drawTools();
+      list.restart();
+    }, signal),
+  });
+
+  async function load(its) {
+    const after = here().query.get("after");
+    page = null;
+    page = await findRows(id, filterHere(), after, PAGE, its);
+    earlier.set(linkHere({ after: page.after }), linkHere({}));
+    return page;
+  }
+
+  function draw({ rows, after }) {
+    const isLater = here().query.has("after");
+    const before = isLater && earlier.get(linkHere({}));
+    const pageLink = (text, href) => h("a.button", { href, "data-key": text }, text);
+    return [
+      rows.length ? rowsTable(id, rows, here().query) : empty(isLater ? "No more rows match" : "No row matches"),
+      h(
+        "nav.pager",
+        { "aria-label": "Pages of rows" },
+        isLater && pageLink("First", linkHere({ after: null })),
+        before && pageLink("Previous", before),
+        after && pageLink("Next", linkHere({ after })),
+      ),
+    ];
+  }
+
+  async function afterRerun() {
+    await onRerun();
+    list.refresh();
+  }
+
+  function drawTools() {
+    const filter = filterHere();
+    const chip = (facet) => {
+      const href = linkHere({ where: filter.where.filter((each) => each !== facet), after: null });
+      return h("a.chip", { href, "aria-label": `Remove the filter ${facetName(facet)}` }, facetName(facet));
+    };
+    patch(chips, filter.where.map(chip));
+    patch(actions, !me.viewing && rerunButton(summary, filter, afterRerun));
+  }
+
+  /** A page of finished rows cannot change while the batch runs, so it is not read again. */
+  function mayHaveChanged(before, now) {
+    const [was, is] = [countsOf(before).done, countsOf(now).done];
+    if (before.batchmill.state !== now.batchmill.state) return true;
+    if (hasEnded(now)) return before.output_file_id !== now.output_file_id; // a quick rerun
+    if (was === is || !page) return false;
+    const isOpen = (row) => row.state === "unfinished" || row.awaits_retry;
+    return is < was || page.rows.some(isOpen) || !(page.after || filterHere().text);
+  }
+
+  function follow(latest) {
+    const before = summary?.batch;
+    summary = latest?.batch.batchmill.has_rows ? latest : null;
+    element.hidden = !summary;
+    if (!summary) return;
+    drawTools();
+    if (list) return before && mayHaveChanged(before, summary.batch) && list.refresh();
+    list = live({ signal, load, draw, waiting: "Looking for rows…" });
+    element.append(h(".tools", h("h2", { tabindex: -1 }, "Rows"), chips, search, actions), list.element);
+    if (here().query.size) list.first.then(() => element.scrollIntoView());
+  }
+
+  async function onQuery() {
+    if (!summary) return;
+    search.value = filterHere().text;
+    drawTools();
+    await list.restart();
+    if (signal.aborted) return;
+    element.scrollIntoView();
+    if (!element.contains(document.activeElement)) element.querySelector("h2").focus();
+  }
+
+  return { element, follow, onQuery };
+}
+
+export function rowsTable(id, rows, query = {}) {
+  const cells = (row) => [
+    row.id,
+    h("a", { href: link(`${batchPath(id)}/rows/${row.id}`, query) }, row.custom_id),
+    h(".clamp", { dir: "auto" }, row.asked),
+    [h(".clamp", { dir: "auto" }, row.error?.message ?? row.answer), h(".tags", tagsOf(row))],
+    row.usage && whole(row.usage.completion_tokens),
+  ];
+  return table("Rows", COLUMNS, rows.map(cells));
+}
+
+export const flagTags = (flags) => flags.map((flag) => tag("warn", ...flagWords(flag)));
+
+function tagsOf(row) {
+  return [
+    row.state === "unfinished" && tag("idle", "Unfinished"),
+    row.awaits_retry && tag("idle", "To be rerun"),
+    row.error && tag("bad", facetName(`error:${row.error.code}`)),
+    flagTags(row.flags),
+    row.confidence !== null && tag("idle", `${percent(row.confidence)} sure`),
+  ];
+}

@@ -1,0 +1,49 @@
+// A trial: a batch of a file's first rows, which goes when the next one or the real one starts.
+
+import { batchPath } from "./address.js";
+import { get, remove } from "./api.js";
+import { live } from "./live.js";
+import { loading, notice } from "./parts.js";
+import { findRows, rowsTable } from "./rows.js";
+import { countsOf, hasEnded, validationErrors } from "./steering.js";
+
+const ROWS = 10;
+const KEEP_SECONDS = 3600;
+
+/** What makes a batch a trial. */
+export const trialFields = (filename) => ({
+  limit: ROWS,
+  output_expires_after: { anchor: "created_at", seconds: KEEP_SECONDS },
+  metadata: { name: `Trial of ${filename}`, trial: "yes" },
+});
+
+/** The id comes from the address, which anyone can write, so the batch has to say what it is. */
+export async function removeTrial(id) {
+  try {
+    if ((await get(batchPath(id))).metadata?.trial === "yes") await remove(batchPath(id));
+  } catch {
+    // Its answers expire by themselves.
+  }
+}
+
+export function trialResults(id, signal) {
+  return live({
+    signal,
+    async load(its) {
+      const batch = await get(batchPath(id), {}, its);
+      const { rows } = batch.batchmill.has_rows ? await findRows(id, {}, null, ROWS, its) : {};
+      return { batch, rows };
+    },
+    draw({ batch, rows }) {
+      const { done, total } = countsOf(batch);
+      const progress = batch.batchmill.waiting ?? (total ? `${done} of ${total} done` : "reading");
+      return [
+        !hasEnded(batch) && loading(`Trying: ${progress}…`),
+        validationErrors(batch),
+        rows && rowsTable(id, rows),
+        !rows && batch.usage && notice("info", "The trial's answers are no longer kept"),
+      ];
+    },
+    every: ({ batch }) => !hasEnded(batch) && 1,
+  }).element;
+}
