@@ -30,7 +30,8 @@ def serve(
     ] = None,
     redis: options.Redis = None,
     port: Annotated[
-        int | None, Option(min=1, max=65535, help="Serve the HTTP API and the console on this port.")
+        int | None,
+        Option(min=1, max=65535, help="Serve the HTTP API and the console on this port."),
     ] = None,
     host: Annotated[
         str | None, Option(help="The HTTP API's address; by default, 127.0.0.1.")

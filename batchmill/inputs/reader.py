@@ -293,7 +293,9 @@ def values_in(address: str) -> Iterator[tuple[int, dict[str, Any]]]:
                         if refusal:
                             raise refusal
                 except (Refusal, ValueError, RecursionError) as error:
-                    raise InvalidInput(f"cannot read {file.name}: line {item.line}: {error}") from None
+                    raise InvalidInput(
+                        f"cannot read {file.name}: line {item.line}: {error}"
+                    ) from None
                 yield item.line, record
 
 

@@ -103,7 +103,13 @@ def _of_response(response: Json) -> Json:
 def _of_table(index: int, lines: list[Json]) -> Record:
     first = lines[0]
     given = {name: cell for name, cell in first.items() if name not in _OWN_COLUMNS}
-    origin = ("", index, int(first["line"]), str(first["custom_id"]), msgspec.json.encode(_plain(given)))
+    origin = (
+        "",
+        index,
+        int(first["line"]),
+        str(first["custom_id"]),
+        msgspec.json.encode(_plain(given)),
+    )
     file = first.get("file") or ""
     if first["error_code"]:
         return Record(*origin, 1, error=RowError(first["error_code"], first["error"]), file=file)

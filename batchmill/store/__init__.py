@@ -43,7 +43,14 @@ from .fleet import Fleet, ReplicaInfo, ServiceInfo, refuse_model
 from .leases import Claim, Lease, Parcel, PendingResult, Suspicion
 from .ledger import GROUPINGS, LedgerEntry
 from .packed import Damaged, compress, decompress
-from .parcels import PARCELS_PER_READ, FetchedParcel, StoredParcel, all_parcels, read_parcel, read_parcels
+from .parcels import (
+    PARCELS_PER_READ,
+    FetchedParcel,
+    StoredParcel,
+    all_parcels,
+    read_parcel,
+    read_parcels,
+)
 from .retries import FAILED
 from .scratch import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
 from .seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of

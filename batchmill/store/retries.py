@@ -82,7 +82,9 @@ async def retry(
         wanted = set(wanted) - {FAILED}
     recounted = False
     try:
-        async for parcel in all_parcels(connection, batch, skip_sealed=not (wanted or below or only)):
+        async for parcel in all_parcels(
+            connection, batch, skip_sealed=not (wanted or below or only)
+        ):
             if not recounted and (parcel.damage or any(map(damage.is_lost, parcel.records))):
                 await _recount(connection, batch, token)
                 recounted = True
@@ -141,13 +143,20 @@ async def _reopen(
 
 
 def _reopened(
-    row: Row, record: Record | None, wanted: Collection[str], below: float, only: RowFilter | None, changes: dict[str, Any]
+    row: Row,
+    record: Record | None,
+    wanted: Collection[str],
+    below: float,
+    only: RowFilter | None,
+    changes: dict[str, Any],
 ) -> tuple[Row, Record | None]:
     if record:
         if only is None:
             redo = choices_to_redo(record, wanted, below)
         else:
-            redo = (choices_to_redo(record, only.flags) or ()) if only.matches(row, record) else None
+            redo = (
+                (choices_to_redo(record, only.flags) or ()) if only.matches(row, record) else None
+            )
         if redo is None:
             return row, record
         row = replace(row, earlier=record, redo=redo)

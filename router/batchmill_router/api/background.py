@@ -25,7 +25,10 @@ class Turns:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._preflight_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._child_locks: defaultdict[tuple[str, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._children = {False: asyncio.Semaphore(CHILDREN), True: asyncio.Semaphore(BRIEF_CHILDREN)}
+        self._children = {
+            False: asyncio.Semaphore(CHILDREN),
+            True: asyncio.Semaphore(BRIEF_CHILDREN),
+        }
 
     @asynccontextmanager
     async def with_child(self, owner: str, is_brief: bool = False) -> AsyncIterator[None]:

@@ -27,7 +27,7 @@ from batchmill.store import (
 from batchmill.submit import MAX_DEADLINE_SECONDS, checked_overrides
 from batchmill_router.api import tables
 from batchmill_router.api.bodies import json_body
-from batchmill_router.api.dependencies import ApiState, Caller, Owner, State, Who
+from batchmill_router.api.dependencies import ApiState, Caller, State, Who
 from batchmill_router.api.errors import ApiError, no_batch
 from batchmill_router.api.file_routes import ExpiresAfter
 from batchmill_router.api.listing import BatchQuery, page_of_batches
@@ -184,7 +184,9 @@ async def retry(id: str, request: Request, state: State, who: Who) -> Object:
     if batch.fields["state"] not in ENDED and "paused" not in batch.fields:
         raise ApiError(409, f"{id} is still running; wait for its end, or cancel it first")
     changes = asked.overrides | ({"model": asked.model} if asked.model else {})
-    work = state.background.queue.retry(id, asked.flags, changes, asked.confidence_below, only=asked.row_filter())
+    work = state.background.queue.retry(
+        id, asked.flags, changes, asked.confidence_below, only=asked.row_filter()
+    )
     # Stopping half way, as when the client hangs up, would leave the batch held.
     await asyncio.shield(state.background.run(work))
     return await retrieve(id, state, who)

@@ -1,12 +1,10 @@
 """/v1/files: uploads, and the files that batches' results make."""
 
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import StreamingResponse
 from msgspec import Meta, Struct
 
 from batchmill.protocol import BatchNotFound

@@ -46,7 +46,9 @@ class PreflightProcess:
             if self._idling:
                 self._idling.cancel()
             try:
-                async with asyncio.timeout(CHECK_SECONDS if model in self._loaded else LOAD_SECONDS):
+                async with asyncio.timeout(
+                    CHECK_SECONDS if model in self._loaded else LOAD_SECONDS
+                ):
                     reply = await self._ask(pickle.dumps((model, config, rows)))
             except BaseException as error:
                 self._kill()

@@ -3,7 +3,6 @@
 from datetime import date
 
 from fastapi import APIRouter, Response
-
 from msgspec.structs import replace
 
 from batchmill.config import OwnerConfig

@@ -59,7 +59,9 @@ class OutputIndex:
         while some := list(islice(source, ROWS_PER_INSERT)):
             self._add([_with_labels(record, closed) for record in some])
 
-    def page(self, wanted: RowFilter, after: str | None, limit: int) -> tuple[list[Any], str | None]:
+    def page(
+        self, wanted: RowFilter, after: str | None, limit: int
+    ) -> tuple[list[Any], str | None]:
         """Also the next page's `after`, unless this is the last."""
         page: list[Any] = []
         last, give_up = after, time.monotonic() + SEARCH_SECONDS
@@ -102,7 +104,9 @@ class OutputIndex:
                 else:
                     self.facets[facet] += 1
                     found.append((facet, number))
-        insert_rows(self._database, "records", ((n, msgspec.msgpack.encode(r)) for n, r in numbered))
+        insert_rows(
+            self._database, "records", ((n, msgspec.msgpack.encode(r)) for n, r in numbered)
+        )
         insert_rows(self._database, "facets", found)
 
 
