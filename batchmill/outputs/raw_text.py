@@ -20,7 +20,7 @@ class RawPart(Struct, frozen=True):
 
 
 def parts_of(raw: str, choice: Choice) -> list[RawPart]:
-    """Their texts add up to `raw`. They are found by comparing, and so are a reader's guide only."""
+    """Their texts add up to `raw`. They are found by comparing, so they are only a guide."""
     thought = list(_spans(raw, choice.reasoning or "", []))
     said = list(_spans(raw, choice.content or "", thought))
     names = [call["function"]["name"] for call in choice.tool_calls]

@@ -96,7 +96,7 @@ def _of_response(response: Json) -> Json:
     ]
     said = {"content": text_of("message"), "reasoning": text_of("reasoning"), "tool_calls": calls}
     ending = "length" if response["status"] == "incomplete" else "tool_calls" if calls else "stop"
-    own = {name: response[name] for name in ("flags", "confidence") if name in response}
+    own: Json = {name: response[name] for name in ("flags", "confidence") if name in response}
     return {"index": 0, "message": said, "finish_reason": ending, **own}
 
 

@@ -34,7 +34,7 @@ def brief_row(id: str, row: Row, record: Record | None) -> dict[str, Any]:
 
 
 def whole_row(id: str, row: Row, record: Record | None) -> dict[str, Any]:
-    found = brief_row(id, row, record) | {
+    found: dict[str, Any] = brief_row(id, row, record) | {
         "request": _request(row) or None,
         "metadata": Raw(row.metadata),
         "attempts": record.attempts if record else 0,

@@ -5,7 +5,7 @@ import msgspec
 from batchmill import Usage
 from batchmill.follow.status import status_of
 from batchmill.follow.streams import ResultStream
-from batchmill.protocol.records import Completion, Row, record_for
+from batchmill.protocol.records import Completion, RawChoice, Row, record_for
 from batchmill.store import StoredParcels, batches, fleet, leases
 from batchmill.store.connection import Connection
 from batchmill.store.drafts import BatchOptions, Draft
@@ -62,3 +62,17 @@ def stream_of(store, batch):
 
 async def fresh(cursor):
     return [record async for page in cursor.catch_up() for record in page]
+
+
+async def stored_answers(store, answers, flags=()):
+    """A finished batch of Ada's. Each is an id, a request, metadata, a message and its raw text."""
+    rows, records = [], []
+    for index, (id, request, metadata, message, raw) in enumerate(answers):
+        rows.append(Row(index, index + 1, id, *map(msgspec.json.encode, (request, metadata))))
+        choice = {"index": 0, "message": message, "finish_reason": "stop", "flags": flags}
+        body = msgspec.json.encode({"choices": [choice]})
+        completion = Completion(body, USAGE, tuple(flags), (RawChoice([], raw, "stop"),))
+        records.append(record_for(rows[-1], completion, 1))
+    draft = Draft(store, BatchOptions("ada"))
+    await draft.add("m", rows, records)
+    return (await draft.publish("digest"))[0]

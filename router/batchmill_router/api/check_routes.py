@@ -41,7 +41,7 @@ async def records(id: str, state: State, owner: Owner, encoding: str | None = No
 
 @routes.post("/batches/check", openapi_extra=takes_json(RowsBody))
 async def check(request: Request, state: State, owner: Owner) -> Response:
-    """The first rows of the batch that this would create: each prompt with its tokens, or why not."""
+    """The first rows that this would create: each prompt with its tokens, or why it fails."""
     asked = await json_body(request, RowsBody)
     overrides = asked.all_overrides() | ({"model": asked.model} if asked.model else {})
     options = asked.table_options(await _name_of(state, owner, asked.input_file_id))
@@ -70,7 +70,7 @@ async def _sample(
         background.turns.with_child(owner, is_brief=True),
         aclosing(tables.rows_of(content, options, tables.MAX_CHILD_BYTES, SAMPLE_ROWS)) as chunks,
     ):
-        items = await anext(chunks, [])
+        items: list[object] = await anext(chunks, [])
     with closing(RowBuilder(overrides)) as rows:
         return [taken for item in items if (taken := rows.take(item))]
 

@@ -44,7 +44,7 @@ def reader_for(options: TableOptions) -> Reader:
 async def rows_of(
     content: AsyncIterator[bytes], options: TableOptions, max_bytes: int, limit: int | None = None
 ) -> AsyncGenerator[list[object], None]:
-    """Chunks of the first `limit` rows. Raises `InvalidInput` for a bad file, or past `max_bytes`."""
+    """Chunks of the first `limit` rows. A bad file, or over `max_bytes`, is `InvalidInput`."""
     needs_only_start = limit and limit <= FEW_ROWS and options.filename.lower().endswith(_PLAIN)
     with tempfile.TemporaryDirectory(prefix="batchmill-") as folder:
         name = re.sub(r"[^\w.]", "_", Path(options.filename).name, flags=re.ASCII)[-100:].lstrip(

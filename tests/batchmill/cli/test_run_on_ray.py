@@ -1,12 +1,14 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 
+import httpx
 import pytest
 
 import batchmill
 from batchmill.config import socket_url
-from tests.support.processes import Watched
+from tests.support.processes import Watched, free_port
 from tests.support.queue import MODEL, json_lines, row, until, write_rows
 from tests.support.simulated import RESPONDER
 
@@ -58,3 +60,20 @@ def test_two_runs_at_once_stop_without_a_trace_and_resume(tmp_path):
         )
         assert before["id"] in ids
         assert before["choices"][0]["message"]["content"] == name
+
+
+def test_a_run_serves_its_console_on_a_port(tmp_path):
+    def summary():
+        with suppress(httpx.TransportError):
+            return (reply := httpx.get(f"{origin}/v1{place}/summary")).is_success and reply.json()
+
+    write_rows(tmp_path / "in.jsonl", [row("quick"), row(f"hold {tmp_path}/go")])
+    arguments = ["run", "in.jsonl", "-o", "out.jsonl", "--state-dir", "state", "--model", MODEL]
+    program = [sys.executable, "-c", SIMULATED_COMMAND, *arguments, "--port", free_port()]
+    with Watched(program, tmp_path / "log", cwd=tmp_path) as run:
+        origin, place = run.event("console")["url"].split("/console#")
+        until(lambda: (found := summary()) and found["facets"].get("state:succeeded"), seconds=300)
+        assert "<title>Batchmill" in httpx.get(f"{origin}/console").text
+        assert httpx.get(f"{origin}/console", headers={"host": "other.example"}).status_code == 403
+        (tmp_path / "go").touch()
+        assert run.process.wait() == 0

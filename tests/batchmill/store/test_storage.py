@@ -51,7 +51,9 @@ def test_bodies_live_in_the_storage_and_delete_leaves_nothing(served, storage, r
         None,
     ]
     until(lambda: not raw.keys("batchmill:staged:*"))
-    held = raw.hvals(f"batchmill:parcels:{batch.id}") + raw.hvals(f"batchmill:results:{batch.id}")
+    parcels = raw.hgetall(f"batchmill:parcels:{batch.id}")
+    held = [value for name, value in parcels.items() if name not in ("facets", "history")]
+    held += raw.hvals(f"batchmill:results:{batch.id}")
     assert max(map(len, held)) < 30
     assert objects(tmp_path)
     batch.delete()

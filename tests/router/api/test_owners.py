@@ -15,6 +15,7 @@ from tests.support.http import ADA, KEYS, create, ended, line, running_api, sdk,
 from tests.support.queue import limit, numbered, row
 
 OPEN = {"/health", "/ready", "/openapi.json"}
+PAGES = ("/", "/console", "/console/", "/console/index.html", "/console/{name}")  # hold no data
 
 
 def every_route(node):
@@ -26,7 +27,7 @@ def every_route(node):
 
 
 API = app.create_app(ServiceConfig({"m": ModelConfig("m")}), "redis://127.0.0.1:1", keys.Keys(""))
-ROUTES = sorted(every_route(API))
+ROUTES = sorted(route for route in every_route(API) if route[1] not in PAGES)
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_every_route_needs_a_key_and_hides_another_owners_ids(served, base_url):
                 assert reply.status_code == (200 if path in OPEN else 401), (method, path)
             kind = re.search(r"(\w+)/\{id\}", path)
             for id in ids[kind[1]] if kind else ():
-                place = path.format(id=id, number=0)
+                place = path.format(id=id, number=0, row="0-0")
                 reply = http.request(method, place, headers={"authorization": "Bearer bob-secret"})
                 assert (reply.status_code, reply.json()["error"]["code"]) == (404, "not_found"), (
                     place

@@ -77,7 +77,11 @@ function frame(path) {
     h("a.brand", { href: link("/") }, h("img", { src: "console/icon.svg", alt: "" }), "Batchmill"),
     me && !me.viewing && h("nav", { "aria-label": "Sections" }, sections.map(section)),
     me?.keys &&
-      h(".who", h("span", me.owner, me.admin && " (admin)"), button("Sign out", () => signOut())),
+      h(
+        ".who",
+        h("span", me.owner, me.admin && " (admin)"),
+        button("Sign out", () => signOut()),
+      ),
   ];
 }
 

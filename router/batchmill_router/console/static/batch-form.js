@@ -9,12 +9,18 @@ const USES = [
   ["requests", "Send the records as they are, since they are requests"],
   ["embed", "Embed a text of each record"],
 ];
-const ANSWERS = [["", "Any text"], ["choices", "One of a few choices"], ["schema", "JSON that fits a schema"]];
+const ANSWERS = [
+  ["", "Any text"],
+  ["choices", "One of a few choices"],
+  ["schema", "JSON that fits a schema"],
+];
 const JINJA_WORDS = /^(row|true|false|none|and|or|not|in|is|if|else|self)$/i;
 
 function likelyUse(filename, columns) {
   const has = (...names) => names.some((name) => columns.includes(name));
-  return has("body", "messages") || (has("prompt", "input") && /\.jsonl?\b/i.test(filename)) ? "requests" : "prompt";
+  return has("body", "messages") || (has("prompt", "input") && /\.jsonl?\b/i.test(filename))
+    ? "requests"
+    : "prompt";
 }
 
 function placeholderFor(column) {
@@ -39,7 +45,12 @@ export function batchForm({ file, columns, models, values }) {
   const chosen = (name, options, usual) => select({ name }, options, values.get(name) ?? usual);
   const use = chosen("use", USES, likelyUse(file.filename, columns));
   const answers = chosen("answers", ANSWERS);
-  const schema = { rows: 6, class: "mono", spellcheck: "false", placeholder: '{"type": "object", "properties": {}}' };
+  const schema = {
+    rows: 6,
+    class: "mono",
+    spellcheck: "false",
+    placeholder: '{"type": "object", "properties": {}}',
+  };
   const form = h(
     "form.stack",
     { onsubmit: (event) => event.preventDefault() },
@@ -47,27 +58,52 @@ export function batchForm({ file, columns, models, values }) {
     only(
       "prompt embed",
       field("Prompt", prompt, "A column's name in double braces stands for its value."),
-      h(".chips", { role: "group", "aria-label": "Put a column in the prompt" }, columns.map((c) => button(c, () => insert(c)))),
-      only("prompt", field("System message", textarea("system", values.get("system"), { rows: 2, placeholder: "None" }))),
-      field("Name the rows by", chosen("id_column", [["", "Their number"], ...columns.map((c) => [c, c])])),
+      h(
+        ".chips",
+        { role: "group", "aria-label": "Put a column in the prompt" },
+        columns.map((c) => button(c, () => insert(c))),
+      ),
+      only(
+        "prompt",
+        field(
+          "System message",
+          textarea("system", values.get("system"), { rows: 2, placeholder: "None" }),
+        ),
+      ),
+      field(
+        "Name the rows by",
+        chosen("id_column", [["", "Their number"], ...columns.map((c) => [c, c])]),
+      ),
     ),
     only(
       "prompt requests",
       field("The answer is", answers),
-      only("choices", field("Choices, one on each line", textarea("choices", values.get("choices")))),
+      only(
+        "choices",
+        field("Choices, one on each line", textarea("choices", values.get("choices"))),
+      ),
       only(
         "schema",
         field("JSON schema", textarea("schema", values.get("schema"), schema)),
-        checkbox("Measure how sure the model is of each label", "confidence", values.has("confidence")),
+        checkbox(
+          "Measure how sure the model is of each label",
+          "confidence",
+          values.has("confidence"),
+        ),
       ),
     ),
     settingsFields(models, values, { unset: models.length > 1 && "The one that each row names" }),
-    field("Name of the batch", h("input", { name: "name", value: values.get("name"), placeholder: file.filename })),
+    field(
+      "Name of the batch",
+      h("input", { name: "name", value: values.get("name"), placeholder: file.filename }),
+    ),
   );
 
   function showWhatApplies() {
     for (const part of form.querySelectorAll("[data-for]")) {
-      part.hidden = !part.dataset.for.split(" ").some((name) => [use.value, answers.value].includes(name));
+      part.hidden = !part.dataset.for
+        .split(" ")
+        .some((name) => [use.value, answers.value].includes(name));
     }
   }
 
@@ -76,12 +112,20 @@ export function batchForm({ file, columns, models, values }) {
   return form;
 }
 
-export const FIELDS = "use prompt system id_column answers choices schema confidence model max_tokens temperature more name".split(" ");
+export const FIELDS =
+  "use prompt system id_column answers choices schema confidence model max_tokens temperature more name".split(
+    " ",
+  );
 
 /** What to check, or to create a batch from. It is null while there is no prompt. */
 export function rowsBody(values, file, encoding) {
   const [use, text] = [values.get("use"), (name) => values.get(name) || null];
-  const body = { input_file_id: file.id, encoding, model: text("model"), overrides: overridesIn(values) };
+  const body = {
+    input_file_id: file.id,
+    encoding,
+    model: text("model"),
+    overrides: overridesIn(values),
+  };
   if (use !== "requests") {
     if (!text("prompt")?.trim()) return null;
     Object.assign(body, { [use]: text("prompt"), id_column: text("id_column") });
@@ -89,7 +133,11 @@ export function rowsBody(values, file, encoding) {
   if (use === "embed") return body;
   if (use === "prompt") body.system = text("system");
   if (text("answers") === "choices") {
-    body.choices = values.get("choices").split("\n").map((line) => line.trim()).filter(Boolean);
+    body.choices = values
+      .get("choices")
+      .split("\n")
+      .map((line) => line.trim())
+      .filter(Boolean);
     if (!body.choices.length) throw new FormError("Write the choices, one on each line.");
   }
   if (text("answers") === "schema") {

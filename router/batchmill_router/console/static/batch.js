@@ -9,7 +9,15 @@ import { IDLE_POLL_SECONDS, live, POLL_SECONDS } from "./live.js";
 import { card, facts, heading, notice, stat, stateTag } from "./parts.js";
 import { steps } from "./plots.js";
 import { rowsSection } from "./rows.js";
-import { countsOf, downloadMenu, hasEnded, nameOf, progressBar, steering, validationErrors } from "./steering.js";
+import {
+  countsOf,
+  downloadMenu,
+  hasEnded,
+  nameOf,
+  progressBar,
+  steering,
+  validationErrors,
+} from "./steering.js";
 
 export function batchView({ me, ids: [id], signal }) {
   document.title = "Batch · Batchmill";
@@ -31,7 +39,11 @@ export function batchView({ me, ids: [id], signal }) {
     every: ({ batch }) => !me.viewing && (hasEnded(batch) ? IDLE_POLL_SECONDS : POLL_SECONDS),
   });
   return {
-    nodes: [!me.viewing && h("a.back", { href: link("/batches") }, "Batches"), overview.element, rows.element],
+    nodes: [
+      !me.viewing && h("a.back", { href: link("/batches") }, "Batches"),
+      overview.element,
+      rows.element,
+    ],
     onQuery() {
       overview.redraw();
       rows.onQuery();
@@ -100,7 +112,11 @@ function figures(batch) {
         ? end && stat("Took", duration(end - batch.created_at), pace)
         : stat("Time left", left ? duration(left) : "Unknown", left > 0 && pace),
       stat("Tokens read", short(read), cached > 0 && `${percent(cached / read)} cached`),
-      stat("Tokens written", short(written), reasoning > 0 && `${percent(reasoning / written)} reasoning`),
+      stat(
+        "Tokens written",
+        short(written),
+        reasoning > 0 && `${percent(reasoning / written)} reasoning`,
+      ),
     ),
     progressBar(batch),
   );
@@ -117,5 +133,8 @@ function throughputCard({ throughput }) {
   const format = (amount) => `${short(amount)} ${unit}s a second`;
   const isLong = throughput.at(-1).end - throughput[0].start > 12 * 3600;
   const label = `Throughput over time, lately ${format(step(throughput.at(-1)).amount)}`;
-  return card("Throughput", steps(throughput.map(step), { label, format, formatTime: isLong ? moment : clock }));
+  return card(
+    "Throughput",
+    steps(throughput.map(step), { label, format, formatTime: isLong ? moment : clock }),
+  );
 }

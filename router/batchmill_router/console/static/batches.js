@@ -39,7 +39,13 @@ export function batchesView({ me, signal }) {
 function filters(me, signal, onChange) {
   const { query } = here();
   const typed = (name, label) =>
-    h("input", { type: "search", name, value: query.get(name), placeholder: label, "aria-label": label });
+    h("input", {
+      type: "search",
+      name,
+      value: query.get(name),
+      placeholder: label,
+      "aria-label": label,
+    });
   const chosen = (name, label, options) =>
     select({ name, "aria-label": label }, [["", `Any ${name}`], ...options], query.get(name));
 
@@ -51,7 +57,8 @@ function filters(me, signal, onChange) {
   const model = query.get("model");
   const models = chosen("model", "Model", model ? [[model, model]] : []);
   get("/models", {}, signal).then(
-    ({ data }) => models.append(...data.filter((m) => m.id !== model).map((m) => new Option(m.id, m.id))),
+    ({ data }) =>
+      models.append(...data.filter((m) => m.id !== model).map((m) => new Option(m.id, m.id))),
     () => {}, // the list below says that the service fails
   );
   const form = h(
@@ -70,17 +77,23 @@ function listed(batches, onChange) {
     const { state, waiting, seconds_left: left, models = [], owner } = batch.batchmill;
     const { total, done, failed } = countsOf(batch);
     const { usage } = batch;
-    const split = usage && `${whole(usage.input_tokens)} read, ${whole(usage.output_tokens)} written`;
+    const split =
+      usage && `${whole(usage.input_tokens)} read, ${whole(usage.output_tokens)} written`;
     return [
       batch.id,
-      [h("a", { href: link(batchPath(batch.id)) }, nameOf(batch)), h("small", moment(batch.created_at))],
+      [
+        h("a", { href: link(batchPath(batch.id)) }, nameOf(batch)),
+        h("small", moment(batch.created_at)),
+      ],
       stateTag(state),
       total > 0 && [
         progressBar(batch),
         h("small", `${percent(done / total)} of ${counted(total, "row")}`),
         failed > 0 && h("small.bad", `${whole(failed)} failed`),
       ],
-      left ? duration(left) : waiting && state !== "paused" && h("span", { title: waiting }, "Waiting"),
+      left
+        ? duration(left)
+        : waiting && state !== "paused" && h("span", { title: waiting }, "Waiting"),
       usage && h("span", { title: split }, short(usage.total_tokens)),
       models.join(", "),
       owner,
@@ -95,7 +108,12 @@ function none() {
     return empty("No batch matches", h("a", { href: link("/batches") }, "Clear the filters"));
   }
   const start = h("a", { href: link("/new") }, "Start one from a file");
-  return empty("No batches yet", [start, ", or submit one with ", h("code", "batchmill submit"), "."]);
+  return empty("No batches yet", [
+    start,
+    ", or submit one with ",
+    h("code", "batchmill submit"),
+    ".",
+  ]);
 }
 
 function pager({ has_more: hasMore, last_id: after }) {

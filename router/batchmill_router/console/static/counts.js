@@ -16,7 +16,11 @@ const isChosen = (facet) => here().query.getAll("where").includes(facet);
 const linkTo = (facet) => linkHere({ where: facet, text: null, after: null });
 
 function ofKind(facets, wanted) {
-  const all = Object.entries(facets).map(([facet, rows]) => ({ facet, rows, ...splitFacet(facet) }));
+  const all = Object.entries(facets).map(([facet, rows]) => ({
+    facet,
+    rows,
+    ...splitFacet(facet),
+  }));
   return all.filter(({ kind }) => kind === wanted);
 }
 
@@ -48,11 +52,16 @@ export function countCards({ facets, batch }) {
     ["Flags", mostFirst(ofKind(facets, "flag")), "No answer is flagged."],
     ["Errors", mostFirst(ofKind(facets, "error"))],
     ["Finish reasons", mostFirst(ofKind(facets, "finish"))],
-    ...[...Map.groupBy(labels, ({ field }) => field)].map(([f, its]) => [`Label: ${f}`, mostFirst(its)]),
+    ...[...Map.groupBy(labels, ({ field }) => field)].map(([f, its]) => [
+      `Label: ${f}`,
+      mostFirst(its),
+    ]),
     ["Confidence", ofKind(facets, "confidence")],
   ];
   const group = ([title, counts, ifNone]) =>
-    counts.length ? card(title, listed(counts, total)) : ifNone && card(title, h("p.quiet", ifNone));
+    counts.length
+      ? card(title, listed(counts, total))
+      : ifNone && card(title, h("p.quiet", ifNone));
   return h(".counts", groups.map(group));
 }
 

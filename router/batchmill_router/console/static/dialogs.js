@@ -32,7 +32,11 @@ export function ask({ title, body, verb, act, isLoss = false, dismiss = "Go back
 
 /** One that is "bad" or "busy" stays until it is removed. */
 export function toast(text, tone = "done") {
-  const element = h(`.toast.${tone}`, h("span", text), button("Close", () => element.remove()));
+  const element = h(
+    `.toast.${tone}`,
+    h("span", text),
+    button("Close", () => element.remove()),
+  );
   document.getElementById("toasts").append(element);
   if (tone === "done") setTimeout(() => element.remove(), TOAST_SECONDS * 1000);
   return element;

@@ -20,13 +20,19 @@ export function filePicker(signal, onUploaded) {
     sending.abort();
     sending = new AbortController();
     const its = AbortSignal.any([signal, sending.signal]);
-    const show = (share) => patch(status, h("small", `Uploading ${file.name}: ${percent(share)}`), bar([["good", share]], 1));
+    const show = (share) =>
+      patch(
+        status,
+        h("small", `Uploading ${file.name}: ${percent(share)}`),
+        bar([["good", share]], 1),
+      );
     show(0);
     try {
       onUploaded(await upload(file, KEEP_SECONDS, show, its));
       patch(status);
     } catch (error) {
-      if (!its.aborted) patch(status, notice("bad", `${file.name} was not uploaded`, error.message));
+      if (!its.aborted)
+        patch(status, notice("bad", `${file.name} was not uploaded`, error.message));
     }
     input.value = "";
   }

@@ -21,7 +21,9 @@ export function fleetView({ signal }) {
     signal,
     load: (its) => get("/fleet", {}, its),
     draw: ({ data }) =>
-      data.length ? table("Models", COLUMNS, data.map(cells)) : empty("No service is running a model"),
+      data.length
+        ? table("Models", COLUMNS, data.map(cells))
+        : empty("No service is running a model"),
     every: () => POLL_SECONDS,
   });
   return { nodes: [heading("Fleet"), list.element] };

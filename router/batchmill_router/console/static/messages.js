@@ -28,14 +28,19 @@ export function conversation(messages) {
 
 function part(content) {
   const url = content?.image_url?.url;
-  if (typeof url === "string" && IMAGE.test(url)) return h("img.given", { src: url, alt: "An image in the message" });
+  if (typeof url === "string" && IMAGE.test(url))
+    return h("img.given", { src: url, alt: "An image in the message" });
   const text = content?.text ?? content;
   return typeof text === "string" ? prose(text) : code(cut(asText(content, 2), 2000));
 }
 
 function toolCalls(calls) {
   const call = (each) =>
-    h(".call", h("strong", asText(each?.function?.name)), code(indented(each?.function?.arguments)));
+    h(
+      ".call",
+      h("strong", asText(each?.function?.name)),
+      code(indented(each?.function?.arguments)),
+    );
   return [calls ?? []].flat().map(call);
 }
 
@@ -50,11 +55,18 @@ function indented(json) {
 /** A choice's reasoning, answer, calls, confidence and flags. */
 export function answer(choice) {
   const flag = (name) => notice("warn", flagWords(name)[0], flagWords(name).slice(1).join(" "));
-  const sure = ([name, share]) => h("li", `${name}: ${share === null ? "not measured" : `${percent(share)} sure`}`);
+  const sure = ([name, share]) =>
+    h("li", `${name}: ${share === null ? "not measured" : `${percent(share)} sure`}`);
   const confidence = Object.entries(choice.confidence ?? {});
   return [
     choice.flags.map(flag),
-    choice.reasoning && h("details.turn.reasoning", { open: true }, h("summary", "Reasoning"), prose(choice.reasoning)),
+    choice.reasoning &&
+      h(
+        "details.turn.reasoning",
+        { open: true },
+        h("summary", "Reasoning"),
+        prose(choice.reasoning),
+      ),
     choice.content && h(".answer", prose(choice.content)),
     choice.tool_calls.length > 0 && turn("Tool calls", toolCalls(choice.tool_calls)),
     confidence.length > 0 && turn("Confidence", h("ul.plain", confidence.map(sure))),
@@ -65,7 +77,8 @@ export function answer(choice) {
 export function rawText(parts) {
   const point = (character) => character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
   const spelled = (text) => [...text].map((each) => h("span.point", `U+${point(each)}`));
-  const visible = (text) => text.split(INVISIBLE).map((piece, at) => (at % 2 ? spelled(piece) : piece));
+  const visible = (text) =>
+    text.split(INVISIBLE).map((piece, at) => (at % 2 ? spelled(piece) : piece));
   const marked = ({ kind, text }) =>
     kind === "removed"
       ? h("del.removed", { title: RAW_KINDS[kind] }, visible(text.replaceAll("\n", "↵\n")))
@@ -73,6 +86,9 @@ export function rawText(parts) {
   const kinds = Object.keys(RAW_KINDS).filter((kind) => parts.some((each) => each.kind === kind));
   return [
     h("pre.code.raw", { tabindex: 0 }, parts.map(marked)),
-    h(".raw.legend", kinds.map((kind) => h(`span.${kind}`, RAW_KINDS[kind]))),
+    h(
+      ".raw.legend",
+      kinds.map((kind) => h(`span.${kind}`, RAW_KINDS[kind])),
+    ),
   ];
 }

@@ -24,15 +24,25 @@ export function newBatchView({ signal }) {
     editing = new AbortController();
     const its = AbortSignal.any([signal, editing.signal]);
     const { query } = here();
-    const [path, encoding] = [`/files/${encodeURIComponent(query.get("file"))}`, query.get("encoding")];
+    const [path, encoding] = [
+      `/files/${encodeURIComponent(query.get("file"))}`,
+      query.get("encoding"),
+    ];
     rest.replaceChildren();
     if (!query.has("file")) return;
     const sample = live({
       signal: its,
       waiting: "Reading the file…",
-      load: (s) => Promise.all([get(path, {}, s), get(`${path}/records`, { encoding }, s), get("/models", {}, s)]),
+      load: (s) =>
+        Promise.all([
+          get(path, {}, s),
+          get(`${path}/records`, { encoding }, s),
+          get("/models", {}, s),
+        ]),
       draw([file, records, models]) {
-        rest.replaceChildren(...editor({ file, encoding, columns: records.columns, models: models.data, signal: its }));
+        rest.replaceChildren(
+          ...editor({ file, encoding, columns: records.columns, models: models.data, signal: its }),
+        );
         const summary = ` · ${size(file.bytes)} · ${counted(records.columns.length, "column")}`;
         return [h("p", h("strong", file.filename), summary), recordsTable(records)];
       },
@@ -45,7 +55,9 @@ export function newBatchView({ signal }) {
     open();
   });
   open();
-  return { nodes: [heading("New batch"), h(".stack", card("1. Choose a file", picker, about), rest)] };
+  return {
+    nodes: [heading("New batch"), h(".stack", card("1. Choose a file", picker, about), rest)],
+  };
 }
 
 function encodingField(encoding, onChange) {
@@ -55,7 +67,12 @@ function encodingField(encoding, onChange) {
   }
   const input = h("input", { value: encoding, placeholder: "utf-8", onchange });
   const hint = "Excel on Windows often saves a CSV file as cp1252.";
-  return h("details", { open: Boolean(encoding) }, h("summary", "Not UTF-8?"), field("Encoding", input, hint));
+  return h(
+    "details",
+    { open: Boolean(encoding) },
+    h("summary", "Not UTF-8?"),
+    field("Encoding", input, hint),
+  );
 }
 
 function editor({ file, encoding, columns, models, signal }) {
@@ -78,7 +95,9 @@ function editor({ file, encoding, columns, models, signal }) {
     },
     draw(found) {
       if (found instanceof Error) return notice("bad", "The rows cannot be made", found.message);
-      return found ? checkedRows(found, place, () => check.redraw()) : h("p.quiet", "Write a prompt, and its first rows appear here.");
+      return found
+        ? checkedRows(found, place, () => check.redraw())
+        : h("p.quiet", "Write a prompt, and its first rows appear here.");
     },
   });
 
@@ -124,7 +143,9 @@ function editor({ file, encoding, columns, models, signal }) {
   const attempt = (action) => async () => {
     for (const each of buttons) each.disabled = true;
     patch(problem);
-    await action().catch((error) => patch(problem, notice("bad", "That did not work", error.message)));
+    await action().catch((error) =>
+      patch(problem, notice("bad", "That did not work", error.message)),
+    );
     for (const each of buttons) each.disabled = false;
   };
 
@@ -141,10 +162,17 @@ function editor({ file, encoding, columns, models, signal }) {
     if (!signal.aborted) location.assign(link(batchPath(id)));
   }
 
-  const buttons = [button("Try ten rows", attempt(tryRows)), button("Start the batch", attempt(start), { class: "primary" })];
+  const buttons = [
+    button("Try ten rows", attempt(tryRows)),
+    button("Start the batch", attempt(start), { class: "primary" }),
+  ];
   showTrial();
   return [
-    h(".sides", card("2. Say what to ask", form), card("3. See what the model gets", check.element)),
+    h(
+      ".sides",
+      card("2. Say what to ask", form),
+      card("3. See what the model gets", check.element),
+    ),
     card("4. Try it, then start", h(".actions", buttons), problem, trial),
   ];
 }

@@ -10,15 +10,26 @@ export function heading(title, ...actions) {
 
 export const loading = (text = "Loading…") => h("p.loading", { role: "status" }, text);
 
-export const empty = (title, ...body) => h(".empty", h("h2", title), body.map((b) => h("p", b)));
+export const empty = (title, ...body) =>
+  h(
+    ".empty",
+    h("h2", title),
+    body.map((b) => h("p", b)),
+  );
 
 /** `tone` is "info", "warn" or "bad". */
 export function notice(tone, title, ...body) {
   const role = tone === "bad" ? "alert" : "status";
-  return h(`.notice.${tone}`, { role }, h("strong", title), body.map((b) => b && h("div", b)));
+  return h(
+    `.notice.${tone}`,
+    { role },
+    h("strong", title),
+    body.map((b) => b && h("div", b)),
+  );
 }
 
-export const card = (title, ...body) => h("section.card", { "data-key": title }, h("h2", title), body);
+export const card = (title, ...body) =>
+  h("section.card", { "data-key": title }, h("h2", title), body);
 
 export const tag = (tone, text, title) => h(`span.tag.${tone}`, { title }, text);
 
@@ -33,7 +44,10 @@ export const stat = (name, value, note) =>
 /** Pairs of a name and a value. Those with no value are left out. */
 export function facts(pairs) {
   const shown = pairs.filter(([, value]) => value || value === 0);
-  return h("dl.facts", shown.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    shown.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 /** Text as it was written, with its lines. */
@@ -44,17 +58,32 @@ export const code = (text) => h("pre.code", { tabindex: 0 }, text);
 export function menu(label, items, name = label) {
   const close = (event) => event.currentTarget.parentElement.removeAttribute("open");
   const list = h(".choices", { onclick: close }, items);
-  return h("details.menu", { "data-key": label }, h("summary", { "aria-label": name }, label), list);
+  return h(
+    "details.menu",
+    { "data-key": label },
+    h("summary", { "aria-label": name }, label),
+    list,
+  );
 }
 
 /** A column is its title, and "number" or a class of its own. At a phone's width rows are cards. */
 export function table(caption, columns, rows) {
-  const cell = (content, at) => h("td", { class: columns[at][1], "data-title": columns[at][0] }, content);
+  const cell = (content, at) =>
+    h("td", { class: columns[at][1], "data-title": columns[at][0] }, content);
   return h(
     "table.list",
     { "aria-label": caption },
-    h("thead", h("tr", columns.map(([title, kind]) => h("th", { scope: "col", class: kind }, title)))),
-    h("tbody", rows.map(([key, ...cells]) => h("tr", { "data-key": key }, cells.map(cell)))),
+    h(
+      "thead",
+      h(
+        "tr",
+        columns.map(([title, kind]) => h("th", { scope: "col", class: kind }, title)),
+      ),
+    ),
+    h(
+      "tbody",
+      rows.map(([key, ...cells]) => h("tr", { "data-key": key }, cells.map(cell))),
+    ),
   );
 }
 

@@ -28,7 +28,8 @@ function playground(models, signal) {
   async function onsubmit(event) {
     event.preventDefault();
     asking.abort();
-    const mine = (asking = new AbortController());
+    asking = new AbortController();
+    const mine = asking;
     const choice = { content: "", reasoning: "", tool_calls: [], flags: [] };
     const show = (last) => mine === asking && patch(output, answer(choice), last);
     stop.hidden = false;
@@ -36,16 +37,30 @@ function playground(models, signal) {
       const request = requestIn(new FormData(form));
       show(loading("Waiting for the model…"));
       let usage;
-      for await (const chunk of stream("/chat/completions", request, AbortSignal.any([signal, mine.signal]))) {
+      for await (const chunk of stream(
+        "/chat/completions",
+        request,
+        AbortSignal.any([signal, mine.signal]),
+      )) {
         for (const each of chunk.choices.filter(({ index }) => index === 0)) take(choice, each);
         usage = chunk.usage ?? usage;
         show(loading("Writing…"));
       }
       const tokens = `${counted(usage.prompt_tokens, "token")} read, ${usage.completion_tokens} written`;
-      show(h("small", { role: "status" }, `${facetName(`finish:${choice.finish_reason}`)} · ${tokens}`));
+      show(
+        h(
+          "small",
+          { role: "status" },
+          `${facetName(`finish:${choice.finish_reason}`)} · ${tokens}`,
+        ),
+      );
     } catch (error) {
       const isStopped = error.name === "AbortError";
-      show(isStopped ? h("small", { role: "status" }, "Stopped") : notice("bad", "That did not work", error.message));
+      show(
+        isStopped
+          ? h("small", { role: "status" }, "Stopped")
+          : notice("bad", "That did not work", error.message),
+      );
     }
     if (mine === asking) stop.hidden = true;
   }
@@ -59,7 +74,10 @@ function playground(models, signal) {
     "form.card",
     { onsubmit, onkeydown, oninput },
     field("Message", textarea("message", query.get("message"), { rows: 6, required: true })),
-    field("System message", textarea("system", query.get("system"), { rows: 2, placeholder: "None" })),
+    field(
+      "System message",
+      textarea("system", query.get("system"), { rows: 2, placeholder: "None" }),
+    ),
     settingsFields(models, query),
     h(".actions", h("button.primary", "Send"), stop, h("small", "Ctrl+Enter sends too.")),
   );

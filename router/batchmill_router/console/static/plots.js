@@ -22,7 +22,11 @@ export function columns(bars, format) {
   const column = ({ amount, title, tick, href, isChosen }) => {
     const height = amount && Math.max(amount, most / 60); // a rare one can still be seen
     const attributes = { href, title, "aria-label": title, "aria-current": isChosen && "true" };
-    const drawn = h("rect", { y: share(most - height, most), height: share(height, most), width: "100%" });
+    const drawn = h("rect", {
+      y: share(most - height, most),
+      height: share(height, most),
+      width: "100%",
+    });
     return h(
       href ? "a.column" : ".column",
       { role: !href && "img", ...attributes },

@@ -9,11 +9,25 @@ const ERRORS_SHOWN = 3;
 
 export function recordsTable({ columns, data }) {
   const cell = (value) => h("td", { dir: "auto" }, value === null ? "" : cut(asText(value), 120));
-  const record = (each) => h("tr", columns.map((name) => cell(Object.hasOwn(each, name) ? each[name] : null)));
+  const record = (each) =>
+    h(
+      "tr",
+      columns.map((name) => cell(Object.hasOwn(each, name) ? each[name] : null)),
+    );
   return h(
     ".sheet",
     { tabindex: 0, role: "region", "aria-label": "The file's first records" },
-    h("table", h("thead", h("tr", columns.map((name) => h("th", { scope: "col" }, name)))), h("tbody", data.slice(0, RECORDS_SHOWN).map(record))),
+    h(
+      "table",
+      h(
+        "thead",
+        h(
+          "tr",
+          columns.map((name) => h("th", { scope: "col" }, name)),
+        ),
+      ),
+      h("tbody", data.slice(0, RECORDS_SHOWN).map(record)),
+    ),
   );
 }
 
@@ -23,25 +37,40 @@ export function checkedRows({ data, contexts, warnings }, place, redraw) {
   const failing = data.filter((row) => row.error);
   const at = Math.min(place.at, data.length - 1);
   const row = data[at];
-  const move = (text, by) =>
-    button(text, () => redraw((place.at = (at + by + data.length) % data.length)), { disabled: data.length < 2 });
+  const step = (by) => () => {
+    place.at = (at + by + data.length) % data.length;
+    redraw();
+  };
+  const move = (text, by) => button(text, step(by), { disabled: data.length < 2 });
   const failures = failing.slice(0, ERRORS_SHOWN).map(({ error }) => error.message);
   return h(
     ".stack",
     warnings.map((warning) => notice("warn", "Take note", warning)),
     failing.length > 0 &&
-      notice("bad", `${whole(failing.length)} of the first ${counted(data.length, "row")} would fail`, ...failures),
+      notice(
+        "bad",
+        `${whole(failing.length)} of the first ${counted(data.length, "row")} would fail`,
+        ...failures,
+      ),
     counts.length > 0 &&
       h(
         "dl.stats",
-        stat("Tokens a prompt", whole(counts.reduce((a, b) => a + b) / counts.length), `mean of the first ${counted(counts.length, "row")}`),
+        stat(
+          "Tokens a prompt",
+          whole(counts.reduce((a, b) => a + b) / counts.length),
+          `mean of the first ${counted(counts.length, "row")}`,
+        ),
         stat("Longest", whole(Math.max(...counts))),
         stat("Context", whole(Math.min(...Object.values(contexts)))),
       ),
     row && [
       h(
         ".tools",
-        h("strong", `Line ${row.line}`, row.prompt_tokens !== null && `: ${counted(row.prompt_tokens, "token")}`),
+        h(
+          "strong",
+          `Line ${row.line}`,
+          row.prompt_tokens !== null && `: ${counted(row.prompt_tokens, "token")}`,
+        ),
         h(".actions", move("Previous", -1), move("Next", 1)),
       ),
       code(row.prompt ?? row.error?.message ?? asText(row.request, 2)),

@@ -27,14 +27,22 @@ function askToRerun({ batch, facets, complete }, { where, text }, models, onReru
   const rows = where.length ? (facets[where[0]] ?? 0) : batch.request_counts.total;
   const conditions = [...where.map(facetName), ...(text ? [`Containing “${text}”`] : [])];
   const flags = where.map(splitFacet).filter(({ kind }) => kind === "flag");
-  const takesOthers = unfinished > 0 && conditions.length > 0 && !where.includes("state:unfinished");
+  const takesOthers =
+    unfinished > 0 && conditions.length > 0 && !where.includes("state:unfinished");
   ask({
     title: isCounted ? `Rerun ${counted(rows, "row")}?` : "Rerun the rows that match?",
     body: [
       h("p.subject", conditions.join(" · ") || "Every row of the batch"),
-      h("p", "New answers replace the present ones. ", flags.map(({ name }) => `${flagWords(name)[2]} `)),
+      h(
+        "p",
+        "New answers replace the present ones. ",
+        flags.map(({ name }) => `${flagWords(name)[2]} `),
+      ),
       takesOthers &&
-        notice("warn", `The batch's ${counted(unfinished, "unfinished row")} will run too, with these settings.`),
+        notice(
+          "warn",
+          `The batch's ${counted(unfinished, "unfinished row")} will run too, with these settings.`,
+        ),
       settingsFields(models, new Map(), { unset: "As before", placeholder: "As before" }),
     ],
     verb: "Rerun",

@@ -49,8 +49,13 @@ function asked({ request, metadata }) {
   const { messages, ...others } = request ?? {};
   const texts = Object.keys(TEXTS).filter((name) => name in others);
   const settings = Object.entries(others).filter(([name]) => !texts.includes(name));
-  const listed = (value) => (Array.isArray(value) && typeof value[0] === "string" ? value : [value]);
-  const text = (name) => turn(TEXTS[name], listed(others[name]).map((each) => prose(asText(each))));
+  const listed = (value) =>
+    Array.isArray(value) && typeof value[0] === "string" ? value : [value];
+  const text = (name) =>
+    turn(
+      TEXTS[name],
+      listed(others[name]).map((each) => prose(asText(each))),
+    );
   const pairs = (entries) => facts(entries.map(([name, value]) => [name, prose(asText(value, 2))]));
   const data = isObject(metadata) ? Object.entries(metadata) : [["metadata", metadata]];
   return [
@@ -69,12 +74,21 @@ function outcome(row) {
   const { error, retry_error: retryError, choices, embeddings, ranking } = row;
   const choice = (each) => {
     const number = choices.length > 1 ? ` ${each.index + 1}` : "";
-    return [card(`Answer${number}`, answer(each)), each.raw && card(`Raw text${number}`, rawText(each.raw))];
+    return [
+      card(`Answer${number}`, answer(each)),
+      each.raw && card(`Raw text${number}`, rawText(each.raw)),
+    ];
   };
   const vector = ({ size, start }) =>
-    turn(counted(size, "number"), code(`${start.map(short).join(", ")}${size > start.length ? ", …" : ""}`));
+    turn(
+      counted(size, "number"),
+      code(`${start.map(short).join(", ")}${size > start.length ? ", …" : ""}`),
+    );
   const ranked = (each) =>
-    turn(`Document ${each.index + 1}, score ${short(each.relevance_score)}`, prose(each.document?.text ?? ""));
+    turn(
+      `Document ${each.index + 1}, score ${short(each.relevance_score)}`,
+      prose(each.document?.text ?? ""),
+    );
   return [
     row.state === "unfinished" && notice("info", "This row has no result yet"),
     row.awaits_retry && notice("info", "This row is to be rerun", "Until then it has this result."),

@@ -12,7 +12,12 @@ import { facetName, flagWords } from "./words.js";
 
 const PAGE = 50;
 const PATIENCE_SECONDS = 2; // after which the rows found so far are a page
-const COLUMNS = [["Row", "id"], ["Asked", "text"], ["Answer", "text"], ["Tokens", "number"]];
+const COLUMNS = [
+  ["Row", "id"],
+  ["Asked", "text"],
+  ["Answer", "text"],
+  ["Tokens", "number"],
+];
 
 export function filterHere() {
   const { query } = here();
@@ -65,7 +70,9 @@ export function rowsSection({ id, me, signal, onRerun }) {
     const before = isLater && earlier.get(linkHere({}));
     const pageLink = (text, href) => h("a.button", { href, "data-key": text }, text);
     return [
-      rows.length ? rowsTable(id, rows, here().query) : empty(isLater ? "No more rows match" : "No row matches"),
+      rows.length
+        ? rowsTable(id, rows, here().query)
+        : empty(isLater ? "No more rows match" : "No row matches"),
       h(
         "nav.pager",
         { "aria-label": "Pages of rows" },
@@ -85,7 +92,11 @@ export function rowsSection({ id, me, signal, onRerun }) {
     const filter = filterHere();
     const chip = (facet) => {
       const href = linkHere({ where: filter.where.filter((each) => each !== facet), after: null });
-      return h("a.chip", { href, "aria-label": `Remove the filter ${facetName(facet)}` }, facetName(facet));
+      return h(
+        "a.chip",
+        { href, "aria-label": `Remove the filter ${facetName(facet)}` },
+        facetName(facet),
+      );
     };
     patch(chips, filter.where.map(chip));
     patch(actions, !me.viewing && rerunButton(summary, filter, afterRerun));
@@ -109,7 +120,10 @@ export function rowsSection({ id, me, signal, onRerun }) {
     drawTools();
     if (list) return before && mayHaveChanged(before, summary.batch) && list.refresh();
     list = live({ signal, load, draw, waiting: "Looking for rows…" });
-    element.append(h(".tools", h("h2", { tabindex: -1 }, "Rows"), chips, search, actions), list.element);
+    element.append(
+      h(".tools", h("h2", { tabindex: -1 }, "Rows"), chips, search, actions),
+      list.element,
+    );
     if (here().query.size) list.first.then(() => element.scrollIntoView());
   }
 

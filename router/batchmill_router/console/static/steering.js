@@ -26,7 +26,14 @@ export function countsOf(batch) {
 export function progressBar(batch) {
   const { total, done, succeeded, failed } = countsOf(batch);
   const label = `${whole(done)} of ${counted(total, "row")} done, ${whole(failed)} failed`;
-  return bar([["good", succeeded], ["bad", failed]], total, label);
+  return bar(
+    [
+      ["good", succeeded],
+      ["bad", failed],
+    ],
+    total,
+    label,
+  );
 }
 
 export function validationErrors({ errors }) {
@@ -81,7 +88,12 @@ export function steering(batch, onChange) {
 
   const [verb, action] = state === "paused" ? ["Resume", "resume"] : ["Pause", "pause"];
   return [
-    isQueued && button(verb, reporting(() => steer(action)), { "data-key": "pause" }),
+    isQueued &&
+      button(
+        verb,
+        reporting(() => steer(action)),
+        { "data-key": "pause" },
+      ),
     isQueued && button("Priority…", prioritize),
     !hasEnded(batch) && button("Cancel…", cancel),
     button("Delete…", erase),
@@ -100,6 +112,10 @@ export function downloadMenu(batch) {
     }
   }
 
-  const item = ([format, title]) => button(title, reporting(() => download(format)));
+  const item = ([format, title]) =>
+    button(
+      title,
+      reporting(() => download(format)),
+    );
   return menu("Download", Object.entries(FORMATS).map(item));
 }

@@ -40,13 +40,21 @@ export function usageView({ me, signal }) {
     },
     draw({ days, data }) {
       const byOwner = new Map([[me.owner, []], ...Map.groupBy(data, ({ owner }) => owner)]);
-      const cards = [...byOwner].map(([owner, its]) => ownerCard(owner, its, days, limitsOf(owner)));
+      const cards = [...byOwner].map(([owner, its]) =>
+        ownerCard(owner, its, days, limitsOf(owner)),
+      );
       const newestFirst = data.toSorted((a, b) => b.day.localeCompare(a.day));
       const rows = newestFirst.map((entry) => cells(entry, limitsOf(entry.owner).tokens_per_day));
       return [
         h(".plots", cards),
-        rows.length ? table("Usage by day", COLUMNS, rows) : empty("No tokens were used in these days"),
-        rows.length > 0 && h("small", "A quota counts the tokens read and written, less those that identical rows saved."),
+        rows.length
+          ? table("Usage by day", COLUMNS, rows)
+          : empty("No tokens were used in these days"),
+        rows.length > 0 &&
+          h(
+            "small",
+            "A quota counts the tokens read and written, less those that identical rows saved.",
+          ),
       ];
     },
     every: () => IDLE_POLL_SECONDS,
@@ -66,7 +74,9 @@ function ownerCard(owner, entries, days, limits) {
   const on = (day) => countedIn(entries.find((entry) => entry.day === day));
   const [today, quota] = [on(days.at(-1)), limits.tokens_per_day];
   const hasQuota = quota !== undefined;
-  const used = hasQuota ? `${short(today)} of ${short(quota)} tokens today` : `${short(today)} tokens today, with no quota`;
+  const used = hasQuota
+    ? `${short(today)} of ${short(quota)} tokens today`
+    : `${short(today)} tokens today, with no quota`;
   const column = (day) => ({ amount: on(day), title: `${day}: ${counted(on(day), "token")}` });
   return card(
     owner,
@@ -90,7 +100,9 @@ function cells(entry, quota) {
     `${day} ${owner}`,
     day,
     owner,
-    ...[succeeded + failed, usage.prompt_tokens, usage.completion_tokens, countedIn(entry)].map(whole),
+    ...[succeeded + failed, usage.prompt_tokens, usage.completion_tokens, countedIn(entry)].map(
+      whole,
+    ),
     quota > 0 && percent(countedIn(entry) / quota),
   ];
 }

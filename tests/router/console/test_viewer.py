@@ -1,0 +1,105 @@
+import os
+import signal
+import subprocess
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from batchmill import InvalidInput
+from batchmill.outputs import records_in
+from batchmill.protocol import RowFilter
+from batchmill_router.console import OutputIndex
+from tests.support.browser import HOSTILE, card, follow, rows_are, shows, tabs
+from tests.support.http import line
+from tests.support.processes import Watched
+from tests.support.queue import BATCHMILL, numbered, row, write_rows
+
+ROWS = [
+    *(row(text, custom_id=f"r{n}") for n, text in enumerate(["yes", "no", "yes", "yes"])),
+    row("one two", custom_id="cut", max_tokens=1, n=2, metadata={"note": HOSTILE}),
+    row("x", custom_id=HOSTILE, temperature=-1),
+]
+
+
+@pytest.fixture
+def export(served, cli, url):
+    def write(name, rows=ROWS, *options, **settings):
+        (batch := served.submit(rows, **settings)).wait()
+        cli("results", batch.id, "-o", name, "--redis", url, *options)
+        return batch
+
+    return write
+
+
+def ids(index, *facets, text="", after=None, limit=50):
+    page, after = index.page(RowFilter(facets, text), after, limit)
+    return [each["custom_id"] for each in page], after
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "jsonl.gz", "csv", "tsv", "parquet"])
+def test_an_output_of_any_format_has_its_batchs_counts_and_rows(export, extension):
+    batch = export(name := f"out.{extension}", ROWS, "--raw")
+    index = OutputIndex(records_in(name))
+    assert (index.rows, index.usage) == (6, batch.status().usage)
+    counts = {"state:succeeded": 5, "state:failed": 1, "flag:truncated": 1, "label:answer=yes": 3}
+    assert counts.items() <= index.facets.items()
+    assert ids(index, "label:answer=yes", limit=2) == (["r0", "r2"], "3")
+    assert ids(index, "label:answer=yes", after="3") == (["r3"], None)
+    assert ids(index, text="ONERROR") == (["cut", HOSTILE], None)
+    assert ids(index, "flag:truncated", "finish:stop") == ([], None)
+    assert [choice["content"] for choice in index.row("5")["choices"]] == ["one", "one"]
+    assert index.row("1")["choices"][0]["raw"][0].text == "yes"
+    assert "temperature" in index.row("6")["error"].message
+    assert index.row("7") is None
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "csv", "parquet"])
+def test_confidence_and_a_tables_own_columns_are_read_back(export, extension):
+    records = [{"text": "maybe", "town": "Genève"}, {"text": "yes", "town": "Bern"}]
+    asked = {"prompt": "{{ text }}", "choices": ["yes", "maybe"], "confidence": True}
+    low, high = (r.confidence["answer"] for r in export(f"o.{extension}", records, **asked).results())
+    index = OutputIndex(records_in(f"o.{extension}"))
+    assert [index.row(id)["confidence"] for id in "12"] == pytest.approx([low, high], abs=1e-3)
+    assert "town: Genève" in index.row("1")["asked"]
+
+
+def test_text_completions_and_responses_are_read_back(export):
+    response = line("b") | {"url": "/v1/responses", "body": {"input": "two"}}
+    export("out.jsonl", [line("a", "<|im_start|>user\none", "/v1/completions"), response])
+    index = OutputIndex(records_in("out.jsonl"))
+    assert [index.row(id)["answer"] for id in "12"] == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no results|empty"),
+        ('{"messages": []}\n', "line 1, is not a result"),
+        ('{"custom_id": "a", "response": {"body": {"choices": 3}}}\n', "line 1, is not a result"),
+        ('{"custom_id": "a", "response": null, "error": {"message": "m"}}\n{"cust', "line 2"),
+    ],
+)
+def test_a_file_that_is_no_output_says_why(cli, tmp_path, content, cause):
+    (tmp_path / "out.jsonl").write_text(content)
+    with pytest.raises(InvalidInput, match=cause):
+        cli("view", "out.jsonl")
+
+
+@pytest.mark.slow
+def test_view_opens_an_output_in_a_browser(export, tmp_path):
+    export(name := "<b>out.jsonl", ROWS)
+    with Watched([BATCHMILL, "view", name], tmp_path / "log", stdout=subprocess.PIPE) as viewer:
+        origin = viewer.process.stdout.readline().decode().strip().removesuffix("/console")
+        for headers in ({"host": "other.example"}, {"origin": "https://other.example"}):
+            assert httpx.get(f"{origin}/v1/batches/file/rows", headers=headers).status_code == 403
+        with tabs(origin) as visit:
+            shows(page := visit(owner=None), name, HOSTILE)
+            expect(page.get_by_role("button", name="Rerun")).to_have_count(0)
+            follow(page, "Cut short 1")
+            rows_are(page, ["cut"])
+            follow(page, "cut")
+            shows(card(page, "Answer 2"), "one")
+            shows(card(page, "The row's own data"), HOSTILE)
+        os.killpg(viewer.process.pid, signal.SIGINT)
+        assert viewer.process.wait() == 0
