@@ -14,6 +14,7 @@ from batchmill_router.autoscale.limits import gpus_for, vllm_is_cpu_build
 from batchmill_workers.profile.source import locate
 from benchmarks import (
     bulk,
+    console,
     drafts,
     embeddings,
     first_token,
@@ -32,6 +33,7 @@ BENCHMARKS: dict[str, Callable[[Setting], list[Target] | None]] = {
     "fleet": fleet.cost_of_a_row,
     "bulk": bulk.submit_and_export,
     "http": over_http.up_and_back,
+    "console": console.compare,
     "first-token": first_token.compare,
     "drafts": drafts.compare,
     "embeddings": embeddings.compare,

@@ -7,7 +7,6 @@ import httpx
 import pytest
 
 from batchmill.follow import browsing
-from batchmill.store import facets
 from tests.support.http import ADA
 from tests.support.queue import json_lines, numbered, row, until, use_storage
 
@@ -141,7 +140,9 @@ def test_a_cancelled_batch_has_its_unfinished_rows_in_its_download(http, client,
     batch.cancel()
     assert check_counts(http, batch) == {"state:unfinished": 3}
     lines = json_lines(http.get(f"/{batch.id}/content").text)
-    assert [(x["custom_id"], bool(x["error"])) for x in lines] == [(f"r{n}", True) for n in range(3)]
+    assert [(x["custom_id"], bool(x["error"])) for x in lines] == [
+        (f"r{n}", True) for n in range(3)
+    ]
 
 
 def test_bad_questions_get_clear_errors(http, client, rig):

@@ -31,7 +31,9 @@ def test_the_pages_need_no_key_and_allow_only_their_own_code(http):
         assert http.get(path, follow_redirects=True).url.path == "/console"
     for path in ("/console", "/console/app.js", "/console/icon.svg"):
         headers = http.get(path).raise_for_status().headers
-        assert headers["content-security-policy"].startswith("default-src 'none'; script-src 'self';")
+        assert headers["content-security-policy"].startswith(
+            "default-src 'none'; script-src 'self';"
+        )
         assert http.get(path, headers={"if-none-match": headers["etag"]}).status_code == 304
     for name in ("pages.py", "..%2Fpages.py", "nothing.js"):
         assert http.get(f"/console/{name}").status_code == 404

@@ -13,7 +13,7 @@ from batchmill_router.console import OutputIndex
 from tests.support.browser import HOSTILE, card, follow, rows_are, shows, tabs
 from tests.support.http import line
 from tests.support.processes import Watched
-from tests.support.queue import BATCHMILL, numbered, row, write_rows
+from tests.support.queue import BATCHMILL, row
 
 ROWS = [
     *(row(text, custom_id=f"r{n}") for n, text in enumerate(["yes", "no", "yes", "yes"])),
@@ -58,7 +58,9 @@ def test_an_output_of_any_format_has_its_batchs_counts_and_rows(export, extensio
 def test_confidence_and_a_tables_own_columns_are_read_back(export, extension):
     records = [{"text": "maybe", "town": "Genève"}, {"text": "yes", "town": "Bern"}]
     asked = {"prompt": "{{ text }}", "choices": ["yes", "maybe"], "confidence": True}
-    low, high = (r.confidence["answer"] for r in export(f"o.{extension}", records, **asked).results())
+    low, high = (
+        r.confidence["answer"] for r in export(f"o.{extension}", records, **asked).results()
+    )
     index = OutputIndex(records_in(f"o.{extension}"))
     assert [index.row(id)["confidence"] for id in "12"] == pytest.approx([low, high], abs=1e-3)
     assert "town: Genève" in index.row("1")["asked"]

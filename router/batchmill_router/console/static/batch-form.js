@@ -44,6 +44,7 @@ export function batchForm({ file, columns, models, values }) {
   const only = (uses, ...parts) => h(".stack", { "data-for": uses }, parts);
   const chosen = (name, options, usual) => select({ name }, options, values.get(name) ?? usual);
   const use = chosen("use", USES, likelyUse(file.filename, columns));
+  const rowsMayNameModels = models.length > 1 && likelyUse(file.filename, columns) === "requests";
   const answers = chosen("answers", ANSWERS);
   const schema = {
     rows: 6,
@@ -92,7 +93,7 @@ export function batchForm({ file, columns, models, values }) {
         ),
       ),
     ),
-    settingsFields(models, values, { unset: models.length > 1 && "The one that each row names" }),
+    settingsFields(models, values, { unset: rowsMayNameModels && "The one that each row names" }),
     field(
       "Name of the batch",
       h("input", { name: "name", value: values.get("name"), placeholder: file.filename }),

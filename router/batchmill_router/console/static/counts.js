@@ -8,6 +8,7 @@ import { bar, columns } from "./plots.js";
 import { facetName, flagWords, splitFacet, splitLabel } from "./words.js";
 
 const SHOWN = 6; // counts in a card; the rest fold away
+const MIN_BARS = 6;
 const TONES = { flag: "warn", error: "bad", "state:failed": "bad", "state:unfinished": "idle" };
 
 const isChosen = (facet) => here().query.getAll("where").includes(facet);
@@ -28,7 +29,9 @@ export function lengthsCard(facets) {
   const starts = ofKind(facets, "tokens").map(({ name }) => Number(name));
   if (!starts.length) return card("Output lengths", h("p.quiet", "No text has been written."));
   const bars = [];
-  for (let start = Math.min(...starts); start <= Math.max(...starts); start = start * 2 || 1) {
+  const first = Math.min(...starts);
+  const last = Math.max(...starts, (first || 1) * 2 ** (MIN_BARS - 1));
+  for (let start = first; start <= last; start = start * 2 || 1) {
     const facet = `tokens:${start}`;
     const amount = facets[facet] ?? 0;
     bars.push({
@@ -40,7 +43,7 @@ export function lengthsCard(facets) {
     });
   }
   const plot = columns(bars, (rows) => `${short(rows)} rows`);
-  return card("Output lengths", plot, h("small.axis", "Tokens in the answer, from"));
+  return card("Output lengths", plot, h("small.axis", "Tokens in the answer"));
 }
 
 export function countCards({ facets, batch }) {

@@ -37,7 +37,7 @@ function drawn(row) {
   const about = facts([
     ["File", row.file],
     ["Line", row.line],
-    ["Ended", row.finish_reason && facetName(`finish:${row.finish_reason}`)],
+    ["Finish reason", row.finish_reason && facetName(`finish:${row.finish_reason}`)],
     ["Tokens read", usage && whole(usage.prompt_tokens)],
     ["Tokens written", usage && whole(usage.completion_tokens)],
     ["Attempts", row.attempts > 1 && row.attempts],
@@ -56,7 +56,8 @@ function asked({ request, metadata }) {
       TEXTS[name],
       listed(others[name]).map((each) => prose(asText(each))),
     );
-  const pairs = (entries) => facts(entries.map(([name, value]) => [name, prose(asText(value, 2))]));
+  const shown = (value) => (value instanceof Object ? code : prose)(asText(value, 2));
+  const pairs = (entries) => facts(entries.map(([name, value]) => [name, shown(value)]));
   const data = isObject(metadata) ? Object.entries(metadata) : [["metadata", metadata]];
   return [
     card(

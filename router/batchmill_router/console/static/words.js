@@ -6,11 +6,7 @@ const table = (entries) => new Map(Object.entries(entries));
 
 /** Each has a name, what it means, and what to do. */
 const FLAGS = table({
-  truncated: [
-    "Cut short",
-    "A limit on tokens was reached before the end.",
-    "Rerun it with more tokens allowed.",
-  ],
+  truncated: ["Cut short", "A limit on tokens was reached before the end.", "Allow more tokens."],
   unclosed_reasoning: [
     "Never left its reasoning",
     "The model was still reasoning when it stopped, so there is no answer.",
@@ -19,7 +15,7 @@ const FLAGS = table({
   invalid_tool_call: [
     "Bad tool call",
     "A call is malformed, missing or one too many, or names a tool that was not on offer.",
-    'Rerun it with "tool_choice" set to "required".',
+    'Try "tool_choice" set to "required".',
   ],
   schema_mismatch: [
     "Does not fit the schema",
@@ -34,7 +30,7 @@ const FLAGS = table({
   repetition: [
     "Repeats itself",
     "The text ends in a loop.",
-    'Rerun it with a higher temperature or a "repetition_penalty".',
+    'Try a higher temperature or a "repetition_penalty".',
   ],
   empty: ["Empty", "There is no answer and no call.", "Check the prompt and the stop strings."],
   stray_markup: [
