@@ -94,7 +94,7 @@ def test_an_interrupted_retry_says_so_and_the_next_completes_it(served, monkeypa
     choose = retries.choices_to_redo
     with monkeypatch.context() as broken:
         broken.setattr(
-            retries, "choices_to_redo", lambda r, w: choose(r, w) if r.index < 99 else 1 / 0
+            retries, "choices_to_redo", lambda r, *w: choose(r, *w) if r.index < 99 else 1 / 0
         )
         with pytest.raises(ZeroDivisionError):
             batch.retry(flags=["truncated"], overrides={"max_tokens": 9})
@@ -120,7 +120,7 @@ def test_a_delete_during_a_retry_leaves_no_object(served, url, tmp_path, monkeyp
     batch = served.submit(numbered(1, max_tokens=1))
     batch.wait()
 
-    def delete_then_choose(record, wanted):
+    def delete_then_choose(*_):
         with batchmill.Client(url) as other:
             other.batch(batch.id).delete()
         return ()

@@ -80,7 +80,7 @@ def test_results_come_while_it_runs_and_a_cancel_keeps_them(served, tmp_path):
 def test_a_retry_reruns_flagged_rows_with_its_overrides(served):
     batch = served.submit([row("one two three four", max_tokens=2), row("a")])
     assert batch.wait().flags == {"truncated": 1}
-    for wrong in ({"flags": ["nope"]}, {"overrides": {"model": "m"}}, {"overrides": {"top_p": 7}}):
+    for wrong in ({"flags": ["nope"]}, {"overrides": {"model": 7}}, {"overrides": {"top_p": 7}}):
         with pytest.raises(batchmill.InvalidInput):
             batch.retry(**wrong)
     batch.retry(flags="truncated", overrides={"max_tokens": 9})

@@ -189,10 +189,24 @@ class Model:
             )
 
     def digest(self) -> str:
-        """Changes with anything here that shapes a prompt or a result."""
-        profile = msgspec.structs.replace(self.profile, evidence={}, eos={})
+        """Changes with anything that shapes a prompt or a result; the rest derives from these.
+
+        Stored results hold it, so the names and their order stay, or an upgrade would make every
+        running batch look as if two set-ups had answered it.
+        """
+        profile = self.profile
+        named = ("eos_texts", "eos_without_id", "turn_end_token", "stop", "tool_call", "reasoning")
+        found = {
+            "eos": {},
+            **{name: getattr(profile, name) for name in (*named, "reasoning_label")},
+            "answer_starts": profile.wrapping.starts,
+            "answer_end": profile.wrapping.end,
+            "channels": profile.channels,
+            "evidence": {},
+        }
         parser = self.tool_format.name if self.tool_format else None
-        facts = [profile, list(self.profile.eos), parser, self.template and self.template.source]
+        facts = [found, list(profile.eos), parser, self.template and self.template.source]
+        facts += ["no reasoning"] if self._config.reasoning is False else []
         facts += [self.pooling] if self.files.is_for_pooling or self.pooling.prompts else []
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
