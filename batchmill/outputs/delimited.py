@@ -39,3 +39,11 @@ def _inert(cell: object) -> object:
         return cell
     text = cells.text_of(numbers_in(cell) if isinstance(cell, bytes) else cell)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def unguarded(line: dict[str, Any]) -> dict[str, Any]:
+    """The cells of a written line, without the apostrophe that kept one from being a formula."""
+    return {
+        name: cell[1:] if str(cell)[:1] == "'" and _FORMULA.match(cell, 1) else cell
+        for name, cell in line.items()
+    }

@@ -8,14 +8,15 @@ from msgspec import Struct
 
 from batchmill.protocol import Choice
 
-MAX_GAPS = 1000  # in one field; the search for each may cross the whole text
+MAX_GAPS = 200  # in one field; the search for each may cross the whole text
+MAX_SKIPS = 8  # of markers, in that search
 _ANCHORS = (64, 16, 4, 1)  # characters to look for after a gap
 _MARKUP = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]")
 _MARKUP_CHARACTERS = 43
 
 
 class RawPart(Struct, frozen=True):
-    kind: Literal["reasoning", "content", "tool_calls", "removed"]
+    kind: Literal["reasoning", "content", "tool_calls", "removed", "unknown"]
     text: str
 
 
@@ -23,6 +24,9 @@ def parts_of(raw: str, choice: Choice) -> list[RawPart]:
     """Their texts add up to `raw`. They are found by comparing, so they are only a guide."""
     thought = list(_spans(raw, choice.reasoning or "", []))
     said = list(_spans(raw, choice.content or "", thought))
+    found = sum(end - start for start, end in thought + said)
+    if found < len(choice.reasoning or "") + len(choice.content or ""):
+        return [RawPart("unknown", raw)]
     names = [call["function"]["name"] for call in choice.tool_calls]
     kept = sorted([(*s, True) for s in thought] + [(*s, False) for s in said])
     parts, at = [], 0
@@ -52,7 +56,9 @@ def _spans(raw: str, text: str, taken: list[tuple[int, int]]) -> Iterator[tuple[
 def _find(raw: str, anchor: str, at: int) -> int:
     """A few letters are also found inside a marker such as </think>, which is the last resort."""
     first = place = raw.find(anchor, at)
-    while place >= 0:
+    for _ in range(MAX_SKIPS):
+        if place < 0:
+            break
         near = (max(0, place - _MARKUP_CHARACTERS), place + _MARKUP_CHARACTERS)
         around = (m.end() for m in _MARKUP.finditer(raw, *near) if m.start() < place < m.end())
         if (end := next(around, None)) is None:

@@ -3,12 +3,14 @@
 import base64
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, groupby
 from typing import Any
 
 import msgspec
 
-from batchmill.inputs import cells, values_in
+from batchmill.inputs import cells, extension_of, values_in
+from batchmill.outputs.delimited import unguarded
 from batchmill.outputs.lines import confidence_column
 from batchmill.outputs.table import FIRST, LAST
 from batchmill.protocol import (
@@ -19,6 +21,7 @@ from batchmill.protocol import (
     RowError,
     Usage,
     Vectors,
+    fields_in,
     lowest_confidence,
     result_of,
 )
@@ -26,32 +29,41 @@ from batchmill.protocol import (
 Json = dict[str, Any]
 
 _OWN_COLUMNS = {*FIRST, *LAST}
-_CONFIDENCE = confidence_column("")
 
 
 def records_in(address: str) -> Iterator[Record]:
     """From JSON lines in OpenAI's format, or a table that `results` wrote."""
-    unique, line = count(), 0
+    unique, is_parquet = count(), extension_of(address) == ".parquet"
 
     def row_of(item: tuple[int, Json]) -> object:
         value = item[1]
         is_table = "error_code" in value
         return (value.get("line"), value.get("custom_id")) if is_table else next(unique)
 
-    try:
-        for index, (_, group) in enumerate(groupby(values_in(address), row_of)):
-            (line, first), *others = group
+    for index, (_, group) in enumerate(groupby(values_in(address), row_of)):
+        (line, first), *others = group
+        try:
             if "error_code" in first:
-                record = _of_table(index, [first, *(value for _, value in others)])
-            else:
+                lines = [first, *(value for _, value in others)]
+                record = _of_table(index, lines if is_parquet else list(map(unguarded, lines)))
+            elif "response" in first:
                 record = _of_line(index, first)
+            else:
+                raise ValueError("it has no column `error_code`, and no key `response`")
             result_of(record := msgspec.convert(_fields(record), Record))
-            yield record
-    except (KeyError, TypeError, ValueError, AttributeError, struct.error) as error:
-        lack = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        raise InvalidInput(
-            f"{address}, line {line}, is not a result that `run` or `results` writes: {lack}"
-        ) from None
+        except (
+            LookupError,
+            OverflowError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            struct.error,
+        ) as error:
+            lack = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+            raise InvalidInput(
+                f"{address}, line {line}, is not a result that `run` or `results` writes: {lack}"
+            ) from None
+        yield record
 
 
 def _fields(record: Record) -> Any:
@@ -100,25 +112,32 @@ def _of_response(response: Json) -> Json:
     return {"index": 0, "message": said, "finish_reason": ending, **own}
 
 
-def _of_table(index: int, lines: list[Json]) -> Record:
+def _of_table(index: int, whole_lines: list[Json]) -> Record:
+    """The input's and the answer's columns lie between ours, and may have names like them."""
+    names = list(whole_lines[0])
+    own = _OWN_COLUMNS - set(names[names.index("custom_id") + 1 : names.index("choice")])
+    lines = [{name: line[name] for name in own & line.keys()} for line in whole_lines]
     first = lines[0]
-    given = {name: cell for name, cell in first.items() if name not in _OWN_COLUMNS}
+    answered = _confidence_in(whole_lines[0], first.get("content"))
+    own |= {*answered, *map(confidence_column, answered)}
+    given = {name: cell for name, cell in whole_lines[0].items() if name not in own}
     origin = (
         "",
         index,
-        int(first["line"]),
+        _whole(first["line"]),
         str(first["custom_id"]),
         msgspec.json.encode(_plain(given)),
     )
     file = first.get("file") or ""
     if first["error_code"]:
         return Record(*origin, 1, error=RowError(first["error_code"], first["error"]), file=file)
-    usage = Usage(*(sum(int(x.get(n) or 0) for x in lines) for n in Usage.__struct_fields__))
-    choices = [_of_cells(line) for line in lines if line.get("finish_reason")]
+    usage = Usage(*(sum(_whole(x.get(n) or 0) for x in lines) for n in Usage.__struct_fields__))
+    pairs = zip(lines, whole_lines, strict=True)
+    choices = [_of_cells(line, whole) for line, whole in pairs if line.get("finish_reason")]
     vectors = [_unless_text(line["embedding"]) for line in lines if line.get("embedding")]
     ranking = [
         {
-            "index": int(line["choice"]),
+            "index": _whole(line["choice"]),
             "document": {"text": line["document"]},
             "relevance_score": float(line["relevance_score"]),
         }
@@ -130,18 +149,27 @@ def _of_table(index: int, lines: list[Json]) -> Record:
     return Record(*origin, 1, _completion(choices, vectors, ranking, usage, flags, raw), file=file)
 
 
-def _of_cells(line: Json) -> Json:
+def _of_cells(line: Json, whole: Json) -> Json:
     message = {name: line.get(name) or None for name in ("content", "reasoning")}
     message["tool_calls"] = _unless_text(line.get("tool_calls") or [])
-    choice = {"index": int(line["choice"]), "message": message, "flags": _flags(line)}
-    measured = {}
-    for name, cell in line.items():
-        if name.endswith(_CONFIDENCE) and (field := name.removesuffix(_CONFIDENCE)) in line:
-            share = cells.text_of(cell)
-            if share[:1].isdigit() and share.replace("e-", "").replace(".", "", 1).isdigit():
-                measured[field] = min(float(share), 1)
+    choice = {"index": _whole(line["choice"]), "message": message, "flags": _flags(line)}
     choice["finish_reason"] = line["finish_reason"]
+    measured = _confidence_in(whole, message["content"])
     return choice | ({"confidence": measured} if measured else {})
+
+
+def _confidence_in(line: Json, content: Any) -> dict[str, float]:
+    measured: dict[str, float] = {}
+    for field in fields_in(content or "").keys() & line.keys():
+        with suppress(KeyError, ValueError):  # a field of the schema may only have such a name
+            share = float(cells.text_of(line[confidence_column(field)]).replace(",", "."))
+            measured |= {field: share} if 0 <= share <= 1 else {}
+    return measured
+
+
+def _whole(cell: Any) -> int:
+    """pandas writes 3.0 in a column that has empty cells."""
+    return int(float(cell))
 
 
 def _flags(line: Json) -> list[str]:

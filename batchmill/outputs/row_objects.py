@@ -9,6 +9,7 @@ from batchmill.outputs.raw_text import parts_of
 from batchmill.protocol import Choice, Record, Row, overlay, result_of
 
 BRIEF_CHARACTERS = 240
+HEAD, TAIL = 45, 100  # characters of a long prompt
 NUMBERS_SHOWN = 8  # of a vector
 
 
@@ -23,13 +24,14 @@ def brief_row(id: str, row: Row, record: Record | None) -> dict[str, Any]:
         "file": row.file or None,
         "state": "succeeded" if completion else "failed" if record else "unfinished",
         "awaits_retry": record is not None and record is row.earlier,
-        "asked": _cut(_asked(row)),
+        "asked": _ends_of(_asked(row)),
         "answer": _cut(_answer(record, first)) if record and completion else None,
         "finish_reason": first.finish_reason if first else None,
         "flags": completion.flags if completion else (),
         "confidence": completion.confidence if completion else None,
         "usage": completion.usage if completion else None,
         "error": record.error if record else None,
+        "retry_error": record.retry_error if record else None,
     }
 
 
@@ -38,7 +40,6 @@ def whole_row(id: str, row: Row, record: Record | None) -> dict[str, Any]:
         "request": _request(row) or None,
         "metadata": Raw(row.metadata),
         "attempts": record.attempts if record else 0,
-        "retry_error": record.retry_error if record else None,
         "choices": [],
         "embeddings": [],
         "ranking": [],
@@ -101,6 +102,11 @@ def _answer(record: Record, first: Choice | None) -> str:
         return f"{len(vectors):,} \N{MULTIPLICATION SIGN} {len(vectors[0]):,} numbers"
     ranking = (result.body or {}).get("results", [])
     return _text([best["document"]["text"] for best in ranking[:1]])
+
+
+def _ends_of(prompt: str) -> str:
+    """Prompts from one template often differ only at their end."""
+    return prompt if len(prompt) <= HEAD + TAIL + 3 else f"{prompt[:HEAD]} … {prompt[-TAIL:]}"
 
 
 def _cut(text: str) -> str:

@@ -40,7 +40,8 @@ def facets_of(record: Record | None) -> list[str]:
     facets = [SUCCEEDED, *[f"flag:{flag}" for flag in completion.flags]]
     if choices := _endings_in(completion.body).choices:
         facets += {f"finish:{choice.finish_reason}" for choice in choices}
-        facets.append(f"tokens:{1 << completion.usage.completion_tokens.bit_length() >> 1}")
+        length = completion.usage.completion_tokens // len(choices)
+        facets.append(f"tokens:{1 << length.bit_length() >> 1}")
     if completion.confidence is not None:
         facets.append(f"confidence:0.{min(int(completion.confidence * 10), 9)}")
     if completion.closed:
@@ -63,10 +64,11 @@ def fields_in(answer: str) -> dict[str, str]:
     value: Any = answer.strip()
     with suppress(msgspec.DecodeError, RecursionError):
         value = msgspec.json.decode(answer)
-    fields = value if isinstance(value, dict) else {WHOLE_ANSWER: value}
+    if not isinstance(value, dict):  # the choices 3.1 and 3.10 differ
+        return {WHOLE_ANSWER: value if isinstance(value, str) else answer.strip()}
     return {
         name: each if isinstance(each, str) else msgspec.json.encode(each).decode()
-        for name, each in fields.items()
+        for name, each in value.items()
         if not isinstance(each, dict | list)
     }
 

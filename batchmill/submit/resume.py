@@ -68,12 +68,12 @@ class EarlierResults:
     async def load(self) -> None:
         """Stop the earlier batches and index their results."""
         async for batch in batches.listed(self._connection):
+            if RUN_LABEL not in (labels := msgspec.json.decode(batch.fields["labels"])):
+                continue  # it was made in the run's console
             await batches.cancel(self._connection, batch.id)
             self._batches[batch.id] = int(batch.fields["total"])
             age = len(self._batches)
-            same_context = (
-                self.labels.items() <= msgspec.json.decode(batch.fields["labels"]).items()
-            )
+            same_context = self.labels.items() <= labels.items()
             async for parcel in all_parcels(self._connection, batch.id):
                 self._table.executemany(
                     "INSERT OR IGNORE INTO finished VALUES (?, ?, ?, ?, ?, ?, ?)",

@@ -79,7 +79,7 @@ class RetryBody(Struct, frozen=True, forbid_unknown_fields=True):
     text: str | None = None
 
     def row_filter(self) -> RowFilter | None:
-        if self.where is None and self.text is None:
+        if self.where is None and not self.text:
             return None
         if self.flags or self.confidence_below is not None:
             raise ApiError(400, "`where` and `text` cannot go with `flags` or `confidence_below`")

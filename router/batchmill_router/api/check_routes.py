@@ -21,7 +21,7 @@ from batchmill_router.api.preflight import RenderedRow, error_of
 from batchmill_router.api.replies import json_reply
 from batchmill_router.api.specification import takes_json
 
-SAMPLE_ROWS = 100
+SAMPLE_ROWS, SAMPLE_BYTES = 100, 4 << 20
 RECORDS_SHOWN = 10
 
 routes = APIRouter(prefix="/v1", dependencies=[OWN_ORIGIN])
@@ -48,8 +48,8 @@ async def check(request: Request, state: State, owner: Owner) -> Response:
     names = state.config.names | (await fleet.read(state.connection)).names
 
     async def reply() -> Response:
-        sample = await _sample(state, owner, asked.input_file_id, options, overrides)
         async with state.background.turns.for_preflight(owner):
+            sample = await _sample(state, owner, asked.input_file_id, options, overrides)
             return json_reply(await _checked(state, sample, names))
 
     return await state.background.run(reply())
@@ -66,13 +66,18 @@ async def _sample(
 ) -> Sample:
     background = state.background
     content = files.content(background.connection, id)
+    sample, size = Sample(), 0
     async with (
         background.turns.with_child(owner, is_brief=True),
         aclosing(tables.rows_of(content, options, tables.MAX_CHILD_BYTES, SAMPLE_ROWS)) as chunks,
     ):
-        items: list[object] = await anext(chunks, [])
-    with closing(RowBuilder(overrides)) as rows:
-        return [taken for item in items if (taken := rows.take(item))]
+        with closing(RowBuilder(overrides)) as rows:
+            async for items in chunks:
+                for row, parsed in filter(None, map(rows.take, items)):
+                    sample.append((row, parsed))
+                    if (size := size + len(row.body) + len(row.metadata)) > SAMPLE_BYTES:
+                        return sample
+    return sample
 
 
 async def _checked(state: ApiState, sample: Sample, names: dict[str, str]) -> Object:

@@ -19,7 +19,7 @@ from batchmill_router.api.preflight import PreflightProcess
 from batchmill_router.api.recounts import Recounts
 from batchmill_router.api.result_files import ResultFileSizes
 from batchmill_router.api.validation import Validator
-from batchmill_router.console import is_from_elsewhere, names_loopback
+from batchmill_router.console import is_from_elsewhere, may_be_rebound, names_loopback
 
 PARTS_AT_ONCE = 4  # that are held in memory for one owner
 
@@ -106,6 +106,13 @@ def _refuse_web_pages(request: Request, http: HttpConfig) -> None:
             403,
             "with no key, the service answers only those who call it as localhost or by a loopback "
             f"address, and no web page but its console; give it keys in {KEYS_VARIABLE}",
+            code="key_required",
+        )
+    if may_be_rebound(headers):
+        raise ApiError(
+            403,
+            "with no key, the console can change things only over HTTPS, or at an IP address or "
+            f"localhost; open it so, or give the service keys in {KEYS_VARIABLE}",
             code="key_required",
         )
 

@@ -52,6 +52,12 @@ def batch_object(stored: ApiBatch, fleet: Fleet) -> Object:
     return found
 
 
+def _last_retry(fields: dict[str, str]) -> Object:
+    """Its model holds for later ones too."""
+    rows = int(fields["total"]) - int(fields.get("settled", 0))
+    return {"rows": rows, "model": fields.get("retry_model")}
+
+
 def _progress(batch: StoredBatch, status: Status) -> Object:
     usage, published = status.usage, int(batch.fields["created"])
     found: Object = {
@@ -81,6 +87,7 @@ def _progress(batch: StoredBatch, status: Status) -> Object:
             "flags": status.flags,
             "rows_per_second": status.rows_per_second,
             "seconds_left": status.seconds_left,
+            "last_retry": _last_retry(batch.fields) if "retries" in batch.fields else None,
         },
     }
     if status.done:

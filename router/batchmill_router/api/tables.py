@@ -46,6 +46,7 @@ async def rows_of(
 ) -> AsyncGenerator[list[object], None]:
     """Chunks of the first `limit` rows. A bad file, or over `max_bytes`, is `InvalidInput`."""
     needs_only_start = limit and limit <= FEW_ROWS and options.filename.lower().endswith(_PLAIN)
+    is_cut = False
     with tempfile.TemporaryDirectory(prefix="batchmill-") as folder:
         name = re.sub(r"[^\w.]", "_", Path(options.filename).name, flags=re.ASCII)[-100:].lstrip(
             "."
@@ -54,7 +55,7 @@ async def rows_of(
         with io.BufferedWriter(await asyncio.to_thread(io.FileIO, path, "w")) as file:
             async for piece in content:
                 await asyncio.to_thread(file.write, piece)
-                if needs_only_start and file.tell() > START_BYTES:
+                if is_cut := bool(needs_only_start and file.tell() > START_BYTES):
                     break
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"),
@@ -65,7 +66,7 @@ async def rows_of(
         )
         try:
             assert child.stdin and child.stdout
-            child.stdin.write(pickle.dumps((path.name, options, max_bytes, limit)))
+            child.stdin.write(pickle.dumps((path.name, options, max_bytes, limit, is_cut)))
             child.stdin.close()
             while (chunk := await _next_from(child.stdout)) is not None:
                 if isinstance(chunk, str):
@@ -89,7 +90,7 @@ async def _next_from(output: asyncio.StreamReader) -> list[object] | str | None:
 
 def serve() -> None:
     """The child's main. It sends chunks of rows, and then None or why it cannot go on."""
-    name, options, max_bytes, rows = pickle.load(sys.stdin.buffer)
+    name, options, max_bytes, rows, is_cut = pickle.load(sys.stdin.buffer)
     limits = {resource.RLIMIT_DATA: MAX_CHILD_BYTES, resource.RLIMIT_FSIZE: max_bytes}
     for kind, limit in (*limits.items(), (resource.RLIMIT_CORE, 0)):
         with suppress(ValueError):  # a lower limit holds already
@@ -102,10 +103,14 @@ def serve() -> None:
         return len(packed)
 
     try:
-        size = 0
-        for chunk in chunks_of(islice(reader_for(options).items(name), rows)):
+        size, items = 0, iter(reader_for(options).items(name))
+        for chunk in chunks_of(islice(items, rows)):
             if (size := size + send(chunk)) > max_bytes:
                 raise InvalidInput(f"the file's rows come to over {max_bytes:,} bytes; split it")
+        if is_cut and next(items, None) is None:  # so the last of those rows may not be whole
+            raise InvalidInput(
+                f"the first {rows} rows have over {START_BYTES >> 20} MiB; lower `limit`"
+            )
         send(None)
     except BatchmillError as error:
         send(str(error))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -11,10 +12,12 @@ from batchmill import ServiceError
 from batchmill.cli import app
 from batchmill.store import leases
 from batchmill.store.packed import unpack
+from batchmill.submit import EarlierResults
 from batchmill_router.local import service
 from batchmill_router.local.state_dir import locked
 from batchmill_workers.profile.source import locate
 from tests.support.queue import MODEL, RigService, json_lines, numbered, reused, row, write_rows
+from tests.support.store import queued, status
 
 pytestmark = pytest.mark.slow
 
@@ -154,3 +157,11 @@ def test_repeats_resume_whatever_the_order_of_their_keys_and_without_dedupe(run)
     rows = [row("a", seed=1), {"seed": 1} | row("a")]
     assert run(rows) == run(rows) == run(rows, "--no-dedupe")
     assert len(run.starts) == 1
+
+
+async def test_a_batch_from_the_runs_console_is_left_alone(connection):
+    other = await queued(connection, [2])
+    with closing(EarlierResults(connection, {})) as earlier:
+        await earlier.load()
+        await earlier.retire()
+    assert (await status(connection, other)).state == "queued"

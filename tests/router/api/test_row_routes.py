@@ -126,6 +126,10 @@ def test_labels_are_counted_and_found_beyond_the_indexs_size(http, client, rig, 
     labels = {f: n for f, n in check_counts(http, batch).items() if f.startswith("label:")}
     assert labels == {"label:mood=glad": 2, "label:mood=sad": 1}
 
+    numbers = ["3.1", "3.10", "1e3", "[1]"]
+    (batch := client.submit(map(row, numbers), choices=numbers, owner="ada")).wait()
+    assert {f"label:answer={each}" for each in numbers} <= check_counts(http, batch).keys()
+
     words = [f"w{n}" for n in range(520)]
     (batch := client.submit(map(row, words), choices=words, owner="ada")).wait()
     found = summary(http, batch)

@@ -30,6 +30,9 @@ def test_from_a_wait_to_a_flag_to_its_rows_and_their_rerun(visit, ada, rig):
     card(page, "Errors").get_by_role("link").click()
     rows_are(page, ["bad"])
     shows(page.get_by_role("row", name="bad"), "temperature")
+    press(page, "Rerun these rows…")
+    press(page, "Rerun")
+    shows(page.locator("#toasts"), "No row runs again")
     for count in ("1 token: 2 rows", "Reached the limit 2", "Cut short 2"):
         follow(page, "Answered 5")
         expect(page.get_by_role("table", name="Rows").get_by_role("link")).to_have_count(5)
@@ -40,15 +43,35 @@ def test_from_a_wait_to_a_flag_to_its_rows_and_their_rerun(visit, ada, rig):
     shows(card(page, "Answer"), "Cut short", "A limit on tokens")
     press(page, "Next row")
     shows(page.get_by_role("heading", level=1), "cut1")
-    follow(page, "Rows")
+    expect(page.get_by_role("button", name="Next row")).to_be_focused()
+    page.go_back()
+    expect(page.get_by_role("link", name="cut1")).to_be_focused()
 
     press(page, "Rerun these rows…")
     shows(dialog := page.get_by_role("dialog"), "Rerun 2 rows?")
     dialog.get_by_label("Max tokens").fill("20")
+    dialog.get_by_label("Model").select_option("alias")
     press(dialog, "Rerun")
-    shows(page, "No answer is flagged.", "No row matches")
+    shows(page, "No answer is flagged.", "No row matches", "Last rerun2 rows")
+    press(page, "Rerun these rows…")
+    shows(dialog, "alias, as in an earlier rerun")
     changed = {r.custom_id: r.content for r in batch.results() if r.body != before[r.custom_id]}
     assert changed == {"cut0": "one two three", "cut1": "one two three"}
+
+
+def test_a_slow_rerun_dialog_does_not_open_over_another_view(visit, ada, rig):
+    (batch := ada.submit([row("x" * 300 + " its own end")])).cancel()
+    page, held = visit(f"/batches/{batch.id}"), []
+    shows(page.get_by_role("table"), "its own end")
+    page.route("**/v1/models", lambda route: held.append(route))
+    press(page, "Rerun all rows…")
+    follow(page, "Usage")
+    shows(page, "No tokens were used")
+    with page.expect_request_finished(lambda request: request.url.endswith("/models")):
+        held.pop().continue_()
+    follow(page, "Batches")
+    shows(page, "Cancelled")
+    expect(page.get_by_role("dialog")).to_have_count(0)
 
 
 def test_paging_and_searching(visit, ada, rig):

@@ -36,6 +36,7 @@ def test_a_batch_appears_is_steered_and_goes(visit, ada, rig):
         choose(action)
         page.keyboard.press("Enter")  # the safe button has the focus
         expect(page.get_by_role("dialog")).to_have_count(0)
+        expect(page.get_by_label("Actions for nightly")).to_be_focused()
     assert batch.status().state == "paused"
     choose("Cancel…")
     press(page, "Cancel the batch")

@@ -37,6 +37,8 @@ def test_drop_write_check_try_and_start(visit, ada, rig):
     press(page, "Try ten rows")
     rows_are(page, [f"n{n}" for n in range(10)])
     shows(page.get_by_role("row", name="n9"), "Rate review 9Rate review 9")
+    follow(page, "n9")
+    follow(page.locator("main"), "New batch")
     page.reload()
     expect(prompt).to_have_value('Rate {{ row["the text"] }}')
     rows_are(page, [f"n{n}" for n in range(10)])
@@ -65,12 +67,15 @@ def test_a_file_that_cannot_be_read_says_why(visit):
     page = visit("/new")
     choose_file(page, "broken.parquet", "no Parquet")
     shows(page.get_by_role("alert"), "broken.parquet")
-    choose_file(page, "excel.csv", "name,town\nZoë,Genève\n".encode("cp1252"))
+    choose_file(page, "header.csv", "name,body\n")
+    shows(page.get_by_role("alert"), "no records")
+    choose_file(page, "excel.csv", "name,body\nZoë,Genève\n".encode("cp1252"))
     shows(page.get_by_role("alert"), "encoding")
     page.get_by_text("Not UTF-8?").click()
     page.get_by_label("Encoding").fill("cp1252")
     page.keyboard.press("Enter")
     expect(page.get_by_role("cell")).to_have_text(["Zoë", "Genève"])
+    expect(page.get_by_label("What to do")).to_have_value("prompt")
 
 
 def test_the_playground_shows_an_answer_as_it_is_written(visit, rig, tmp_path):

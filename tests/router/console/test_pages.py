@@ -62,6 +62,14 @@ def test_with_no_key_other_host_names_and_sites_are_refused(url):
                 assert httpx.get(origin + path, headers=headers).status_code == 403
 
 
+def test_with_anonymous_callers_a_page_writes_only_where_its_name_cannot_be_forged(url):
+    origins = {"http://other.example": 403, "https://llm.example": 404, "http://10.0.0.1:80": 404}
+    with running_api(url, keys="", allow_anonymous=True) as base_url:
+        for origin, status in origins.items():
+            headers = {"origin": origin, "host": origin.partition("//")[2]}
+            assert httpx.delete(f"{base_url}/batches/none", headers=headers).status_code == status
+
+
 def test_every_flag_and_state_has_its_plain_words():
     named = set(re.findall(r"^  (\w+): ", (STATIC / "words.js").read_text(), re.MULTILINE))
     assert named == {*FLAGS, *typing.get_args(State)}

@@ -1,8 +1,11 @@
+import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import httpx
+import pandas
 import pytest
 from playwright.sync_api import expect
 
@@ -66,6 +69,26 @@ def test_confidence_and_a_tables_own_columns_are_read_back(export, extension):
     assert "town: Genève" in index.row("1")["asked"]
 
 
+def test_a_table_that_was_saved_again_is_read_back(export):
+    export("out.csv", [row("maybe"), row("raise")], choices=["maybe", "no"], confidence=True)
+    pandas.read_csv("out.csv").to_csv("again.csv", sep=";", index=False)
+    Path("again.csv").write_text(Path("again.csv").read_text().replace("0.5", "0,5"))
+    before, after = (OutputIndex(records_in(name)) for name in ("out.csv", "again.csv"))
+    assert (after.facets, after.usage) == (before.facets, before.usage)
+    assert after.row("1")["confidence"] == 0.5
+
+
+@pytest.mark.parametrize("extension", ["csv", "parquet"])
+def test_input_columns_with_names_like_our_own_stay_the_rows_data(export, extension):
+    record = dict.fromkeys(["relevance_score", "embedding", "file", "document", "raw"], "mine")
+    record |= {"label": "a", "label_confidence": "0.5", "text": "- a list"}
+    export(f"out.{extension}", [record], prompt="{{ text }}")
+    found = OutputIndex(records_in(f"out.{extension}")).row("1")
+    assert json.loads(bytes(found["metadata"])) == record
+    (choice,) = found["choices"]
+    assert (choice["content"], choice["raw"], choice["confidence"]) == ("- a list", None, {})
+
+
 def test_text_completions_and_responses_are_read_back(export):
     response = line("b") | {"url": "/v1/responses", "body": {"input": "two"}}
     export("out.jsonl", [line("a", "<|im_start|>user\none", "/v1/completions"), response])
@@ -79,7 +102,10 @@ def test_text_completions_and_responses_are_read_back(export):
         ("", "no results|empty"),
         ('{"messages": []}\n', "line 1, is not a result"),
         ('{"custom_id": "a", "response": {"body": {"choices": 3}}}\n', "line 1, is not a result"),
-        ('{"custom_id": "a", "response": null, "error": {"message": "m"}}\n{"cust', "line 2"),
+        (
+            '{"custom_id": "a", "response": null, "error": {"message": "m"}}\n{"cust',
+            "^cannot.*line 2",
+        ),
     ],
 )
 def test_a_file_that_is_no_output_says_why(cli, tmp_path, content, cause):

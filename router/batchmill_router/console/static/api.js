@@ -12,7 +12,7 @@ export class ApiError extends Error {
   }
 
   get mayPass() {
-    return this.status === 0 || this.status >= 500;
+    return [0, 408, 429].includes(this.status) || this.status >= 500;
   }
 }
 

@@ -1,6 +1,6 @@
 // The form that says how a file's records become requests.
 
-import { h } from "./dom.js";
+import { h, isObject } from "./dom.js";
 import { button, checkbox, field, select, textarea } from "./parts.js";
 import { FormError, objectIn, overridesIn, settingsFields } from "./settings.js";
 
@@ -16,11 +16,9 @@ const ANSWERS = [
 ];
 const JINJA_WORDS = /^(row|true|false|none|and|or|not|in|is|if|else|self)$/i;
 
-function likelyUse(filename, columns) {
-  const has = (...names) => names.some((name) => columns.includes(name));
-  return has("body", "messages") || (has("prompt", "input") && /\.jsonl?\b/i.test(filename))
-    ? "requests"
-    : "prompt";
+function likelyUse(filename, [first]) {
+  const isText = /\.jsonl?\b/i.test(filename) && ("prompt" in first || "input" in first);
+  return isText || isObject(first.body) || "messages" in first ? "requests" : "prompt";
 }
 
 function placeholderFor(column) {
@@ -29,7 +27,8 @@ function placeholderFor(column) {
 }
 
 /** `values` are what the fields held, by name. */
-export function batchForm({ file, columns, models, values }) {
+export function batchForm({ file, records: { columns, data }, models, values }) {
+  const likely = likelyUse(file.filename, data);
   const prompt = textarea("prompt", values.get("prompt"), {
     rows: 5,
     placeholder: `Summarise in five words: ${placeholderFor(columns.at(-1) ?? "text")}`,
@@ -43,8 +42,8 @@ export function batchForm({ file, columns, models, values }) {
 
   const only = (uses, ...parts) => h(".stack", { "data-for": uses }, parts);
   const chosen = (name, options, usual) => select({ name }, options, values.get(name) ?? usual);
-  const use = chosen("use", USES, likelyUse(file.filename, columns));
-  const rowsMayNameModels = models.length > 1 && likelyUse(file.filename, columns) === "requests";
+  const use = chosen("use", USES, likely);
+  const rowsMayNameModels = models.length > 1 && likely === "requests";
   const answers = chosen("answers", ANSWERS);
   const schema = {
     rows: 6,
@@ -108,6 +107,7 @@ export function batchForm({ file, columns, models, values }) {
     }
   }
 
+  form.querySelector(".pair").dataset.for = "prompt requests";
   form.addEventListener("input", showWhatApplies);
   showWhatApplies();
   return form;
@@ -131,7 +131,8 @@ export function rowsBody(values, file, encoding) {
     if (!text("prompt")?.trim()) return null;
     Object.assign(body, { [use]: text("prompt"), id_column: text("id_column") });
   }
-  if (use === "embed") return body;
+  if (use === "embed")
+    return { ...body, overrides: overridesIn(new Map([["more", text("more")]])) };
   if (use === "prompt") body.system = text("system");
   if (text("answers") === "choices") {
     body.choices = values

@@ -2,7 +2,7 @@
 
 import { batchPath, link } from "./address.js";
 import { get } from "./api.js";
-import { countCards, lengthsCard } from "./counts.js";
+import { countCards, lengthsCard, linkTo } from "./counts.js";
 import { h } from "./dom.js";
 import { clock, counted, duration, moment, percent, short, whole } from "./format.js";
 import { IDLE_POLL_SECONDS, live, POLL_SECONDS } from "./live.js";
@@ -102,14 +102,19 @@ function figures(batch) {
   const reasoning = batch.usage.output_tokens_details.reasoning_tokens;
   const end = batch[`${batch.status}_at`];
   const pace = rate > 0 && `${short(rate)} rows a second`;
+  const retry = batch.batchmill.last_retry;
+  const took = retry
+    ? stat("Last rerun", counted(retry.rows, "row"), pace)
+    : stat("Took", duration(end - batch.created_at), pace);
+  const failures = failed > 0 ? h("a", linkTo("state:failed"), whole(failed)) : "0";
   return h(
     "section.card.figures",
     h(
       "dl.stats",
       stat("Rows done", whole(done), `${percent(done / total)} of ${whole(total)}`),
-      stat("Failed", whole(failed), failed > 0 && `${percent(failed / done)} of those done`),
+      stat("Failed", failures, failed > 0 && `${percent(failed / done)} of those done`),
       hasEnded(batch)
-        ? end && stat("Took", duration(end - batch.created_at), pace)
+        ? end && took
         : stat("Time left", left ? duration(left) : "Unknown", left > 0 && pace),
       stat("Tokens read", short(read), cached > 0 && `${percent(cached / read)} cached`),
       stat(

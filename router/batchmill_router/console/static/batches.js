@@ -89,7 +89,15 @@ function listed(batches, onChange) {
       total > 0 && [
         progressBar(batch),
         h("small", `${percent(done / total)} of ${counted(total, "row")}`),
-        failed > 0 && h("small.bad", `${whole(failed)} failed`),
+        failed > 0 &&
+          h(
+            "small.bad",
+            h(
+              "a",
+              { href: link(batchPath(batch.id), { where: "state:failed" }) },
+              `${whole(failed)} failed`,
+            ),
+          ),
       ],
       left
         ? duration(left)

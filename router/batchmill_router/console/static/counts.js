@@ -2,7 +2,7 @@
 
 import { here, linkHere } from "./address.js";
 import { h } from "./dom.js";
-import { counted, short, whole } from "./format.js";
+import { counted, whole } from "./format.js";
 import { card } from "./parts.js";
 import { bar, columns } from "./plots.js";
 import { facetName, flagWords, splitFacet, splitLabel } from "./words.js";
@@ -14,7 +14,13 @@ const TONES = { flag: "warn", error: "bad", "state:failed": "bad", "state:unfini
 const isChosen = (facet) => here().query.getAll("where").includes(facet);
 
 /** A count shows exactly the rows that it counted, whatever the filter was. */
-const linkTo = (facet) => linkHere({ where: facet, text: null, after: null });
+export function linkTo(facet) {
+  const href = linkHere({ where: facet, text: null, after: null });
+  function onclick() {
+    if (href === linkHere({})) document.querySelector(".rows").scrollIntoView();
+  }
+  return { href, onclick };
+}
 
 function ofKind(facets, wanted) {
   const all = Object.entries(facets).map(([facet, rows]) => ({
@@ -38,11 +44,11 @@ export function lengthsCard(facets) {
       amount,
       title: `${facetName(facet)}: ${counted(amount, "row")}`,
       tick: start < 1024 ? start : `${start / 1024}K`,
-      href: amount > 0 && linkTo(facet),
+      link: amount > 0 && linkTo(facet),
       isChosen: isChosen(facet),
     });
   }
-  const plot = columns(bars, (rows) => `${short(rows)} rows`);
+  const plot = columns(bars, (rows) => counted(rows, "row"));
   return card("Output lengths", plot, h("small.axis", "Tokens in the answer"));
 }
 
@@ -73,7 +79,7 @@ function listed(counts, total) {
     h(
       "a.count",
       {
-        href: linkTo(facet),
+        ...linkTo(facet),
         title: kind === "flag" ? flagWords(name)[1] : name,
         "aria-current": isChosen(facet) && "true",
         "data-key": facet,

@@ -13,6 +13,7 @@ const RAW_KINDS = {
   content: "Answer",
   tool_calls: "Tool calls",
   removed: "Removed",
+  unknown: "What was removed could not be told",
 };
 
 export const turn = (role, ...body) => h(".turn", h("h3", role), body);

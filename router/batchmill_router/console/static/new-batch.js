@@ -7,7 +7,7 @@ import { debounced, h, patch } from "./dom.js";
 import { filePicker } from "./file-picker.js";
 import { counted, size } from "./format.js";
 import { live } from "./live.js";
-import { button, card, field, heading, notice } from "./parts.js";
+import { button, card, field, heading, loading, notice } from "./parts.js";
 import { checkedRows, recordsTable } from "./preview.js";
 import { FormError } from "./settings.js";
 import { removeTrial, trialFields, trialResults } from "./trial.js";
@@ -40,8 +40,9 @@ export function newBatchView({ signal }) {
           get("/models", {}, s),
         ]),
       draw([file, records, models]) {
+        if (!records.data.length) return notice("bad", `${file.filename} has no records`);
         rest.replaceChildren(
-          ...editor({ file, encoding, columns: records.columns, models: models.data, signal: its }),
+          ...editor({ file, encoding, records, models: models.data, signal: its }),
         );
         const summary = ` · ${size(file.bytes)} · ${counted(records.columns.length, "column")}`;
         return [h("p", h("strong", file.filename), summary), recordsTable(records)];
@@ -51,7 +52,10 @@ export function newBatchView({ signal }) {
   }
 
   const picker = filePicker(signal, (file) => {
-    remember({ file: file.id, encoding: null, use: null });
+    const { query } = here();
+    if (query.has("trial")) removeTrial(query.get("trial"));
+    const prompts = { prompt: query.get("prompt"), system: query.get("system") };
+    history.replaceState(history.state, "", link("/new", { file: file.id, ...prompts }));
     open();
   });
   open();
@@ -75,11 +79,13 @@ function encodingField(encoding, onChange) {
   );
 }
 
-function editor({ file, encoding, columns, models, signal }) {
-  const form = batchForm({ file, columns, models, values: here().query });
+function editor({ file, encoding, records, models, signal }) {
+  const form = batchForm({ file, records, models, values: here().query });
   const body = () => rowsBody(new FormData(form), file, encoding);
   const [problem, trial, place] = [h("div"), h("div"), { at: 0 }];
+  const outdated = h("div");
   let trying = new AbortController();
+  let results = null;
 
   const check = live({
     signal,
@@ -109,6 +115,8 @@ function editor({ file, encoding, columns, models, signal }) {
   function onEdit() {
     keep();
     check.restart();
+    results?.redraw(); // its rows link back to this form
+    patch(outdated, results && h("p.quiet", "These answers are from before your last change."));
   }
 
   form.addEventListener("input", debounced(onEdit, signal, 400));
@@ -137,16 +145,20 @@ function editor({ file, encoding, columns, models, signal }) {
   function showTrial() {
     const id = here().query.get("trial");
     trying = new AbortController();
-    if (id) trial.replaceChildren(trialResults(id, AbortSignal.any([signal, trying.signal])));
+    results = id && trialResults(id, AbortSignal.any([signal, trying.signal]));
+    if (results) trial.replaceChildren(results.element);
+    patch(outdated);
   }
 
-  const attempt = (action) => async () => {
+  const attempt = (action) => async (event) => {
     for (const each of buttons) each.disabled = true;
-    patch(problem);
-    await action().catch((error) =>
-      patch(problem, notice("bad", "That did not work", error.message)),
+    patch(problem, loading("Checking the rows…"));
+    await action().then(
+      () => patch(problem),
+      (error) => patch(problem, notice("bad", "That did not work", error.message)),
     );
     for (const each of buttons) each.disabled = false;
+    if (document.activeElement === document.body) event.target.focus({ preventScroll: true });
   };
 
   async function tryRows() {
@@ -173,6 +185,6 @@ function editor({ file, encoding, columns, models, signal }) {
       card("2. Say what to ask", form),
       card("3. See what the model gets", check.element),
     ),
-    card("4. Try it, then start", h(".actions", buttons), problem, trial),
+    card("4. Try it, then start", h(".actions", buttons), problem, outdated, trial),
   ];
 }

@@ -56,7 +56,13 @@ export const prose = (text) => h(".prose", { dir: "auto" }, text);
 export const code = (text) => h("pre.code", { tabindex: 0 }, text);
 
 export function menu(label, items, name = label) {
-  const close = (event) => event.currentTarget.parentElement.removeAttribute("open");
+  function close({ currentTarget: { parentElement: details } }) {
+    details.open = false;
+    const back = () => details.querySelector("summary").focus();
+    const dialog = document.querySelector("dialog");
+    if (dialog) dialog.addEventListener("close", back);
+    else back();
+  }
   const list = h(".choices", { onclick: close }, items);
   return h(
     "details.menu",

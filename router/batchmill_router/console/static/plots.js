@@ -16,20 +16,20 @@ export function bar(parts, all, label) {
   return h("svg.bar", meaning, parts.map(piece));
 }
 
-/** Each has an `amount`, a `title`, a `tick` below it, and perhaps an `href`. */
+/** Each has an `amount`, a `title`, a `tick` below it, and perhaps a `link`'s attributes. */
 export function columns(bars, format) {
   const most = Math.max(...bars.map((each) => each.amount));
-  const column = ({ amount, title, tick, href, isChosen }) => {
+  const column = ({ amount, title, tick, link, isChosen }) => {
     const height = amount && Math.max(amount, most / 60); // a rare one can still be seen
-    const attributes = { href, title, "aria-label": title, "aria-current": isChosen && "true" };
+    const attributes = { ...link, title, "aria-label": title, "aria-current": isChosen && "true" };
     const drawn = h("rect", {
       y: share(most - height, most),
       height: share(height, most),
       width: "100%",
     });
     return h(
-      href ? "a.column" : ".column",
-      { role: !href && "img", ...attributes },
+      link ? "a.column" : ".column",
+      { role: !link && "img", ...attributes },
       h("svg", drawn),
       h("span", tick),
     );

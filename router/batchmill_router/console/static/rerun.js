@@ -7,14 +7,25 @@ import { h } from "./dom.js";
 import { counted } from "./format.js";
 import { button, notice } from "./parts.js";
 import { overridesIn, settingsFields } from "./settings.js";
-import { hasEnded } from "./steering.js";
+import { hasEnded, nameOf } from "./steering.js";
 import { facetName, flagWords, splitFacet } from "./words.js";
+
+const NOTHING_TO_RUN =
+  "No row runs again. One that was refused when its file was read needs a new batch.";
 
 export function rerunButton(summary, filter, onRerun) {
   const { batch } = summary;
   const label = filter.where.length || filter.text ? "Rerun these rows…" : "Rerun all rows…";
   const isReady = hasEnded(batch) || batch.batchmill.state === "paused";
-  const open = async () => askToRerun(summary, filter, (await get("/models")).data, onRerun);
+
+  async function open() {
+    const address = location.hash;
+    const { data } = await get("/models");
+    if (location.hash === address && !document.querySelector("dialog")) {
+      askToRerun(summary, filter, data, onRerun);
+    }
+  }
+
   return [
     !isReady && h("small", "To rerun rows, pause the batch or wait for its end."),
     button(label, reporting(open), { disabled: !isReady, "data-key": "rerun" }),
@@ -22,7 +33,7 @@ export function rerunButton(summary, filter, onRerun) {
 }
 
 function askToRerun({ batch, facets, complete }, { where, text }, models, onRerun) {
-  const { unfinished } = batch.batchmill;
+  const { unfinished, last_retry: last } = batch.batchmill;
   const isCounted = complete && !text && where.length < 2;
   const rows = where.length ? (facets[where[0]] ?? 0) : batch.request_counts.total;
   const conditions = [...where.map(facetName), ...(text ? [`Containing “${text}”`] : [])];
@@ -32,7 +43,7 @@ function askToRerun({ batch, facets, complete }, { where, text }, models, onReru
   ask({
     title: isCounted ? `Rerun ${counted(rows, "row")}?` : "Rerun the rows that match?",
     body: [
-      h("p.subject", conditions.join(" · ") || "Every row of the batch"),
+      h("p.subject", nameOf(batch), ": ", conditions.join(" · ") || "every row"),
       h(
         "p",
         "New answers replace the present ones. ",
@@ -43,13 +54,18 @@ function askToRerun({ batch, facets, complete }, { where, text }, models, onReru
           "warn",
           `The batch's ${counted(unfinished, "unfinished row")} will run too, with these settings.`,
         ),
-      settingsFields(models, new Map(), { unset: "As before", placeholder: "As before" }),
+      settingsFields(models, new Map(), {
+        unset: last?.model ? `${last.model}, as in an earlier rerun` : "As before",
+        placeholder: "As before",
+      }),
     ],
     verb: "Rerun",
     async act(form) {
       const changes = { overrides: overridesIn(form), model: form.get("model") || null };
-      await post(`${batchPath(batch.id)}/retry`, { where, text, ...changes });
-      toast("The rerun has begun.");
+      const after = await post(`${batchPath(batch.id)}/retry`, { where, text, ...changes });
+      const reopened = after.batchmill.last_retry.rows;
+      if (reopened) toast(`Rerunning ${counted(reopened, "row")}.`);
+      else toast(NOTHING_TO_RUN, "bad");
       await onRerun();
     },
   });

@@ -8,7 +8,7 @@ import { asText, counted, short, whole } from "./format.js";
 import { live, POLL_SECONDS } from "./live.js";
 import { answer, conversation, rawText, turn } from "./messages.js";
 import { button, card, code, facts, heading, notice, prose } from "./parts.js";
-import { filterHere, findRows } from "./rows.js";
+import { filterHere, findRows, lastRead, nameOfRow } from "./rows.js";
 import { facetName } from "./words.js";
 
 const TEXTS = { prompt: "Prompt", input: "Input", query: "Query", documents: "Documents" };
@@ -16,20 +16,25 @@ const TEXTS = { prompt: "Prompt", input: "Input", query: "Query", documents: "Do
 export function rowView({ ids: [batch, id], signal }) {
   document.title = "Row · Batchmill";
   const path = batchPath(batch);
+  const isNext = lastRead.address !== null;
+  lastRead.address = location.hash;
 
   async function next() {
     const { rows } = await findRows(batch, filterHere(), id, 1, signal);
-    if (rows.length) location.assign(link(`${path}/rows/${rows[0].id}`, here().query));
+    if (rows.length) location.replace(link(`${path}/rows/${rows[0].id}`, here().query));
     else toast("This is the last row that matches.");
   }
 
   const row = live({
     signal,
     load: (its) => get(`${path}/rows/${id}`, {}, its),
-    draw: (found) => [heading(found.custom_id, button("Next row", reporting(next))), drawn(found)],
+    draw: (found) => [heading(nameOfRow(found), button("Next row", reporting(next))), drawn(found)],
     every: (found) => (found.state === "unfinished" || found.awaits_retry) && 2 * POLL_SECONDS,
   });
-  return { nodes: [h("a.back", { href: link(path, here().query) }, "Rows"), row.element] };
+  if (isNext) row.first.then(() => row.element.querySelector(".heading button")?.focus());
+  const { query } = here();
+  const back = query.has("trial") ? ["/new", "New batch"] : [path, "Rows"];
+  return { nodes: [h("a.back", { href: link(back[0], query) }, back[1]), row.element] };
 }
 
 function drawn(row) {
@@ -92,7 +97,8 @@ function outcome(row) {
     );
   return [
     row.state === "unfinished" && notice("info", "This row has no result yet"),
-    row.awaits_retry && notice("info", "This row is to be rerun", "Until then it has this result."),
+    row.awaits_retry &&
+      notice("info", "A rerun of this row has not finished", "This is its earlier result."),
     error && notice("bad", facetName(`error:${error.code}`), error.message),
     retryError && notice("warn", "A rerun failed, so the earlier answer stays", retryError.message),
     !choices.length && row.flags.length > 0 && answer({ flags: row.flags, tool_calls: [] }),

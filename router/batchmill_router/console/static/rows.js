@@ -5,7 +5,7 @@ import { get } from "./api.js";
 import { debounced, h, patch } from "./dom.js";
 import { percent, whole } from "./format.js";
 import { live } from "./live.js";
-import { empty, table, tag } from "./parts.js";
+import { button, empty, table, tag } from "./parts.js";
 import { rerunButton } from "./rerun.js";
 import { countsOf, hasEnded } from "./steering.js";
 import { facetName, flagWords } from "./words.js";
@@ -18,6 +18,9 @@ const COLUMNS = [
   ["Answer", "text"],
   ["Tokens", "number"],
 ];
+
+/** The row that the reader comes back from. */
+export const lastRead = { address: null };
 
 export function filterHere() {
   const { query } = here();
@@ -68,6 +71,7 @@ export function rowsSection({ id, me, signal, onRerun }) {
   function draw({ rows, after }) {
     const isLater = here().query.has("after");
     const before = isLater && earlier.get(linkHere({}));
+    const mayGrow = !after && filterHere().text && !hasEnded(summary.batch);
     const pageLink = (text, href) => h("a.button", { href, "data-key": text }, text);
     return [
       rows.length
@@ -79,6 +83,7 @@ export function rowsSection({ id, me, signal, onRerun }) {
         isLater && pageLink("First", linkHere({ after: null })),
         before && pageLink("Previous", before),
         after && pageLink("Next", linkHere({ after })),
+        mayGrow && button("Search again", () => list.restart()),
       ),
     ];
   }
@@ -124,7 +129,14 @@ export function rowsSection({ id, me, signal, onRerun }) {
       h(".tools", h("h2", { tabindex: -1 }, "Rows"), chips, search, actions),
       list.element,
     );
-    if (here().query.size) list.first.then(() => element.scrollIntoView());
+    list.first.then(findPlace);
+  }
+
+  function findPlace() {
+    const left = [...element.querySelectorAll("td a")].find((a) => a.hash === lastRead.address);
+    lastRead.address = null;
+    if (left || here().query.size) (left ?? element).scrollIntoView(left && { block: "center" });
+    left?.focus({ preventScroll: true });
   }
 
   async function onQuery() {
@@ -143,7 +155,7 @@ export function rowsSection({ id, me, signal, onRerun }) {
 export function rowsTable(id, rows, query = {}) {
   const cells = (row) => [
     row.id,
-    h("a", { href: link(`${batchPath(id)}/rows/${row.id}`, query) }, row.custom_id),
+    h("a", { href: link(`${batchPath(id)}/rows/${row.id}`, query) }, nameOfRow(row)),
     h(".clamp", { dir: "auto" }, row.asked),
     [h(".clamp", { dir: "auto" }, row.error?.message ?? row.answer), h(".tags", tagsOf(row))],
     row.usage && whole(row.usage.completion_tokens),
@@ -151,12 +163,15 @@ export function rowsTable(id, rows, query = {}) {
   return table("Rows", COLUMNS, rows.map(cells));
 }
 
-export const flagTags = (flags) => flags.map((flag) => tag("warn", ...flagWords(flag)));
+export const nameOfRow = (row) => (row.custom_id.trim() ? row.custom_id : `Line ${row.line}`);
+
+const flagTags = (flags) => flags.map((flag) => tag("warn", ...flagWords(flag)));
 
 function tagsOf(row) {
   return [
     row.state === "unfinished" && tag("idle", "Unfinished"),
-    row.awaits_retry && tag("idle", "To be rerun"),
+    row.awaits_retry && tag("idle", "Rerun not finished"),
+    row.retry_error && tag("bad", "Rerun failed", row.retry_error.message),
     row.error && tag("bad", facetName(`error:${row.error.code}`)),
     flagTags(row.flags),
     row.confidence !== null && tag("idle", `${percent(row.confidence)} sure`),

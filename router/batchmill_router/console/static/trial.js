@@ -1,6 +1,6 @@
 // A trial: a batch of a file's first rows, which goes when the next one or the real one starts.
 
-import { batchPath } from "./address.js";
+import { batchPath, here } from "./address.js";
 import { get, remove } from "./api.js";
 import { live } from "./live.js";
 import { loading, notice } from "./parts.js";
@@ -40,10 +40,10 @@ export function trialResults(id, signal) {
       return [
         !hasEnded(batch) && loading(`Trying: ${progress}…`),
         validationErrors(batch),
-        rows && rowsTable(id, rows),
+        rows && rowsTable(id, rows, here().query),
         !rows && batch.usage && notice("info", "The trial's answers are no longer kept"),
       ];
     },
     every: ({ batch }) => !hasEnded(batch) && 1,
-  }).element;
+  });
 }
