@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from batchmill.config.model import ModelConfig
+from batchmill_workers.engines import EngineLoad
 from batchmill_workers.respond.responder import Responder
 from tests.support import simulated
 from tests.support.files import read_csv
@@ -24,6 +25,7 @@ class Actor(Parrot):
 
     steps = 0
     max_concurrency = 16
+    load = EngineLoad()
 
     async def generate(self, prompt, sampling):
         self.script = self.lines(self.tokenizer.decode(prompt, skip_special_tokens=False))

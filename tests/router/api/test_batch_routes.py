@@ -196,7 +196,7 @@ def test_a_retry_reruns_flagged_rows_with_new_settings(served):
     batch = ended(served, create(served, jsonl(lines)))
     assert batch.batchmill["flags"] == {"truncated": 1}
     download(served, batch.output_file_id)
-    for wrong in ({"flags": ["odd"]}, {"overrides": {"model": "alias"}}):
+    for wrong in ({"flags": ["odd"]}, {"overrides": {"top_p": 7}}):
         with pytest.raises(openai.BadRequestError):
             retry(served, batch, **wrong)
     batch = ended(served, retry(served, batch, flags=["truncated"], overrides={"max_tokens": 50}))
