@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from batchmill.config.model import ModelConfig
-from batchmill_workers.engines import EngineLoad
+from batchmill_workers.engines.engine import EngineLoad
 from batchmill_workers.respond.responder import Responder
 from tests.support import simulated
 from tests.support.files import read_csv

@@ -205,7 +205,8 @@ class Model:
             "evidence": {},
         }
         parser = self.tool_format.name if self.tool_format else None
-        facts = [found, list(profile.eos), parser, self.template and self.template.source]
+        template = self.template and self.template.source
+        facts: list[object] = [found, list(profile.eos), parser, template]
         facts += ["no reasoning"] if self._config.reasoning is False else []
         facts += [self.pooling] if self.files.is_for_pooling or self.pooling.prompts else []
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()

@@ -58,14 +58,14 @@ def _joined(pieces: Iterable[str]) -> str:
     return "".join(kept)
 
 
-class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+class _ChatSandbox(sandbox.ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Some templates keep a list of their own. What they get is made anew for each row."""
         is_queue = type(obj) is list and attr in ("append", "pop")
         return is_queue or super().is_safe_attribute(obj, attr, value)
 
 
-_JINJA = _Sandbox(
+_JINJA = _ChatSandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
 )
 _JINJA.filters["tojson"] = _to_json

@@ -33,7 +33,7 @@ _AFTER_VALUE = {"type": "regex", "pattern": r"([ \n\r\t,}][\s\S]*)?"}
 _skip_value = json.JSONDecoder(strict=False, parse_int=str, parse_float=str).raw_decode
 
 
-class _Step(Struct, frozen=True):
+class _Fork(Struct, frozen=True):
     """A position on the way to a value."""
 
     values: ClosedSet
@@ -89,7 +89,7 @@ class ConfidenceMeter:
             lead = self._text[self._starts[at] : start]
             before = self._text[start : self._starts[at]]
             written = values.spelled(self._text[start : self._starts[at + 1]])
-            step = _Step(values, chosen, self._ids[:at], lead, before, weight)
+            step = _Fork(values, chosen, self._ids[:at], lead, before, weight)
             gained, going_on = await self._shares(step, self._logprobs[at], written)
             total, weight = total + weight * gained, weight * going_on
             if not weight:
@@ -97,7 +97,7 @@ class ConfidenceMeter:
         return round(min(total + weight, 1.0), 6)
 
     async def _shares(
-        self, step: _Step, candidates: Candidates, written: bytes | None
+        self, step: _Fork, candidates: Candidates, written: bytes | None
     ) -> tuple[float, float]:
         """The probability that a position gives to the chosen value, and to going on as `written`.
 
@@ -124,7 +124,7 @@ class ConfidenceMeter:
         rest = max(1 - left_out, gained + going_on, 1e-30)
         return gained / rest, going_on / rest
 
-    async def _follow(self, step: _Step, token: int, text: bytes, weight: float) -> float | None:
+    async def _follow(self, step: _Fork, token: int, text: bytes, weight: float) -> float | None:
         """The chosen value's probability after another token than the one that was written."""
         values, plan, info = step.values, self._plan, self._engine.info
         spelled, ids = values.spelled(text), [*step.ids, token]
@@ -149,7 +149,7 @@ class ConfidenceMeter:
             if info.admit:
                 sampling = await asyncio.to_thread(info.admit, sampling, "return_confidence")
             output = await next_token(self._engine, plan.prompt + ids, sampling)
-            further = _Step(values, step.chosen, ids, b"", text, weight)
+            further = _Fork(values, step.chosen, ids, b"", text, weight)
             return (await self._shares(further, output.logprobs[0], None))[0]
         return None
 
