@@ -42,7 +42,7 @@ def api(service):
 
 
 def test_upload_create_poll_and_download(api, service):
-    assert [model.id for model in api.models.list()] == [MODEL] == [api.models.retrieve(MODEL).id]
+    assert [model.id for model in api.models.list()] == [api.models.retrieve(MODEL).id, "tuned"]
     created = create(api, [QUICK, line("overlong", "word " * 9000)])
     assert created.status in ("validating", "in_progress")
     batch = ended(api, created)
@@ -185,5 +185,6 @@ def test_the_commands_need_only_a_url_and_a_key(service, tmp_path):
         return done.stdout
 
     assert "Paris" in run("ask", "What is the capital of France?", "--set", "temperature=0")
-    id = run("submit", ROOT / "examples/questions.jsonl", "--set", "max_tokens=4", "--wait").strip()
+    options = ["--model", MODEL, "--set", "max_tokens=4", "--wait"]
+    id = run("submit", ROOT / "examples/questions.jsonl", *options).strip()
     assert len(json_lines(run("results", id))) == json_lines(run("list", "--json"))[0]["total"]

@@ -81,7 +81,9 @@ def probability(tokenizer):
             fits = [
                 v
                 for v in (value, *others)
-                if v.startswith(text) or text.startswith(v) or whole.startswith(v)
+                if v.startswith(text)
+                or text.startswith(v)
+                or (v[:1].isdigit() and whole.startswith(v))
             ]
             if fits == [value]:
                 total += share
