@@ -106,6 +106,10 @@ def test_a_bad_form_is_refused_with_its_cause(base_url, raw, form, cause):
     assert leftover_keys(raw) == []
 
 
+def without_rows(batch):
+    return batch.model_copy(update={"batchmill": batch.batchmill | {"has_rows": False}})
+
+
 def test_files_go_at_their_time_and_the_batch_object_stays(served, client):
     soon = {"anchor": "created_at", "seconds": 1}
     file = upload(served, b"x", expires_after=soon)
@@ -113,7 +117,7 @@ def test_files_go_at_their_time_and_the_batch_object_stays(served, client):
     batch = ended(served, create(served, [line("a")], output_expires_after=soon))
     until(lambda: not list(client.batches()))
     until(lambda: [f.id for f in served.files.list()] == [batch.input_file_id])
-    assert served.batches.retrieve(batch.id) == batch
+    assert served.batches.retrieve(batch.id) == without_rows(batch)
 
 
 def test_results_go_when_both_of_their_files_are_deleted(served, client):
@@ -124,4 +128,4 @@ def test_results_go_when_both_of_their_files_are_deleted(served, client):
     assert len(download(served, batch.error_file_id)) == 1
     served.files.delete(batch.error_file_id)
     until(lambda: not list(client.batches()))
-    assert served.batches.list().data == [batch]
+    assert served.batches.list().data == [without_rows(batch)]

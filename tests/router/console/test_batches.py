@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 def listed(page):
-    return page.get_by_role("table", name="Batches").get_by_role("link")
+    return page.get_by_role("table", name="Batches").locator(".lead a")
 
 
 def test_a_batch_appears_is_steered_and_goes(visit, ada, rig):
