@@ -3,14 +3,25 @@
 import pytest
 
 from tests.support.browser import card, choose_file, follow, press, rows_are, shows, tabs
+from tests.support.http import sdk
 
 pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(autouse=True)
+def remove_upload(service):
+    """Other tests of this service count the files that expire."""
+    yield
+    with sdk(service.url) as api:
+        for file in list(api.files.list()):
+            if file.filename == "countries.csv":
+                api.files.delete(file.id)
 
 
 def test_from_a_file_to_mended_answers(service):
     assert service.watched.event("service_ready")["console"] == f"{service.url[:-3]}/console"
     with tabs(service.url) as visit:
-        choose_file(page := visit("/new", "bob"), "countries.csv", "country\nFrance\nJapan\n")
+        choose_file(page := visit("/new"), "countries.csv", "country\nFrance\nJapan\n")
         page.get_by_label("Prompt", exact=True).fill("What is the capital of {{ country }}?")
         page.get_by_label("Name the rows by").select_option("country")
         page.get_by_label("Max tokens").fill("2")

@@ -41,7 +41,8 @@ async def claim(store, capacity=1000, replica="a", names=("m",)):
 
 
 async def answer(store, parcel, slots=None, text="x"):
-    completion = Completion(msgspec.json.encode(text), USAGE, ("truncated",), fingerprint="fp")
+    body = msgspec.json.encode({"id": text})
+    completion = Completion(body, USAGE, ("truncated",), fingerprint="fp")
     rows = await parcel.undone()
     entries = [
         PendingResult(

@@ -15,7 +15,7 @@ async def test_the_first_result_for_a_row_wins(store):
     await answer(store, parcel, [0], "first")
     await answer(store, parcel, [0, 1], "second")
     records = await fresh(stream_of(store, batch))
-    assert [r.completion.body for r in records] == [b'"first"', b'"second"']
+    assert [r.completion.body for r in records] == [b'{"id":"first"}', b'{"id":"second"}']
     assert (await status(store, batch)).usage == USAGE + USAGE
 
 
@@ -34,7 +34,7 @@ async def test_an_expired_lease_requeues_only_unfinished_rows_and_fences_its_hol
     await answer(store, current, text="current")
     assert not await leases.seal(store, stale)
     bodies = {r.index: r.completion.body for r in await fresh(stream_of(store, batch))}
-    assert bodies == {0: b'"current"', 1: b'"kept"', 2: b'"current"'}
+    assert bodies == {0: b'{"id":"current"}', 1: b'{"id":"kept"}', 2: b'{"id":"current"}'}
 
 
 async def test_handing_back_costs_no_attempt_but_a_crash_does(store):
