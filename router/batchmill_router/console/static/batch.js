@@ -105,7 +105,7 @@ function figures(batch) {
   const retry = batch.batchmill.last_retry;
   const took = retry
     ? stat("Last rerun", counted(retry.rows, "row"), pace)
-    : stat("Took", duration(end - batch.created_at), pace);
+    : stat("Took", duration(end - batch.created_at), pace && `${pace} once begun`);
   const failures = failed > 0 ? h("a", linkTo("state:failed"), whole(failed)) : "0";
   return h(
     "section.card.figures",

@@ -87,9 +87,10 @@ export function rawText(parts) {
   const kinds = Object.keys(RAW_KINDS).filter((kind) => parts.some((each) => each.kind === kind));
   return [
     h("pre.code.raw", { tabindex: 0 }, parts.map(marked)),
-    h(
-      ".raw.legend",
-      kinds.map((kind) => h(`span.${kind}`, RAW_KINDS[kind])),
-    ),
+    kinds.some((kind) => kind !== "content") &&
+      h(
+        ".raw.legend",
+        kinds.map((kind) => h(`span.${kind}`, RAW_KINDS[kind])),
+      ),
   ];
 }
