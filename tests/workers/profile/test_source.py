@@ -1,4 +1,9 @@
+import http.server
+import threading
+from functools import partial
+
 import pytest
+from huggingface_hub import constants
 
 from batchmill.protocol.errors import ServiceError
 from batchmill_workers.profile.source import locate, revision_of
@@ -12,6 +17,17 @@ from tests.support.models import altered
 def test_a_source_that_is_not_there_is_named(source, says):
     with pytest.raises(ServiceError, match=f"{source}.*{says}"):
         locate(source)
+
+
+def test_a_hub_that_answers_with_an_error_is_not_called_unreachable(tmp_path, monkeypatch):
+    nothing = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), nothing) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        with pytest.raises(ServiceError, match="answered 404 for /api/models/nobody/nothing"):
+            locate("nobody/nothing")
+        hub.shutdown()
 
 
 def test_a_folders_revision_follows_its_content_alone(tmp_path):

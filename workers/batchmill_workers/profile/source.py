@@ -46,8 +46,13 @@ def locate(source: str, revision: str | None = None, *, weights: bool = False) -
         problem = f"has no revision {revision}"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "is neither a folder nor on the hub; if it is private, set HF_TOKEN"
-    except errors.LocalEntryNotFoundError:
-        problem = "is neither a folder nor in the hub's cache, and the hub cannot be reached"
+    except errors.LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            reply = error.__cause__.response
+            cause = f"the hub answered {reply.status_code} for {reply.url.path}"
+        else:
+            cause = "the hub cannot be reached"
+        problem = f"is neither a folder nor in the hub's cache, and {cause}"
     except Exception as error:  # the hub's HTTP library has errors of its own
         problem = f"could not be fetched: {' '.join(str(error).split())}"
     raise ServiceError(f"the model {source} {problem}")
