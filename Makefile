@@ -43,9 +43,11 @@ check-install: fixtures
 	scripts/check_install $(MODEL)
 
 # Tests reach nothing but loopback, so their servers and models are fetched first.
+# transformers asks for each file by name, so it also works on a mirror that cannot list them.
 fixtures: $(READY)
 	scripts/setup_test_servers
 	.venv/bin/python -m compileall -q batchmill router workers
+	.venv/bin/python -c 'import transformers; transformers.pipeline("text-generation", "$(MODEL)")'
 	.venv/bin/python -c 'import sys; from batchmill_workers.profile import locate; \
 		[locate(name, weights=True) for name in sys.argv[1:]]' $(MODEL) $(POOLING_MODELS)
 
