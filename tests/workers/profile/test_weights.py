@@ -10,7 +10,6 @@ from batchmill_workers.engines import vllm_engine
 from batchmill_workers.profile import Weights, check_room_for, locate, read_weights
 from batchmill_workers.profile.weights import files_loaded
 from tests.support.machine import with_disks
-from tests.support.queue import MODEL
 
 SHARDS = {"model-00001-of-00002.safetensors": 5, "model-00002-of-00002.safetensors": 5}
 
@@ -28,10 +27,11 @@ def test_a_second_copy_of_the_weights_is_not_counted(others, indexed, total):
     assert sum(files_loaded(SHARDS | others, indexed).values()) == total
 
 
-def test_the_test_model_is_all_here_by_name_and_by_folder():
-    folder = locate(MODEL)
+def test_a_fetched_model_is_all_here_by_name_and_by_folder():
+    name = "sentence-transformers/all-MiniLM-L6-v2"  # the hub lists its weights in several formats
+    folder = locate(name)
     whole = Weights((folder / "model.safetensors").stat().st_size, 0)
-    assert read_weights(ModelConfig(MODEL)) == read_weights(ModelConfig(str(folder))) == whole
+    assert read_weights(ModelConfig(name)) == read_weights(ModelConfig(str(folder))) == whole
 
 
 @pytest.fixture
