@@ -4,7 +4,7 @@
 -- args: batch, facets, first (a parcel), count
 -- returns: {the parcels, the parcel to go on from or -1}; nil if there is no such batch
 
-local MAX_GROUPS = 16
+local MAX_GROUPS = 128
 
 local batch = args.batch
 local state, parcels = unpack(redis.call('HMGET', batch_key(batch), 'state', 'parcels'))

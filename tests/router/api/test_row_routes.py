@@ -81,6 +81,19 @@ def test_a_filter_reads_only_the_parcels_that_have_its_rows(http, mixed, monkeyp
     assert int(raw.hget(f"batchmill:batch:{mixed.id}", "parcels")) > len(read) == 2
 
 
+def test_filters_find_rows_in_every_group_of_the_index(http, client, rig, raw):
+    rig.add_replica()
+    many = numbered(8500)
+    for each in many[::2000]:
+        each["max_tokens"] = 1
+    (batch := client.submit(many, owner="ada")).wait()
+    assert raw.hexists(f"batchmill:parcels:{batch.id}", "facet:1:state:succeeded")
+    cut = ids(http, batch, where="flag:truncated")
+    assert cut == ["r0", "r2000", "r4000", "r6000", "r8000"]
+    whole = ids(http, batch, where="finish:stop", limit=200)
+    assert sorted(whole + cut) == sorted(each["custom_id"] for each in many)
+
+
 def test_a_long_search_ends_pages_early_and_misses_nothing(http, mixed, monkeypatch):
     monkeypatch.setattr(browsing, "SEARCH_SECONDS", 0)
     assert http.get(f"/{mixed.id}/rows", params={"text": "nowhere"}).json()["after"]

@@ -1,7 +1,8 @@
 -- A batch's index of facets: how many rows have each, in all and in each parcel.
 
-local FACET_GROUP = 1024 -- parcels in one string; this is part of the stored format
-local MAX_FACETS = 500   -- beyond so many, further labels and error codes are left out
+-- Parcels in one string, which Lua copies at each change. This is part of the stored format.
+local FACET_GROUP = 128
+local MAX_FACETS = 500 -- beyond so many, further labels and error codes are left out
 
 local function facet_field(facet, group) return 'facet:' .. group .. ':' .. facet end
 
