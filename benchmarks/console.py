@@ -58,9 +58,9 @@ STEPS = {
 class Flagging(Instant):
     """Gives each row the flags that its metadata lists."""
 
-    async def respond(self, row: Row) -> Completion:
+    async def respond(self, row: Row, owner: str) -> Completion:
         flags = msgspec.json.decode(row.metadata)["flags"]
-        return replace(await super().respond(row), flags=tuple(flags))
+        return replace(await super().respond(row, owner), flags=tuple(flags))
 
 
 async def start(name: str, config: ModelConfig) -> Flagging | Responder:

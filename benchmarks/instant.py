@@ -36,9 +36,11 @@ class Instant:
 
     def __init__(self) -> None:
         self.engine = self
-        self.defaults: dict[str, object] = {}
 
-    async def respond(self, row: Row) -> Completion:
+    async def defaults_for(self, row: Row) -> dict[str, object]:
+        return {}
+
+    async def respond(self, row: Row, owner: str) -> Completion:
         self.steps += 1
         return completion_for(msgspec.json.decode(row.body)["messages"][-1]["content"])
 

@@ -17,6 +17,7 @@ def ask(
     model: Annotated[str | None, Option(help="Needed if the service has several.")] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     schema: options.SchemaFile = None,
+    show_schema: options.ShowSchema = None,
     settings: options.Settings = None,
     owner: options.Owner = DEFAULT_OWNER,
     url: options.Url = None,
@@ -25,7 +26,7 @@ def ask(
     """Ask one question, ahead of the batches, and print the answer as it is written."""
     turns = {"system": system, "user": _piped() if text == "-" else text}
     messages = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
-    request: dict[str, Any] = options.overrides_from(settings, schema) | {"messages": messages}
+    request = options.overrides_from(settings, schema, show_schema) | {"messages": messages}
     if model:
         request["model"] = model
     if request.get("n", 1) != 1 and not as_json:

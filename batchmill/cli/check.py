@@ -74,6 +74,8 @@ def _as_text(report: "CheckReport", problems: Iterator["BadRow"]) -> Iterator[st
         f"({report.reusable_tokens:,}) are in prefixes that the cache can share\n"
     )
     yield f"output   at most {report.most_output_tokens:,} tokens\n"
+    if report.shortened_rows:
+        yield f"cut      {report.shortened_rows:,} rows would be shortened to fit\n"
     if report.limited_by_context:
         yield (
             f"warning  only the context limits the answers of {report.limited_by_context:,} "

@@ -16,7 +16,8 @@ from typer import Option
 from batchmill.cli import progress
 from batchmill.config import REDIS_VARIABLE, URL_VARIABLE, ModelConfig, seconds_in, service_config
 from batchmill.follow import Status
-from batchmill.inputs import Reader, files_of, with_schema
+from batchmill.inputs import Interface, Reader, files_of, with_schema
+from batchmill.outputs import output_path
 from batchmill.protocol import FLAGS, InputRow, InvalidInput, Refusal, check_fields, check_threshold
 from batchmill.store import FAILED
 
@@ -72,7 +73,20 @@ Settings = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Set a request field on every row."),
 ]
 Output = Annotated[
-    Path, Option("--output", "-o", metavar="FILE", help="A .jsonl, .csv, .tsv or .parquet file.")
+    Path,
+    Option(
+        "--output",
+        "-o",
+        metavar="FILE",
+        parser=output_path,
+        help="A .jsonl, .csv, .tsv or .parquet file; - prints.",
+    ),
+]
+ShowSchema = Annotated[
+    bool | None,
+    Option(
+        "--show-schema/--no-show-schema", help="Whether the model is told the schema or choices."
+    ),
 ]
 Strict = Annotated[bool, Option("--strict", help="Queue nothing if any row is bad.")]
 NoDedupe = Annotated[
@@ -122,6 +136,11 @@ class Input:
     confidence: Annotated[
         bool, Option("--confidence", help="Add the confidence of each field that has set values.")
     ] = False
+    show_schema: ShowSchema = None
+    shorten: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Cut this column's end where a row would not fit."),
+    ] = None
     embed: Annotated[
         str | None, Option(metavar="TEMPLATE", help="Embed this for each record: '{{ text }}'.")
     ] = None
@@ -141,7 +160,8 @@ class Input:
         # As a line of CSV, so that double quotes can enclose a choice that has a comma.
         lines = csv.reader((self.choices or "").splitlines(), skipinitialspace=True)
         choices = None if self.choices is None else [c.strip() for line in lines for c in line]
-        return with_schema(overrides_from(self.settings), self.schema, choices, self.confidence)
+        overrides = overrides_from(self.settings)
+        return with_schema(overrides, self.schema, choices, self.confidence, self.show_schema)
 
     def rows(self) -> Iterator[InputRow]:
         """The files are found at once, and read only as rows are drawn."""
@@ -158,6 +178,8 @@ class Input:
             self.quoted,
             defer=True,
             embed=self.embed,
+            shorten=self.shorten,
+            interface=Interface.COMMAND,
         )
         return islice(reader.read(files_of(self.sources)), self.limit)
 
@@ -195,7 +217,9 @@ def model_from(
     return next(iter(models.items()))
 
 
-def overrides_from(settings: list[str] | None, schema: Path | None = None) -> dict[str, Any]:
+def overrides_from(
+    settings: list[str] | None, schema: Path | None = None, show_schema: bool | None = None
+) -> dict[str, Any]:
     overrides = {}
     for setting in settings or []:
         name, equals, text = setting.partition("=")
@@ -209,7 +233,7 @@ def overrides_from(settings: list[str] | None, schema: Path | None = None) -> di
         check_fields(overrides)
     except Refusal as refusal:
         raise typer.BadParameter(str(refusal), param_hint="--set") from None
-    return with_schema(overrides, schema)
+    return with_schema(overrides, schema, show_schema=show_schema)
 
 
 def deadline_from(text: str | None) -> float | None:

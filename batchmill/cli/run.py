@@ -41,15 +41,7 @@ LAST_USED = "last-used"
 @options.takes_input
 def run(
     input: options.Input,
-    output: Annotated[
-        Path,
-        Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            help="A .jsonl, .csv, .tsv or .parquet file; - prints.",
-        ),
-    ],
+    output: options.Output,
     model: options.LocalModel = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
@@ -76,7 +68,11 @@ def run(
 ) -> None:
     """Run a batch on this machine. Run it again to resume."""
     sources, schema = input.sources, input.schema
-    overrides = options.overrides_from(input.settings) if retry else input.overrides()
+    overrides = (
+        options.overrides_from(input.settings, None, input.show_schema)
+        if retry
+        else input.overrides()
+    )
     name, entry = options.model_from(model, config, engine_args, overrides)
     if retry and input.limit:
         raise typer.BadParameter("--retry reruns the last run as it was", param_hint="--limit")

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, closing, suppress
 from datetime import date
+from functools import partial
 from os import PathLike
 from typing import Any, Self, TypeVar, get_args
 
@@ -19,8 +20,10 @@ from batchmill.follow import (
     in_input_order,
 )
 from batchmill.inputs import AnswerColumns, Reader, Schema, Source, columns_in, type_in, with_schema
+from batchmill.outputs import TableForm, packed_lines
 from batchmill.process_pool import ProcessPool
 from batchmill.protocol import (
+    AnswerType,
     BatchNotFound,
     Delta,
     InvalidInput,
@@ -46,11 +49,11 @@ class AsyncBatch:
     """A handle on a batch. It holds no state, so any process can make one from the id."""
 
     def __init__(
-        self, transport: Transport, waiter: BatchWaiter, id: str, schema: Any = None
+        self, transport: Transport, waiter: BatchWaiter, id: str, judge: AnswerType | None = None
     ) -> None:
         self._transport = transport
         self._waiter = waiter
-        self._schema = schema
+        self._judge = judge
         self.id = id
 
     def __repr__(self) -> str:
@@ -79,11 +82,11 @@ class AsyncBatch:
         self, *, wait: bool = True, confidence_below: float | None = None
     ) -> AsyncIterator[Result]:
         """As `Batch.results`."""
-        return _results(self._ordered(wait, confidence_below), self._schema)
+        return _results(self._ordered(wait, confidence_below), self._judge)
 
     def as_completed(self) -> AsyncIterator[Result]:
         """A result for every row, as they finish."""
-        return _results(self._pages(wait=True), self._schema)
+        return _results(self._pages(wait=True), self._judge)
 
     async def cancel(self) -> Status:
         """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
@@ -114,7 +117,7 @@ class AsyncBatch:
     ) -> Status:
         """As `Batch.retry`."""
         wanted = [flags] if isinstance(flags, str) else list(flags)
-        changes = checked_overrides({**(overrides or {}), **({"model": model} if model else {})})
+        changes = checked_overrides(overrides, model)
         if confidence_below is not None:
             check_threshold(confidence_below)
         await self._transport.retry(self.id, wanted, changes, confidence_below)
@@ -130,9 +133,13 @@ class AsyncBatch:
 
     async def _beside(self, job: TableJob) -> Any:
         status, columns = await self.status(), await self._columns()
+        form = TableForm(columns, typed=True, with_input=False, judge=self._judge)
         with ProcessPool() as pool:
-            pages = self._pages(True, job.rendering(columns, pool))
-            return await job.joined(status, columns, pages, pool)
+            # The user's class, and what its validators rely on, are only in this process.
+            rendering = Rendering(
+                partial(packed_lines, form), ProcessPool(0) if form.judge else pool
+            )
+            return await job.joined(status, form, self._pages(True, rendering), pool)
 
     async def _taken_up(self) -> Status:
         """A batch that `map` finds again by its key may have been stopped."""
@@ -182,11 +189,11 @@ def _check_request(request: object) -> None:
         raise InvalidInput('the request must be a mapping, such as {"messages": [...]}')
 
 
-async def _results(pages: Pages, schema: Any) -> AsyncIterator[Result]:
+async def _results(pages: Pages, judge: AnswerType | None) -> AsyncIterator[Result]:
     async with aclosing(pages):
         async for page in pages:
             for record in page:
-                yield result_of(record, schema)
+                yield result_of(record, judge)
 
 
 class AsyncClient:
@@ -228,11 +235,22 @@ class AsyncClient:
         embed: str | None = None,
         choices: Sequence[str] | None = None,
         confidence: bool = False,
+        show_schema: bool | None = None,
+        shorten: str | None = None,
     ) -> AsyncBatch:
         """As `Client.submit`. `rows` may also be an async iterable."""
         options = BatchOptions(owner, priority, key, deadline)
-        reader = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True, embed=embed)
-        overrides = with_schema(overrides, schema, choices, confidence)
+        reader = Reader(
+            prompt,
+            system,
+            id_column,
+            encoding,
+            quoted=quoted,
+            defer=True,
+            embed=embed,
+            shorten=shorten,
+        )
+        overrides = with_schema(overrides, schema, choices, confidence, show_schema)
         async with Submission(
             self._transport.draft,
             options,
@@ -255,9 +273,9 @@ class AsyncClient:
                     await submission.add(chunk)
             return self.batch(await submission.publish(), schema=schema)
 
-    async def map(self, table: T, **options: Any) -> T:
+    async def map(self, table: T, *, name: str | None = None, **options: Any) -> T:
         """As `Client.map`."""
-        job = TableJob(table, options)
+        job = TableJob(table, name, options, self.submit)
         batch = await self.submit(job.rows, **options)
         try:
             with closing(RowBar(await batch._taken_up())) as bar:

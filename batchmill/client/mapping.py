@@ -2,49 +2,55 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, closing
-from functools import partial
+from inspect import signature
 from typing import Any
 
-from msgspec.structs import replace
-
-from batchmill.follow import USER_PAUSE, Rendered, Rendering, Status, in_input_order
-from batchmill.inputs import AnswerColumns, UsedColumns, frame_of
-from batchmill.outputs import TableBuilder, arrow_table, names_beside, packed_lines
+from batchmill.follow import USER_PAUSE, Rendered, Status, in_input_order
+from batchmill.inputs import UsedColumns, fields_in_overrides, frame_of
+from batchmill.outputs import TableBuilder, TableForm, arrow_table, names_beside
 from batchmill.process_pool import ProcessPool
-from batchmill.protocol import InvalidInput, ServiceError
+from batchmill.protocol import InvalidInput, ServiceError, nearest
 
 REFRESH_SECONDS = 0.5
 _ONE_EACH = "`map` gives one answer for each row; for several, use `submit`"
 
 
 class TableJob:
-    def __init__(self, table: object, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        table: object,
+        name: str | None,
+        options: Mapping[str, Any],
+        submit: Callable[..., Any],
+    ) -> None:
         """`options` are those of `submit`."""
+        known = signature(submit).parameters.keys() - {"rows"}
+        for option in options.keys() - known:
+            advice = nearest(option, {*known, "name"}) or "; request fields go in `overrides`"
+            raise InvalidInput(f"`map` has no option `{option}`{advice}")
         if (frame := frame_of(table)) is None:
             raise InvalidInput(
                 "`map` takes a table of pandas, Polars or Arrow, or a Hugging Face Dataset with no"
                 f" transform, and not a {type(table).__name__}; `submit` takes other rows"
             )
-        if (options.get("overrides") or {}).get("n") not in (None, 1):
+        if fields_in_overrides(options.get("overrides")).get("n") not in (None, 1):
             raise InvalidInput(_ONE_EACH)
         self._frame = frame
-        self._embeds = options.get("embed") is not None
+        self._name = name
+        _check_name(name, frame.names)
         self.rows = UsedColumns(frame)
-
-    def rendering(self, columns: AnswerColumns, pool: ProcessPool) -> Rendering:
-        return Rendering(partial(packed_lines, columns, False, False), pool)
 
     async def joined(
         self,
         status: Status,
-        columns: AnswerColumns,
+        form: TableForm,
         pages: AsyncGenerator[list[Rendered], None],
         pool: ProcessPool,
     ) -> Any:
-        """The table, with the results of an ended batch. `pages` are in our `rendering`."""
-        with closing(TableBuilder(replace(columns, embeds=self._embeds))) as builder:
+        """The table, with the results of an ended batch. `pages` are of `packed_lines`."""
+        with closing(TableBuilder(form)) as builder:
             async with aclosing(in_input_order(pages, Rendered)) as ordered:
                 async for page in ordered:
                     builder.add(result.data for result in page)
@@ -52,8 +58,22 @@ class TableJob:
             results = await asyncio.to_thread(arrow_table, table, pool)
         if len(results) != status.total:
             raise InvalidInput(f"{_ONE_EACH}; these are in {status.id}")
-        named = results.rename_columns(names_beside(table.layout, self._frame.names))
+        names = names_beside(table.layout, self._frame.names, self._name, form.columns.in_object)
+        named = results.rename_columns(names)
         return await asyncio.to_thread(self._frame.with_columns, named)
+
+
+def _check_name(name: object, columns: list[str]) -> None:
+    if name is None:
+        return
+    if not (isinstance(name, str) and name.strip()):
+        raise InvalidInput('`name` must be a text, such as "judge"')
+    if taken := [
+        each for each in columns if each.casefold() in (name.casefold(), f"{name}_error".casefold())
+    ]:
+        raise InvalidInput(
+            f"the table has a column `{taken[0]}` already; give another `name`, or drop that column"
+        )
 
 
 class RowBar:

@@ -95,7 +95,7 @@ class Batch:
     def _results(self, pages: Pages) -> Iterator[Result]:
         for page in self._thread.iterate(pages):
             for record in page:
-                yield result_of(record, self._batch._schema)
+                yield result_of(record, self._batch._judge)
 
     def _rendered(
         self, rendering: Rendering, ordered: bool, wait: bool | Callable[[], object]
@@ -154,6 +154,8 @@ class Client:
         embed: str | None = None,
         choices: Sequence[str] | None = None,
         confidence: bool = False,
+        show_schema: bool | None = None,
+        shorten: str | None = None,
     ) -> Batch:
         """Queue `rows`, an iterable, a table, or a path, a glob or a URL, wholly or not at all.
 
@@ -161,15 +163,26 @@ class Client:
         `embed` is a template for a text to embed, in place of a `prompt`.
         Every answer must match the `schema`, which is a class, a JSON schema or its path, or be
         one of the `choices`. Those get a confidence, as closed fields do with `confidence`.
+        The model is told either, unless `show_schema` is false.
+        The column to `shorten` loses its end in any row that would not fit the model's context.
         `model` and `overrides` replace what the rows say. A bad row becomes that row's error,
         unless `strict`. With a `key`, submitting the same rows again gives the same batch.
         Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         Identical rows whose answers cannot differ are computed once, unless `dedupe` is false.
         """
         options = BatchOptions(owner, priority, key, deadline)
-        reader = Reader(prompt, system, id_column, encoding, quoted=quoted, defer=True, embed=embed)
+        reader = Reader(
+            prompt,
+            system,
+            id_column,
+            encoding,
+            quoted=quoted,
+            defer=True,
+            embed=embed,
+            shorten=shorten,
+        )
         items = reader.items(rows)
-        overrides = with_schema(overrides, schema, choices, confidence)
+        overrides = with_schema(overrides, schema, choices, confidence, show_schema)
         submission = Submission(
             self._transport.draft,
             options,
@@ -181,13 +194,14 @@ class Client:
         )
         return self.batch(self._upload(submission, chunks_of(items)).id, schema=schema)
 
-    def map(self, table: T, **options: Any) -> T:
+    def map(self, table: T, *, name: str | None = None, **options: Any) -> T:
         """Run a table's rows, and return a table of its kind with the results as further columns.
 
         The `options` are those of `submit`. An interrupt cancels the batch, unless it has a `key`:
-        then it runs on, and the same call takes it up again.
+        then it runs on, and the same call takes it up again. With the `name` "judge", the new
+        columns are `judge`, `judge_error` and so on.
         """
-        job = TableJob(table, options)
+        job = TableJob(table, name, options, self.submit)
         batch = self.submit(job.rows, **options)
         try:
             with closing(RowBar(self._thread.run(batch._batch._taken_up()))) as bar:
@@ -222,7 +236,7 @@ class Client:
         return self._thread.iterate_and_close(self._client.stream(request, owner=owner))
 
     def batch(self, id: str, *, schema: Schema | None = None) -> Batch:
-        """A class as `schema` is the type of its results' `parsed`."""
+        """A type as `schema` judges its results, and is the type of their `parsed`."""
         return Batch(self._thread, self._client.batch(id, schema=schema))
 
     def batches(

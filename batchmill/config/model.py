@@ -62,6 +62,8 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     stall_seconds: Annotated[float, Meta(gt=0)] = 300
     adapters: dict[Name, Name] = {}  # LoRA or prompt tuning: the name that rows use, and its source
     controls: list[ListedControl] = []  # request fields that work only where they are listed
+    # For embeddings. Ids of another tokenizer, as some clients send, give wrong vectors unnoticed.
+    accept_token_ids: bool = False
     profile: ProfileConfig = ProfileConfig()
     require: list[Literal["tools", "reasoning"]] = []  # refuse to start without these
 

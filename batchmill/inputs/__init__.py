@@ -2,7 +2,9 @@
 
 from . import cells, files
 from .answer_columns import AnswerColumns, Kind, columns_in, labels_for
+from .column_types import CATEGORIES, InputTypes, schema_from
 from .files import COMPRESSED, WORKBOOKS, extension_of, files_of
 from .frames import frame_of
+from .option_names import Interface
 from .reader import AS_RECORDS, Reader, Source, Unfilled, UsedColumns, values_in
-from .schema import Schema, type_in, with_schema
+from .schema import Schema, fields_in_overrides, type_in, with_schema

@@ -1,23 +1,24 @@
 """The columns that a batch's answers give a table. A batch stores them among its labels."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from batchmill.protocol import MAX_DEPTH, WHOLE_ANSWER, SchemaWalk
+from batchmill.inputs.column_types import types_in
+from batchmill.protocol import EMBEDDINGS_URL, MAX_DEPTH, RERANK_URL, WHOLE_ANSWER, SchemaWalk
 
-# Both are stored, as JSON. Earlier releases write and read only the first.
-FIELDS_LABEL = "fields"  # each field's name, and its type or ""
-COLUMNS_LABEL = "columns"  # an `AnswerColumns`
+COLUMNS_LABEL = "columns"  # an `AnswerColumns`, as JSON
+FIELDS_LABEL = "fields"  # what the oldest stored batches have instead: each name, and a type or ""
 
 # A column's type: the name of a plain one, [the items' type], or {a field: its type}. None is open.
 Kind = str | list[Any] | dict[str, Any] | None
 
 _PLAIN = ("string", "integer", "number", "boolean")
 _FORMATS = ("date", "date-time")
-_MAX_TYPES = 2000  # those beyond are left to the answers to show
+_MAX_TYPES = 2000  # those beyond are text
 
 
 class AnswerColumns(Struct, frozen=True, omit_defaults=True):
@@ -25,32 +26,43 @@ class AnswerColumns(Struct, frozen=True, omit_defaults=True):
     in_object: bool = False  # whether they are an object's fields, or one is the whole answer
     is_json: bool = True
     measured: list[str] = []  # those that have a confidence
-    embeds: bool = False  # whether the rows are known to be for embeddings
+    embeds: bool = False  # whether some rows are known to be for embeddings
+    reranks: bool = False
+    generates: bool = True
+    input_types: bytes = b""  # from a label of their own
 
 
-def labels_for(overrides: Mapping[str, Any]) -> dict[str, str]:
-    """What a batch must store for its answers' columns to be known later."""
+def labels_for(overrides: Mapping[str, Any], urls: Collection[str | None] = ()) -> dict[str, str]:
+    """What a batch must store for its columns to be known, whatever its answers are."""
+    pooling, known = {EMBEDDINGS_URL, RERANK_URL}, {*urls} - {None}
+    columns = replace(
+        _columns_of(overrides),
+        embeds=EMBEDDINGS_URL in known,
+        reranks=RERANK_URL in known,
+        generates=not known or not known <= pooling,
+    )
+    is_usual = columns == AnswerColumns()
+    return {} if is_usual else {COLUMNS_LABEL: msgspec.json.encode(columns).decode()}
+
+
+def _columns_of(overrides: Mapping[str, Any]) -> AnswerColumns:
     measures = overrides.get("return_confidence")
     if (overrides.get("structured_outputs") or {}).get("choice") and measures:
-        columns = AnswerColumns({WHOLE_ANSWER: "string"}, is_json=False, measured=[WHOLE_ANSWER])
-        return {COLUMNS_LABEL: msgspec.json.encode(columns).decode()}
+        return AnswerColumns({WHOLE_ANSWER: "string"}, is_json=False, measured=[WHOLE_ANSWER])
     schema = ((overrides.get("response_format") or {}).get("json_schema") or {}).get("schema")
     if schema is None:
-        return {}
+        return AnswerColumns()
     types = _Types(walk := SchemaWalk(schema))
     fields = walk.fields(schema)
     measured = list(SchemaWalk(schema).closed_sets()) if measures else []
     kinds = {name: types.of(node) for name, node in (fields or {WHOLE_ANSWER: schema}).items()}
-    flat = {name: kinds[name] if kinds[name] in _PLAIN else "" for name in fields}
-    found = {FIELDS_LABEL: flat, COLUMNS_LABEL: AnswerColumns(kinds, bool(fields), True, measured)}
-    return {label: msgspec.json.encode(value).decode() for label, value in found.items()}
+    return AnswerColumns(kinds, bool(fields), True, measured)
 
 
 def columns_in(labels: Mapping[str, Any]) -> AnswerColumns:
-    if COLUMNS_LABEL in labels:
-        return msgspec.json.decode(labels[COLUMNS_LABEL], type=AnswerColumns)
-    if FIELDS_LABEL not in labels:
-        return AnswerColumns()
+    if COLUMNS_LABEL in labels or FIELDS_LABEL not in labels:
+        columns = msgspec.json.decode(labels.get(COLUMNS_LABEL, "{}"), type=AnswerColumns)
+        return replace(columns, input_types=types_in(labels))
     fields = msgspec.json.decode(labels[FIELDS_LABEL], type=dict[str, str])
     kinds: dict[str, Kind] = {name: k if k in _PLAIN else None for name, k in fields.items()}
     return AnswerColumns(kinds or {WHOLE_ANSWER: None}, in_object=bool(fields))
@@ -73,9 +85,12 @@ class _Types:
             return None
         within = (*outer, *nested[:1])
         if (name := names.pop()) == "array":
-            items = [part["items"] for part in parts if "items" in part]
+            listed = [part.get(word) for part in parts for word in ("prefixItems", "items")]
+            items = [
+                n for each in listed for n in (each if isinstance(each, list) else [each]) if n
+            ]
             return [self.of({"anyOf": items}, within) if items else None]
-        if name == "object":
+        if name == "object" and not self._walk.has_other_fields(node):
             return {key: self.of(field, within) for key, field in self._walk.fields(node).items()}
         return name if name in (*_PLAIN, *_FORMATS) else None
 

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -34,6 +35,8 @@ decode = msgspec.json.Decoder(float_hook=Spelled).decode
 
 def plain(value: Any) -> Any:
     """A cell of Parquet or of a program as a JSON value. Raises TypeError if it has none."""
+    if isinstance(value, Enum):
+        return plain(value.value)
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -53,9 +56,34 @@ def plain(value: Any) -> Any:
         return format(value, "f")
     if isinstance(value, timedelta | UUID | PurePath):
         return str(value)
-    if hasattr(value, "tolist"):  # NumPy's
-        return plain(value.tolist())
-    raise TypeError(f"a {type(value).__name__} is not a JSON value")
+    if hasattr(value, "tolist"):
+        return plain(_of_numpy(value))
+    library, name = type(value).__module__.partition(".")[0], type(value).__name__
+    if library == "pandas" and name in ("NAType", "Period", "Interval"):
+        return None if name == "NAType" else str(value)
+    if library == "PIL":
+        raise TypeError("it holds an image, which can only be sent as an image_url in `messages`")
+    raise TypeError(f"a {name} is not a JSON value")
+
+
+def _of_numpy(value: Any) -> Any:
+    """`tolist` makes a time a count of nanoseconds, and invents digits for a float32."""
+    kind = getattr(value, "dtype", None)
+    letter = getattr(kind, "kind", "")
+    if not (letter in ("m", "M") or (letter == "f" and kind.itemsize != 8)):  # type: ignore[union-attr]
+        return value.tolist()
+    if value.ndim:
+        return list(value)
+    if letter == "f":
+        return float(str(value))
+    if not isinstance(found := value.tolist(), int):
+        return found
+    coarser = value.astype(f"{letter}8[us]")
+    return (
+        coarser.tolist()
+        if coarser == value and not isinstance(coarser.tolist(), int)
+        else str(value)
+    )
 
 
 def text_of(cell: object) -> str:

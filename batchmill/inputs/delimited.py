@@ -19,6 +19,10 @@ _STRAY_QUOTE = (
 )
 
 
+class UnclearQuotes(ValueError):
+    """Only an option can say whether they enclose cells."""
+
+
 class _TableRow(Struct, frozen=True):
     line: int
     text: list[str]  # its lines
@@ -161,7 +165,4 @@ def _is_quoted(layout: Layout, rows: Iterable[_TableRow], line: int) -> bool:
     cause = f"line {line}: the double quotes could enclose a cell or be part of its text"
     if shown:
         cause = f"line {shown[True]} has quoted cells, and line {shown[False]} a stray quote"
-    raise ValueError(
-        f"{cause}; give --quoted if a spreadsheet, pandas or a CSV library wrote the file, and "
-        "--unquoted if quotes are text"
-    )
+    raise UnclearQuotes(cause)

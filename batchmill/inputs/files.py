@@ -27,6 +27,10 @@ _SIGNATURE = re.compile(
 )
 _UNREAD_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 WORKBOOKS = (".xlsx", ".xlsm", *_UNREAD_WORKBOOKS)
+_DOCUMENTS = (
+    *(".md", ".markdown", ".rst", ".tex", ".rtf", ".htm", ".html", ".xml", ".pdf", ".epub", ".eml"),
+    *(".doc", ".docx", ".odt", ".pptx", ".py", ".ipynb", ".png", ".jpg", ".jpeg", ".webp", ".gif"),
+)
 
 Container = Literal["parquet", "workbook", "text"]
 
@@ -104,6 +108,11 @@ def _check(file: InputFile) -> None:
     with _explained(file.name):
         if file.extension in _UNREAD_WORKBOOKS:
             raise ValueError("this kind of workbook is not read; save it as .xlsx or CSV UTF-8")
+        if file.extension in _DOCUMENTS:
+            raise ValueError(
+                "it is a document, and an input holds rows; put each document's text into a column "
+                "of JSON lines, CSV or Parquet"
+            )
         if file.address == STANDARD_INPUT or is_url(file.address):
             return
         path = Path(file.address)

@@ -7,24 +7,43 @@ import secrets
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from datetime import time
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from batchmill.inputs import cells
 from batchmill.protocol import InvalidInput
 
 PAGE_ROWS = 256
-# Arrow would give the addresses of Polars' objects, the ordinals of pandas' periods, and all the
-# categories with every page.
-_BY_CELL = ("Object", "PeriodDtype", "IntervalDtype", "CategoricalDtype")
+
+
+class ObjectPage(Struct, frozen=True):
+    """Some cells of a column of Python's objects.
+
+    Arrow would force one type on them: True beside 2.5 would be 1.0, and a time lose its hour.
+    """
+
+    cells: list[Any]  # as JSON values
+    padded: list[bool]  # whether each was read from Parquet, and so has the others' fields as nulls
+    typed: Any  # the same as an Arrow array, if they are all of one type
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def slice(self, start: int, size: int) -> "ObjectPage":
+        rows = slice(start, start + size)
+        return ObjectPage(self.cells[rows], self.padded[rows], self.typed and self.typed[rows])
 
 
 class Frame(Protocol):
     names: list[str]
     hidden: Collection[str]  # those that walking its rows would not show
     gives_rows: bool  # whether walking it gives its rows, and not its columns
+    schema: Any  # of Arrow, if it has one
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
-        """The columns at these places as Arrow arrays or lists, a few rows at a time."""
+        """The columns at these places as Arrow arrays or `ObjectPage`s, a few rows at a time."""
 
     def with_columns(self, more: Any) -> Any:
         """A table of the same kind, with those of an Arrow table after its own."""
@@ -40,6 +59,10 @@ def frame_of(source: object) -> Frame | None:
         return None if _is_transformed(source) else _DatasetFrame(source)
     if isinstance(source, list | tuple):
         return None
+    if isinstance(source, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        return _PandasFrame(source)
+    if isinstance(source, getattr(sys.modules.get("pyarrow"), "Table", ())):
+        return _ArrowFrame(source)
     import narwhals
 
     try:
@@ -53,8 +76,7 @@ def frame_of(source: object) -> Frame | None:
     if hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
         import pyarrow
 
-        table = pyarrow.RecordBatchReader.from_stream(source).read_all()
-        return _NarwhalsFrame(narwhals.from_native(table, eager_only=True))
+        return _ArrowFrame(pyarrow.RecordBatchReader.from_stream(source).read_all())
     return None
 
 
@@ -63,32 +85,88 @@ def _is_transformed(dataset: Any) -> bool:
     return bool(dataset.format["type"] == "custom")
 
 
-class _NarwhalsFrame:
+class _ArrowFrame:
     gives_rows = False
+    hidden: Collection[str] = ()
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+        self.names = list(table.column_names)
+        self.schema = table.schema
+
+    def pages(self, places: list[int]) -> Iterator[list[Any]]:
+        for page in self._table.select(places).to_batches(PAGE_ROWS):
+            yield list(map(_readable, page.columns))
+
+    def with_columns(self, more: Any) -> Any:
+        joined = self._table
+        for field, column in zip(more.schema, more.columns, strict=True):
+            joined = joined.append_column(field, column)
+        return joined
+
+
+class _PandasFrame:
+    gives_rows = False
+    hidden: Collection[str] = ()
+    schema = None
 
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = [str(name) for name in frame.columns]
-        self.hidden: Collection[str] = ()
+
+    def pages(self, places: list[int]) -> Iterator[list[Any]]:
+        columns = [self._frame.iloc[:, at] for at in places]
+        # Each page of a categorical would otherwise bring all the categories.
+        coded = [_from_pandas(each) if each.dtype.name == "category" else None for each in columns]
+        for start in range(0, len(self._frame), PAGE_ROWS):
+            rows = slice(start, start + PAGE_ROWS)
+            yield [
+                self._page(column.iloc[rows], self.names[at]) if whole is None else whole[rows]
+                for at, column, whole in zip(places, columns, coded, strict=True)
+            ]
+
+    def with_columns(self, more: Any) -> Any:
+        # NumPy's types have no nulls, and a Series would be matched to the rows by its index.
+        joined = self._frame.copy(deep=False)
+        for name in more.column_names:
+            joined[name] = sys.modules["pandas"].arrays.ArrowExtensionArray(more[name])
+        return joined
+
+    def _page(self, series: Any, name: str) -> Any:
+        if series.dtype.name != "object" and (array := _from_pandas(series)) is not None:
+            return array
+        pairs = zip(series.to_list(), series.isna().to_list(), strict=True)
+        return _of_objects([None if is_null else cell for cell, is_null in pairs], name)
+
+
+class _NarwhalsFrame:
+    gives_rows = False
+    hidden: Collection[str] = ()
+    schema = None
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self.names = [str(name) for name in frame.columns]
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         columns = list(self._frame.iter_columns())
         for start in range(0, len(self._frame), PAGE_ROWS):
-            rows = slice(start, start + PAGE_ROWS)
-            yield [_page_of(columns[at][rows], self.names[at]) for at in places]
+            yield [self._page(columns[at][start : start + PAGE_ROWS]) for at in places]
 
     def with_columns(self, more: Any) -> Any:
         import narwhals
 
-        frame = self._frame
-        if not frame.implementation.is_pandas():
-            added = narwhals.from_arrow(more, backend=frame.implementation)
-            return frame.with_columns(*added.iter_columns()).to_native()
-        # NumPy's types have no nulls, and a Series would be matched to the rows by its index.
-        joined, pandas = frame.to_native().copy(deep=False), narwhals.get_native_namespace(frame)
-        for name in more.column_names:
-            joined[name] = pandas.arrays.ArrowExtensionArray(more[name])
-        return joined
+        added = narwhals.from_arrow(more, backend=self._frame.implementation)
+        return self._frame.with_columns(*added.iter_columns()).to_native()
+
+    def _page(self, series: Any) -> Any:
+        import narwhals
+        import pyarrow
+
+        if series.dtype != narwhals.Object:  # of which Arrow would give the addresses
+            with suppress(pyarrow.ArrowException, OverflowError, UnicodeError):
+                return _readable(series.to_arrow())
+        return _of_objects(series.to_list(), str(series.name))
 
 
 class _DatasetFrame:
@@ -99,6 +177,7 @@ class _DatasetFrame:
         self.names = list(dataset.column_names)
         shown = self.names if dataset.format["output_all_columns"] else dataset.format["columns"]
         self.hidden: Collection[str] = {*self.names} - {*shown}
+        self.schema = dataset.data.schema
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         names = [self.names[at] for at in places]
@@ -116,39 +195,60 @@ class _DatasetFrame:
         )
 
 
-def _page_of(series: Any, name: str) -> Any:
-    """Arrow forces one type on objects: True beside 2.5 would be 1.0, and a time lose its hour."""
+def _from_pandas(series: Any) -> Any:
     import pyarrow
 
-    kind = type(getattr(series.to_native(), "dtype", None)).__name__
-    is_objects = kind == "ObjectDType"
-    if kind not in _BY_CELL and (not is_objects or any(map(_is_nested, series.to_list()))):
-        with suppress(pyarrow.ArrowException, OverflowError, UnicodeError):
-            return _readable(series.to_arrow())
-    pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
+    with suppress(pyarrow.ArrowException, OverflowError, UnicodeError, TypeError):
+        return _readable(pyarrow.array(series))
+    return None
+
+
+def _of_objects(objects: list[Any], name: str) -> ObjectPage:
+    import pyarrow
+
     try:
-        return [None if is_null else _plain(cell) for cell, is_null in pairs]
+        page = ObjectPage(cells.plain(objects), list(map(_has_array, objects)), None)
     except (TypeError, RecursionError) as error:
         raise InvalidInput(
             f"the column `{name}` cannot be read: {error}; leave it out, or convert it, as with"
             " `astype(str)`"
         ) from None
+    with suppress(pyarrow.ArrowException, OverflowError, ValueError, TypeError):
+        if _are_of_one_type(objects):
+            return ObjectPage(page.cells, page.padded, _readable(pyarrow.array(objects)))
+    return page
 
 
-def _is_nested(cell: object) -> bool:
-    return isinstance(cell, Collection) and not isinstance(cell, str | bytes)
+def _has_array(cell: object) -> bool:
+    """Only what Arrow has read has its lists as NumPy's arrays."""
+    if isinstance(cell, dict):
+        return any(map(_has_array, cell.values()))
+    return bool(getattr(cell, "ndim", 0))
 
 
-def _plain(cell: object) -> Any:
-    return str(cell) if type(cell).__name__ in ("Period", "Interval") else cells.plain(cell)
+def _are_of_one_type(objects: list[Any]) -> bool:
+    present = [each for each in objects if each is not None]
+    kinds = {
+        (type(each), str(getattr(each, "tzinfo", "")), getattr(each, "dtype", ""))
+        for each in present
+    }
+    if len(kinds) != 1:
+        return not kinds
+    if isinstance(first := present[0], dict):
+        return all(list(each) == list(first) for each in present) and all(
+            isinstance(key, str) and _are_of_one_type([each[key] for each in present])
+            for key in first
+        )
+    if isinstance(first, list | tuple) or (_has_array(first) and first.dtype.kind == "O"):
+        return _are_of_one_type([item for each in present for item in each])
+    return not (isinstance(first, time) and first.tzinfo)  # Arrow's times have no zone
 
 
 def _readable(column: Any) -> Any:
-    import pyarrow
+    import pyarrow.compute
 
     if isinstance(column, pyarrow.ChunkedArray):
         column = column.combine_chunks()
-    if isinstance(column, pyarrow.ExtensionArray) and pyarrow.types.is_nested(column.storage.type):
-        column = column.storage
-    is_indirect = isinstance(column, pyarrow.RunEndEncodedArray | pyarrow.UnionArray)
-    return column.to_pylist() if is_indirect else column
+    if isinstance(column, pyarrow.RunEndEncodedArray):
+        return pyarrow.compute.run_end_decode(column)
+    return _of_objects(column.to_pylist(), "") if isinstance(column, pyarrow.UnionArray) else column

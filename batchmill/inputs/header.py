@@ -29,6 +29,7 @@ class Layout(Struct, frozen=True):
     title: str = ""  # the first text above the header
     quoted: bool = False  # whether a name is in quotes
     rival: int = 0  # a later line that is the header if this one is a title
+    is_sure: bool = False  # whether it is plainly a table, with no column named to show it
 
 
 class _SampleRow(Struct, frozen=True):
@@ -118,9 +119,19 @@ def _layout_among(samples: dict[str, list[_SampleRow]], needed: Sequence[str]) -
         return sorted(found, key=lambda c: (c.layout.line, not c.is_table, -len(c.layout.header)))
 
     if found := ranked(needed):
-        return _header_among(_without_sentences(found))
+        return _header_among(_without_sentences(_without_comments(found)))
     found = _without_sentences(ranked(()))  # only for the message that lists the columns
     return max(found, key=lambda each: each.is_table).layout if found else Layout()
+
+
+def _without_comments(found: list[_Candidate]) -> list[_Candidate]:
+    """A line that starts with `#` is a header only if the rows below it have its columns."""
+    kept = [
+        each
+        for each in found
+        if not each.layout.header[0].startswith("#") or (each.is_table and not each.layout.spaced)
+    ]
+    return kept if any(each.is_table for each in kept) else found
 
 
 def _without_sentences(found: list[_Candidate]) -> list[_Candidate]:
@@ -193,7 +204,9 @@ def _candidates(
         title = delimiter.join(rows[0].cells).strip(f"{delimiter} ") if at else ""
         # With one column, a delimiter can only be part of the text.
         between = delimiter if len(header) > 1 else NO_DELIMITER
-        layout = Layout(between, row.line, header, spaced, title, row.quoted)
+        is_even = all(len(each.cells) == len(header) for each in below)
+        is_sure = width > 1 and is_even and is_names and not spaced
+        layout = Layout(between, row.line, header, spaced, title, row.quoted, is_sure=is_sure)
         outranks = not no_shorter or (_unlike(no_shorter, row) and _is_tidy(row, below))
         yield _Candidate(layout, at, set_apart, width > 1 and fits, is_names, stands_out, outranks)
 

@@ -1,11 +1,12 @@
 """Parquet gives every struct of a column the fields of all the others, as nulls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
+from batchmill.inputs.request_columns import METADATA, with_metadata
 from batchmill.protocol import WRAPPERS
 
 # Under these keys of a request, a null would be shown to the model or be part of a schema.
@@ -20,9 +21,16 @@ class Padded(Struct, frozen=True):
     whole: dict[str, Any]  # as it is stored, for the metadata
     shown: dict[str, Any]  # without the null fields of its structs, for a template
 
-    def as_request(self) -> dict[str, Any]:
-        """Other nulls stay: they mean an omitted field, and `run` knows a row by its bytes."""
-        used = {name: cell for name, cell in self.whole.items() if cell is not None}
+    def as_request(self, own: Collection[str]) -> dict[str, Any]:
+        """The `own` columns go into its metadata.
+
+        Other nulls stay: they mean an omitted field, and `run` knows a row by its bytes.
+        """
+        used = {
+            name: cell for name, cell in self.whole.items() if cell is not None and name not in own
+        }
+        if own:
+            used[METADATA] = with_metadata(used.get(METADATA), {n: self.whole[n] for n in own})
         return dict(_in_request(used, self.shown))
 
 
@@ -47,9 +55,17 @@ def unpadder(kind: Any) -> Callable[[Any], Any] | None:
         return partial(_filled, {field.name: unpadder(field.type) for field in kind})
     if types.is_map(kind) and (of_value := unpadder(kind.item_type)):
         return lambda pairs: pairs and {name: of_value(value) for name, value in pairs.items()}
-    if types.is_nested(kind) and not types.is_map(kind) and (of_item := unpadder(kind.value_type)):
+    is_list = types.is_nested(kind) and not (types.is_map(kind) or types.is_union(kind))
+    if is_list and (of_item := unpadder(kind.value_type)):
         return lambda items: items and list(map(of_item, items))
     return None
+
+
+def without_padding(cell: Any) -> Any:
+    """For a cell that has no type to show which of its objects were structs."""
+    if isinstance(cell, list):
+        return list(map(without_padding, cell))
+    return _filled(dict.fromkeys(cell, without_padding), cell) if isinstance(cell, dict) else cell
 
 
 def _filled(inner: dict[str, Any], struct: dict[str, Any] | None) -> _Filled | None:

@@ -1,77 +1,153 @@
 """Parquet and other columns of Arrow, a few rows at a time."""
 
+import importlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import IO, Any
 
+import msgspec
 import pyarrow
 import pyarrow.parquet
 from pyarrow import types
 
-from batchmill.inputs.cells import distinct, plain, text_of
-from batchmill.inputs.padding import Padded, unpadder
+from batchmill.inputs.arrow_cells import PANDAS_TYPES, Forms, forms_of, is_text
+from batchmill.inputs.cells import spellings_of, text_of
+from batchmill.inputs.column_types import MAX_CATEGORY_BYTES, field_for, serialized
+from batchmill.inputs.frames import ObjectPage
+from batchmill.inputs.padding import Padded, unpadder, without_padding
+from batchmill.inputs.request_columns import METADATA
 from batchmill.protocol import MAX_UNREAD_ID_BYTES, InputRow, Refusal, check_counts, detached
 
 # A row group's size sets the rows of a page. Repeated values take no room in it, so few is best.
 PAGE_ROWS = 16
 PAGE_BYTES = 4 << 20
 
+_Cells = tuple[Sequence[Any], Sequence[Any], Refusal | None]  # a row's plain and exact forms
 
-def open_parquet(stream: IO[bytes]) -> Any:
+
+def open_parquet(stream: IO[bytes], needed: Sequence[str]) -> Any:
     # Without a buffer it reads whole row groups, and some files are a single one.
-    return pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
+    file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
+    unknown = [
+        field.name
+        for field in file.schema_arrow
+        if (field.metadata or {}).get(b"ARROW:extension:name", b"").decode() in PANDAS_TYPES
+    ]
+    if unknown:
+        with suppress(ImportError):
+            importlib.import_module("pandas.core.arrays.arrow.extension_types")
+            return pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
+    if used := [name for name in needed if spellings_of(name, unknown)]:
+        raise ValueError(
+            f"the column `{used[0]}` holds pandas' periods or intervals; install pandas"
+        )
+    return file
 
 
-def records_of(file: Any, needed: Sequence[str]) -> Iterator[InputRow]:
-    pages = (page.columns for page in _pages(file))
-    return records_in(distinct(file.schema_arrow.names, needed), pages)
-
-
-def records_in(names: list[str], pages: Iterable[list[Any]]) -> Iterator[InputRow]:
-    """A page is an array, or a list of cells, for each name. Each value is a `Padded`."""
-    line = 0
-    for columns in pages:
-        kinds = [pair for pair in zip(names, columns, strict=True) if not isinstance(pair[1], list)]
-        unpadders = {name: found for name, each in kinds if (found := unpadder(each.type))}
-        for cells, refusal in _rows(columns):
-            whole = plain(dict(zip(names, cells, strict=True)))
-            shown = whole | {name: unpad(whole[name]) for name, unpad in unpadders.items()}
-            yield InputRow(Padded(whole, shown), line := line + 1, refusal=refusal)
-
-
-def _pages(file: Any) -> Iterator[Any]:
+def pages_of(file: Any) -> Iterator[list[Any]]:
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         fitting = PAGE_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        yield from file.iter_batches(max(1, min(fitting, PAGE_ROWS)), [index], use_threads=False)
+        for page in file.iter_batches(max(1, min(fitting, PAGE_ROWS)), [index], use_threads=False):
+            yield page.columns
 
 
-def _rows(columns: list[Any]) -> Iterator[tuple[Sequence[Any], Refusal | None]]:
+def part_of(schema: Any, places: list[int]) -> Any:
+    return pyarrow.schema([schema[at] for at in places], schema.metadata)
+
+
+def records_in(
+    names: list[str], pages: Iterable[list[Any]], declared: Any, returned: Sequence[str]
+) -> Iterator[InputRow]:
+    """A page is an array or an `ObjectPage` for each name. Each value is a `Padded`.
+
+    `declared` is the columns' Arrow schema, if they have one. Those that are `returned` in the
+    output keep their types and their exact values.
+    """
+    line, kept, seen, schema = 0, [names.index(name) for name in returned], None, b""
+    is_spread = METADATA in returned and len(returned) < len(names)  # as in a table of requests
+    for columns in pages:
+        arrays = [each.typed if isinstance(each, ObjectPage) else each for each in columns]
+        if kept and seen != (seen := [_identity(arrays[at]) for at in kept]):
+            fields = [field_for(names[at], arrays[at], declared and declared[at]) for at in kept]
+            schema = serialized(
+                _spread(fields) if is_spread else fields, declared and declared.metadata
+            )
+        named = dict(zip(names, columns, strict=True))
+        objects = {name: each for name, each in named.items() if isinstance(each, ObjectPage)}
+        unpadders = {
+            n: found for n in names if n not in objects and (found := unpadder(named[n].type))
+        }
+        for number, (cells, exact, refusal) in enumerate(_rows(columns)):
+            whole = dict(zip(names, cells, strict=True))
+            shown = whole | {name: unpad(whole[name]) for name, unpad in unpadders.items()}
+            for name, each in objects.items():
+                if each.padded[number]:
+                    shown[name] = without_padding(whole[name])
+            lossy = {names[at]: exact[at] for at in kept if exact[at] != cells[at]}
+            if is_spread and isinstance(lossy.get(METADATA), dict):
+                lossy = lossy.pop(METADATA) | lossy
+            encoded = msgspec.json.encode(lossy) if lossy else b""
+            yield InputRow(Padded(whole, shown), line := line + 1, "", refusal, schema, encoded)
+
+
+def _identity(array: Any) -> object:
+    """What a column's stored type depends on."""
+    if array is None or not types.is_dictionary(array.type):
+        return None if array is None else array.type
+    return array.type, array.dictionary if array.dictionary.nbytes <= MAX_CATEGORY_BYTES else None
+
+
+def _spread(fields: list[Any]) -> list[Any]:
+    """A request's `metadata` gives the output a column for each of its keys."""
+    (metadata,) = (field for field in fields if field.name == METADATA)
+    kind = metadata.type
+    if not (
+        types.is_struct(kind) or types.is_map(kind) or is_text(getattr(kind, "storage_type", kind))
+    ):
+        return fields
+    inner = list(kind) if types.is_struct(kind) else []
+    return [*inner, *(field for field in fields if field is not metadata)]
+
+
+def _rows(columns: list[Any]) -> Iterator[_Cells]:
     """Rows are measured first, since Python's objects take many times the room of Arrow's."""
     try:
         check_counts(**sum(map(_counts, columns), Counter[str]()))
     except Refusal as refusal:
         too_large = detached(refusal)
     else:
-        yield from ((cells, None) for cells in zip(*map(_cells, columns), strict=True))
+        forms = [_forms(column) for column in columns]
+        plains, exacts = (zip(*(each[which] for each in forms), strict=True) for which in (0, 1))
+        yield from ((*pair, None) for pair in zip(plains, exacts, strict=True))
         return
     if len(columns[0]) == 1:
-        yield [_cells(c)[0] if _may_be_id(c) else None for c in columns], too_large
+        ids = [_forms(column) if _may_be_id(column) else ([None], [None]) for column in columns]
+        yield [each[0][0] for each in ids], [each[1][0] for each in ids], too_large
         return
     for at in range(len(columns[0])):
-        yield from _rows([column[at : at + 1] for column in columns])
+        yield from _rows([column.slice(at, 1) for column in columns])
+
+
+def _forms(column: Any) -> Forms:
+    if not isinstance(column, ObjectPage):
+        return forms_of(column)
+    return column.cells, column.cells if column.typed is None else forms_of(column.typed)[1]
 
 
 def _may_be_id(column: Any) -> bool:
-    if isinstance(column, list):
-        return len(text_of(plain(column[0]))) <= MAX_UNREAD_ID_BYTES
+    if isinstance(column, ObjectPage):
+        return len(text_of(column.cells[0])) <= MAX_UNREAD_ID_BYTES
     return not types.is_nested(column.type) and column.nbytes <= MAX_UNREAD_ID_BYTES
 
 
 def _counts(column: Any) -> Counter[str]:
     """No more than the column has as JSON."""
-    if isinstance(column, list):  # its objects exist already
+    if isinstance(column, ObjectPage):  # its objects exist already
         return Counter()
+    if isinstance(column, pyarrow.ExtensionArray):
+        return _counts(column.storage)
     if types.is_dictionary(column.type):  # its bytes are those of every row's values
         return Counter()
     if not types.is_nested(column.type):
@@ -86,14 +162,3 @@ def _counts(column: Any) -> Counter[str]:
         return sum(map(_counts, pairs.flatten()), own)
     items = column.flatten()
     return own + Counter(values=len(items)) + _counts(items)
-
-
-def _cells(column: Any) -> Any:
-    if isinstance(column, list):
-        return column
-    if types.is_float32(column.type):  # or else 0.1 would read as 0.10000000149011612
-        column = column.cast("string").cast("float64")
-    try:
-        return column.to_pylist(maps_as_pydicts="lossy")
-    except (ValueError, OverflowError):  # times that are too fine or too far off for Python
-        return column.cast("string").to_pylist()

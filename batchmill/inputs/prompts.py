@@ -1,39 +1,41 @@
 """Turning a record into a request, through a sandboxed template. A cell is never evaluated."""
 
 import functools
-import io
-import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import jinja2
 import msgspec
 from jinja2 import meta, nodes
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchmill.inputs import cells
+from batchmill.inputs.option_names import Interface
 from batchmill.inputs.records import record_in
+from batchmill.inputs.sandbox import Sandbox, media_in, no_media, rendered
 from batchmill.inputs.text import is_undecoded
 from batchmill.protocol import (
     EMBEDDINGS_URL,
+    MAX_SPANS,
     InputRow,
     InvalidInput,
     Refusal,
-    check_counts,
+    TextSpan,
     detached,
-    excerpt,
 )
 
 WHOLE_ROW = "row"
+# Unicode sets these aside for a program's own use.
+_START, _END = "\ufdd0", "\ufdd1"
+_MARKED = re.compile(f"{_START}([^{_START}{_END}]*){_END}")
 _SPELLING = "a column called `Product name` is {{ product_name }} or {{ row['Product name'] }}"
 
 
 class _Columns(dict[str, Any]):
     """A record whose columns answer to any letter case."""
 
-    def __missing__(self, name: str) -> Any:
-        found = _spellings(name, self)
+    def __missing__(self, name: str | int) -> Any:
+        found = _spellings(name := str(name), self)
         if len(found) > 1:
             raise Refusal(cells.ambiguous(name, found))
         if not found:
@@ -51,47 +53,24 @@ def _spellings(name: str, columns: Collection[str]) -> list[str]:
     return (_cached_spellings if is_small else cells.spellings_of)(name, tuple(columns))
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*"})
-
-    def __init__(self) -> None:
-        super().__init__(
-            undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
-        )
-        self.globals.clear()  # or else a missing column called `range` would be Jinja's function
-        self.filters["tojson"] = _as_json  # Jinja's own is for HTML: it escapes ' < > and é
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """A field comes before a method, for the sake of fields called `items` or `values`."""
-        return self.getitem(obj, attribute)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        """Text times a cell's number can be of any length."""
-        for repeated, times in ((left, right), (right, left)):
-            if isinstance(repeated, str | list) and isinstance(times, int):
-                check_counts(characters=len(cells.text_of(repeated)) * times)
-        return super().call_binop(context, operator, left, right)
-
-
-def _printed(value: object) -> str:
-    return str(value) if isinstance(value, jinja2.Undefined) else cells.text_of(value)
-
-
-def _as_json(value: object, indent: int | None = None) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=indent)
-
-
 class Prompter:
     def __init__(
-        self, prompt: str, system: str | None, id_column: str | None, embeds: bool = False
+        self,
+        prompt: str,
+        system: str | None,
+        id_column: str | None,
+        embeds: bool,
+        shorten: str | None,
+        interface: Interface,
     ) -> None:
         """With `embeds`, the prompt is a text to embed."""
         asking = "embed" if embeds else "prompt"
         if is_undecoded(prompt + (system or "")):
             raise InvalidInput("the template is not valid UTF-8")
-        self._given = (prompt, system, id_column, embeds)
+        self._given = (prompt, system, id_column, embeds, shorten, interface)
         self._embeds = embeds
         self._id_column = id_column
+        self._shorten = shorten
         self._templates: dict[str, jinja2.Template] = {}
         self._variables: set[str] = set()
         self._picks_from_row = False
@@ -100,7 +79,7 @@ class Prompter:
         for role, option, source in (("system", "system", system), ("user", asking, prompt)):
             if source is None:
                 continue
-            sandbox = _Sandbox()
+            sandbox = Sandbox()
             try:
                 tree = sandbox.parse(source)
                 variables = meta.find_undeclared_variables(tree)
@@ -110,17 +89,23 @@ class Prompter:
                 self._templates[role] = sandbox.from_string(source)
             except jinja2.TemplateSyntaxError as error:
                 raise InvalidInput(
-                    f"--{option} is not a valid template: {error.message}; {_SPELLING}"
+                    f"{interface.option(option)} is not a valid template: {error.message}; "
+                    + _SPELLING
                 ) from None
             self._variables |= variables
         if not self._variables:
             raise InvalidInput(
-                f"--{asking} names no column, so every row would be the same; put a column in "
-                "double braces, as in 'Summarise: {{ text }}'"
+                f"{interface.option(asking)} names no column, so every row would be the same; "
+                "put a column in double braces, as in 'Summarise: {{ text }}'"
+            )
+        if shorten is not None and not self._is_printed(shorten):
+            raise InvalidInput(
+                f"{interface.option('shorten')} names `{shorten}`, which no template uses, only "
+                + cells.listed(sorted(self._variables))
             )
         # All that a prompt draws on, if that is known: not with `default` or the whole row.
         self._asked = list(dict.fromkeys(needed)) if uses == len(needed) else []
-        self.needed = list(dict.fromkeys([*needed, *([id_column] if id_column else [])]))
+        self.needed = list(dict.fromkeys([*needed, *filter(None, (id_column, shorten))]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _prompter, self._given
@@ -130,9 +115,12 @@ class Prompter:
         return [name for name in self.needed if not _spellings(name, columns)]
 
     def may_use(self, column: str) -> bool:
-        if WHOLE_ROW in self._variables:
-            return True
-        return cells.folded(column) in map(cells.folded, [*self._variables, *self.needed])
+        return self._is_printed(column) or cells.folded(column) in map(cells.folded, self.needed)
+
+    def _is_printed(self, column: str) -> bool:
+        return WHOLE_ROW in self._variables or cells.folded(column) in map(
+            cells.folded, self._variables
+        )
 
     def row_for(self, item: InputRow) -> tuple[InputRow, Collection[str]]:
         """A record's row, and its columns unless it was unreadable.
@@ -146,54 +134,64 @@ class Prompter:
         try:
             if self._id_column and _spellings(self._id_column, columns):
                 row["custom_id"] = _id_from(columns[self._id_column])
-            if refusal is None and self._embeds:
-                text = self._messages(columns)[0]["content"]
-                row |= {"url": EMBEDDINGS_URL, "body": {"input": text}}
-            elif refusal is None:
-                row["messages"] = self._messages(columns)
+            if refusal is None:
+                request = self._request(columns)
+                row |= {"body": request} if self._embeds else request
         except Refusal as error:
             refusal = refusal or detached(error)
+        if self._embeds:
+            row |= {"url": EMBEDDINGS_URL, "body": row.get("body", {})}
         text = msgspec.json.encode(row).decode()
-        return InputRow(text, item.line, item.file, refusal), () if unreadable else record
+        filled = InputRow(text, item.line, item.file, refusal, item.types, item.exact)
+        return filled, () if unreadable else record
 
-    def _messages(self, columns: _Columns) -> list[dict[str, str]]:
+    def _request(self, columns: _Columns) -> dict[str, Any]:
         if lacking := self.lacking(columns):
             raise Refusal(cells.no_column(lacking[0], columns))
         # Such as a line of totals or of units, whose answer would be about nothing.
         if self._asked and not any(str(columns[name]).strip() for name in self._asked):
             raise Refusal(f"the row is empty in {cells.listed(self._asked)}")
+        texts = self._texts(columns)
+        for name in columns if WHOLE_ROW in self._variables else self._variables:
+            starts = media_in(columns[name]) if _spellings(name, columns) else ()
+            if any(start in text for start in starts for text in texts.values()):
+                raise no_media(name)
+        request: dict[str, Any] = (
+            {"input": texts["user"]}
+            if self._embeds
+            else {"messages": [{"role": role, "content": text} for role, text in texts.items()]}
+        )
+        return request | {"shorten": self._spans(columns, texts)} if self._shorten else request
+
+    def _texts(self, columns: _Columns) -> dict[str, str]:
+        """By role."""
         values = {name: columns[name] for name in self._variables if _spellings(name, columns)}
         if self._picks_from_row or WHOLE_ROW not in values:
             values[WHOLE_ROW] = columns
-        try:
-            texts = {role: _rendered(each, values) for role, each in self._templates.items()}
-        except Refusal:
-            raise
-        except Exception as error:  # a template can raise whatever its operators do
-            cause = excerpt(str(error) or type(error).__name__, 300)
-            raise Refusal(f"the template fails on this row: {cause}") from None
-        return [
-            {"role": role, "content": text}
-            for role, text in texts.items()
-            if text or role == "user"
-        ]
+        texts = {role: rendered(each, values) for role, each in self._templates.items()}
+        return {role: text for role, text in texts.items() if text or role == "user"}
+
+    def _spans(self, columns: _Columns, texts: dict[str, str]) -> list[TextSpan]:
+        """Where the column to shorten stands. Only the replica knows how much of it will fit."""
+        (name,) = _spellings(self._shorten or "", columns)[:1]
+        if not (isinstance(cell := columns[name], str) and (text := cell.strip())):
+            return []
+        marked = _Columns(columns | {name: cell.replace(text, f"{_START}{text}{_END}", 1)})
+        spans = []
+        for index, (whole, shown) in enumerate(
+            zip(texts.values(), self._texts(marked).values(), strict=False)
+        ):
+            if _MARKED.sub(r"\1", shown) != whole:  # the template has taken the text apart
+                continue
+            for number, found in enumerate(_MARKED.finditer(shown)):
+                spans.append((index, found.start() - 2 * number, found.end() - 2 * number - 2))
+        return spans[:MAX_SPANS]
 
 
 @functools.lru_cache(1)
-def _prompter(prompt: str, system: str | None, id_column: str | None, embeds: bool) -> Prompter:
+def _prompter(*given: Any) -> Prompter:
     """Another process compiles the templates once, and not for each chunk of rows."""
-    return Prompter(prompt, system, id_column, embeds)
-
-
-def _rendered(template: jinja2.Template, values: dict[str, Any]) -> str:
-    """A loop over a row's list can write far more than the row holds."""
-    text = io.StringIO()
-    characters = 0
-    for count, piece in enumerate(template.generate(values)):
-        characters += len(piece)
-        check_counts(characters, values=count)
-        text.write(piece)
-    return text.getvalue()
+    return Prompter(*given)
 
 
 def _id_from(cell: object) -> str:

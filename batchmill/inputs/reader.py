@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from batchmill.inputs import cells, delimited
 from batchmill.inputs.files import JSON_LINES, InputFile, files_of, opened
 from batchmill.inputs.frames import Frame, frame_of
 from batchmill.inputs.header import NO_DELIMITER, Layout, find_layout
 from batchmill.inputs.json_values import values_of
+from batchmill.inputs.option_names import Interface
 from batchmill.inputs.records import record_in, unless_columns
+from batchmill.inputs.request_columns import METADATA, REQUEST_COLUMNS, own_columns
 from batchmill.inputs.text import BYTE_ORDER_MARK, is_undecoded, lines_of, not_encoded, pieces_of
 from batchmill.protocol import WRAPPERS, InputRow, InvalidInput, Refusal
 
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
 TAB_SEPARATED = (".tsv", ".tab")
 DELIMITED = (".csv", *TAB_SEPARATED)
 AS_RECORDS = "{{ row }}"  # a prompt that fits any columns
-REQUEST_COLUMNS = {"messages", "body", "prompt_token_ids"}
 # JSON has no header. A column that none of this many first records has is taken to be a mistake.
 SAMPLE_RECORDS = 1000
 HELD_CHARACTERS = 4 << 20
@@ -79,7 +80,21 @@ class Reader:
         quoted: bool | None = None,
         defer: bool = False,
         embed: str | None = None,
+        shorten: str | None = None,
+        interface: Interface = Interface.PYTHON,
     ) -> None:
+        option = self._option = interface.option
+        texts = {"prompt": prompt, "system": system, "embed": embed}
+        names = {"id_column": id_column, "shorten": shorten, "encoding": encoding}
+        for name, value in (texts | names).items():
+            if not isinstance(value, str | None):
+                wanted = (
+                    "a template, such as 'Summarise: {{ text }}'" if name in texts else "a name"
+                )
+                raise InvalidInput(
+                    f"{option(name)} must be {wanted}, and not a {type(value).__name__}"
+                )
+        self._not_encoded = not_encoded(encoding or "utf-8", interface)
         self._defer = defer
         self._encoding = encoding or "utf-8"
         self._tell = tell
@@ -91,14 +106,19 @@ class Reader:
         except LookupError:
             raise InvalidInput(f"there is no text encoding called {encoding!r}") from None
         if embed is not None and (prompt, system) != (None, None):
-            raise InvalidInput("--embed cannot go with --prompt or --system")
+            raise InvalidInput(
+                f"{option('embed')} cannot go with {option('prompt')} or {option('system')}"
+            )
         if (template := prompt if embed is None else embed) is not None:
             from batchmill.inputs import prompts  # Jinja is slow to import
 
-            self._prompter = prompts.Prompter(template, system, id_column, embed is not None)
+            self._prompter = prompts.Prompter(
+                template, system, id_column, embed is not None, shorten, interface
+            )
             self._needed = self._prompter.needed
-        elif system is not None or id_column is not None:
-            raise InvalidInput("--system and --id-column need --prompt")
+        for name, value in (("system", system), ("id_column", id_column), ("shorten", shorten)):
+            if value is not None and template is None:
+                raise InvalidInput(f"{option(name)} needs {option('prompt')}")
 
     def items(self, source: Source) -> Iterator[object]:
         if isinstance(source, str | os.PathLike):
@@ -107,7 +127,7 @@ class Reader:
             return self._frame(source.frame, only_used=True)
         # A dataset's rows are mappings, so with `prompt` they are text completions, as others are.
         frame = frame_of(source)
-        if frame and (self._prompter or not (frame.gives_rows and "prompt" in frame.names)):
+        if frame and (self._prompter or not (frame.gives_rows and _has_only_prompts(frame.names))):
             return self._frame(frame, only_used=False)
         if isinstance(source, Mapping | bytes | bytearray) or not isinstance(source, Iterable):
             raise InvalidInput(
@@ -141,17 +161,22 @@ class Reader:
             try:
                 yield from self._text(file, *pieces_of(stream, self._encoding))
             except UnicodeError:
-                raise ValueError(not_encoded(self._encoding)) from None
+                raise ValueError(self._not_encoded) from None
+            except delimited.UnclearQuotes as cause:
+                raise ValueError(
+                    f"{cause}; give {self._option('quoted', True)} if a spreadsheet, pandas or a "
+                    f"CSV library wrote the file, and {self._option('quoted', False)} if quotes "
+                    "are text"
+                ) from None
 
     def _parquet(self, stream: Any) -> Iterator[InputRow]:
         from batchmill.inputs import parquet
 
-        file = parquet.open_parquet(stream)
-        names = file.schema_arrow.names
+        file = parquet.open_parquet(stream, self._needed)
         if self._prompter:
-            self._check_header(names)
-        records = parquet.records_of(file, self._needed)
-        return records if self._prompter else self._requests(names, records)
+            self._check_header(file.schema_arrow.names)
+        names = cells.distinct(file.schema_arrow.names, self._needed)
+        return self._of_columns(names, parquet.pages_of(file), file.schema_arrow)
 
     def _frame(self, frame: Frame, only_used: bool) -> Iterator[InputRow]:
         from batchmill.inputs import parquet
@@ -168,17 +193,26 @@ class Reader:
                 self._check_header(frame.names)
             names = cells.distinct(frame.names, self._needed)
             places = [at for at, name in enumerate(names) if is_sent(name)] or [0][: len(names)]
-            records = parquet.records_in([names[at] for at in places], frame.pages(places))
-            if prompter:
-                yield from self._rows(records, "the table", self._defer)
-            else:
-                yield from self._requests(names, records)
+            schema = frame.schema and parquet.part_of(frame.schema, places)
+            records = self._of_columns([names[at] for at in places], frame.pages(places), schema)
+            yield from self._rows(records, "the table", self._defer) if prompter else records
         except ValueError as error:
             raise InvalidInput(f"cannot read the table: {error}") from None
 
-    def _requests(self, names: list[str], records: Iterator[InputRow]) -> Iterator[InputRow]:
-        for item in records:
-            request = item.value.as_request()
+    def _of_columns(
+        self, names: list[str], pages: Iterator[list[Any]], schema: Any
+    ) -> Iterator[InputRow]:
+        from batchmill.inputs import parquet
+
+        if self._prompter:
+            yield from parquet.records_in(names, pages, schema, names)
+            return
+        own = own_columns(names)
+        returned = [name for name in names if name in own or name == METADATA]
+        if REQUEST_COLUMNS.isdisjoint(names):  # another provider's line keeps its own
+            own = []
+        for item in parquet.records_in(names, pages, schema, returned):
+            request = item.value.as_request(own)
             if item.line == 1 and not (item.refusal or _holds_requests(names, request)):
                 self._check_header(names)
             yield replace(item, value=request)
@@ -195,15 +229,21 @@ class Reader:
             values = unless_columns(values, file.extension)
         for line, text in enumerate(values, start=1):
             if line == 1 and not self._prompter and _is_record(text):
-                self._tell(f"{file.name} does not start with a request; for records, give --prompt")
+                advice = f"for records, give {self._option('prompt')}"
+                self._tell(f"{file.name} does not start with a request; {advice}")
             if is_undecoded(text):
-                refusal = Refusal(not_encoded(self._encoding), code="invalid_json_line")
+                refusal = Refusal(self._not_encoded, code="invalid_json_line")
                 yield InputRow("{}", line, refusal=refusal)
             elif text.strip().removeprefix(BYTE_ORDER_MARK):
                 yield InputRow(text, line)
 
     def _table(self, file: InputFile, lines: Iterator[str]) -> Iterator[InputRow]:
         layout, rest = find_layout(self._decoded(lines), self._needed, self._quoted)
+        if not (self._needed or layout.is_sure or file.extension in DELIMITED) and self._prompter:
+            raise ValueError(
+                "it does not look like a table, and its first line would be taken for a header; if "
+                "it is one, name a column in the template, or name the file .csv or .tsv"
+            )
         self._accept(file, layout)
         is_tsv = layout.delimiter == "\t" or (
             layout.delimiter == NO_DELIMITER and file.extension in TAB_SEPARATED
@@ -230,19 +270,20 @@ class Reader:
     def _decoded(self, lines: Iterator[str]) -> Iterator[str]:
         for number, line in enumerate(lines, start=1):
             if is_undecoded(line):
-                raise ValueError(f"line {number}: {not_encoded(self._encoding)}")
+                raise ValueError(f"line {number}: {self._not_encoded}")
             yield line
 
     def _check_header(self, header: list[str], line: int = 0) -> None:
         if self._prompter is None and "prompt" in header:
             raise ValueError(
-                "give --prompt '{{ prompt }}' to send the column `prompt` as a chat message; for "
-                "text completions, use JSON lines, or Parquet with each request in a column `body`"
+                f"give {self._option('prompt', '{{ prompt }}')} to send the column `prompt` as a "
+                "chat message; for text completions, use JSON lines, or Parquet with each request "
+                "in a column `body`"
             )
         if self._prompter is None:
+            example = self._option("prompt", "Summarise: {{ text }}")
             raise ValueError(
-                "a table needs a prompt, such as --prompt 'Summarise: {{ text }}'; the columns "
-                f"are {cells.listed(header)}"
+                f"a table needs a prompt, such as {example}; the columns are {cells.listed(header)}"
             )
         if lacking := self._prompter.lacking(header):
             problem = cells.no_column(lacking[0], header)
@@ -273,7 +314,7 @@ class Reader:
         yield from held
         held.clear()
         for item in records:
-            row = Unfilled(item.value, item.line, item.file, item.refusal, prompter)
+            row = Unfilled(**asdict(item), prompter=prompter)
             yield row if defer else row.filled()
 
 
@@ -297,6 +338,10 @@ def values_in(address: str) -> Iterator[tuple[int, dict[str, Any]]]:
                         f"cannot read {file.name}: line {item.line}: {error}"
                     ) from None
                 yield item.line, record
+
+
+def _has_only_prompts(columns: list[str]) -> bool:
+    return "prompt" in columns and REQUEST_COLUMNS.isdisjoint(columns)
 
 
 def _spans_lines(extension: str, start: str) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from batchmill.protocol import InvalidInput, SchemaWalk
+from batchmill.protocol import AnswerType, InvalidInput, SchemaWalk
 
-Schema = Mapping[str, Any] | str | os.PathLike[str] | type
+Schema = Mapping[str, Any] | str | os.PathLike[str] | Any  # or any type, such as `list[Model]`
 
 
 def with_schema(
@@ -18,9 +18,12 @@ def with_schema(
     schema: Schema | None,
     choices: Sequence[str] | None = None,
     confidence: bool = False,
+    show_schema: bool | None = None,
 ) -> dict[str, Any]:
     """The request fields that ask for these."""
-    overrides = dict(overrides or {})
+    overrides = fields_in_overrides(overrides)
+    if show_schema is not None:
+        overrides["show_schema"] = show_schema
     if schema is not None or choices is not None:
         if schema is not None and choices is not None:
             raise InvalidInput("give a schema or choices, and not both")
@@ -30,7 +33,9 @@ def with_schema(
                 raise InvalidInput(f"{given} cannot go with `{name}`")
     if choices is not None:
         wanted = {"structured_outputs": {"choice": _checked(choices)}, "return_confidence": True}
-        return wanted | overrides
+        return (
+            wanted | {"show_schema": True} | {n: v for n, v in overrides.items() if v is not None}
+        )
     if schema is not None:
         named = _named(schema)
         overrides["response_format"] = {"type": "json_schema", "json_schema": named}
@@ -42,9 +47,18 @@ def with_schema(
     return overrides | ({"return_confidence": True} if confidence else {})
 
 
-def type_in(schema: Schema | None) -> Any:
-    """The Python type that answers are parsed into, if the schema is one."""
-    return None if isinstance(schema, Mapping | str | os.PathLike) else schema
+def fields_in_overrides(overrides: object) -> dict[str, Any]:
+    if not isinstance(overrides, Mapping | None):
+        raise InvalidInput(
+            '`overrides` must be a mapping of request fields, such as {"max_tokens": 64}, and '
+            f"not a {type(overrides).__name__}"
+        )
+    return dict(overrides or {})
+
+
+def type_in(schema: Schema | None) -> AnswerType | None:
+    """The Python type that judges the answers, if the schema is one."""
+    return None if isinstance(schema, Mapping | str | os.PathLike | None) else AnswerType(schema)
 
 
 def _checked(choices: object) -> list[str]:
@@ -60,7 +74,7 @@ def _named(schema: Schema) -> dict[str, Any]:
     if isinstance(schema, Mapping):
         wanted = dict(schema)
     else:
-        wanted = _load(Path(schema)) if isinstance(schema, str | os.PathLike) else _of_type(schema)
+        wanted = judge.schema if (judge := type_in(schema)) else _load(Path(schema))
     # What is copied from a request to OpenAI comes in its wrappers, which allow any answer.
     wanted = wanted.get("response_format", wanted)
     wanted = wanted.get("json_schema", wanted)
@@ -82,22 +96,3 @@ def _load(path: Path) -> dict[str, Any]:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise InvalidInput(f"{path} is not a JSON schema in UTF-8: {error}") from None
-
-
-def _of_type(kind: Any) -> dict[str, Any]:
-    """Every field is required, since a model that may skip one often does."""
-    is_pydantic = isinstance(kind, type) and hasattr(kind, "model_json_schema")
-    try:
-        schema: dict[str, Any] = (
-            kind.model_json_schema() if is_pydantic else msgspec.json.schema(kind)
-        )
-    except (TypeError, NameError, RuntimeError) as error:
-        raise InvalidInput(
-            "a schema is a JSON schema or its path, or a class of Pydantic, msgspec or dataclasses;"
-            f" {getattr(kind, '__name__', f'an instance of {type(kind).__name__}')} gives no JSON"
-            f" schema: {str(error).splitlines()[0]}"
-        ) from None
-    for each in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in each:
-            each["required"] = list(each["properties"])
-    return schema

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import IO
 
+from batchmill.inputs.option_names import Interface
 from batchmill.protocol import MAX_ROW_CHARACTERS
 
 PIECE_CHARACTERS = 1 << 16
@@ -22,7 +23,7 @@ def pieces_of(stream: IO[bytes], encoding: str) -> tuple[str, Iterator[str]]:
     blank_lines = 0
     for piece in pieces:
         if "\0" in piece[:8]:
-            raise ValueError(not_encoded(encoding))
+            raise UnicodeError
         piece = piece.removeprefix(BYTE_ORDER_MARK)
         if start := piece.strip():
             return start, chain("\n" * blank_lines, [piece], pieces)
@@ -47,8 +48,9 @@ def is_undecoded(text: str) -> bool:
     return not text.isascii() and bool(_UNDECODED.search(text))
 
 
-def not_encoded(encoding: str) -> str:
+def not_encoded(encoding: str, interface: Interface) -> str:
+    examples = " or ".join(interface.option("encoding", name) for name in ("cp1252", "utf-16"))
     return (
         f"the text is not valid {encoding.upper()}; save the file as UTF-8, or name its "
-        "encoding, as in --encoding cp1252 or --encoding utf-16"
+        f"encoding, as in {examples}"
     )

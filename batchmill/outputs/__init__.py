@@ -1,8 +1,8 @@
 """Writing results as JSON lines, as a table or for the console, and reading them back."""
 
 from .arrow import arrow_table
-from .files import STANDARD_OUTPUT, ResultWriter, check_writable, is_stream, is_table
-from .lines import packed_lines
+from .files import STANDARD_OUTPUT, ResultWriter, check_writable, is_stream, is_table, output_path
+from .lines import TableForm, packed_lines
 from .reading import records_in
 from .row_objects import brief_row, whole_row
 from .table import TableBuilder, names_beside

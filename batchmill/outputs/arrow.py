@@ -1,22 +1,27 @@
 """A table in Arrow's types: in memory, or as Parquet, a row group at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from batchmill.outputs.kinds import arrow_type, converter
+from batchmill.outputs.lines import INPUT
 from batchmill.outputs.table import Table, TableLayout
 from batchmill.process_pool import ProcessPool
+
+if TYPE_CHECKING:
+    from batchmill.outputs.input_types import TypedInput
 
 GROUP_BYTES = 16 << 20
 
 
-def write_parquet(file: IO[bytes], table: Table, pool: ProcessPool) -> None:
+def write_parquet(file: IO[bytes], table: Table, typed: "TypedInput", pool: ProcessPool) -> None:
     import pyarrow.parquet  # slow to import, and the pool's processes do without it
 
-    with pyarrow.parquet.ParquetWriter(file, _schema_of(table), compression="zstd") as writer:
+    schema = _schema_of(table.layout, typed)
+    with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         group, size = [], 0
-        for part in _parts(table, pool):
+        for part in _parts(table, typed, schema, pool):
             group.append(part)
             if (size := size + part.nbytes) >= GROUP_BYTES:
                 writer.write_table(pyarrow.concat_tables(group))
@@ -28,26 +33,51 @@ def write_parquet(file: IO[bytes], table: Table, pool: ProcessPool) -> None:
 def arrow_table(table: Table, pool: ProcessPool) -> Any:
     import pyarrow
 
-    return pyarrow.concat_tables([*_parts(table, pool)] or [_schema_of(table).empty_table()])
+    schema = _schema_of(table.layout, None)
+    return pyarrow.concat_tables([*_parts(table, None, schema, pool)] or [schema.empty_table()])
 
 
-def _schema_of(table: Table) -> Any:
+def _typed_names(layout: TableLayout) -> list[str | None]:
+    """For each column, its name in the input if it has a type of its own."""
+    return [
+        name if origin == INPUT and name in layout.typed else None for origin, name in layout.keys
+    ]
+
+
+def _schema_of(layout: TableLayout, typed: "TypedInput | None") -> Any:
     import pyarrow
 
-    return pyarrow.schema([(name, arrow_type(kind)) for name, kind in table.layout.columns.items()])
+    columns = list(zip(_typed_names(layout), layout.columns.items(), strict=True))
+    fields = [
+        typed.field(own, name) if typed and own is not None else (name, arrow_type(kind))
+        for own, (name, kind) in columns
+    ]
+    return pyarrow.schema(
+        fields, typed and typed.metadata({n for own, (n, _) in columns if own == n})
+    )
 
 
-def _parts(table: Table, pool: ProcessPool) -> Iterator[Any]:
+def _parts(
+    table: Table, typed: "TypedInput | None", schema: Any, pool: ProcessPool
+) -> Iterator[Any]:
     import pyarrow
 
-    schema = _schema_of(table)
+    names = _typed_names(table.layout)
     for columns in pool.map(partial(_columns, table.layout), table.pages):
-        yield pyarrow.table(columns, schema=schema)
+        arrays = [
+            typed.array(own, list(cells)) if typed and own is not None else cells
+            for own, cells in zip(names, columns, strict=True)
+        ]
+        yield pyarrow.table(arrays, schema=schema)
 
 
-def _columns(layout: TableLayout, page: list[bytes]) -> list[Any]:
+def _columns(layout: TableLayout, page: list[bytes]) -> list[Iterable[Any]]:
     columns = zip(*layout.lines(page), strict=True)
     return [
-        column if kind in ("integer", "boolean") else list(map(converter(kind), column))
-        for kind, column in zip(layout.columns.values(), columns, strict=True)
+        cells
+        if own is not None or kind in ("integer", "boolean")
+        else list(map(converter(kind), cells))
+        for own, kind, cells in zip(
+            _typed_names(layout), layout.columns.values(), columns, strict=True
+        )
     ]

@@ -1,6 +1,7 @@
 """Writing results to a file, in the format that its name asks for, or to standard output."""
 
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -16,7 +17,7 @@ from xopen import xopen
 from batchmill.inputs import COMPRESSED, WORKBOOKS, AnswerColumns, extension_of
 from batchmill.outputs.arrow import write_parquet
 from batchmill.outputs.delimited import write_delimited
-from batchmill.outputs.lines import packed_lines
+from batchmill.outputs.lines import TableForm, packed_lines
 from batchmill.outputs.table import table_of
 from batchmill.process_pool import ProcessPool
 from batchmill.protocol import InvalidInput, Record, output_line
@@ -24,6 +25,11 @@ from batchmill.protocol import InvalidInput, Record, output_line
 STANDARD_OUTPUT = Path("-")
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 BUFFER_BYTES = 1 << 18
+_OTHER_FORMATS = (  # a file of such a name would hold JSON lines
+    *WORKBOOKS,
+    *(".arrow", ".avro", ".db", ".duckdb", ".feather", ".h5", ".ipc", ".npy", ".npz", ".orc"),
+    *(".parq", ".pickle", ".pkl", ".pq", ".sqlite", ".tab", ".html", ".md", ".pdf", ".xml"),
+)
 
 
 def is_stream(path: Path) -> bool:
@@ -48,9 +54,24 @@ def _explained(path: Path) -> Iterator[None]:
         raise InvalidInput(f"cannot write {path}: {error.strerror}") from error
 
 
+def output_path(given: str | Path) -> Path:
+    """Raises `InvalidInput` for a name that asks for more than one file."""
+    name = str(given)
+    if name.endswith(("/", "/.")):
+        example = Path(name, "results.parquet")
+        raise InvalidInput(f"cannot write {name}: the output is one file; name it, as in {example}")
+    if (
+        re.search(r"[*?]|\{\w*(:\w+)?\}|%0?\d*d", name)
+        and "://" not in name
+        and not Path(name).exists()
+    ):
+        raise InvalidInput(f"cannot write {name}: the output is one file, and this is a pattern")
+    return Path(name)
+
+
 def check_writable(path: Path) -> None:
     """Fail now rather than after the work. An existing file is left as it is."""
-    if path.suffix.lower() in (*WORKBOOKS, ".zip"):
+    if path.suffix.lower() == ".zip" or extension_of(path.name) in _OTHER_FORMATS:
         raise InvalidInput(f"cannot write {path}: name it .jsonl, .csv, .tsv or .parquet")
     if len(path.parts) > 1 and path.parts[0].endswith(":") and not path.parent.exists():
         raise InvalidInput("results cannot be written to a URL; name a file, or - to pipe them")
@@ -69,11 +90,9 @@ class ResultWriter:
 
     def __init__(self, path: Path, columns: AnswerColumns, raw: bool = False) -> None:
         self._path = path
-        self._columns = columns
+        self._form = TableForm(columns, extension_of(path.name) not in DELIMITERS, raw)
         self.render: Callable[[Record], bytes] = (
-            partial(packed_lines, columns, raw, True)
-            if is_table(path)
-            else partial(output_line, raw=raw)
+            partial(packed_lines, self._form) if is_table(path) else partial(output_line, raw=raw)
         )
 
     def write(
@@ -98,11 +117,18 @@ class ResultWriter:
                             file.flush()
                             getattr(file, "raw", file).flush()  # xopen puts a compressor there
                 return
-            with table_of(pages, self._columns) as table, _writing(path, unfinished) as file:
-                if delimiter := DELIMITERS.get(extension_of(path.name)):
+            if delimiter := DELIMITERS.get(extension_of(path.name)):
+                with table_of(pages, self._form) as table, _writing(path, unfinished) as file:
                     write_delimited(file, table, delimiter, pool)
-                else:
-                    write_parquet(file, table, pool)
+                return
+            from batchmill.outputs.input_types import TypedInput  # it imports Arrow
+
+            typed = TypedInput(self._form.columns.input_types)
+            with (
+                table_of(pages, self._form, typed.fields) as table,
+                _writing(path, unfinished) as file,
+            ):
+                write_parquet(file, table, typed, pool)
 
 
 @contextmanager

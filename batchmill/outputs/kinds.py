@@ -1,4 +1,4 @@
-"""A column's type: the narrowest that holds every one of its cells exactly."""
+"""A column's type: its schema's, or with none, the narrowest that holds every cell exactly."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from batchmill.inputs import Kind, cells
-from batchmill.protocol import MAX_DEPTH, numbers_in
+from batchmill.protocol import MAX_DEPTH, excerpt, numbers_in
 
 VECTOR = "vector"  # followed by its length, unless that varies
 MAX_FIELDS = 256  # an object with more is a mapping, and stays JSON text
@@ -17,21 +17,38 @@ _ARROW = {"integer": "int64", "long": "int64", "number": "float64", "boolean": "
 
 
 def _moment(text: str) -> datetime:
-    if (found := datetime.fromisoformat(text)).tzinfo is None:
-        raise ValueError("it has no time zone")
-    return found.astimezone(UTC)
+    found = datetime.fromisoformat(text.upper())
+    return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
 
 
 _TIMES: dict[str, Callable[[str], Any]] = {"date": date.fromisoformat, "date-time": _moment}
 
 
-def kind_of(cell: object, expected: Kind = None, depth: int = 0) -> Kind:
-    """Text is a time only where the schema has `expected` one."""
+def fitted(cell: Any, kind: Kind) -> Any:
+    """An answer's cell as its schema's column takes it. Raises ValueError if that cannot."""
+    if cell is None or not kind or kind == "string":
+        return cell
+    if isinstance(kind, list) and isinstance(cell, list):
+        return [fitted(each, kind[0]) for each in cell]
+    if isinstance(kind, dict) and isinstance(cell, dict):
+        return {name: fitted(cell.get(name), each) for name, each in kind.items()}
+    with suppress(ValueError, OverflowError):
+        if isinstance(cell, bool):
+            if kind == "boolean":
+                return cell
+        elif isinstance(cell, int | float):
+            if kind == "number":
+                return float(cell)
+            if kind == "integer" and cell % 1 == 0 and -(2**63) <= cell < 2**63:
+                return int(cell)
+        elif isinstance(cell, str) and isinstance(kind, str) and kind in _TIMES:
+            _TIMES[kind](cell)
+            return cell
+    raise ValueError(f"a column of its type cannot hold {excerpt(cells.text_of(cell))}")
+
+
+def kind_of(cell: object, depth: int = 0) -> Kind:
     if isinstance(cell, str):
-        if isinstance(expected, str) and expected in _TIMES:
-            with suppress(ValueError, OverflowError):
-                _TIMES[expected](cell)
-                return expected
         return "string"
     if cell is None:
         return None
@@ -42,11 +59,9 @@ def kind_of(cell: object, expected: Kind = None, depth: int = 0) -> Kind:
     if isinstance(cell, float):
         return "number"
     if isinstance(cell, list) and depth < MAX_DEPTH:
-        item = expected[0] if isinstance(expected, list) else None
-        return [reduce(common, (kind_of(each, item, depth + 1) for each in cell), None)]
+        return [reduce(common, (kind_of(each, depth + 1) for each in cell), None)]
     if isinstance(cell, dict) and depth < MAX_DEPTH and len(cell) <= MAX_FIELDS:
-        fields = expected if isinstance(expected, dict) else {}
-        return {name: kind_of(each, fields.get(name), depth + 1) for name, each in cell.items()}
+        return {name: kind_of(each, depth + 1) for name, each in cell.items()}
     return "string"
 
 

@@ -2,13 +2,15 @@
 
 import pickle
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from batchmill.inputs import AnswerColumns, Kind, cells
-from batchmill.outputs.kinds import VECTOR, kind_of
-from batchmill.protocol import WHOLE_ANSWER, Choice, Completion, Record, result_of
+from batchmill.outputs.kinds import VECTOR, fitted, kind_of
+from batchmill.protocol import WHOLE_ANSWER, AnswerType, Choice, Completion, Record, result_of
 
 OWN, INPUT, ANSWER, MEASURED = "own", "input", "answer", "measured"  # where a column comes from
 # Our own columns that a table has only if one of its lines does.
@@ -17,8 +19,6 @@ OPTIONAL = {
     "content": "string",
     "document": "string",
     "relevance_score": "number",
-    "raw": "string",
-    "shared_answer": "boolean",
 }
 
 Cells = dict[str, Any]
@@ -26,27 +26,38 @@ Line = tuple[Cells, Cells, Cells]  # the answer's cells, their confidences, and 
 Shape = list[tuple[str, str, Kind]]  # the columns that a row adds to a table, with their kinds
 
 
-def packed_lines(columns: AnswerColumns, raw: bool, with_input: bool, record: Record) -> bytes:
+class TableForm(Struct, frozen=True):
+    """What a table is to have."""
+
+    columns: AnswerColumns
+    typed: bool  # whether its columns have types, as Parquet's do, or are all text
+    raw: bool = False
+    with_input: bool = True
+    judge: AnswerType | None = None
+
+
+def packed_lines(form: TableForm, record: Record) -> bytes:
     """A row's input and lines, after their shape, which is all that a `TableBuilder` reads."""
-    given = cells.decode(record.metadata) if with_input else None
+    given = cells.decode(record.metadata) if form.with_input else None
     if not isinstance(given, dict):
         given = {} if given is None else {"metadata": given}
-    lines = _lines_of(record, columns, raw)
+    exact = cells.decode(record.exact) if given and form.typed and record.exact else {}
+    lines = _lines_of(record, form)
     shape: Shape = [(INPUT, name, kind_of(cell)) for name, cell in given.items()]
-    for answer, measured, own in lines:
-        shape += [(ANSWER, n, kind_of(cell, columns.kinds[n])) for n, cell in answer.items()]
+    for _, measured, own in lines:
         shape += [(MEASURED, name, "number") for name in measured]
         shape += [(OWN, name, kind) for name, kind in OPTIONAL.items() if name in own]
         if "embedding" in own:
             shape.append((OWN, "embedding", f"{VECTOR}{len(own['embedding']) // 4}"))
-    return msgspec.msgpack.encode((msgspec.msgpack.encode(shape), pickle.dumps((given, lines))))
+    packed = pickle.dumps((given, exact, lines))
+    return msgspec.msgpack.encode((msgspec.msgpack.encode(shape), packed))
 
 
 def confidence_column(field: str) -> str:
     return f"{field}_confidence"
 
 
-def _lines_of(record: Record, columns: AnswerColumns, raw: bool) -> list[Line]:
+def _lines_of(record: Record, form: TableForm) -> list[Line]:
     place: Cells = {"line": record.line, "custom_id": record.custom_id}
     if record.file:
         place["file"] = record.file
@@ -56,7 +67,7 @@ def _lines_of(record: Record, columns: AnswerColumns, raw: bool) -> list[Line]:
     assert completion
     if completion.shared:
         place["shared_answer"] = True
-    found = _generated(record, columns, raw) if completion.raw else _pooled(completion)
+    found = _generated(record, form) if completion.raw else _pooled(completion)
     lines = []
     for number, (answer, measured, own) in enumerate(found):
         # The prompt is counted once, so that each column adds up to the batch's total.
@@ -66,9 +77,10 @@ def _lines_of(record: Record, columns: AnswerColumns, raw: bool) -> list[Line]:
     return lines
 
 
-def _generated(record: Record, columns: AnswerColumns, raw: bool) -> Iterator[Line]:
+def _generated(record: Record, form: TableForm) -> Iterator[Line]:
     assert record.completion
-    for choice, generated in zip(result_of(record).choices, record.completion.raw, strict=True):
+    choices = result_of(record, form.judge).choices
+    for choice, generated in zip(choices, record.completion.raw, strict=True):
         own: Cells = {
             "choice": choice.index,
             "content": choice.content,
@@ -79,10 +91,11 @@ def _generated(record: Record, columns: AnswerColumns, raw: bool) -> Iterator[Li
             "completion_tokens": len(generated.token_ids),
             "reasoning_tokens": generated.reasoning_tokens,
         }
-        if raw:
+        if form.raw:
             own["raw"] = generated.text
         measured = {confidence_column(name): share for name, share in choice.confidence.items()}
-        yield _answer(choice, columns), measured, own
+        answer, own["error"] = _answer(choice, form)
+        yield answer, measured, own
 
 
 def _pooled(completion: Completion) -> Iterator[Line]:
@@ -96,15 +109,49 @@ def _pooled(completion: Completion) -> Iterator[Line]:
         yield {}, {}, flags | {"choice": each["index"]} | about
 
 
-def _answer(choice: Choice, columns: AnswerColumns) -> Cells:
-    if not columns.kinds:
-        return {}
+def _answer(choice: Choice, form: TableForm) -> tuple[Cells, str | None]:
+    """Its cells, and why any are null. An answer that does not fit its schema gives none."""
+    columns = form.columns
+    if not (columns.kinds and choice.is_whole) or (
+        not columns.is_json and "truncated" in choice.flags
+    ):
+        return {}, choice.mismatch
     if not columns.is_json:
-        return {WHOLE_ANSWER: None if "truncated" in choice.flags else choice.content}
+        return {WHOLE_ANSWER: choice.content}, None
     try:
         answer = cells.decode(choice.content or "")
-    except (ValueError, RecursionError):  # its flags say why
-        answer = None
-    if not columns.in_object:
-        return {WHOLE_ANSWER: answer}
-    return {name: answer.get(name) for name in columns.kinds} if isinstance(answer, dict) else {}
+    except (ValueError, RecursionError):  # such as text beside a tool call
+        return {}, None
+    if form.judge and choice.instance:
+        with suppress(Exception):  # a class's own serializers can raise anything
+            kind = columns.kinds if columns.in_object else columns.kinds[WHOLE_ANSWER]
+            answer = _as_judged(answer, form.judge.dump(choice.parsed), kind)
+    fields = (
+        (answer if isinstance(answer, dict) else {})
+        if columns.in_object
+        else {WHOLE_ANSWER: answer}
+    )
+    found, problem = {}, None
+    for name, kind in columns.kinds.items():
+        try:
+            found[name] = fitted(fields.get(name), kind) if form.typed else fields.get(name)
+        except ValueError as error:
+            problem = f"`{name}`: {error}; `content` has it"
+    return found, problem
+
+
+def _as_judged(written: Any, judged: Any, kind: Kind) -> Any:
+    """What a class's validators made of each value, wherever its column can hold that."""
+    if isinstance(kind, dict) and kind and isinstance(written, dict) and isinstance(judged, dict):
+        return {
+            name: _as_judged(value, judged.get(name, value), kind.get(name))
+            for name, value in written.items()
+        }
+    are_lists = isinstance(written, list) and isinstance(judged, list)
+    if isinstance(kind, list) and are_lists and len(written) == len(judged):
+        return [_as_judged(one, other, kind[0]) for one, other in zip(written, judged, strict=True)]
+    try:
+        fitted(judged, kind)
+    except ValueError:
+        return written
+    return judged

@@ -62,6 +62,7 @@ def _choice(choice: Choice, raw: list[str]) -> dict[str, Any]:
         "tool_calls": choice.tool_calls,
         "finish_reason": choice.finish_reason,
         "flags": choice.flags,
+        "mismatch": choice.mismatch,
         "confidence": choice.confidence,
         "raw": parts_of(raw[0], choice) if raw else None,
     }

@@ -2,16 +2,26 @@
 
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from batchmill.inputs import AnswerColumns, Kind
+from batchmill.inputs import Kind
 from batchmill.outputs.kinds import VECTOR, common
-from batchmill.outputs.lines import ANSWER, INPUT, MEASURED, OPTIONAL, OWN, Shape, confidence_column
+from batchmill.outputs.lines import (
+    ANSWER,
+    INPUT,
+    MEASURED,
+    OPTIONAL,
+    OWN,
+    Shape,
+    TableForm,
+    confidence_column,
+)
+from batchmill.protocol import WHOLE_ANSWER
 
 Key = tuple[str, str]  # where a column comes from, and its name there
 
@@ -39,6 +49,7 @@ _OF_TEXT = (
     *("content", "reasoning", "tool_calls", "finish_reason"),
     *("completion_tokens", "reasoning_tokens"),
 )
+_OF_POOLING = ("embedding", "document", "relevance_score")
 PAGE_BYTES = 1 << 19
 
 _split = msgspec.msgpack.Decoder(tuple[bytes, bytes]).decode
@@ -48,12 +59,19 @@ class TableLayout(Struct, frozen=True):
     columns: dict[str, Kind]
     keys: list[Key]
     spellings: dict[str, str]
+    typed: frozenset[str]  # the input's columns that have their own type, and take exact values
 
     def lines(self, page: list[bytes]) -> Iterator[list[Any]]:
         origins = {origin: at for at, origin in enumerate((INPUT, ANSWER, MEASURED, OWN))}
         places = [(origins[origin], name) for origin, name in self.keys]
         for packed in page:
-            given, lines = pickle.loads(packed)
+            given, exact, lines = pickle.loads(packed)
+            if exact:
+                names = _respelled(dict.fromkeys(given), self.spellings).keys()
+                pairs = zip(given, names, strict=True)
+                given |= {
+                    name: exact[name] for name, own in pairs if name in exact and own in self.typed
+                }
             given = _respelled(given, self.spellings)
             for line in lines:
                 parts = (given, *line)
@@ -68,14 +86,16 @@ class Table(Struct, frozen=True):
 class TableBuilder:
     """The columns are known only after the last row, so the lines wait on scratch disk."""
 
-    def __init__(self, columns: AnswerColumns) -> None:
-        self._embeds = columns.embeds
+    def __init__(self, form: TableForm, typed: Collection[str] = ()) -> None:
+        """`typed` are the input's columns that have a type of their own."""
+        self._form, columns = form, form.columns
+        self._typed = typed
         self._kinds: dict[Key, Kind] = {}
         for name, kind in columns.kinds.items():
             self._kinds[ANSWER, name] = kind
             if name in columns.measured:
                 self._kinds[MEASURED, confidence_column(name)] = "number"
-        self._spellings: dict[str, str] = {}
+        self._spellings = {name.casefold(): name for name in reversed(list(typed))}
         self._scratch = tempfile.TemporaryFile()  # noqa: SIM115
         self._shapes: dict[bytes, None] = {}
         self._rows: list[bytes] = []
@@ -93,6 +113,8 @@ class TableBuilder:
     def table(self) -> Table:
         self._end_page()
         kinds = self._kinds | self._own_kinds()
+        if not any(origin == INPUT for origin, _ in kinds):  # as when no row has ended yet
+            kinds |= {(INPUT, name): None for name in self._typed}
         keys = [
             *(key for name in FIRST if (key := (OWN, name)) in kinds),
             *(key for key in kinds if key[0] == INPUT),
@@ -102,19 +124,22 @@ class TableBuilder:
         columns = dict(zip(_names(keys), (kinds[key] for key in keys), strict=True))
         self._scratch.seek(0)
         pages = (pickle.load(self._scratch) for _ in range(self._pages))
-        return Table(TableLayout(columns, keys, self._spellings), pages)
+        return Table(TableLayout(columns, keys, self._spellings, frozenset(self._typed)), pages)
 
     def close(self) -> None:
         self._scratch.close()
 
     def _own_kinds(self) -> dict[Key, Kind]:
         seen = {name for origin, name in self._kinds if origin == OWN}
-        is_pooled = self._embeds or not seen.isdisjoint(("embedding", "relevance_score"))
-        names = (FIRST | LAST).keys() - {*OPTIONAL, *_OF_TEXT, "embedding"}
-        if "content" in seen or not is_pooled:
-            names.update(_OF_TEXT)
-        if self._embeds:
-            names.add("embedding")
+        columns = self._form.columns
+        # A batch of an older release does not say what its rows are for.
+        is_pooled = not (columns.embeds or columns.reranks) and not seen.isdisjoint(_OF_POOLING)
+        names = (FIRST | LAST).keys() - {*OPTIONAL, *_OF_TEXT, *_OF_POOLING, "raw"}
+        if "content" in seen or (columns.generates and not is_pooled):
+            names.update(_OF_TEXT, ["raw"] * self._form.raw)
+        names.update(
+            ["embedding"] * columns.embeds, ["document", "relevance_score"] * columns.reranks
+        )
         return {(OWN, name): (FIRST | LAST)[name] for name in names - seen}
 
     def _end_page(self) -> None:
@@ -133,8 +158,10 @@ class TableBuilder:
 
 
 @contextmanager
-def table_of(pages: Iterable[list[bytes]], columns: AnswerColumns) -> Iterator[Table]:
-    with closing(TableBuilder(columns)) as builder:
+def table_of(
+    pages: Iterable[list[bytes]], form: TableForm, typed: Collection[str] = ()
+) -> Iterator[Table]:
+    with closing(TableBuilder(form, typed)) as builder:
         for page in pages:
             builder.add(page)
         yield builder.table()
@@ -165,17 +192,33 @@ def _names(keys: list[Key]) -> list[str]:
     return names
 
 
-def names_beside(layout: TableLayout, given: list[str]) -> list[str]:
+def names_beside(
+    layout: TableLayout, given: list[str], name: str | None, in_object: bool
+) -> list[str]:
     """The columns' names in a table that has the `given` ones already, and keeps them."""
-    own, taken = (
-        {name.casefold() for name in given},
-        {*map(str.casefold, [*given, *layout.columns])},
-    )
+    wanted = list(layout.columns) if name is None else _under(name, layout, in_object)
+    own = {each.casefold() for each in given}
+    taken = own | {each.casefold() for each in wanted}
     names = []
-    for (origin, _), name in zip(layout.keys, layout.columns, strict=True):
-        if name.casefold() in own:
-            while name.casefold() in taken:
-                name = f"{'result' if origin == OWN else ANSWER}_{name}"
-            taken.add(name.casefold())
-        names.append(name)
+    for (origin, _), each in zip(layout.keys, wanted, strict=True):
+        if each.casefold() in own:
+            while each.casefold() in taken:
+                each = f"{'result' if origin == OWN else ANSWER}_{each}"
+            taken.add(each.casefold())
+        names.append(each)
     return names
+
+
+def _under(name: str, layout: TableLayout, in_object: bool) -> list[str]:
+    """The column that holds the whole answer has the name alone."""
+    if (ANSWER, WHOLE_ANSWER) in layout.keys and not in_object:
+        special = {
+            (ANSWER, WHOLE_ANSWER): name,
+            (MEASURED, confidence_column(WHOLE_ANSWER)): confidence_column(name),
+        }
+    else:
+        special = {(OWN, "content" if (OWN, "content") in layout.keys else "embedding"): name}
+    return [
+        special.get(key, f"{name}_{own}")
+        for key, own in zip(layout.keys, layout.columns, strict=True)
+    ]

@@ -1,5 +1,7 @@
 """What a request, a row, a result and an error are. Nothing here does I/O."""
 
+from .answer_types import AnswerType
+from .bad_fields import nearest
 from .bodies import body_text, numbers_in
 from .confidence import check_threshold, is_doubtful, lowest_confidence, never_measured
 from .decoding import LISTED_CONTROLS, ListedControl, Matrix, PackedMatrix, predicted_text
@@ -46,6 +48,7 @@ from .pooling import EmbeddingRequest, PoolingRequest, RerankRequest, count_inpu
 from .providers import WRAPPERS
 from .records import Completion, RawChoice, Record, Row, RowError, Usage, Vectors, place, record_for
 from .request import (
+    GENERATION_NAMES,
     SAMPLING_FIELDS,
     ChatRequest,
     StructuredOutputs,
@@ -69,3 +72,4 @@ from .rows import (
     parse_row,
 )
 from .schemas import MAX_DEPTH, WHOLE_ANSWER, SchemaWalk
+from .spans import MAX_SPANS, TextSpan

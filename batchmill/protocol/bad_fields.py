@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -65,7 +66,7 @@ _ADVICE = {
     "use `length_penalty`": "len_penalty",
     "use `draft_input_ids`": "draft_token_ids draft_tokens",
     "use `return_context_logits` or `return_generation_logits`": "return_logits output_logits",
-    "a row's result comes whole; `results --follow` gives rows as they finish": "stream streaming",
+    "a row's result comes whole; only a direct answer is streamed": "stream streaming",
     "a row cannot choose a template; set `profile.chat_template` in the config": "chat_template",
     "no space is ever added between tokens": "spaces_between_special_tokens",
     "`n` with `logprobs` gives every sample and its `cumulative_logprob`": "best_of",
@@ -74,7 +75,7 @@ _ADVICE = {
         "mm_processor_kwargs media_io_kwargs"
     ),
     "reasoning is always returned, apart from `content`": "include_reasoning",
-    "priority belongs to a batch: use `submit --priority`": "priority",
+    "priority belongs to a batch, and not to its rows": "priority",
     "only text is generated": "audio modalities",
     _NONE: (
         "pad_id prompt_embeds logits_processors logits_post_processor_name moderation verbosity"
@@ -108,9 +109,14 @@ def explain(error: msgspec.ValidationError, nested: frozenset[str]) -> Refusal:
     return Refusal(f"`{path}`: {cause[:1].lower()}{cause[1:200]}", param=path)
 
 
-def unknown(name: str, known: frozenset[str]) -> str:
+def unknown(name: str, known: frozenset[str], otherwise: str = "") -> str:
+    return f"unknown field `{excerpt(name)}`{nearest(name, known) or otherwise}"
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    """The end of a message about a name that is not known."""
     near = difflib.get_close_matches(name[:100].lower(), sorted(known), n=1, cutoff=0.7)
-    return f"unknown field `{excerpt(name)}`" + (f"; did you mean `{near[0]}`?" if near else "")
+    return f"; did you mean `{near[0]}`?" if near else ""
 
 
 def unsupported(name: str, advice: str) -> Refusal:

@@ -26,5 +26,5 @@ def check_threshold(below: object) -> None:
 
 def never_measured(batch: str) -> InvalidInput:
     return InvalidInput(
-        f"no result of {batch} has a confidence; submit it with --confidence or --choices"
+        f"no result of {batch} has a confidence; submit it with `confidence` or `choices`"
     )

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from batchmill.protocol import bad_fields
 from batchmill.protocol.errors import Refusal
 from batchmill.protocol.messages import Name
+from batchmill.protocol.spans import TextSpans, check_spans
 
 MAX_INPUTS = 2048  # in one row, as OpenAI has it
 
@@ -25,6 +26,7 @@ class EmbeddingRequest(Struct, frozen=True, forbid_unknown_fields=True):
     dimensions: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     truncate_prompt_tokens: _Length | None = None
+    shorten: TextSpans | None = None
     cache_salt: Name | None = None
 
 
@@ -106,6 +108,9 @@ def _convert(body: dict[str, Any], kind: type[R]) -> R:
         if name not in fields:
             raise Refusal(f"`{name}` is missing", param=name)
     try:
-        return msgspec.convert(fields, kind)
+        request = msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         raise bad_fields.explain(error, frozenset()) from None
+    if isinstance(request, EmbeddingRequest):
+        check_spans(request.shorten or (), request.input)
+    return request

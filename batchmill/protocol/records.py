@@ -85,6 +85,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     error: RowError | None = None
     retry_error: RowError | None = None  # why a retry left `completion` as it was
     file: str = ""  # as in the row
+    exact: bytes = b""  # as in the row
 
 
 class Row(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -99,6 +100,7 @@ class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     file: str = ""  # the shard that it came from, if the input had several
     repeated: bool = False  # whether it may share an answer with a row that has the same body
     streamed: bool = False  # whether its caller reads the answer while it is written
+    exact: bytes = b""  # JSON, of the columns whose values `metadata` holds only in part
 
 
 def place(file: str, line: int) -> str:
@@ -108,7 +110,7 @@ def place(file: str, line: int) -> str:
 def record_for(row: Row, outcome: Completion | Refusal, attempts: int) -> Record:
     attempts += row.earlier.attempts if row.earlier else 0
     origin = (row.index, row.line, row.custom_id, row.metadata)
-    record = Record(secrets.token_hex(12), *origin, attempts, file=row.file)
+    record = Record(secrets.token_hex(12), *origin, attempts, file=row.file, exact=row.exact)
     if isinstance(outcome, Completion):
         return replace(record, completion=outcome)
     error = RowError(

@@ -25,6 +25,7 @@ from batchmill.protocol.pooling import (
     pooling_request,
 )
 from batchmill.protocol.records import Row
+from batchmill.protocol.spans import TextSpans, check_spans
 from batchmill.protocol.spellings import SPELLINGS, canonical, canonical_layers
 
 MAX_CHOICES = 1024
@@ -91,6 +92,7 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
     add_special_tokens: bool | None = None
     echo: bool = False
     truncate_prompt_tokens: Limit | None = None
+    shorten: TextSpans | None = None
     prompt_embedding_table: Matrix | None = None
     cache_salt: Name | None = None
 
@@ -135,6 +137,7 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    show_schema: bool | None = None
 
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -195,10 +198,16 @@ class ChatRequest(Struct, frozen=True, forbid_unknown_fields=True):
             return StructuredOutputs(json_object=True)
         return StructuredOutputs(json=wanted.json_schema.schema)
 
+    @property
+    def shows_schema(self) -> bool:
+        """OpenAI's field is shown to the model, as at OpenAI, and vLLM's is not, as in vLLM."""
+        return self.structured_outputs is None if self.show_schema is None else self.show_schema
+
 
 _FIELDS = frozenset(ChatRequest.__struct_fields__)
 _KNOWN = _FIELDS | SPELLINGS | bad_fields.IGNORED
 REQUEST_NAMES = _KNOWN.union(bad_fields.REFUSED)  # honoured, ignored or refused with advice
+GENERATION_NAMES = REQUEST_NAMES - bad_fields.IGNORED
 _NESTED = (Message, ImageUrl, Tool, Function, ResponseFormat, JsonSchema, StructuredOutputs)
 _NESTED_FIELDS = frozenset(field for struct in _NESTED for field in struct.__struct_fields__)
 _OF_TEMPLATE = (
@@ -206,6 +215,7 @@ _OF_TEMPLATE = (
     "reasoning_effort",
     "add_generation_prompt",
     "continue_final_message",
+    "show_schema",
 )
 _OF_CHAT = (*_OF_TEMPLATE, "tools", "tool_choice", "parallel_tool_calls", "thinking_token_budget")
 SAMPLING_FIELDS = (
@@ -255,6 +265,10 @@ def parse_request(body: dict[str, Any]) -> ChatRequest:
     if request.return_response and (request.n > 1 or request.is_completion):
         name = "n" if request.n > 1 else "prompt"
         raise Refusal(f"`{name}` cannot go in a request for /v1/responses", param=name)
+    if request.shorten is not None:
+        if not request.messages or request.images:
+            raise Refusal("`shorten` needs `messages` of text alone", param="shorten")
+        check_spans(request.shorten, [message.content for message in request.messages])
     if request.must_call and not request.callable_tools:
         raise Refusal("`tool_choice` asks for a function that `tools` lacks", param="tool_choice")
     return request
@@ -299,6 +313,8 @@ def overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     if not under or _REPLACING.isdisjoint(said):
         return under | said
     replaced = {name for group in _SYNONYMS if not group.isdisjoint(said) for name in group}
+    if "prompt_token_ids" in said:
+        replaced.add("show_schema")
     if "prompt" in said:
         replaced.update(_OF_CHAT)  # a model's defaults for its chats
     if said.get("beam_width", 1) != 1:
@@ -319,7 +335,8 @@ def _convert(body: dict[str, Any]) -> ChatRequest:
         if name in _FIELDS:
             fields[name] = bad_fields.as_whole(value)
         elif name not in bad_fields.REFUSED:
-            raise Refusal(bad_fields.unknown(str(name), _KNOWN), param=str(name))
+            problem = bad_fields.unknown(str(name), _KNOWN, "; your own data goes in `metadata`")
+            raise Refusal(problem, param=str(name))
         elif value != bad_fields.NO_OP_VALUES.get(name):
             raise bad_fields.unsupported(name, bad_fields.REFUSED[name])
     if isinstance(fields.get("messages"), list):

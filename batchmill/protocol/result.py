@@ -4,7 +4,9 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from batchmill.protocol.answer_types import AnswerType, reason_in
 from batchmill.protocol.bodies import body_of, body_text, numbers_of
 from batchmill.protocol.errors import BatchmillError
 from batchmill.protocol.records import Record, RowError, Usage
@@ -18,6 +20,7 @@ FLAGS = (
     "repetition",
     "empty",
     "stray_markup",
+    "input_shortened",
 )
 
 
@@ -30,6 +33,24 @@ class Choice(Struct, frozen=True):
     flags: tuple[str, ...] = ()
     logprobs: dict[str, Any] | None = None
     confidence: dict[str, float | None] = {}  # by field; None if the answer ended before it
+    mismatch: str | None = None  # the reason for the flag `schema_mismatch`
+    instance: Any = None  # what a class made of it, in a tuple of one; read `parsed`
+
+    @property
+    def parsed(self) -> Any:
+        """The answer as the schema's type, or as plain JSON. None if it is cut or does not fit."""
+        if self.instance or not self.is_whole:
+            return self.instance[0] if self.instance else None
+        try:
+            return msgspec.json.decode(self.content or "")
+        except (msgspec.DecodeError, RecursionError):
+            return None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has an answer that fits. A number that was cut short is still a number."""
+        is_cut = "truncated" in self.flags and (self.content or "")[-1:].isdigit()
+        return bool(self.content) and not is_cut and "schema_mismatch" not in self.flags
 
     @property
     def content(self) -> str | None:
@@ -71,16 +92,11 @@ class Result(Struct, frozen=True):
 
     @property
     def parsed(self) -> Any:
-        """The answer as the schema's type, or as plain JSON. None if it failed or does not fit."""
-        if not self.content or "schema_mismatch" in self.choices[0].flags:
-            return None
-        try:
-            plain = msgspec.json.decode(self.content)
-        except msgspec.DecodeError:
-            return None
-        if hasattr(self.schema, "model_validate_json"):
-            return self.schema.model_validate_json(self.content)
-        return plain if self.schema is None else msgspec.json.decode(self.content, type=self.schema)
+        return self.choices[0].parsed if self.choices else None
+
+    @property
+    def mismatch(self) -> str | None:
+        return self.choices[0].mismatch if self.choices else None
 
     @property
     def message(self) -> dict[str, Any]:
@@ -135,29 +151,38 @@ class RowFailed(BatchmillError):
         return self.result.error.message if self.result.error else ""
 
 
-def _choice_of(choice: dict[str, Any]) -> Choice:
+def _choice_of(choice: dict[str, Any], judge: AnswerType | None) -> Choice:
     if "message" not in choice:  # a text completion
         choice = {**choice, "message": {"role": "assistant", "content": choice["text"]}}
-    return msgspec.convert(choice, Choice)
+    found = msgspec.convert(choice, Choice)
+    if judge is None or not found.is_whole or found.tool_calls:
+        return found
+    try:
+        return replace(found, instance=(judge.parse(found.content or ""),))
+    except Exception as error:  # a class's own validators can raise anything
+        flags = tuple(flag for flag in FLAGS if flag in (*found.flags, "schema_mismatch"))
+        return replace(found, flags=flags, mismatch=reason_in(error))
 
 
-def result_of(record: Record, schema: Any = None) -> Result:
+def result_of(record: Record, judge: AnswerType | None = None) -> Result:
     completion = record.completion
     stored = msgspec.json.decode(completion.body) if completion else {}
+    choices = [_choice_of(choice, judge) for choice in stored.get("choices", ())]
+    flags = completion.flags if completion else ()
     return Result(
         custom_id=record.custom_id,
         line=record.line,
         metadata=msgspec.json.decode(record.metadata),
         attempts=record.attempts,
         error=record.error,
-        choices=[_choice_of(choice) for choice in stored.get("choices", ())],
-        flags=completion.flags if completion else (),
+        choices=choices,
+        flags=tuple(sorted({*flags}.union(*(c.flags for c in choices)))) if judge else flags,
         usage=completion.usage if completion else Usage(),
         body=body_of(record, stored) if completion else None,
         file=record.file or None,
         shared=bool(completion and completion.shared),
         embeddings=numbers_of(completion.vectors) if completion and completion.vectors else [],
-        schema=schema,
+        schema=judge.kind if judge else None,
     )
 
 

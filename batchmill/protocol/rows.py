@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from batchmill.protocol import providers
+from batchmill.protocol.bad_fields import as_whole
 from batchmill.protocol.errors import Refusal, excerpt
 from batchmill.protocol.json_text import decode_with_gaps, id_of_unread, json_of, without_surrogates
 from batchmill.protocol.limits import check_json, detached
@@ -35,6 +36,8 @@ class InputRow(Struct, frozen=True):
     line: int
     file: str = ""  # if the input has several
     refusal: Refusal | None = None  # what its reader found wrong
+    types: bytes = b""  # the Arrow schema of its columns, if they have one
+    exact: bytes = b""  # as in a `Row`
 
 
 class ParsedRow(Struct):
@@ -46,6 +49,7 @@ class ParsedRow(Struct):
     model: str | None = None
     url: str | None = None  # the endpoint that the line names, or else the one that its body fits
     refusal: Refusal | None = None
+    exact: bytes = b""
 
 
 def parse_row(item: object, overrides: dict[str, Any]) -> ParsedRow | None:
@@ -53,7 +57,9 @@ def parse_row(item: object, overrides: dict[str, Any]) -> ParsedRow | None:
     if isinstance(item, InputRow):
         found = parse_row(item.value, overrides)
         if item.refusal and found:
-            return ParsedRow(found.custom_id, found.metadata, refusal=item.refusal)
+            found = ParsedRow(found.custom_id, found.metadata, url=found.url, refusal=item.refusal)
+        if found and found.metadata != b"null":
+            found.exact = item.exact
         return found
     try:
         if not (text := json_of(item)):
@@ -63,6 +69,8 @@ def parse_row(item: object, overrides: dict[str, Any]) -> ParsedRow | None:
     parsed = ParsedRow()
     try:
         body = overlay(_request_in(decode_with_gaps(_split_object, text)[0], parsed), overrides)
+        if "messages" not in body and "choice" in (overrides.get("structured_outputs") or ()):
+            body.pop("show_schema", None)  # `choices` sets it, and only a chat can be told them
         if parsed.url in _POOLING_BODIES:
             body = _POOLING_BODIES[parsed.url](body)
         else:
@@ -119,7 +127,7 @@ def _translated(wrapper: str, fields: dict[str, Raw], parsed: ParsedRow) -> dict
 
 
 def _take_id(fields: dict[str, Raw], name: str) -> str | None:
-    given = msgspec.json.decode(fields.pop(name, b"null"))
+    given = as_whole(msgspec.json.decode(fields.pop(name, b"null")))
     if given is not None and type(given) not in (str, int):
         raise Refusal(f"`{name}` must be a string", param=name)
     return None if given in (None, "") else str(given)

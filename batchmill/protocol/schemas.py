@@ -43,6 +43,27 @@ class SchemaWalk:
         found = {name: self._values(field, 0) or [] for name, field in fields.items()}
         return {name: values for name, values in found.items() if len({*map(repr, values)}) > 1}
 
+    def is_closed(self, node: object, depth: int = 0) -> bool:
+        """Whether it is a closed set, or an object of nothing else."""
+        if self._values(node, 0) is not None:
+            return True
+        parts, fields = list(self.parts(node)), self.fields(node)
+        return (
+            bool(fields)
+            and depth < MAX_DEPTH
+            and all(part.get("type") in (None, "object", "null") for part in parts)
+            and not self.has_other_fields(node)
+            and all(self.is_closed(field, depth + 1) for field in fields.values())
+        )
+
+    def has_other_fields(self, node: object) -> bool:
+        """Whether it asks for fields beyond those that it names."""
+        return any(
+            part.get(name) not in (None, False)
+            for part in self.parts(node)
+            for name in ("additionalProperties", "patternProperties")
+        )
+
     def _values(self, node: object, depth: int) -> list[Any] | None:
         if not (isinstance(node, dict) and self._may_step(node, depth)):
             return None

@@ -60,6 +60,5 @@ def _record(batch: str, row: Row, code: str, cause: str) -> Record:
     where = place(row.file, row.line) if row.line else "a row whose line and id are lost"
     id = batch.removeprefix("batch_") + (f"{row.index:x}" if row.line else row.custom_id)
     error = RowError(code, f"{where}: {cause}", status_code=500)
-    return Record(
-        id, row.index, row.line, row.custom_id, row.metadata, 0, None, error, None, row.file
-    )
+    origin = (row.index, row.line, row.custom_id, row.metadata)
+    return Record(id, *origin, 0, error=error, file=row.file, exact=row.exact)

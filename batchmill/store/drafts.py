@@ -82,10 +82,13 @@ class DraftBase(ABC):
         if len(self._ids) == damage.PARCELS_PER_IDS:
             self._put_latest_ids()
 
-    async def publish(self, digest: str) -> tuple[str, str]:
-        """Return the id and digest of this batch, or of an earlier one that has its key."""
+    async def publish(self, digest: str, labels: dict[str, str] | None = None) -> tuple[str, str]:
+        """Return the id and digest of this batch, or of an earlier one that has its key.
+
+        `labels` are those that are known only once every row has been read.
+        """
         self._put_latest_ids()
-        return await self.publish_parcels(self._parcels, digest)
+        return await self.publish_parcels(self._parcels, digest, labels or {})
 
     @abstractmethod
     async def put_parcel(
@@ -96,7 +99,9 @@ class DraftBase(ABC):
     def put_ids(self, group: int, ids: list[list[Row]]) -> None: ...
 
     @abstractmethod
-    async def publish_parcels(self, count: int, digest: str) -> tuple[str, str]: ...
+    async def publish_parcels(
+        self, count: int, digest: str, labels: dict[str, str]
+    ) -> tuple[str, str]: ...
 
     @abstractmethod
     async def discard(self) -> None: ...
@@ -181,7 +186,9 @@ class Draft(DraftBase):
             "stage_ids", {f"ids-{group}": packed}, group=group, first=first, bytes=len(packed)
         )
 
-    async def publish_parcels(self, count: int, digest: str) -> tuple[str, str]:
+    async def publish_parcels(
+        self, count: int, digest: str, labels: dict[str, str]
+    ) -> tuple[str, str]:
         await self.stage(leaving=0)
         options = self._options
         reply = await self._connection.run(
@@ -193,7 +200,7 @@ class Draft(DraftBase):
             key=options.key,
             deadline_ms=milliseconds(options.deadline),
             keep_ms=milliseconds(options.keep_seconds),
-            labels=msgspec.json.encode(options.labels).decode(),
+            labels=msgspec.json.encode(options.labels | labels).decode(),
             digest=digest,
         )
         if reply is None:
@@ -225,7 +232,7 @@ class Draft(DraftBase):
 
 def bytes_in(row: Row) -> int:
     """What a row counts for in its owner's stored bytes."""
-    return len(row.body) + len(row.metadata) + len(row.custom_id) + len(row.file)
+    return len(row.body) + len(row.metadata) + len(row.exact) + len(row.custom_id) + len(row.file)
 
 
 async def describe_draft(connection: Connection, batch: str) -> DraftState | None:

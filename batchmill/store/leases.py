@@ -56,6 +56,7 @@ class Parcel(Struct, frozen=True):
     storage: str
     losses: int = 0  # how often a replica has fallen silent while it held the parcel
     direct: bool = False  # whether a caller is waiting for its one row
+    owner: str = ""
 
     @property
     def objects(self) -> ObjectStore:
@@ -133,8 +134,9 @@ async def claim(
             storage.decode(),
             losses,
             bool(direct),
+            owner.decode(),
         )
-        for batch, parcel, done, attempts, losses, suspects, rows, storage, direct in reply
+        for batch, parcel, done, attempts, losses, suspects, rows, storage, direct, owner in reply
     ]
     return Claim(parcels, seats, bool(more), bool(more_direct))
 

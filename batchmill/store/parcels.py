@@ -39,7 +39,9 @@ class StoredParcel(Struct, frozen=True):
             if record is None and state in NEVER_RAN:
                 id = f"{batch.removeprefix('batch_')}{row.index:x}"
                 place = (row.index, row.line, row.custom_id, row.metadata)
-                record = row.earlier or Record(id, *place, 0, error=NEVER_RAN[state], file=row.file)
+                record = row.earlier or Record(
+                    id, *place, 0, error=NEVER_RAN[state], file=row.file, exact=row.exact
+                )
             yield record
 
 

@@ -25,6 +25,7 @@ class TableOptions(Struct, frozen=True):
     encoding: str | None = None
     quoted: bool | None = None
     embed: str | None = None
+    shorten: str | None = None
 
 
 class BatchRequest(Struct, frozen=True):

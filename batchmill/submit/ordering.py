@@ -51,7 +51,10 @@ def _pieces(request: dict[str, Any]) -> list[bytes]:
     """The prompt's parts, in the order that most templates render them."""
     messages = request.get("messages") or []
     opening = bool(messages) and messages[0]["role"] in ("system", "developer")
-    pieces = _message(messages[0]) if opening else []
+    wanted = request.get("response_format")
+    is_shown = request.get("show_schema", bool(wanted)) and bool(messages)
+    pieces = [_encode(wanted or request.get("structured_outputs"))] if is_shown else []
+    pieces += _message(messages[0]) if opening else []
     for field in ("tools", "chat_template_kwargs", "prompt", "prompt_token_ids", "input", "query"):
         if value := request.get(field):
             pieces.append(_encode(value))

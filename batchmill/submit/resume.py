@@ -102,9 +102,8 @@ class EarlierResults:
         if error:
             cause = error.message.removeprefix(f"{place(old.file, old.line)}: ")
             error = replace(error, message=f"{place(row.file, row.line)}: {cause}")
-        record = replace(
-            old, index=row.index, line=row.line, file=row.file, custom_id=row.custom_id, error=error
-        )
+        record = replace(old, index=row.index, line=row.line, file=row.file, exact=row.exact)
+        record = replace(record, custom_id=row.custom_id, error=error)
         return replace(row, changes=found[2]), record
 
     async def retire(self, after_sample: bool = False) -> None:

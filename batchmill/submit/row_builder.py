@@ -54,7 +54,8 @@ class RowBuilder:
         self.digest.update(_encode(content))
         custom_id = self._unique_id(parsed, file, line)
         self.rows += 1
-        return Row(self.rows - 1, line, custom_id, parsed.body, parsed.metadata, file=file), parsed
+        origin = (self.rows - 1, line, custom_id, parsed.body, parsed.metadata)
+        return Row(*origin, file=file, exact=parsed.exact), parsed
 
     def close(self) -> None:
         if "_ids" in vars(self):

@@ -8,11 +8,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
-from batchmill.inputs import labels_for
+from batchmill.inputs import InputTypes, fields_in_overrides, labels_for
 from batchmill.process_pool import ProcessPool
 from batchmill.protocol import (
+    InputRow,
     InvalidInput,
     KeyConflict,
     ParsedRow,
@@ -64,15 +63,14 @@ class Submission:
     ) -> None:
         check_options(options)
         self._options = options
-        self._overrides = checked_overrides(
-            {**(overrides or {}), **({"model": model} if model else {})}
-        )
+        self._overrides = checked_overrides(overrides, model)
         self._strict = strict
         self._earlier = earlier
         self._check = check
         self._watch = watch
-        labels = options.labels | labels_for(self._overrides)
-        self._draft = new_draft(replace(options, labels=labels))
+        self._draft = new_draft(options)
+        self._types = InputTypes()
+        self._urls: set[str | None] = set()
         self._packer = Packer(self._draft)
         self._pool = ProcessPool(None if parallel else 0)
         self._prepare = partial(prepare, overrides=self._overrides, dedupe=dedupe)
@@ -111,6 +109,8 @@ class Submission:
                     await self._draft.discard()
 
     async def add(self, items: list[object]) -> None:
+        for item in items:
+            self._types.add(item.types if isinstance(item, InputRow) else b"")
         self._chunks.append((items, preparing := self._pool.submit(self._prepare, items)))
         await self._take_chunks(leaving=0 if preparing.done() else self._pool.ahead)
         await asyncio.sleep(0)
@@ -128,7 +128,8 @@ class Submission:
             batch, its_digest = self._keyed
         else:
             await self._packer.flush()
-            batch, its_digest = await self._draft.publish(digest)
+            labels = labels_for(self._overrides, self._urls) | self._types.labels()
+            batch, its_digest = await self._draft.publish(digest, labels)
         if its_digest != digest:
             raise KeyConflict(
                 f"the key {self._options.key!r} belongs to {batch}, which has other rows or "
@@ -159,7 +160,7 @@ class Submission:
 
     def _add(self, row: Row, parsed: ParsedRow, key: SortKey | None) -> None:
         self._watch(row.line, parsed)
-
+        self._urls.add(parsed.url)
         queue = parsed.refusal or self._queue_for(row, parsed.model)
         if isinstance(queue, Refusal):
             self.refused += 1
@@ -206,7 +207,8 @@ def check_priority(priority: int) -> None:
         )
 
 
-def checked_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
+def checked_overrides(given: Mapping[str, Any] | None, model: str | None = None) -> dict[str, Any]:
+    overrides = fields_in_overrides(given) | ({"model": model} if model else {})
     try:
         check_fields(overrides)
     except Refusal as refusal:

@@ -40,19 +40,24 @@ class HttpDraft(DraftBase):
         if self._size >= PART_BYTES or len(self._part.parcels) == wire.PART_PARCELS:
             await self._send_part()
         sent = [
-            (r.index, r.line, r.custom_id, r.body, r.metadata, r.file, r.repeated) for r in rows
+            (r.index, r.line, r.custom_id, r.body, r.metadata, r.file, r.repeated, r.exact)
+            for r in rows
         ]
         self._part.parcels.append(
             wire.SentParcel(name, sent, [r.error for r in records if r.error])
         )
-        self._size += sum([len(r.body) + len(r.metadata) + len(r.custom_id) for r in rows])
+        self._size += sum(
+            [len(r.body) + len(r.metadata) + len(r.exact) + len(r.custom_id) for r in rows]
+        )
 
     def put_ids(self, group: int, ids: list[list[Row]]) -> None:
         sent = [[(r.index, r.line, r.custom_id, r.file) for r in rows] for rows in ids]
         self._part.ids.append(wire.SentIds(group, sent))
 
-    async def publish_parcels(self, count: int, digest: str) -> tuple[str, str]:
-        self._part = msgspec.structs.replace(self._part, digest=digest)
+    async def publish_parcels(
+        self, count: int, digest: str, labels: dict[str, str]
+    ) -> tuple[str, str]:
+        self._part = msgspec.structs.replace(self._part, digest=digest, labels=labels)
         published = await (await self._send_part())
         assert published
         return published

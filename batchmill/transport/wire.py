@@ -1,7 +1,4 @@
-"""The messages of /v1/queue, the routes that only this client calls.
-
-Released clients send and read these, so a new field needs a default, and goes last in a tuple's.
-"""
+"""The messages of /v1/queue, the routes that only this client calls."""
 
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -18,8 +15,9 @@ PART_PARCELS = 256
 MAX_IDS = 2000  # in one question about which batches are running
 
 Short = Annotated[str, Meta(max_length=4096)]
-# A row's index, line, id, body, metadata and file, and whether it is repeated.
-SentRow = tuple[Count, Count, str, bytes, bytes, Short, bool]
+Label = Annotated[str, Meta(max_length=16 << 20)]
+# A row's index, line, id, body, metadata and file, whether it is repeated, and its exact cells.
+SentRow = tuple[Count, Count, str, bytes, bytes, Short, bool, bytes]
 SentId = tuple[Count, Count, Annotated[str, Meta(max_length=damage.MAX_ID_CHARACTERS)], Short]
 
 
@@ -55,6 +53,7 @@ class DraftPart(Struct, frozen=True):
     parcels: Annotated[list[SentParcel], Meta(max_length=PART_PARCELS)]
     ids: Annotated[list[SentIds], Meta(max_length=PART_PARCELS // damage.PARCELS_PER_IDS + 2)]
     digest: Short | None = None  # in the last, which publishes the batch
+    labels: Annotated[dict[Short, Label], Meta(max_length=16)] = {}  # in the last
 
 
 class ParcelsWanted(Struct, frozen=True):

@@ -6,7 +6,7 @@
 -- args: names (a model's name and aliases), replica, capacity (in seats), concurrency (the seats that
 --       its engine runs at once), token, lease_ms, and if the model has other replicas: share (this
 --       one's part of their capacity) and full_load (the seats that keep its engine full)
--- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage, direct},
+-- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage, direct, owner},
 --          the seats that the replica now holds, 1 if other parcels wait, 1 if direct answers do}
 
 local MAX_PARCELS, MAX_BYTES = 64, 8 * 2 ^ 20
@@ -161,7 +161,7 @@ for _, lease in ipairs(redis.call('LRANGE', claim_key(args.token), 0, -1)) do
     leases[#leases + 1] = {batch, tonumber(parcel), work.done, tonumber(work.attempts),
       tonumber(work.losses or 0), work.suspects or '',
       redis.call('HGET', parcels_key(batch), parcel) or '', storage_of(batch),
-      redis.call('HEXISTS', direct_key(args.replica), lease)}
+      redis.call('HEXISTS', direct_key(args.replica), lease), redis.call('HGET', batch_key(batch), 'owner')}
   end
 end
 return {leases, seats, more and 1 or 0, direct_waits() and 1 or 0}

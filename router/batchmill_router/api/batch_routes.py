@@ -52,14 +52,18 @@ class RowsBody(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     embed: str | None = None
     choices: list[str] | None = None
     confidence: bool = False
+    show_schema: bool | None = None
+    shorten: str | None = None
 
     def all_overrides(self) -> dict[str, Any]:
-        merged = with_schema(self.overrides, self.schema, self.choices, self.confidence)
+        merged = with_schema(
+            self.overrides, self.schema, self.choices, self.confidence, self.show_schema
+        )
         return checked_overrides(merged)
 
     def table_options(self, filename: str) -> TableOptions:
         reading = (self.id_column, self.encoding, self.quoted)
-        return TableOptions(filename, self.prompt, self.system, *reading, self.embed)
+        return TableOptions(filename, self.prompt, self.system, *reading, self.embed, self.shorten)
 
 
 class CreateBatchBody(RowsBody, frozen=True, kw_only=True):

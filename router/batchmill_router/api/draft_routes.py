@@ -120,7 +120,7 @@ async def _store(draft: Draft, found: DraftState, packed: bytes) -> tuple[str, s
         await draft.settle()
     if part.digest is None:
         return None
-    return await draft.publish_parcels(part.first + len(part.parcels), part.digest)
+    return await draft.publish_parcels(part.first + len(part.parcels), part.digest, part.labels)
 
 
 def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[Record]]:
@@ -128,16 +128,21 @@ def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[Record]]:
     if len(parcel.errors) != (0 if parcel.name else len(parcel.rows)):
         raise ApiError(400, "a parcel has either a model, or an error for each row")
     rows = []
-    for index, line, id, body, metadata, file, repeated in parcel.rows:
+    for index, line, id, body, metadata, file, repeated, exact in parcel.rows:
         try:
             if metadata != b"null":
                 check_json(metadata.decode())
                 msgspec.json.decode(metadata)
                 metadata = metadata.translate(None, b"\r\n")
+            if exact:
+                check_json(exact.decode())
+                msgspec.json.decode(exact, type=dict[str, object])
             if parcel.name:
                 check_json(body.decode())
                 body = msgspec.json.encode(msgspec.json.decode(body))  # as seats are counted from
-            rows.append(Row(index, line, id, body, metadata, file=file, repeated=repeated))
+            rows.append(
+                Row(index, line, id, body, metadata, file=file, repeated=repeated, exact=exact)
+            )
             seats_of(rows[-1])
         except (Refusal, ValueError) as error:
             raise ApiError(400, f"line {line}: {error}") from None
@@ -149,4 +154,4 @@ def _refused(row: Row, sent: RowError) -> Record:
     param = sent.param and excerpt(sent.param, 1000)
     error = RowError(excerpt(sent.code), excerpt(sent.message, 8000), param, status)
     place = (row.index, row.line, row.custom_id, row.metadata)
-    return Record(secrets.token_hex(12), *place, 0, error=error, file=row.file)
+    return Record(secrets.token_hex(12), *place, 0, error=error, file=row.file, exact=row.exact)

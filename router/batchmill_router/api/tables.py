@@ -16,7 +16,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from batchmill.inputs import COMPRESSED, Reader
+from batchmill.inputs import COMPRESSED, Interface, Reader
 from batchmill.protocol import BatchmillError, InvalidInput
 from batchmill.store import TableOptions
 from batchmill.submit import chunks_of
@@ -38,7 +38,14 @@ def is_table_name(filename: str) -> bool:
 
 def reader_for(options: TableOptions) -> Reader:
     texts = (options.prompt, options.system, options.id_column, options.encoding)
-    return Reader(*texts, tell=lambda note: None, quoted=options.quoted, embed=options.embed)
+    return Reader(
+        *texts,
+        tell=lambda note: None,
+        quoted=options.quoted,
+        embed=options.embed,
+        shorten=options.shorten,
+        interface=Interface.HTTP,
+    )
 
 
 async def rows_of(

@@ -12,6 +12,10 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)}
 
 
+def fits(value, schema, budget):
+    return matching.mismatch_of(value, schema, budget) is None
+
+
 def offering(schema):
     return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
 
@@ -55,7 +59,7 @@ def test_patterns_match_alike_in_this_process_and_in_a_child(monkeypatch, schema
     monkeypatch.setattr(budget, "QUICK_SECONDS", 60)
 
     def answers():
-        return [matching.matches(value, schema, Budget(60)) for value in (good, bad)]
+        return [fits(value, schema, Budget(60)) for value in (good, bad)]
 
     assert answers() == [True, False]
     assert quickly(answers) == [True, False]
@@ -64,7 +68,7 @@ def test_patterns_match_alike_in_this_process_and_in_a_child(monkeypatch, schema
 def test_a_check_that_raises_is_logged_once_for_its_schema():
     schema = {"$ref": "#/" + "nowhere" * 1000}
     with capture_logs() as logs:
-        assert [matching.matches(1, schema, Budget(60)) for _ in range(3)] == [False] * 3
+        assert [fits(1, schema, Budget(60)) for _ in range(3)] == [False] * 3
     (entry,) = logs
     assert entry["event"] == "schema_match_failed"
     assert "PointerToNowhere" in entry["cause"]
@@ -83,5 +87,5 @@ def test_a_check_that_raises_is_logged_once_for_its_schema():
     ],
 )
 def test_unique_items_are_told_apart_as_json_values_however_many(items, unique):
-    assert matching.matches(items, {"uniqueItems": True}, Budget(10)) == unique
-    assert matching.matches(items, {"uniqueItems": False}, Budget(10))
+    assert fits(items, {"uniqueItems": True}, Budget(10)) == unique
+    assert fits(items, {"uniqueItems": False}, Budget(10))

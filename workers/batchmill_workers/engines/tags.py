@@ -8,14 +8,14 @@ import json
 from typing import Any
 
 from batchmill.protocol import Function
+from batchmill_workers.json_grammar import MAX_WHITE_SPACE
 
 Format = dict[str, Any]
 
 # Bounded, because a model that may write white space for ever sometimes does.
 SPACE: Format = {"type": "regex", "pattern": r"[ \n]{0,4}"}
 NEWLINES: Format = {"type": "regex", "pattern": r"\n{0,2}"}
-_MAX_INDENT = 64
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_OF_NO_PARAMETERS = {"type", "properties", "required", "title", "description"}
 
 
 def structural_tag(whole: Format) -> dict[str, str]:
@@ -48,22 +48,17 @@ def repeated(content: Format, separator: Format) -> Format:
 
 
 def json_of(schema: Any) -> Format:
-    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": _MAX_INDENT}
-
-
-def bounded(node: Any) -> Any:
-    """A format from elsewhere, with a bound on the white space in its JSON."""
-    if isinstance(node, list):
-        return [bounded(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if node.get("type") == "json_schema":
-        return node | {"max_whitespace_cnt": _MAX_INDENT}
-    return {key: bounded(value) for key, value in node.items()}
+    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_WHITE_SPACE}
 
 
 def schema_of(tool: Function) -> dict[str, Any]:
-    return {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
+    schema = {"type": "object"} | (tool.parameters or {"properties": {}})
+    takes_none = schema.get("properties") == {} and schema.keys() <= _OF_NO_PARAMETERS
+    return (
+        schema | {"additionalProperties": False}
+        if takes_none and not schema.get("required")
+        else schema
+    )
 
 
 def arguments_of(tool: Function) -> Format:

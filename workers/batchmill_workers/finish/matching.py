@@ -1,20 +1,22 @@
 """Checks a value against a JSON schema, within a row's budget and with no network."""
 
 import functools
+import itertools
 import json
 import tracemalloc
 from collections.abc import Hashable, Iterator
+from fractions import Fraction
 from typing import Any
 
-import jsonschema
 import referencing
 import regex  # type: ignore[import-untyped]
 import structlog
-from jsonschema import validators
+from jsonschema import ValidationError, exceptions, validators
 
 from batchmill.protocol import ServiceError, excerpt
 from batchmill_workers.engines import QUICK_SECONDS, Budget, NotQuick, Verdicts, in_a_hurry
 from batchmill_workers.finish.schemas import Schema, child, dialect_of, run, text_of
+from batchmill_workers.json_grammar import has_format, python_pattern
 
 log = structlog.get_logger()
 
@@ -24,8 +26,8 @@ _PATTERN_BYTES = 1 << 20  # what a schema's compiled patterns may take in this p
 _of_matching, _of_patterns = Verdicts(), Verdicts()
 
 
-def matches(value: Any, schema: Schema, budget: Budget) -> bool:
-    """A check that cannot finish has not shown a match."""
+def mismatch_of(value: Any, schema: Schema, budget: Budget) -> str | None:
+    """Why the value does not fit, if it does not. A check that cannot finish has shown no fit."""
     text = ""
     try:
         text = budget.run(lambda: text_of(schema))
@@ -33,8 +35,8 @@ def matches(value: Any, schema: Schema, budget: Budget) -> bool:
             if '"pattern' in text and _of_patterns.problem(
                 text, lambda: child.call(budget, _why_unstoppable, text)
             ):
-                return bool(child.call(budget, _is_valid, value, text))
-            return bool(run(budget, _is_valid, value, text))
+                return child.call(budget, _first_error, value, text) or None
+            return run(budget, _first_error, value, text) or None
     except (NotQuick, ServiceError):
         raise
     except Exception as error:
@@ -42,40 +44,46 @@ def matches(value: Any, schema: Schema, budget: Budget) -> bool:
         if verdict.problem is None:  # once for a schema, which a million rows may share
             log.warning("schema_match_failed", schema=excerpt(text), cause=cause)
         verdict.problem = cause
-        return False
+        return f"it could not be checked against the schema ({cause})"
 
 
 def _why_unstoppable(text: str) -> str | None:
     """Why only a child may match this schema's patterns. Finding out compiles them."""
     objects: list[dict[str, Any]] = []
     json.loads(text, object_hook=objects.append)
-    if any("patternProperties" in each for each in objects) or any(
-        "$schema" in each for each in objects[:-1]
-    ):
-        return "jsonschema would use `re`, which has no time limit"
+    if any("patternProperties" in each for each in objects):
+        return "for `unevaluatedProperties`, jsonschema would use `re`, which has no time limit"
     patterns = [each["pattern"] for each in objects if isinstance(each.get("pattern"), str)]
     regex.purge()
     tracemalloc.start()
     try:
         for pattern in set(patterns):
-            regex.compile(pattern)
+            regex.compile(python_pattern(pattern))
         return "they are large" if tracemalloc.get_traced_memory()[1] > _PATTERN_BYTES else None
-    except regex.error as error:  # in a `default`, say, where it does no harm
+    except (regex.error, ValueError) as error:  # in a `default`, say, where it does no harm
         return str(error)
     finally:
         tracemalloc.stop()
 
 
-def _is_valid(value: Any, text: str) -> bool:
+def _first_error(value: Any, text: str) -> str:
     validator = _cached_validator if len(text) <= _CACHED_CHARACTERS else _validator
-    return bool(validator(text).is_valid(value))
+    error = exceptions.best_match(itertools.islice(validator(text).iter_errors(value), 1))
+    if error is None:
+        return ""
+    place = excerpt(error.json_path.removeprefix("$").removeprefix("."))
+    problem = error.message.replace(shown := repr(error.instance), excerpt(shown), 1)
+    return f"`{place}`: " * bool(place) + excerpt(problem, 300)
 
 
 def _validator(text: str) -> Any:
-    kind = _extended(dialect_of(schema := json.loads(text)))
-    if isinstance(schema, dict):
-        schema.pop("$schema", None)  # or a reference to the root would bring the stock checks back
-    return kind(schema, registry=referencing.Registry())
+    def one_dialect(node: dict[str, Any]) -> dict[str, Any]:
+        """Or jsonschema would bring its stock checks back, wherever it meets the keyword."""
+        is_keyword = isinstance(uri := node.get("$schema"), str) and "json-schema.org" in uri
+        return {k: v for k, v in node.items() if k != "$schema"} if is_keyword else node
+
+    kind = _extended(dialect_of(json.loads(text)))
+    return kind(json.loads(text, object_hook=one_dialect), registry=referencing.Registry())
 
 
 _cached_validator = functools.lru_cache(maxsize=256)(_validator)
@@ -83,24 +91,68 @@ _cached_validator = functools.lru_cache(maxsize=256)(_validator)
 
 @functools.cache
 def _extended(dialect: Any) -> Any:
-    checks = {"pattern": _pattern, "uniqueItems": _unique_items}
+    checks = {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "format": _format,
+        "multipleOf": _multiple_of,
+        "uniqueItems": _unique_items,
+    }
     return validators.extend(dialect, checks)  # type: ignore[no-untyped-call]
 
 
-def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
-    r"""The stock check uses `re`, which cannot be stopped and lacks such classes as \p{L}."""
-    timeout = QUICK_SECONDS if in_a_hurry() else None
+def _finds(pattern: str, text: str) -> bool:
+    r"""The stock checks use `re`, which cannot be stopped and lacks such classes as \p{L}."""
     try:
-        if isinstance(value, str) and not regex.search(pattern, value, timeout=timeout):
-            yield jsonschema.ValidationError(f"does not match {pattern}")
+        timeout = QUICK_SECONDS if in_a_hurry() else None
+        return bool(regex.search(python_pattern(pattern), text, timeout=timeout))
     except TimeoutError:
         raise NotQuick from None
 
 
-def _unique_items(_: Any, wanted: Any, value: Any, __: Any) -> Iterator[jsonschema.ValidationError]:
+def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not _finds(pattern, value):
+        yield ValidationError(f"{value!r} does not match the pattern {pattern}")
+
+
+def _pattern_properties(
+    validator: Any, patterns: dict[str, Any], value: Any, _: Any
+) -> Iterator[ValidationError]:
+    for name in value if isinstance(value, dict) else ():
+        for pattern, schema in patterns.items():
+            if _finds(pattern, name):
+                yield from validator.descend(value[name], schema, path=name)
+
+
+def _additional_properties(
+    validator: Any, schema: Any, value: Any, around: Any
+) -> Iterator[ValidationError]:
+    listed, patterns = around.get("properties", ()), around.get("patternProperties", ())
+    for name in value if isinstance(value, dict) else ():
+        if name in listed or any(_finds(pattern, name) for pattern in patterns):
+            continue
+        if schema is False:
+            yield ValidationError(f"the schema has no field {name!r}")
+        else:
+            yield from validator.descend(value[name], schema, path=name)
+
+
+def _format(_: Any, name: str, value: Any, __: Any) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not has_format(value, name):
+        yield ValidationError(f"{value!r} is not a valid {name}")
+
+
+def _multiple_of(_: Any, step: float, value: Any, __: Any) -> Iterator[ValidationError]:
+    """As the numbers are written. In binary, 19.99 is no multiple of 0.01."""
+    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _unique_items(_: Any, wanted: Any, value: Any, __: Any) -> Iterator[ValidationError]:
     """The stock check compares each object with every other, too slowly for a long answer."""
     if wanted and isinstance(value, list) and len({*map(_hashable, value)}) < len(value):
-        yield jsonschema.ValidationError("has an item twice")
+        yield ValidationError("it has an item twice")
 
 
 def _hashable(value: Any) -> Hashable:

@@ -1,15 +1,16 @@
 """Turns a raw generation into a message, a finish reason and flags."""
 
 import json
+import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import structlog
 from msgspec import Struct
 
 from batchmill.protocol import FLAGS, ChatRequest, excerpt
 from batchmill_workers.engines import Budget, OverBudget
-from batchmill_workers.finish.matching import matches
+from batchmill_workers.finish.matching import mismatch_of
 from batchmill_workers.model import Model
 from batchmill_workers.profile import THINK, Span, asks_for, find_stop, spans_of
 from batchmill_workers.text import Spellings, is_looping, map_strings, sanitize, unescape
@@ -39,6 +40,7 @@ class Finished(Struct, frozen=True):
     finish_reason: Literal["stop", "length", "tool_calls"]
     flags: list[str]
     thoughts: list[Span]  # where the reasoning lies in the raw text
+    mismatch: str | None = None  # the reason for the flag `schema_mismatch`
 
 
 class Answer(Struct):
@@ -109,7 +111,16 @@ def finish(
         content = content.strip() if said.starts_with_call else content.rstrip()
     elif not content.strip():
         flags.add("empty")
-    flags |= _judge(request, content, calls, cut, budget)
+    declared = {tool.name for tool in request.callable_tools}
+    if any(c.name not in declared for c in calls) or (request.must_call and not (calls or cut)):
+        flags.add("invalid_tool_call")
+    mismatch = (
+        _mismatch_in_calls(request, calls, budget)
+        if calls
+        else _mismatch_in_answer(request, content, cut, budget)
+    )
+    if mismatch:
+        flags.add("schema_mismatch")
     return Finished(
         content if content or not (calls or thoughts) else None,
         reasoning if reasoning.strip() else None,
@@ -117,6 +128,7 @@ def finish(
         "length" if cut else "tool_calls" if calls else "stop",
         [flag for flag in FLAGS if flag in flags],
         thoughts,
+        mismatch,
     )
 
 
@@ -247,29 +259,40 @@ def _blocks(tool_format: ToolFormat, request: ChatRequest, answer: str, cut: boo
     return blocks or tool_format.read(answer, tools, cut)
 
 
-def _judge(
-    request: ChatRequest, content: str, calls: list[Call], cut: bool, budget: Budget
-) -> set[str]:
-    flags = set()
-    declared = {tool.name: tool for tool in request.callable_tools}
-    if request.must_call and not calls and not cut:
-        flags.add("invalid_tool_call")
+def _mismatch_in_calls(request: ChatRequest, calls: list[Call], budget: Budget) -> str | None:
+    schemas = {tool.name: tool.parameters or {} for tool in request.callable_tools}
     for call in calls:
-        if call.name not in declared:
-            flags.add("invalid_tool_call")
-        elif not matches(call.arguments, declared[call.name].parameters or {}, budget):
-            flags.add("schema_mismatch")
+        if call.name in schemas and (
+            why := mismatch_of(call.arguments, schemas[call.name], budget)
+        ):
+            return f"in the call of {excerpt(call.name)}: {why}"
+    return None
+
+
+def _mismatch_in_answer(
+    request: ChatRequest, content: str, cut: bool, budget: Budget
+) -> str | None:
     wanted = request.structure
-    if wanted is None or calls:
-        return flags
-    if wanted.choice and content.strip() not in map(str.strip, wanted.choice):
-        flags.add("schema_mismatch")
-    if wanted.json is not None or wanted.json_object:
-        try:
-            value = json.loads(content, parse_constant=int)  # which refuses NaN and Infinity
-        except (ValueError, RecursionError):
-            return flags | {"schema_mismatch"}
-        schema = {"type": "object"} if wanted.json is None else wanted.json
-        if not matches(value, schema, budget):
-            flags.add("schema_mismatch")
-    return flags
+    if wanted and wanted.choice and content.strip() not in map(str.strip, wanted.choice):
+        return "the answer was cut short" if cut else "the answer is none of the choices"
+    if wanted is None or (wanted.json is None and not wanted.json_object):
+        return None
+    try:
+        value = json.loads(
+            content, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_distinct
+        )
+    except (ValueError, RecursionError) as error:
+        return "the answer was cut short" if cut else f"the answer is not JSON: {error}"
+    return mismatch_of(value, {"type": "object"} if wanted.json is None else wanted.json, budget)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{excerpt(text)} is not a finite number")
+    return number
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("an object has a key twice")
+    return found

@@ -38,7 +38,9 @@ class Preflight:
         finally:
             logging.disable(logging.NOTSET)
         self.tokenizer = Tokenizer(self.model, self.info.tokenizer)
-        self.pooling = PoolingPlanner(self.model.pooling, self.info) if self.info.pooler else None
+        self.pooling = self.info.pooler and PoolingPlanner(
+            self.model.pooling, self.info, config.accept_token_ids
+        )
 
     def plan(self, row: Row) -> Plan | PoolingPlan:
         """Raises `Refusal` for a request that a replica would refuse unrun."""
@@ -81,6 +83,7 @@ class CheckReport(Struct):
     reusable_share: float = 0
     most_output_tokens: int = 0
     limited_by_context: int = 0  # rows
+    shortened_rows: int = 0
     first_prompt: str | None = None
 
 
@@ -106,6 +109,7 @@ class InputCheck:
             plan = self._preflight.plan(row)
             if self._report.first_prompt is None:
                 self._report.first_prompt = self._preflight.prompt_of(plan)[0]
+            self._report.shortened_rows += plan.shortened
             if isinstance(plan, Plan):
                 self._count(plan)
             else:

@@ -46,7 +46,7 @@ def finish_line(text: bytes, load: Callable[[str], Model]) -> dict[str, Any]:
         "message": message_of(model, request, finished),
         "finish_reason": finished.finish_reason,
         "flags": finished.flags,
-    }
+    } | ({"mismatch": finished.mismatch} if finished.mismatch else {})
 
 
 def _as_run(model: Model, fields: dict[str, Any]) -> tuple[ChatRequest, bool]:

@@ -4,6 +4,6 @@ from .closed_sets import END, ClosedSet, closed_names
 from .drafts import REJOINING_TOKENS, RowDraft
 from .grammar import check_structure
 from .history import call_id
-from .plan import Plan, plan_for
+from .plan import Plan, is_greedy_by_default, plan_for
 from .pooling import PoolingPlan, PoolingPlanner, wrong_model
 from .rendering import render

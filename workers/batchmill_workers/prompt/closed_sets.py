@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from batchmill.protocol import MAX_LABEL_FIELDS, WHOLE_ANSWER, ChatRequest, Refusal, SchemaWalk
+from batchmill_workers.json_grammar import spellings_of
 
 END = b"\0"  # after a whole value, so that no spelling starts another
 
@@ -50,7 +51,7 @@ def closed_fields(request: ChatRequest) -> ClosedFields:
             " is an enum, a boolean or a whole number between two bounds",
             param="return_confidence",
         )
-    sets = {name: ClosedSet(sorted({*map(_spelling, each)}), True) for name, each in found.items()}
+    sets = {name: ClosedSet(_spellings(values), is_json=True) for name, values in found.items()}
     return ClosedFields(sets, in_object=bool(walk.fields(walk.root)))
 
 
@@ -61,12 +62,18 @@ def closed_names(request: ChatRequest) -> tuple[str, ...]:
     return tuple(_walk(wanted.json).closed_sets())[:MAX_LABEL_FIELDS]
 
 
+def asks_for_labels(request: ChatRequest) -> bool:
+    """Whether every field of the answer is a closed set, and nothing calls for a sample."""
+    wanted = request.structure
+    if not wanted or request.temperature is not None or request.n > 1 or request.callable_tools:
+        return False
+    return bool(wanted.choice) or (walk := _walk(wanted.json)).is_closed(walk.root)
+
+
 def _walk(schema: Any) -> SchemaWalk:
     return SchemaWalk(json.loads(schema) if isinstance(schema, str) else schema)
 
 
-def _spelling(value: Any) -> bytes:
-    """As xgrammar has the model write it."""
-    value = int(value) if isinstance(value, float) and value.is_integer() else value
-    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-    return text.encode(errors="backslashreplace") + END
+def _spellings(values: list[Any]) -> list[bytes]:
+    texts = (text for value in values for text in spellings_of(value))
+    return sorted({text.encode(errors="backslashreplace") + END for text in texts})

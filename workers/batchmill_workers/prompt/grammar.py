@@ -63,7 +63,7 @@ def structure_for(model: Model, request: ChatRequest, start: TurnStart) -> dict[
 
 def closing_for(model: Model, request: ChatRequest, start: TurnStart) -> Closing | None:
     """None if the row has no budget, or no reasoning to spend one on."""
-    if request.thinking_token_budget < 0 or not _may_reason(model, start):
+    if request.thinking_token_budget < 0 or not may_reason(model, start):
         return None
     turn = _turn(model, request) if _needs_grammar(model, request) else None
     if not model.profile.channels:
@@ -85,7 +85,7 @@ def _before_answer(model: Model) -> list[Format]:
     return [tags.optional(tags.either(*map(tags.text, dict.fromkeys(usual))))] if usual else []
 
 
-def _may_reason(model: Model, start: TurnStart) -> bool:
+def may_reason(model: Model, start: TurnStart) -> bool:
     return bool(model.profile.reasoning) and (start.reasoning_open or not start.begun)
 
 
@@ -118,12 +118,12 @@ def _structure(model: Model, request: ChatRequest, start: TurnStart) -> dict[str
     if not _needs_grammar(model, request):
         return None
     wanted, tools = request.structure, request.callable_tools
-    may_reason = _may_reason(model, start)
-    if wanted and not tools and not may_reason:
+    reasons = may_reason(model, start)
+    if wanted and not tools and not reasons:
         fields = msgspec.structs.asdict(wanted)
         return {key: value for key, value in fields.items() if value not in (None, False)}
     turn = _turn(model, request)
-    if turn and may_reason:
+    if turn and reasons:
         turn = tags.series(_reasoning(model, start.reasoning_open), turn)
     return tags.structural_tag(turn) if turn else None
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from batchmill.protocol import SAMPLING_FIELDS, ChatRequest, Refusal
 from batchmill_workers.engines import EngineInfo, NotQuick, Sampling, TopPDecay, in_a_hurry
 from batchmill_workers.model import Model, Tokenizer
-from batchmill_workers.prompt.closed_sets import ClosedFields, closed_fields
+from batchmill_workers.prompt.closed_sets import ClosedFields, asks_for_labels, closed_fields
 from batchmill_workers.prompt.controls import check_controls, check_logits_size, has_controls
 from batchmill_workers.prompt.drafts import RowDraft, draft_for
 from batchmill_workers.prompt.grammar import (
@@ -14,11 +14,13 @@ from batchmill_workers.prompt.grammar import (
     check_structure,
     closing_for,
     grammar_field,
+    may_reason,
     structure_for,
 )
 from batchmill_workers.prompt.images import decode
 from batchmill_workers.prompt.matrices import check_tuned_length, table_for
 from batchmill_workers.prompt.rendering import TurnStart, render, turn_start_of
+from batchmill_workers.prompt.shortening import shortened, truncated
 
 _COMPLETION_TOKENS = 16  # OpenAI's default limit for a text completion
 # In characters. No text with longer tokens can fit, and few texts with longer than usual ones do.
@@ -28,6 +30,9 @@ _USUAL_TOKEN_LENGTH = 6
 MAX_TOKENIZED_CHARACTERS = 1 << 22
 MAX_CHARACTERS_PER_TOKEN = 16  # of the context
 _QUICK_CHARACTERS = 1 << 20  # a tokenizer cannot be interrupted, so its work is judged by size
+_QUICK_SHORTENING = 1 << 16  # in characters too; a text is tokenized several times to be cut
+# A prompt that is cut leaves this for an answer that has no limit, or a quarter of a small context.
+ANSWER_ROOM = 4096
 _CONFIDENCE_CANDIDATES = 20  # at each position; the engine computes so many for all of a step
 MAX_ECHOED_TOKENS = 1 << 21  # in the choices after the first, where they cost the engine nothing
 
@@ -43,6 +48,7 @@ class Plan(Struct, frozen=True):
     closing: Closing | None = None  # for a thinking budget
     draft: RowDraft | None = None
     closed: ClosedFields | None = None  # for confidence
+    shortened: bool = False  # whether some of the row's input was cut
 
 
 def plan_for(
@@ -74,16 +80,14 @@ def _plan(
     if images := request.images:
         _check_images(info, list(images))
     check_structure(request)
-    prompt, start = _prompt(model, tokenizer, request, info)
-    structure = structure_for(model, request, start)
     table = table_for(request, info, adapter)
     context = info.max_model_len - (0 if table is None else len(table))
     if (limit := request.token_limit) is None:
         limit = _COMPLETION_TOKENS if request.is_completion else info.defaults.get("max_tokens")
     elif limit == 0:
         limit = 1  # the least that an engine writes; the token is then dropped
-    if request.truncate_prompt_tokens is not None and not images:
-        prompt = _truncated(request, prompt, context, limit)
+    prompt, start, is_cut = _fitted(model, tokenizer, request, info, context, limit)
+    structure = structure_for(model, request, start)
     if table is not None:
         check_tuned_length(request, table, len(prompt))
 
@@ -113,6 +117,9 @@ def _plan(
     }
     if request.beam_width > 1:
         settings = {"temperature": 0}
+    elif _wants_likeliest(model, request, start):  # which the model's own penalties would shift
+        settings = {name: v for name, v in settings.items() if getattr(request, name) is not None}
+        settings["temperature"] = 0
     sampling = Sampling(
         max_tokens=min(max(limit, request.min_tokens), room) if limit else room,
         stop_token_ids=sorted({*eos, *request.stop_token_ids}),
@@ -135,7 +142,24 @@ def _plan(
     guided = "structural_tag" in (structure or ())
     limited, places = not limit or limit > room, seen.images if seen else []
     plan = Plan(request, prompt, start.reasoning_open, sampling, limited, places, guided)
+    plan = replace(plan, shortened=True) if is_cut else plan
     return _with_controls(model, tokenizer, info, plan, start) if has_controls(request) else plan
+
+
+def is_greedy_by_default(model: Model, request: ChatRequest) -> bool:
+    """Whether its plan will have a temperature of 0 that nobody set. Raises `Refusal`."""
+    check_structure(request)
+    if not asks_for_labels(request):
+        return False
+    if request.is_completion or not model.profile.reasoning:
+        return True
+    return bool(request.messages) and _wants_likeliest(model, request, render(model, request)[1])
+
+
+def _wants_likeliest(model: Model, request: ChatRequest, start: TurnStart) -> bool:
+    """Reasoning is sampled, since at temperature 0 it tends to loop."""
+    reasons = may_reason(model, start) and request.thinking_token_budget != 0
+    return not reasons and asks_for_labels(request)
 
 
 def _with_controls(
@@ -162,10 +186,57 @@ def _reset_ids(request: ChatRequest) -> list[int]:
     return given if isinstance(given, list) else [given]
 
 
-def _truncated(
+def _fitted(
+    model: Model,
+    tokenizer: Tokenizer,
+    request: ChatRequest,
+    info: EngineInfo,
+    context: int,
+    limit: int | None,
+) -> tuple[list[int], TurnStart, bool]:
+    """The prompt, cut as far as the row allows and needs, and whether it was."""
+    wanted = request.truncate_prompt_tokens
+    if request.images or (wanted is None and request.shorten is None):
+        return *_prompt(model, tokenizer, request, info), False
+    is_set = wanted is not None and 0 <= wanted < context
+    if request.messages:
+        room = (wanted or 0) if is_set else context - _answer_room(model, request, context, limit)
+        if in_a_hurry() and sum(len(each.text) for each in request.messages) > _QUICK_SHORTENING:
+            raise NotQuick
+
+        def measure(candidate: ChatRequest) -> int | None:
+            try:
+                return len(_prompt(model, tokenizer, candidate, info)[0])
+            except Refusal as refusal:
+                if refusal.code != "context_length_exceeded":
+                    raise
+                return None
+
+        whole = replace(request, truncate_prompt_tokens=None)
+        if (measure(whole) or room + 1) <= room:
+            return *_prompt(model, tokenizer, whole, info), False
+        if cut := (truncated if request.shorten is None else shortened)(whole, room, measure):
+            return *_prompt(model, tokenizer, cut, info), True
+        if not is_set:
+            raise _too_long(request, f"over {room} tokens even without its texts", context)
+    prompt, start = _prompt(model, tokenizer, request, info)
+    last = _last_tokens(request, prompt, context, limit)
+    return last, start, len(last) < len(prompt)
+
+
+def _answer_room(model: Model, request: ChatRequest, context: int, limit: int | None) -> int:
+    """A limit that fills the context by itself says nothing of the room that is wanted."""
+    room = limit if limit and limit < context else min(context // 4, ANSWER_ROOM)
+    wanted = request.structure
+    if wanted and wanted.choice and not (request.callable_tools or model.profile.reasoning):
+        room = min(room, max(len(choice.encode()) for choice in wanted.choice) + 1)
+    return max(room, request.min_tokens)
+
+
+def _last_tokens(
     request: ChatRequest, prompt: list[int], context: int, limit: int | None
 ) -> list[int]:
-    """The end is kept, since it holds the question and the start of the answer's turn."""
+    """The end is kept, since the answer goes on from there."""
     kept, param = request.truncate_prompt_tokens or 0, "truncate_prompt_tokens"
     if kept == -1:
         if limit is None and len(prompt) >= context:
@@ -270,8 +341,8 @@ def _banned(tokenizer: Tokenizer, words: list[str], vocab_size: int) -> list[lis
 def _too_long(request: ChatRequest, size: str, context: int) -> Refusal:
     return Refusal(
         f"the prompt is too long: it has {size}, and the model's context (`max_model_len`)"
-        f" holds {context} tokens, the answer included; if the model takes more, raise that"
-        " engine argument",
+        f" holds {context} tokens, the answer included; name a column to `shorten`, or if the"
+        " model takes more, raise that engine argument",
         param=_prompt_field(request),
         code="context_length_exceeded",
     )

@@ -17,15 +17,27 @@ from batchmill.protocol import (
 from batchmill_workers.engines import EngineInfo, PoolerInput
 from batchmill_workers.profile import PoolingProfile
 from batchmill_workers.prompt.plan import MAX_TOKENIZED_CHARACTERS
+from batchmill_workers.prompt.shortening import (
+    longest_span,
+    most_that_fits,
+    nothing_to_shorten,
+    with_spans_cut,
+)
 
 MAX_ROW_TOKENS = 1 << 20
 _MAX_TOKEN_LENGTH = 64  # in characters, on average; only so much of a long text is tokenized
 _TAKES = {
     None: "this model generates text; for one that can embed too, set the engine argument"
     " `runner: pooling`",
-    "embed": f"this model only embeds text; use --embed, or rows with the `url` {EMBEDDINGS_URL}",
+    "embed": f"this model only embeds text; give `embed`, or rows with the `url` {EMBEDDINGS_URL}",
     "rerank": f"this model only reranks; use rows with the `url` {RERANK_URL}",
 }
+
+_NO_TOKEN_IDS = (
+    "`input` holds token ids, which give wrong vectors unless they are of this model's own"
+    " tokenizer; send text, as LangChain does with `check_embedding_ctx_length=False`, or set"
+    " `accept_token_ids` in the model's config"
+)
 
 # The ids, where the second text starts, and how many tokens there were, if they were all counted.
 _Tokens = tuple[list[int], int | None, int | None]
@@ -34,7 +46,7 @@ _Tokens = tuple[list[int], int | None, int | None]
 class PoolingPlan(Struct, frozen=True):
     request: PoolingRequest
     inputs: list[PoolerInput]
-    truncated: bool
+    shortened: bool
 
 
 def wrong_model(info: EngineInfo) -> Refusal:
@@ -51,12 +63,13 @@ def _cut(encoded: Any, length: int) -> None:
 class PoolingPlanner:
     """Threads can share it."""
 
-    def __init__(self, profile: PoolingProfile, info: EngineInfo) -> None:
+    def __init__(self, profile: PoolingProfile, info: EngineInfo, takes_ids: bool) -> None:
         assert info.pooler
         if not hasattr(info.tokenizer, "backend_tokenizer"):
             raise ServiceError("a model for embeddings or rerank needs a tokenizer.json")
         self._profile = profile
         self._info = info
+        self._takes_ids = takes_ids
         self._pooler = info.pooler
         self._tokenizer = tokenizers.Tokenizer.from_str(info.tokenizer.backend_tokenizer.to_str())
         self._tokenizer.no_truncation()
@@ -76,7 +89,8 @@ class PoolingPlanner:
         else:
             self._check_dimensions(request)
             name, prefix = "input", self._profile.prefix_for(request.input_type)
-            found = (self._single(given, prefix, room) for given in request.input)
+            texts = [self._shortened(request, n, prefix, room) for n in range(len(request.input))]
+            found = (self._single(given, prefix, room) for given in texts)
         inputs, total, truncated = [], 0, False
         for number, (ids, second, whole) in enumerate(found):
             truncated |= whole != len(ids)
@@ -89,7 +103,8 @@ class PoolingPlanner:
                 message = f"the row has over {MAX_ROW_TOKENS:,} tokens; split `{name}` among rows"
                 raise Refusal(message, param=name, status=413)
             inputs.append(PoolerInput(ids, second, adapter, request.cache_salt))
-        return PoolingPlan(request, inputs, truncated)
+        is_shortened = isinstance(request, EmbeddingRequest) and texts != request.input
+        return PoolingPlan(request, inputs, truncated or is_shortened)
 
     def text_of(self, given: PoolerInput) -> str:
         return str(self._tokenizer.decode(given.ids, skip_special_tokens=False))
@@ -114,8 +129,28 @@ class PoolingPlanner:
         (encoded,) = self._tokenizer.encode_batch_fast([start], add_special_tokens=False)
         return encoded, len(text) <= most
 
+    def _shortened(
+        self, request: EmbeddingRequest, index: int, prefix: str, room: int
+    ) -> str | list[int]:
+        given = request.input[index]
+        if request.shorten is None or not isinstance(given, str):
+            return given
+        spans = [span for span in request.shorten if span[0] == index]
+
+        def tokens_with(kept: int) -> int | None:
+            encoded, is_all = self._encode(prefix + with_spans_cut(given, spans, index, kept))
+            return len(encoded) if is_all else None
+
+        if (size := tokens_with(len(given))) is not None and size <= room:
+            return given
+        if (kept := most_that_fits(tokens_with, longest_span(spans), room)) is None:
+            raise nothing_to_shorten(spans, room)
+        return with_spans_cut(given, spans, index, kept)
+
     def _single(self, given: str | list[int], prefix: str, room: int) -> _Tokens:
         if isinstance(given, list):
+            if not self._takes_ids:
+                raise Refusal(_NO_TOKEN_IDS, param="input", code="unsupported_parameter")
             return given[: room + self._added], None, len(given)
         encoded, is_all = self._encode(prefix + given)
         whole = len(encoded) + self._added
@@ -140,7 +175,8 @@ class PoolingPlanner:
         size += " with the query" * (self._pooler.task == "rerank")
         return Refusal(
             f"`{place}` is too long: it has {size}, and the model takes"
-            f" {self._info.max_model_len}; set `truncate_prompt_tokens` to -1 to cut it",
+            f" {self._info.max_model_len}; name a column to `shorten`, or set"
+            " `truncate_prompt_tokens` to -1",
             param=place,
             code="context_length_exceeded",
         )

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from batchmill_workers.engines import Budget, OverBudget
 from batchmill_workers.model import Model
 from batchmill_workers.profile import ChatTemplate, TemplateRefused, Turn, in_parts, opens_reasoning
 from batchmill_workers.prompt.history import turns_of
+from batchmill_workers.prompt.instruction import instruction_for
 from batchmill_workers.prompt.tool_description import description_of
 from batchmill_workers.text import MESSAGE, unescape
 
@@ -65,17 +67,24 @@ def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
         turns[-1]["content"] = (turns[-1]["content"] or "") + _HERE
     generate = request.add_generation_prompt is not False and not request.continue_final_message
 
-    def fill(tools: list[dict[str, Any]] | None) -> str:
-        shown = turns
+    def fill(shown: list[Turn], tools: list[dict[str, Any]] | None) -> str:
         if tools and model.dialect.tools_in != "argument":
-            first = turns[0] if turns[0]["role"] == "system" else {"role": "system", "content": ""}
-            shown = [_system_turn(model, first, tools), *turns[first is turns[0] :]]
+            first = shown[0] if shown[0]["role"] == "system" else {"role": "system", "content": ""}
+            shown = [_system_turn(model, first, tools), *shown[first is shown[0] :]]
         if model.dialect.parts:
             shown = [in_parts(turn) for turn in shown]
         return template.render(shown, tools, generate=generate, variables=variables)
 
+    def whole(shown: list[Turn]) -> str:
+        return (
+            _with_tools(model, request.tools, partial(fill, shown))
+            if request.tools
+            else fill(shown, None)
+        )
+
     try:
-        text = _with_tools(model, request.tools, fill) if request.tools else fill(None)
+        told = instruction_for(request)
+        text = _instructed(model.not_for_users.escape(told), turns, whole) if told else whole(turns)
     except TemplateRefused as error:
         message = f"the chat template refuses these messages: {excerpt(unescape(str(error)), 500)}"
         raise Refusal(message, param="messages") from None
@@ -89,6 +98,24 @@ def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
         raise Refusal(message, param="continue_final_message")
     start = turn_start_of(model, text, _ENDING + len(turns[-1]["content"]))
     return text, TurnStart(start.reasoning_open, start.begun or bool(request.messages[-1].text))
+
+
+def _instructed(told: str, turns: list[Turn], whole: Callable[[list[Turn]], str]) -> str:
+    """It comes before all of the row's own text, any of which may differ from row to row."""
+    has_system = turns[0]["role"] in ("system", "developer")
+    opening = _after(told, turns[0]) if has_system else {"role": "system", "content": told}
+    with contextlib.suppress(TemplateRefused):
+        if told.strip() in (text := whole([opening, *turns[has_system:]])):
+            return text
+    # The template has no place for a system message.
+    first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
+    return whole([_after(told, turn) if turn is first else turn for turn in turns])
+
+
+def _after(told: str, turn: Turn) -> Turn:
+    if isinstance(content := turn["content"], list):
+        return turn | {"content": [{"type": "text", "text": f"{told}\n\n"}, *content]}
+    return turn | {"content": "\n\n".join(filter(None, (told, content)))}
 
 
 def _system_turn(model: Model, turn: Turn, tools: list[dict[str, Any]]) -> Turn:
@@ -122,7 +149,8 @@ def turn_start_of(model: Model, prompt: str, reach: int = _ENDING) -> TurnStart:
 
 def _check_spellings(model: Model, request: ChatRequest) -> None:
     try:
-        given = msgspec.json.encode((request.messages, request.tools, request.chat_template_kwargs))
+        texts = (request.messages, request.tools, request.chat_template_kwargs)
+        given = msgspec.json.encode((*texts, request.shows_schema and request.structure))
     except UnicodeEncodeError:
         return  # only `parse` takes a lone surrogate, and it never tokenizes
     if len(given) > MAX_SPELLINGS and model.not_for_users.more_than(MAX_SPELLINGS, given.decode()):

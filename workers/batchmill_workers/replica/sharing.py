@@ -28,13 +28,18 @@ Place = tuple[int, int]  # a parcel, and a slot in it
 Twins = dict[int, Row]  # by slot; the first is the one that runs
 
 
-def twins_in(
-    rows: dict[int, Row], defaults: Mapping[str, Any]
+async def twins_in(
+    rows: dict[int, Row], defaults_for: Callable[[Row], Awaitable[Mapping[str, Any]]]
 ) -> list[tuple[Request | None, Twins]]:
     """Each row is in one group. Only a group that has a request may share its answer."""
     groups: dict[Request | int, Twins] = {}
+    defaults: dict[tuple[bytes, bytes], Mapping[str, Any]] = {}
     for slot, row in rows.items():
-        groups.setdefault(fixed_request(row, defaults) or slot, {})[slot] = row
+        if (request := fixed_request(row)) is None and row.repeated:
+            if (key := (row.body, row.changes)) not in defaults:
+                defaults[key] = await defaults_for(row)
+            request = fixed_request(row, defaults[key])
+        groups.setdefault(request or slot, {})[slot] = row
     return [(None if isinstance(key, int) else key, twins) for key, twins in groups.items()]
 
 

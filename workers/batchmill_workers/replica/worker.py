@@ -154,7 +154,7 @@ class Worker:
         try:
             undone = await leases.rows_to_run(self._connection, self._info.model, parcel)
             seated = first_seated(undone)
-            groups = sharing.twins_in(seated, self._responder.defaults)
+            groups = await sharing.twins_in(seated, self._responder.defaults_for)
             async with asyncio.TaskGroup() as tasks:
                 running = [tasks.create_task(self._run_twins(parcel, *group)) for group in groups]
             # A batch ends with small parcels, or with the engine running out of rows.
@@ -235,9 +235,9 @@ class Worker:
             self._engine.check()  # a row that comes after the death is no suspect
             self._in_engine[parcel.lease, slot] = parcel
             if not parcel.direct:
-                return await self._responder.respond(row)
+                return await self._responder.respond(row, owner=parcel.owner)
             with self._streamer.following(parcel.lease, row.streamed) as live:
-                return await self._responder.respond(row, urgent=True, live=live)
+                return await self._responder.respond(row, True, live, parcel.owner)
         except Refusal as refusal:
             return refusal
         except EngineDead as death:

@@ -169,7 +169,11 @@ def _choice(
         )
     else:
         choice["message"] = message_of(model, request, finished, f"{id}:{index}")
-    return choice | {"finish_reason": finished.finish_reason, "flags": finished.flags}, raw
+    choice["finish_reason"] = finished.finish_reason
+    choice["flags"] = finished.flags + ["input_shortened"] * plan.shortened
+    if finished.mismatch:
+        choice["mismatch"] = _encodable(finished.mismatch)
+    return choice, raw
 
 
 class OtherTokenizer(Exception):
@@ -186,7 +190,8 @@ def finished_again(
         choice, generated = _choice(model, tokenizer, plan, *arguments)
         if generated.text != kept.text:
             raise OtherTokenizer
-        choices.append(before if _said(before) == _said(choice) else before | choice)
+        rest = {name: value for name, value in before.items() if name != "mismatch"}
+        choices.append(before if _said(before) == _said(choice) else rest | choice)
         raw.append(generated)
     changed = choices != body["choices"]
     usage = replace(stored.usage, reasoning_tokens=_usage(raw).reasoning_tokens)

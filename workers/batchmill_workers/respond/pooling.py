@@ -57,7 +57,7 @@ def pooled_completion(
         shortened = [_shortened(each, request, pooler.normalizes) for each in numbers]
         vectors = Vectors(shortened, request.encoding_format == "base64")
     usage = Usage(tokens, sum(each.cached_tokens for each in outputs))
-    flags = ("truncated",) if plan.truncated else ()
+    flags = ("input_shortened", "truncated") if plan.shortened else ()
     return Completion(msgspec.json.encode(body), usage, flags, (), fingerprint, vectors=vectors)
 
 

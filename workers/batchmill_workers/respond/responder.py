@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import structlog
-from msgspec import structs
+from msgspec import json, structs
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import (
     ChatRequest,
     Completion,
+    Refusal,
     Row,
     is_pooling,
     overlay,
@@ -23,7 +25,14 @@ from batchmill.protocol import (
 from batchmill.store import Opened
 from batchmill_workers.engines import Engine, EngineFactory, NotQuick, quickly, vllm_engine
 from batchmill_workers.model import Model, Tokenizer, fingerprint_of, load_model
-from batchmill_workers.prompt import Plan, PoolingPlan, PoolingPlanner, plan_for, wrong_model
+from batchmill_workers.prompt import (
+    Plan,
+    PoolingPlan,
+    PoolingPlanner,
+    is_greedy_by_default,
+    plan_for,
+    wrong_model,
+)
 from batchmill_workers.respond.completion import completion_of, opened_for, with_earlier_choices
 from batchmill_workers.respond.generation import Generation, generate
 from batchmill_workers.respond.live import LiveAnswer
@@ -39,6 +48,7 @@ _INLINE_BYTES = 4000
 _INLINE_MESSAGES = 16
 _INLINE_TOKENS = 1000
 _FINISHING_THREADS = 4
+_STRUCTURE = re.compile(rb'"(?:response_format|structured_outputs)":')
 
 
 class Responder:
@@ -49,14 +59,17 @@ class Responder:
         self._model = model
         self._tokenizer = Tokenizer(model, engine.info.tokenizer)
         self._fingerprint = fingerprint_of(config, model, engine.info)
-        self._pooling = PoolingPlanner(model.pooling, engine.info) if engine.info.pooler else None
+        self._pooling = engine.info.pooler and PoolingPlanner(
+            model.pooling, engine.info, config.accept_token_ids
+        )
         self._planning = PlanningQueue()
         self._finishing = ThreadPoolExecutor(_FINISHING_THREADS, "finishing")
         # However many rows are slow to plan or to finish, they take one thread between them.
         self._slow_rows = ThreadPoolExecutor(1, "slow-rows")
         self._slow_steps = 0
         self.engine = engine
-        self.defaults = overlay(engine.info.defaults, config.defaults)  # of a request's fields
+        self._defaults = overlay(engine.info.defaults, config.defaults)  # of a request's fields
+        self._config_defaults = json.encode(overlay({}, config.defaults))
 
     @property
     def steps(self) -> int:
@@ -79,19 +92,33 @@ class Responder:
             await engine.close()
             raise
 
+    async def defaults_for(self, row: Row) -> dict[str, Any]:
+        """Those of its fields, for telling whether identical rows can share an answer."""
+
+        def is_greedy() -> bool:
+            return is_greedy_by_default(self._model, request_of(row, self._config.defaults))
+
+        fields = (row.body, row.changes, self._config_defaults)
+        if any(map(_STRUCTURE.search, fields)) and not is_pooling(row.body):
+            with contextlib.suppress(Refusal, RecursionError):  # planning will say so
+                if await self._in_turn(is_greedy, in_thread=True, urgent=True):
+                    return self._defaults | {"temperature": 0}
+        return self._defaults
+
     async def respond(
-        self, row: Row, urgent: bool = False, live: LiveAnswer | None = None
+        self, row: Row, urgent: bool = False, live: LiveAnswer | None = None, owner: str = ""
     ) -> Completion:
         """Raises `Refusal` for a bad row, and `EngineDead`. Cancelling aborts the generation.
 
-        An `urgent` row goes ahead of those that wait.
+        An `urgent` row goes ahead of those that wait. Each `owner` has its own prefix cache.
         """
         if self._pooling or is_pooling(row.body):
-            return await self._pool(row, urgent)
+            return await self._pool(row, urgent, owner)
         plan = await self._plan(row, urgent)
         opened = opened_for(plan.request, self._fingerprint)
-        if urgent:
-            plan = structs.replace(plan, sampling=structs.replace(plan.sampling, urgent=True))
+        salt = _salt(owner, plan.request.cache_salt)
+        sampling = structs.replace(plan.sampling, urgent=urgent, cache_salt=salt)
+        plan = structs.replace(plan, sampling=sampling)
         if live:
             live.begin(self._model, self._tokenizer, plan, opened)
         redo = () if plan.request.beam_width > 1 else row.redo  # beams rank against each other
@@ -110,13 +137,14 @@ class Responder:
             threads.shutdown(wait=False, cancel_futures=True)
         await self.engine.close()
 
-    async def _pool(self, row: Row, urgent: bool) -> Completion:
+    async def _pool(self, row: Row, urgent: bool, owner: str) -> Completion:
         planner, pooler = self._pooling, self.engine.info.pooler
         if not (planner and pooler and is_pooling(row.body)):
             raise wrong_model(self.engine.info)
 
         def plan() -> PoolingPlan:
             request = pooling_request_of(row, self._config.defaults)
+            request = structs.replace(request, cache_salt=_salt(owner, request.cache_salt))
             return planner.plan(request, self._config.adapter_for(request.model))
 
         in_thread = len(row.body) + len(row.changes) > _INLINE_BYTES
@@ -165,6 +193,11 @@ class Responder:
             return await _run_in(self._slow_rows, work)
         finally:
             self._slow_steps += 1
+
+
+def _salt(owner: str, own: str | None) -> str:
+    """Or an owner could confirm a guess at another's prompt, by `cached_tokens` or by the time."""
+    return f"{len(owner)} {owner} {own or ''}"
 
 
 async def _run_in(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:

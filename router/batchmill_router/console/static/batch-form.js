@@ -74,6 +74,10 @@ export function batchForm({ file, records: { columns, data }, models, values }) 
         "Name the rows by",
         chosen("id_column", [["", "Their number"], ...columns.map((c) => [c, c])]),
       ),
+      field(
+        "If a row is too long for the model",
+        chosen("shorten", [["", "It fails"], ...columns.map((c) => [c, `Shorten ${c}`])]),
+      ),
     ),
     only(
       "prompt requests",
@@ -114,7 +118,7 @@ export function batchForm({ file, records: { columns, data }, models, values }) 
 }
 
 export const FIELDS =
-  "use prompt system id_column answers choices schema confidence model max_tokens temperature more name".split(
+  "use prompt system id_column shorten answers choices schema confidence model max_tokens temperature more name".split(
     " ",
   );
 
@@ -129,7 +133,11 @@ export function rowsBody(values, file, encoding) {
   };
   if (use !== "requests") {
     if (!text("prompt")?.trim()) return null;
-    Object.assign(body, { [use]: text("prompt"), id_column: text("id_column") });
+    Object.assign(body, {
+      [use]: text("prompt"),
+      id_column: text("id_column"),
+      shorten: text("shorten"),
+    });
   }
   if (use === "embed")
     return { ...body, overrides: overridesIn(new Map([["more", text("more")]])) };

@@ -82,6 +82,7 @@ function outcome(row) {
     const number = choices.length > 1 ? ` ${each.index + 1}` : "";
     return [
       card(`Answer${number}`, answer(each)),
+      each.mismatch && notice("warn", "Why it does not fit the schema", each.mismatch),
       each.raw && card(`Raw text${number}`, rawText(each.raw)),
     ];
   };

@@ -20,7 +20,7 @@ const FLAGS = table({
   schema_mismatch: [
     "Does not fit the schema",
     "The answer, or a call's arguments, break a rule of the schema.",
-    "If it was also cut short, allow more tokens. Otherwise state the rule in the prompt.",
+    "If it was also cut short, allow more tokens. Otherwise stress the rule in the prompt.",
   ],
   sanitized: [
     "Characters removed",
@@ -37,6 +37,11 @@ const FLAGS = table({
     "Markup left in",
     "The answer has some of the model's own markup, which was not understood.",
     "Compare it with the raw text.",
+  ],
+  input_shortened: [
+    "Input shortened",
+    "The prompt did not fit, so the model read only a part of the text.",
+    "If the rest matters, use a model with a longer context, or split the text.",
   ],
 });
 

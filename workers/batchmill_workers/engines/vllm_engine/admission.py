@@ -3,9 +3,9 @@
 A replica and `check` both ask here, so they agree.
 """
 
-import contextlib
-import functools
+import hashlib
 import json
+import threading
 from typing import Any
 
 import xgrammar
@@ -13,11 +13,9 @@ from msgspec.structs import replace
 from vllm import envs
 from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import SamplingParams, check_json_nesting
-from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
 from vllm.v1.structured_output.utils import choice_as_grammar, grammar_is_likely_lark
 
 from batchmill.protocol import Refusal
-from batchmill_workers.engines import tags
 from batchmill_workers.engines.budget import Budget, OverBudget
 from batchmill_workers.engines.child import Child
 from batchmill_workers.engines.engine import Sampling
@@ -27,6 +25,9 @@ from batchmill_workers.engines.vllm_engine.launch import one_line
 
 # With less, a schema of some dozens of strings, each with a `maxLength` of its own, is refused.
 GRAMMAR_SECONDS = 10.0
+MAX_RULES_CHARACTERS = 1 << 24  # of the rules that a row's schemas become
+KEPT_CHARACTERS = 1 << 25  # of the latest grammars that were tried
+_OVERHEAD = 256  # what keeping one costs, in characters
 
 # vLLM's GPU sampler has tables of these sizes, and dies on a request that overflows one.
 _MAX_BIASES = _MAX_ALLOWED = 1024
@@ -39,8 +40,9 @@ class Admission:
         self._model = model
         # Another backend takes other grammars, and vLLM's own check must then do.
         self.tries_grammars = structured_outputs.backend == "xgrammar" and not model.is_diffusion
-        vocabulary = functools.partial(_vocabulary, tokenizer, model.get_vocab_size())
-        self._compiler = Child(TrialCompiler, vocabulary)
+        size, spaced = model.get_vocab_size(), not structured_outputs.disable_any_whitespace
+        self._compiler = Child(TrialCompiler, lambda: (_vocabulary(tokenizer, size), spaced))
+        self._tried = _RecentGrammars()
         self._verdicts = Verdicts()
 
     def __call__(self, sampling: Sampling, param: str) -> Sampling:
@@ -52,47 +54,72 @@ class Admission:
                 SamplingParams(**asked).verify(self._model, None, None, None)
             except VLLMClientError as error:
                 raise Refusal(one_line(error), param=getattr(error, "parameter", None)) from None
-        if sampling.structure is None:
+        if sampling.structure is None or not self.tries_grammars:
             return sampling
-        structure = _enforceable(sampling.structure)
-        if self.tries_grammars:
-            structure = _as_text(structure)
-            ((field, text),) = structure.items()
-            find = functools.partial(self._problem, field, text)
-            if problem := self._verdicts.problem(f"{field} {text}", find):
-                raise Refusal(f"the grammar for `{param}` {problem}", param=param)
-        return replace(sampling, structure=structure)
+        field, text = _as_text(sampling.structure)
+        verdict = self._verdicts.on(key := f"{field} {text}")
+        if (grammar := self._tried.get(key)) is None and verdict.problem is None:
+            with verdict.noting_slowness():
+                grammar, verdict.problem = self._try(field, text)
+            self._tried.put(key, grammar)
+        if verdict.problem or not grammar:
+            raise Refusal(f"the grammar for `{param}` {verdict.problem}", param=param)
+        return replace(sampling, structure={"grammar" if field == "json" else field: grammar})
 
     def close(self) -> None:
         self._compiler.close()
 
-    def _problem(self, field: str, text: str) -> str | None:
-        kind = "json_schema" if field == "json" else field
+    def _try(self, field: str, text: str) -> tuple[str | None, str | None]:
+        """The very text that the engine will compile, or else why it could not."""
+        kind = "lark" if field == "grammar" and grammar_is_likely_lark(text) else field
         if field in ("json", "structural_tag"):
             try:
                 check_json_nesting(text, structural_tag=field != "json")
             except VLLMClientError as error:
-                return f"does not compile: {one_line(error)}"
+                return None, f"does not compile: {one_line(error)}"
         elif field == "regex" and "\0" in text:
-            return "holds a NUL character, at which xgrammar would end it"
-        elif field == "grammar" and grammar_is_likely_lark(text):
-            kind = "lark"
+            return None, "holds a NUL character, at which xgrammar would end it"
+        advice = "use fewer alternatives, optional properties or bounds on length"
         try:
-            cause = self._compiler.call(Budget(GRAMMAR_SECONDS), kind, text)
+            grammar, cause = self._compiler.call(Budget(GRAMMAR_SECONDS), kind, text)
         except OverBudget as how:
-            return (
-                f"cannot be compiled: it {how} (a trial gets {GRAMMAR_SECONDS:g} s of CPU time);"
-                " use fewer alternatives, optional properties or bounds on length"
-            )
-        return cause and f"does not compile: {cause}"
+            limit = f"a trial gets {GRAMMAR_SECONDS:g} s of CPU time"
+            return None, f"cannot be compiled: it {how} ({limit}); {advice}"
+        if len(grammar) > MAX_RULES_CHARACTERS:
+            return None, f"comes to over {MAX_RULES_CHARACTERS:,} characters of rules; {advice}"
+        return (None, f"does not compile: {cause}") if cause else (grammar, None)
 
 
-def _vocabulary(tokenizer: Any, size: int) -> tuple[list[bytes]]:
+class _RecentGrammars:
+    """Threads can share it."""
+
+    def __init__(self) -> None:
+        self._by_digest: dict[bytes, str] = {}
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> str | None:
+        return self._by_digest.get(_digest(key))
+
+    def put(self, key: str, grammar: str | None) -> None:
+        with self._lock:
+            if grammar and (digest := _digest(key)) not in self._by_digest:
+                self._by_digest[digest] = grammar
+                self._size += len(grammar) + _OVERHEAD
+            while self._size > KEPT_CHARACTERS:
+                self._size -= len(self._by_digest.pop(next(iter(self._by_digest)))) + _OVERHEAD
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+
+
+def _vocabulary(tokenizer: Any, size: int) -> list[bytes]:
     try:
         tokens = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=size).decoded_vocab
     except ValueError:  # a tokenizer that brings xgrammar its vocabulary in a way of its own
         tokens = [bytes([byte]) for byte in range(256)]
-    return (list(tokens),)
+    return list(tokens)
 
 
 def _check_tables(sampling: Sampling) -> None:
@@ -112,24 +139,10 @@ def _check_tables(sampling: Sampling) -> None:
         raise Refusal(message, param="bad_words")
 
 
-def _enforceable(structure: dict[str, Any]) -> dict[str, Any]:
-    if "json" in structure:
-        schema = structure["json"]
-        schema = json.loads(schema) if isinstance(schema, str) else schema
-        # vLLM refuses a schema with a keyword that xgrammar cannot enforce, but not inside a tag.
-        # The rest is then enforced, and output that breaks the keyword is flagged.
-        with contextlib.suppress(TypeError):  # vLLM takes a `default` for a schema, too
-            if schema and not has_xgrammar_unsupported_json_features(schema):
-                return structure
-        return tags.structural_tag(tags.json_of(schema))
-    return structure
-
-
-def _as_text(structure: dict[str, Any]) -> dict[str, str]:
-    """The very text that the engine will compile."""
+def _as_text(structure: dict[str, Any]) -> tuple[str, str]:
     ((field, value),) = structure.items()
     if field == "choice":
-        return {"grammar": choice_as_grammar(value)}
+        return "grammar", choice_as_grammar(value)
     if field == "json_object":
-        return {"json": '{"type": "object"}'}
-    return {field: value if isinstance(value, str) else json.dumps(value)}
+        return "json", '{"type": "object"}'
+    return field, value if isinstance(value, str) else json.dumps(value)

@@ -59,7 +59,7 @@ class VllmParser:
         )
         if not several:
             tag = limit_to_single_tool_call(tag)
-        return dict(tags.bounded(tag.model_dump(by_alias=True)["format"]))
+        return dict(tag.model_dump(by_alias=True)["format"])
 
     def allows(self, text: str, tools: list[Function]) -> bool:
         try:

@@ -1,0 +1,136 @@
+"""The Arrow types of an input's columns, which a batch keeps so that they come back as they were.
+
+Each row names those of its own page, as a serialized schema. A batch stores what they all fit.
+"""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+TYPES_LABEL = "input_types"  # the schema, in base64
+MAX_CATEGORY_BYTES = 16 << 10  # of a column, for their order to be kept
+
+# Keys of a field's metadata.
+CATEGORIES = b"batchmill:categories"  # a dictionary's values in their order, as JSON
+UNTYPED = b"batchmill:untyped"  # no one type holds its cells as they are
+
+
+class InputTypes:
+    """Gathers the types of all that an input's rows came from."""
+
+    def __init__(self) -> None:
+        self._latest = b""
+        self._fields: dict[str, Any] = {}
+        self._metadata: Any = None
+        self._is_mixed = False  # whether some rows have none, such as those of a CSV
+
+    def add(self, serialized: bytes) -> None:
+        self._is_mixed |= not serialized
+        if self._is_mixed or serialized == self._latest:
+            return
+        schema = _read(serialized)
+        self._metadata = schema.metadata if not self._latest else self._metadata
+        self._latest = serialized
+        spellings = {name.casefold(): name for name in self._fields.keys() - schema.names}
+        for field in schema:
+            name = (
+                field.name if field.name in self._fields else spellings.get(field.name.casefold())
+            )
+            known = self._fields.get(name or "")
+            self._fields[name or field.name] = field if known is None else _common(known, field)
+
+    def labels(self) -> dict[str, str]:
+        if self._is_mixed or not self._fields:
+            return {}
+        typed = (field for field in self._fields.values() if UNTYPED not in (field.metadata or ()))
+        return {TYPES_LABEL: base64.b64encode(serialized(typed, self._metadata)).decode()}
+
+
+def serialized(fields: Iterable[Any], metadata: Any = None) -> bytes:
+    import pyarrow  # slow to import, and only tables need it
+
+    return bytes(pyarrow.schema(fields, metadata).serialize())
+
+
+def types_in(labels: Mapping[str, Any]) -> bytes:
+    return base64.b64decode(labels.get(TYPES_LABEL, ""))
+
+
+def schema_from(serialized: bytes) -> Any:
+    import pyarrow
+
+    return _read(serialized) if serialized else pyarrow.schema([])
+
+
+def field_for(name: str, array: Any, declared: Any = None) -> Any:
+    """`array` is None if the cells have no type. `declared` is the table's own field, if any."""
+    import pyarrow
+
+    if array is None:
+        return pyarrow.field(name, pyarrow.null(), metadata={UNTYPED: b""})
+    field = pyarrow.field(name, array.type) if declared is None else declared.with_type(array.type)
+    if pyarrow.types.is_dictionary(array.type) and array.dictionary.nbytes <= MAX_CATEGORY_BYTES:
+        listed = array.dictionary.to_pylist()
+        if all(isinstance(each, str) for each in listed):
+            field = field.with_metadata((field.metadata or {}) | {CATEGORIES: json.dumps(listed)})
+    return field.with_name(name)
+
+
+def _read(serialized: bytes) -> Any:
+    import pyarrow.ipc
+
+    return pyarrow.ipc.read_schema(pyarrow.py_buffer(serialized))
+
+
+def _common(one: Any, other: Any) -> Any:
+    import pyarrow
+
+    if one.equals(other := other.with_name(one.name), check_metadata=True):
+        return one
+    if any(UNTYPED in (each.metadata or ()) for each in (one, other)) or not _are_alike(
+        one.type, other.type
+    ):
+        return field_for(one.name, None)
+    if pyarrow.types.is_dictionary(one.type) and pyarrow.types.is_dictionary(other.type):
+        return _common_dictionary(one, other)
+    try:
+        schemas = [pyarrow.schema([one]), pyarrow.schema([other])]
+        return pyarrow.unify_schemas(schemas, promote_options="permissive")[0]
+    except pyarrow.ArrowException:
+        return field_for(one.name, None)
+
+
+def _common_dictionary(one: Any, other: Any) -> Any:
+    """The two may have more values between them than either's indices can count."""
+    import pyarrow
+
+    metadata, kind = dict(one.metadata or {}), one.type
+    lists = [metadata.pop(CATEGORIES, None), (other.metadata or {}).get(CATEGORIES)]
+    listed = list(
+        dict.fromkeys(value for each in filter(None, lists) for value in json.loads(each))
+    )
+    if is_known := all(lists) and len(text := json.dumps(listed)) <= 2 * MAX_CATEGORY_BYTES:
+        metadata[CATEGORIES] = text
+    if kind.bit_width < 32 and not (is_known and len(listed) <= 1 << kind.bit_width - 1):
+        kind = pyarrow.dictionary(pyarrow.int32(), kind.value_type, kind.ordered)
+    return pyarrow.field(one.name, kind, metadata=metadata)
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    """Whether a wider type keeps the values of both, as a double would not those of an int64."""
+    from pyarrow import types
+
+    from batchmill.inputs.arrow_cells import is_binary, is_list, is_text
+
+    if one == other or types.is_null(one) or types.is_null(other):
+        return True
+    if types.is_struct(one) and types.is_struct(other):
+        return all(_are_alike(f.type, other[f.name].type) for f in one if f.name in other.names)
+    if any(is_kind(one) and is_kind(other) for is_kind in (is_list, types.is_dictionary)):
+        return _are_alike(one.value_type, other.value_type)
+    if types.is_integer(one) and types.is_integer(other):
+        is_signed = types.is_signed_integer(one) or types.is_signed_integer(other)
+        return not (is_signed and "uint64" in (str(one), str(other)))
+    kinds = (is_text, is_binary, types.is_floating, types.is_decimal, types.is_timestamp)
+    return any(is_kind(one) and is_kind(other) for is_kind in kinds)

@@ -1,0 +1,71 @@
+"""The input's columns in a Parquet output, with the types that they came with."""
+
+import io
+import json
+from typing import Any
+
+import pyarrow
+import pyarrow.compute
+import pyarrow.parquet
+from pyarrow import types
+
+from batchmill.inputs import CATEGORIES, arrow_cells, schema_from
+
+
+class TypedInput:
+    def __init__(self, serialized: bytes) -> None:
+        """A column of a type that Parquet lacks is left out, and is written as JSON would be."""
+        self._schema = schema_from(serialized)
+        fields = [field.with_type(_as_stored(field.type)) for field in self._schema]
+        fields = fields if _can_write(fields) else [each for each in fields if _can_write([each])]
+        self.fields = {field.name: field for field in fields}
+
+    def field(self, name: str, shown_as: str) -> Any:
+        """It can hold a null, as a row that was too large to read has."""
+        metadata = dict(self.fields[name].metadata or {})
+        metadata.pop(CATEGORIES, None)
+        return pyarrow.field(shown_as, self.fields[name].type, metadata=metadata or None)
+
+    def array(self, name: str, exact: list[Any]) -> Any:
+        field = self.fields[name]
+        if not (listed := (field.metadata or {}).get(CATEGORIES)):
+            return arrow_cells.array_of(exact, field.type)
+        known = dict.fromkeys([*json.loads(listed), *(each for each in exact if each is not None)])
+        values, dictionary = (pyarrow.array(each, field.type.value_type) for each in (exact, known))
+        indices = pyarrow.compute.index_in(values, dictionary).cast(field.type.index_type)
+        return pyarrow.DictionaryArray.from_arrays(indices, dictionary, ordered=field.type.ordered)
+
+    def metadata(self, unrenamed: set[str]) -> dict[bytes, Any]:
+        """From this, pandas and Hugging Face restore types of their own, such as `Int64`."""
+        given = self._schema.metadata or {}
+        found: dict[bytes, Any] = {key: given[key] for key in given.keys() & {b"huggingface"}}
+        if b"pandas" in given:
+            own = json.loads(given[b"pandas"])
+            columns = [c for c in own["columns"] if c["name"] == c.get("field_name") in unrenamed]
+            found[b"pandas"] = json.dumps(
+                own | {"index_columns": [], "column_indexes": [], "columns": columns}
+            )
+        return found
+
+
+def _as_stored(kind: Any) -> Any:
+    """Parquet reads a dictionary back as one only if it is of texts or bytes."""
+    if not types.is_dictionary(kind):
+        return (
+            kind
+            if isinstance(kind, pyarrow.BaseExtensionType)
+            else arrow_cells.with_parts(kind, _as_stored)
+        )
+    is_kept = arrow_cells.is_text(values := kind.value_type) or types.is_binary(values)
+    return kind if is_kept else _as_stored(values)
+
+
+def _can_write(fields: list[Any]) -> bool:
+    try:
+        columns = [arrow_cells.array_of([], field.type) for field in fields]
+        pyarrow.parquet.write_table(
+            pyarrow.table(columns, schema=pyarrow.schema(fields)), io.BytesIO()
+        )
+    except pyarrow.ArrowException:
+        return False
+    return True

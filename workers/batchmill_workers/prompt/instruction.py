@@ -1,0 +1,32 @@
+"""Telling the model what form its answer must take.
+
+A grammar alone only rules tokens out, so the model would never learn what the fields mean.
+"""
+
+import json
+
+from batchmill.protocol import ChatRequest, StructuredOutputs
+
+
+def instruction_for(request: ChatRequest) -> str | None:
+    """The same for all rows that have one schema, so that they share it in the prefix cache."""
+    if not (request.shows_schema and (wanted := request.structure)) or request.must_call:
+        return None
+    opening = "Unless you call a tool, answer" if request.callable_tools else "Answer"
+    named = request.response_format and request.response_format.json_schema
+    purpose = f"{named.description}\n" if named and named.description else ""
+    return f"{purpose}{opening} {_form(wanted)}"
+
+
+def _form(wanted: StructuredOutputs) -> str:
+    if wanted.choice:
+        listed = "".join(f"\n- {choice}" for choice in wanted.choice)
+        return f"with exactly one of these choices, and nothing else:{listed}"
+    if wanted.json is not None:
+        schema = json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json
+        return f"with JSON that follows this JSON schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    if wanted.json_object:
+        return "with a JSON object."
+    if wanted.regex:
+        return f"with text that matches this regular expression, and nothing else:\n{wanted.regex}"
+    return f"with text that follows this grammar:\n{wanted.grammar or wanted.structural_tag}"
