@@ -7,9 +7,8 @@ here=$(dirname "$0")
 
 job=(
     "$here/reviews.csv" --model "$model" --id-column 'Review ID'
-    --system 'Classify the review. Answer in JSON, with "sentiment" and "wants_refund".'
-    --prompt 'A review of the {{ product_name }}: {{ review }}'
-    --schema "$here/sentiment.schema.json" --set temperature=0 --set max_tokens=64
+    --prompt 'Classify this review of the {{ product_name }}: {{ review }}'
+    --schema "$here/sentiment.schema.json"
 )
 
 if [ -n "${BATCHMILL_REDIS_URL:-}" ]; then

@@ -16,9 +16,8 @@ with batchmill.Client() as client:
     labelled = client.map(
         reviews,
         model=sys.argv[1],
-        prompt="Is this review positive, negative or neutral? {{ review }}",
+        prompt="Classify: {{ review }}",
         choices=["positive", "negative", "neutral"],
-        overrides={"temperature": 0},
     )
 
 print(labelled.sort_values("answer_confidence")[["answer", "answer_confidence"]])

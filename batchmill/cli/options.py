@@ -44,6 +44,13 @@ def _threshold(value: float | None) -> float | None:
     return value
 
 
+def _output(name: str) -> Path:
+    try:
+        return output_path(name)
+    except InvalidInput as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 flags_or_failed = _among(*FLAGS, FAILED)
 
 
@@ -78,7 +85,7 @@ Output = Annotated[
         "--output",
         "-o",
         metavar="FILE",
-        parser=output_path,
+        parser=_output,
         help="A .jsonl, .csv, .tsv or .parquet file; - prints.",
     ),
 ]

@@ -29,10 +29,13 @@ class AnswerColumns(Struct, frozen=True, omit_defaults=True):
     embeds: bool = False  # whether some rows are known to be for embeddings
     reranks: bool = False
     generates: bool = True
+    shares: bool = False  # whether identical rows are known to be allowed one answer
     input_types: bytes = b""  # from a label of their own
 
 
-def labels_for(overrides: Mapping[str, Any], urls: Collection[str | None] = ()) -> dict[str, str]:
+def labels_for(
+    overrides: Mapping[str, Any], urls: Collection[str | None] = (), dedupe: bool = False
+) -> dict[str, str]:
     """What a batch must store for its columns to be known, whatever its answers are."""
     pooling, known = {EMBEDDINGS_URL, RERANK_URL}, {*urls} - {None}
     columns = replace(
@@ -40,6 +43,7 @@ def labels_for(overrides: Mapping[str, Any], urls: Collection[str | None] = ()) 
         embeds=EMBEDDINGS_URL in known,
         reranks=RERANK_URL in known,
         generates=not known or not known <= pooling,
+        shares=dedupe,
     )
     is_usual = columns == AnswerColumns()
     return {} if is_usual else {COLUMNS_LABEL: msgspec.json.encode(columns).decode()}

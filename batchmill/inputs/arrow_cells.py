@@ -1,16 +1,14 @@
-"""An Arrow array's cells as JSON values, and back. Each depends on itself alone.
+"""An Arrow array's cells as JSON values. Each depends on itself alone.
 
 A cell has a plain form, which templates and `metadata` show. Where that loses something, as with
 NaN, bytes or nanoseconds, it also has an exact form, from which a Parquet output is built.
 """
 
-import base64
 import math
 import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from decimal import Decimal
 from itertools import accumulate
 from typing import Any
 
@@ -18,12 +16,12 @@ import pyarrow
 from pyarrow import types
 
 from batchmill.inputs import cells
+from batchmill.inputs.arrow_kinds import is_binary, is_list, is_text, nanoseconds_in
 from batchmill.protocol import Refusal, check_json
 
 Forms = tuple[list[Any], list[Any]]  # the plain ones and the exact ones, which may be one list
 
 PANDAS_TYPES = ("pandas.period", "pandas.interval")
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
 _CLOCK = re.compile(r"\d:\d\d:\d\d(\.\d{6})?")
 
 
@@ -48,7 +46,7 @@ def forms_of(array: Any) -> Forms:
         return _joined(array, items, lambda at, parts: parts[0][ends[at] : ends[at + 1]])
     if types.is_temporal(kind) and not types.is_interval(kind):
         counts = array.view(f"int{kind.bit_width}").to_pylist()
-        return _times(array, counts), _each(counts, _nanoseconds_in(kind).__mul__)
+        return _times(array, counts), _each(counts, nanoseconds_in(kind).__mul__)
     if types.is_floating(kind):
         return _floats(array)
     values = array.to_pylist()
@@ -56,39 +54,6 @@ def forms_of(array: Any) -> Forms:
         return cells.plain(values), _each(values, _exact_bytes)
     is_json = types.is_integer(kind) or types.is_boolean(kind) or is_text(kind)
     return (plain := values if is_json else cells.plain(values)), plain
-
-
-def array_of(exact: list[Any], kind: Any) -> Any:
-    return pyarrow.array(_each(exact, _restorer(bare := _bare(kind))), bare).cast(kind)
-
-
-def is_list(kind: Any) -> bool:
-    return str(kind).startswith(("list", "large_list", "fixed_size_list"))
-
-
-def is_text(kind: Any) -> bool:
-    return str(kind) in ("string", "large_string", "string_view")
-
-
-def is_binary(kind: Any) -> bool:
-    return str(kind).startswith(("binary", "large_binary", "fixed_size_binary"))
-
-
-def with_parts(kind: Any, change: Callable[[Any], Any]) -> Any:
-    """A nested type, with `change` applied to each type directly within it."""
-    fields = [kind.field(at) for at in range(kind.num_fields)]
-    if types.is_map(kind):
-        pair = (field.with_type(change(field.type)) for field in fields[0].type)
-        return pyarrow.map_(*pair, kind.keys_sorted)
-    fields = [field.with_type(change(field.type)) for field in fields]
-    if types.is_struct(kind):
-        return pyarrow.struct(fields)
-    if types.is_fixed_size_list(kind):
-        return pyarrow.list_(fields[0], kind.list_size)
-    if is_list(kind):
-        name = str(kind).partition("<")[0]
-        return getattr(pyarrow, "list_" if name == "list" else name)(fields[0])
-    return kind
 
 
 def _each(values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
@@ -154,12 +119,6 @@ def _exact_bytes(value: bytes) -> Any:
     return [text] if text.encode() == value else text
 
 
-def _nanoseconds_in(kind: Any) -> int:
-    if types.is_date(kind):
-        return 86_400 * 10**9 if types.is_date32(kind) else 10**6
-    return _NANOSECONDS[kind.unit]
-
-
 def _times(array: Any, counts: list[int | None]) -> list[Any]:
     """Python's times end at the microsecond, and at the years 1 and 9999."""
     kind, digits = array.type, [""] * len(counts)
@@ -183,33 +142,3 @@ def _times(array: Any, counts: list[int | None]) -> list[Any]:
             text = text[: clock.end()] + ".000000" * (not clock[1]) + more + text[clock.end() :]
         texts.append(text)
     return texts
-
-
-def _bare(kind: Any) -> Any:
-    """What Python's values can be put into, and then be cast to the type."""
-    if isinstance(kind, pyarrow.BaseExtensionType):
-        return _bare(kind.storage_type)
-    if types.is_float16(kind):
-        return pyarrow.float32()
-    return _bare(kind.value_type) if types.is_dictionary(kind) else with_parts(kind, _bare)
-
-
-def _restorer(kind: Any) -> Callable[[Any], Any]:
-    if types.is_struct(kind):
-        of_field = {field.name: _restorer(field.type) for field in kind}
-        return lambda cell: {n: None if v is None else of_field[n](v) for n, v in cell.items()}
-    if types.is_map(kind):
-        of_key, of_value = _restorer(kind.key_type), _restorer(kind.item_type)
-        return lambda pairs: [(of_key(k), None if v is None else of_value(v)) for k, v in pairs]
-    if is_list(kind):
-        of_item = _restorer(kind.value_type)
-        return lambda items: _each(items, of_item)
-    if types.is_temporal(kind):
-        return _nanoseconds_in(kind).__rfloordiv__
-    if is_binary(kind):
-        return lambda cell: cell[0].encode() if isinstance(cell, list) else base64.b64decode(cell)
-    return float if types.is_floating(kind) else Decimal if types.is_decimal(kind) else _as_it_is
-
-
-def _as_it_is(cell: Any) -> Any:
-    return cell

@@ -8,6 +8,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from batchmill.inputs.arrow_kinds import is_binary, is_list, is_text
+
 TYPES_LABEL = "input_types"  # the schema, in base64
 MAX_CATEGORY_BYTES = 16 << 10  # of a column, for their order to be kept
 
@@ -120,8 +122,6 @@ def _common_dictionary(one: Any, other: Any) -> Any:
 def _are_alike(one: Any, other: Any) -> bool:
     """Whether a wider type keeps the values of both, as a double would not those of an int64."""
     from pyarrow import types
-
-    from batchmill.inputs.arrow_cells import is_binary, is_list, is_text
 
     if one == other or types.is_null(one) or types.is_null(other):
         return True

@@ -11,7 +11,8 @@ import pyarrow
 import pyarrow.parquet
 from pyarrow import types
 
-from batchmill.inputs.arrow_cells import PANDAS_TYPES, Forms, forms_of, is_text
+from batchmill.inputs.arrow_cells import PANDAS_TYPES, Forms, forms_of
+from batchmill.inputs.arrow_kinds import is_text
 from batchmill.inputs.cells import spellings_of, text_of
 from batchmill.inputs.column_types import MAX_CATEGORY_BYTES, field_for, serialized
 from batchmill.inputs.frames import ObjectPage

@@ -9,7 +9,8 @@ import pyarrow.compute
 import pyarrow.parquet
 from pyarrow import types
 
-from batchmill.inputs import CATEGORIES, arrow_cells, schema_from
+from batchmill.inputs import CATEGORIES, is_text, schema_from
+from batchmill.outputs.arrays import array_of, with_parts
 
 
 class TypedInput:
@@ -29,7 +30,7 @@ class TypedInput:
     def array(self, name: str, exact: list[Any]) -> Any:
         field = self.fields[name]
         if not (listed := (field.metadata or {}).get(CATEGORIES)):
-            return arrow_cells.array_of(exact, field.type)
+            return array_of(exact, field.type)
         known = dict.fromkeys([*json.loads(listed), *(each for each in exact if each is not None)])
         values, dictionary = (pyarrow.array(each, field.type.value_type) for each in (exact, known))
         indices = pyarrow.compute.index_in(values, dictionary).cast(field.type.index_type)
@@ -48,21 +49,21 @@ class TypedInput:
         return found
 
 
-def _as_stored(kind: Any) -> Any:
-    """Parquet reads a dictionary back as one only if it is of texts or bytes."""
-    if not types.is_dictionary(kind):
-        return (
-            kind
-            if isinstance(kind, pyarrow.BaseExtensionType)
-            else arrow_cells.with_parts(kind, _as_stored)
-        )
-    is_kept = arrow_cells.is_text(values := kind.value_type) or types.is_binary(values)
-    return kind if is_kept else _as_stored(values)
+def _as_stored(kind: Any, is_nested: bool = False) -> Any:
+    """Parquet gives back only a dictionary of texts or bytes, and fails on nested views."""
+    if types.is_dictionary(kind):
+        is_kept = is_text(values := kind.value_type) or types.is_binary(values)
+        return kind if is_kept else _as_stored(values, is_nested)
+    if is_nested and (types.is_string_view(kind) or types.is_binary_view(kind)):
+        return pyarrow.string() if types.is_string_view(kind) else pyarrow.binary()
+    if isinstance(kind, pyarrow.BaseExtensionType):
+        return kind
+    return with_parts(kind, lambda part: _as_stored(part, is_nested=True))
 
 
 def _can_write(fields: list[Any]) -> bool:
     try:
-        columns = [arrow_cells.array_of([], field.type) for field in fields]
+        columns = [array_of([], field.type) for field in fields]
         pyarrow.parquet.write_table(
             pyarrow.table(columns, schema=pyarrow.schema(fields)), io.BytesIO()
         )

@@ -13,12 +13,13 @@ from batchmill.outputs.kinds import VECTOR, fitted, kind_of
 from batchmill.protocol import WHOLE_ANSWER, AnswerType, Choice, Completion, Record, result_of
 
 OWN, INPUT, ANSWER, MEASURED = "own", "input", "answer", "measured"  # where a column comes from
-# Our own columns that a table has only if one of its lines does.
+# Our own columns that a table has only if its batch says so, or one of its lines has them.
 OPTIONAL = {
     "file": "string",
     "content": "string",
     "document": "string",
     "relevance_score": "number",
+    "shared_answer": "boolean",
 }
 
 Cells = dict[str, Any]

@@ -140,6 +140,7 @@ class TableBuilder:
         names.update(
             ["embedding"] * columns.embeds, ["document", "relevance_score"] * columns.reranks
         )
+        names.update(["shared_answer"] * columns.shares)
         return {(OWN, name): (FIRST | LAST)[name] for name in names - seen}
 
     def _end_page(self) -> None:

@@ -201,6 +201,7 @@ class Draft(DraftBase):
             deadline_ms=milliseconds(options.deadline),
             keep_ms=milliseconds(options.keep_seconds),
             labels=msgspec.json.encode(options.labels | labels).decode(),
+            bytes=0 if options.direct else sum(len(k) + len(v) for k, v in labels.items()),
             digest=digest,
         )
         if reply is None:

@@ -65,6 +65,7 @@ class Submission:
         self._options = options
         self._overrides = checked_overrides(overrides, model)
         self._strict = strict
+        self._dedupe = dedupe and options.keep_seconds is None
         self._earlier = earlier
         self._check = check
         self._watch = watch
@@ -128,7 +129,7 @@ class Submission:
             batch, its_digest = self._keyed
         else:
             await self._packer.flush()
-            labels = labels_for(self._overrides, self._urls) | self._types.labels()
+            labels = labels_for(self._overrides, self._urls, self._dedupe) | self._types.labels()
             batch, its_digest = await self._draft.publish(digest, labels)
         if its_digest != digest:
             raise KeyConflict(

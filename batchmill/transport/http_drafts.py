@@ -40,7 +40,9 @@ class HttpDraft(DraftBase):
         if self._size >= PART_BYTES or len(self._part.parcels) == wire.PART_PARCELS:
             await self._send_part()
         sent = [
-            (r.index, r.line, r.custom_id, r.body, r.metadata, r.file, r.repeated, r.exact)
+            wire.SentRow(
+                r.index, r.line, r.custom_id, r.body, r.metadata, r.file, r.repeated, r.exact
+            )
             for r in rows
         ]
         self._part.parcels.append(

@@ -16,8 +16,6 @@ MAX_IDS = 2000  # in one question about which batches are running
 
 Short = Annotated[str, Meta(max_length=4096)]
 Label = Annotated[str, Meta(max_length=16 << 20)]
-# A row's index, line, id, body, metadata and file, whether it is repeated, and its exact cells.
-SentRow = tuple[Count, Count, str, bytes, bytes, Short, bool, bytes]
 SentId = tuple[Count, Count, Annotated[str, Meta(max_length=damage.MAX_ID_CHARACTERS)], Short]
 
 
@@ -28,6 +26,17 @@ class DraftOptions(Struct, frozen=True):
     deadline: float | None = None
     single: bool = False  # whether it is one row that is not listed, and soon deleted
     labels: dict[str, str] = {}
+
+
+class SentRow(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    index: Count
+    line: Count
+    custom_id: str
+    body: bytes
+    metadata: bytes
+    file: Short
+    repeated: bool
+    exact: bytes = b""
 
 
 class SentParcel(Struct, frozen=True, array_like=True):

@@ -146,3 +146,17 @@ def test_the_example_finds_the_passage(pooling_service):
     script = [sys.executable, ROOT / "examples/embed_corpus.py", EMBEDDER, "How is bread made?"]
     environment = pooling_service.environment | {"BATCHMILL_REDIS_URL": pooling_service.queue}
     assert subprocess.check_output(script, env=environment, text=True).startswith("Bake the loaf")
+
+
+def test_token_ids_of_another_tokenizer_are_refused_with_the_remedy(pooling_service):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        sdk(pooling_service.url).embeddings.create(model=EMBEDDER, input=[[791, 15140, 10800]])
+
+
+def test_a_column_to_embed_is_shortened_and_the_rest_of_its_template_stays(client):
+    frame = pandas.DataFrame({"text": [LONG, "Oats."]})
+    options = {"embed": "{{ text }} Rye.", "shorten": "text", "model": EMBEDDER}
+    found = client.map(frame, name="vector", **options)
+    assert found["vector_flags"].tolist() == ["input_shortened,truncated", ""]
+    assert found["vector_prompt_tokens"][0] == 256
+    assert_same(found["vector"].tolist()[1:], vectors_of(["Oats. Rye."]))

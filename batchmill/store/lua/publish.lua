@@ -1,8 +1,9 @@
 #!lua flags=allow-oom
 -- Turn a draft into a batch, all at once.
 --
--- args: batch, parcels, owner, priority, digest, labels, and optionally key, deadline_ms and keep_ms
---       (a batch with keep_ms is not listed, and is deleted that long after it ends)
+-- args: batch, parcels, owner, priority, digest, labels, bytes (of the labels that are new), and
+--       optionally key, deadline_ms and keep_ms (a batch with keep_ms is not listed, and is
+--       deleted that long after it ends)
 -- returns: {batch, digest} of the batch that has the key, which may be an earlier one;
 --          nil if the draft has expired or lost a parcel
 
@@ -13,8 +14,10 @@ if fields.state ~= 'draft' or tonumber(fields.parcels) ~= args.parcels then retu
 local earlier = args.key and redis.call('HGET', KEYED, length_prefixed(args.owner) .. args.key)
 if earlier then return {earlier, redis.call('HGET', batch_key(earlier), 'digest')} end
 local refusal = admission_error(args.owner, args.priority, fields.to_run)
+  or (args.bytes > 0 and holding_error('bytes', args.owner, args.bytes))
 if refusal then return refusal end
 
+if args.bytes > 0 then add_bytes(args.owner, args.batch, args.bytes) end
 redis.call('HDEL', batch_key(args.batch), 'options', 'to_run', 'id_groups')
 if args.key then
   redis.call('HSET', KEYED, length_prefixed(args.owner) .. args.key, args.batch)

@@ -128,7 +128,9 @@ def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[Record]]:
     if len(parcel.errors) != (0 if parcel.name else len(parcel.rows)):
         raise ApiError(400, "a parcel has either a model, or an error for each row")
     rows = []
-    for index, line, id, body, metadata, file, repeated, exact in parcel.rows:
+    for index, line, id, body, metadata, file, repeated, exact in map(
+        msgspec.structs.astuple, parcel.rows
+    ):
         try:
             if metadata != b"null":
                 check_json(metadata.decode())

@@ -82,7 +82,7 @@ def test_a_very_long_cell_is_whole():
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
 def test_another_encoding_is_named_as_the_cause_and_can_be_given(encoding):
     save("in.csv", "id,text\n1,café\n".encode(encoding))
-    with pytest.raises(InvalidInput, match=r"not valid UTF-8.*--encoding"):
+    with pytest.raises(InvalidInput, match=r"not valid UTF-8.*encoding='cp1252'"):
         prompts("in.csv")
     assert prompts("in.csv", encoding=encoding) == ["café"]
 
@@ -102,7 +102,7 @@ def test_a_table_with_no_prompt_is_told_to_have_one():
 )
 def test_the_quotes_of_a_tsv_are_read_one_way_throughout(rows, quoted, unquoted):
     text = "id\ttext\n" + rows
-    with pytest.raises(InvalidInput, match=r"line 2: the double quotes.*--quoted.*--unquoted"):
+    with pytest.raises(InvalidInput, match=r"line 2: the double quotes.*quoted=True.*quoted=False"):
         prompts(save("in.tsv", text))
     assert prompts("in.tsv", quoted=True) == quoted
     assert prompts("in.tsv", quoted=False) == unquoted

@@ -51,7 +51,7 @@ def test_a_system_message_is_a_template_too():
         ({"prompt": "Summarise: {text}"}, "names no column"),
         ({"prompt": "{{ Product name }}"}, "is {{ product_name }} or"),
         ({"prompt": "{{ text | shout }}"}, "No filter named 'shout'"),
-        ({"prompt": None, "system": "Be brief."}, "need --prompt"),
+        ({"prompt": None, "system": "Be brief."}, "`system` needs `prompt`"),
         ({"encoding": "ansi-ish"}, "no text encoding called"),
     ],
 )
@@ -89,7 +89,7 @@ def test_a_line_of_totals_is_not_asked_about():
 def test_records_with_no_prompt_are_told_to_have_one():
     notes = []
     prompts(save("in.jsonl", '{"text": "a"}'), None, tell=notes.append)
-    assert notes == ["in.jsonl does not start with a request; for records, give --prompt"]
+    assert notes == ["in.jsonl does not start with a request; for records, give `prompt`"]
 
 
 def test_a_programs_records_may_hold_what_a_dataframe_gives():

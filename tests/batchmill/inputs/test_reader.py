@@ -49,7 +49,7 @@ def test_one_record_may_hold_a_list():
 
 def test_a_parquet_column_of_prompts_is_told_both_ways_to_run():
     pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"]}), "in.parquet")
-    with pytest.raises(InvalidInput, match=r"--prompt '\{\{ prompt \}\}'.*`body`"):
+    with pytest.raises(InvalidInput, match=r"prompt='\{\{ prompt \}\}'.*`body`"):
         prompts("in.parquet", None)
     assert prompts("in.parquet", "{{ prompt }}") == ["a"]
     pyarrow.parquet.write_table(pyarrow.table({"body": [{"prompt": "a"}]}), "in.parquet")

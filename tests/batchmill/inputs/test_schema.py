@@ -21,7 +21,7 @@ def test_a_schema_may_come_wrapped(schema):
     overrides = with_schema({}, save("schema.json", "\ufeff" + json.dumps(schema)))
     labels = labels_for(overrides)
     assert columns_in(labels).kinds == {"label": "string", "score": "number", "content": [None]}
-    as_released = columns_in({"fields": labels["fields"]})
+    as_released = columns_in({"fields": '{"label": "string", "score": "number", "content": ""}'})
     assert as_released.kinds == {"label": "string", "score": "number", "content": None}
 
 

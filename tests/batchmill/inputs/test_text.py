@@ -28,7 +28,7 @@ def test_another_encoding_is_named_as_the_cause(served, tmp_path):
     path.write_bytes((GOOD.replace("hi", "café") + "\n" + GOOD).encode("cp1252"))
     assert [text for _, text in outcomes(served.submit(path))] == [
         "line 1: the text is not valid UTF-8; save the file as UTF-8, or name its encoding, as in "
-        "--encoding cp1252 or --encoding utf-16",
+        "encoding='cp1252' or encoding='utf-16'",
         "hi",
     ]
     assert [text for _, text in outcomes(served.submit(path, encoding="cp1252"))] == ["café", "hi"]

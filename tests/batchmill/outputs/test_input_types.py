@@ -31,7 +31,7 @@ LEAVES = {
     },
     **{pa.type_for_alias(f"uint{n}"): st.integers(0, 2**n - 1) for n in (16, 64)},
     **{pa.type_for_alias(f"float{n}"): st.floats(width=n) for n in (16, 32, 64)},
-    **dict.fromkeys([pa.string(), pa.large_string(), pa.string_view()], TEXT),
+    **dict.fromkeys([pa.string(), pa.large_string()], TEXT),
     **dict.fromkeys([pa.binary(), pa.large_binary()], BYTES),
     pa.binary(3): st.binary(min_size=3, max_size=3),
     pa.decimal128(9, 2): st.decimals("-9999999.99", "9999999.99", places=2),
@@ -44,7 +44,8 @@ LEAVES = {
     pa.time64("ns"): st.integers(0, DAY * 10**9 - 1),
     pa.dictionary(pa.int8(), pa.string()): TEXT,
 }
-EXTENSIONS = {
+UNNESTED = {
+    pa.string_view(): TEXT,
     pa.uuid(): st.binary(min_size=16, max_size=16),
     pa.json_(): st.sampled_from(['{"a": 1.10}', "null", '"x"']),
 }
@@ -70,7 +71,7 @@ def cells(kind):
         size = getattr(kind, "list_size", None)
         filled = st.lists(cells(kind.value_type), min_size=size or 0, max_size=size or 2)
     else:
-        filled = (LEAVES | EXTENSIONS)[kind]
+        filled = (LEAVES | UNNESTED)[kind]
     return st.none() | filled
 
 
@@ -78,10 +79,10 @@ def cells(kind):
 def tables(draw):
     size, columns = draw(st.integers(1, 4)), {}
     for number, kind in enumerate(
-        draw(st.lists(TYPES | st.sampled_from(list(EXTENSIONS)), min_size=1, max_size=5))
+        draw(st.lists(TYPES | st.sampled_from(list(UNNESTED)), min_size=1, max_size=5))
     ):
         values = draw(st.lists(cells(kind), min_size=size, max_size=size))
-        columns[f"c{number}"] = pa.array(values, getattr(kind, "storage_type", kind)).cast(kind)
+        columns[f"c{number}"] = pa.array(values, kind)
     return pa.table({"text": ["a"] * size} | columns)
 
 

@@ -15,7 +15,7 @@ def test_a_table_has_a_line_for_each_choice_and_for_each_failed_row(written):
         "content": "one\ntwo", "reasoning": "", "tool_calls": "", "finish_reason": "length",
         "flags": "truncated", "error": "", "error_code": "",
         "prompt_tokens": str(written.usage.prompt_tokens), "cached_tokens": "3",
-        "completion_tokens": "3", "reasoning_tokens": "0",
+        "completion_tokens": "3", "reasoning_tokens": "0", "shared_answer": "",
     }  # fmt: skip
     assert second == first | {"choice": "1", "prompt_tokens": "0", "cached_tokens": "0"}
     assert (failed["id"], failed["choice"], failed["error_code"]) == ("008", "", "invalid_request")

@@ -71,7 +71,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/tea.png"}
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "one of"),
         ({"continue_final_message": True}, "continue_final_message", "from the assistant"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "profile.chat_template"),
-        ({"stream": True}, "stream", "--follow"),
+        ({"stream": True}, "stream", "direct answer"),
         ({"num_beams": 2}, "num_beams", "`beam_width`"),
         ({"eos_token_id": 2}, "eos_token_id", "`stop_token_ids`"),
         ({"bad": ["x"]}, "bad", "`bad_words`"),

@@ -11,6 +11,7 @@ import msgspec
 import pandas
 import polars
 import pyarrow
+import pyarrow.parquet
 import pydantic
 import pytest
 
@@ -75,7 +76,7 @@ def test_an_arrow_stream_is_a_table_too(served):
             polars.DataFrame({"text": polars.Series([object()], dtype=polars.Object)}),
             "the column `text`.*astype",
         ),
-        (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), "different names"),
+        (pandas.DataFrame([["a", "b"]], columns=["text", "text"]), "could be any of the columns"),
         (pandas.DataFrame({"text": []}), "no rows"),
     ],
 )
@@ -210,13 +211,13 @@ def test_doubtful_rows_are_listed_and_go_to_a_larger_model(client, two_models, c
     engine = two_models.engines[two_models.add_replica("large", certainty=0.9)]
     *answered, _ = batch.results()
     found = [(r.body["model"], r.confidence["answer"], r.attempts) for r in answered]
-    assert (found, engine.sequences) == ([("m", 1, 1), ("large", 0.9, 2)] * 70, 70)
+    assert (found, engine.sequences) == ([("m", 1, 1), ("large", 0.9, 2)] * 70, 1)
     assert list(batch.results(confidence_below=0.8)) == []
     assert (
         cli("retry", batch.id, "--confidence-below", 0.95, "--flag", "failed", "--wait").exit_code
         == 3
     )
-    assert engine.sequences == 141
+    assert engine.sequences == 3
 
 
 def test_unfinished_rows_move_to_the_other_model_too(client, two_models, raw):
@@ -237,7 +238,7 @@ def test_unfinished_rows_move_to_the_other_model_too(client, two_models, raw):
 def test_only_a_batch_with_confidence_can_be_chosen_from(served):
     batch = served.submit([row("maybe")])
     for choose in (lambda **by: list(batch.results(**by)), batch.retry):
-        with pytest.raises(InvalidInput, match="submit it with --confidence"):
+        with pytest.raises(InvalidInput, match="submit it with `confidence`"):
             choose(confidence_below=0.8)
         with pytest.raises(InvalidInput, match="at most 1"):
             choose(confidence_below=80)
@@ -247,3 +248,63 @@ def test_a_model_for_text_refuses_to_embed(served):
     found = served.map(SOURCE[:1], embed="{{ text }}")
     assert "runner: pooling" in found["error"][0].as_py()
     assert (found["embedding"].to_pylist(), "reasoning" in found.column_names) == ([None], False)
+
+
+def test_calls_follow_each_other_under_their_names(served):
+    table = pyarrow.table({"text": ['{"score": 1}'], "content": ["mine"]})
+    table = served.map(table, name="draft", prompt="{{ text }}")
+    schema = {"properties": {"score": {"enum": [1, 2]}}}
+    table = served.map(table, name="judge", prompt="{{ draft }}", schema=schema, confidence=True)
+    table = served.map(table, name="last", prompt="{{ judge_score }}", choices=["1", "2"])
+    (found,) = table.to_pylist()
+    expected = {"content": "mine", "draft": '{"score": 1}', "judge": '{"score": 1}', "last": "1"}
+    expected |= {"judge_score": 1, "judge_error": None, "last_confidence": 1, "draft_flags": ""}
+    assert found.items() >= expected.items()
+    assert "judge_score_confidence" in found
+    assert all(name.startswith(("draft", "judge", "last")) for name in list(found)[2:])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"prompt": lambda row: "Hi"}, "`prompt` must be a template.*not a function"),
+        (SAY | {"system": ["Hi"]}, "`system` must be a template"),
+        (SAY | {"id_column": 0}, "`id_column` must be a name"),
+        (SAY | {"shema": {}}, "no option `shema`; did you mean `schema`"),
+        (SAY | {"temperature": 0}, "request fields go in `overrides`"),
+        (SAY | {"overrides": "n=2"}, "`overrides` must be a mapping"),
+        (SAY | {"embed": "{{ text }}"}, "`embed` cannot go with `prompt`"),
+        (SAY | {"name": "Text"}, "has a column `text` already"),
+        ({}, "such as prompt='Summarise"),
+    ],
+)
+def test_a_wrong_option_is_named_as_python_spells_it(client, options, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        client.map(SOURCE, **options)
+    assert list(client.batches()) == []
+
+
+def test_types_reach_the_output_by_either_way(served, cli):
+    table = pyarrow.table(
+        {"text": ["a"], "x": pyarrow.array([b"test"]), "n": pyarrow.array([1], "int8")}
+    )
+    cli("results", served.submit(table, **SAY).id, "--follow", "-o", "out.parquet")
+    assert pyarrow.parquet.read_table("out.parquet", columns=table.column_names) == table
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("out/", "the output is one"),
+        ("part-*.parquet", "the output is one"),
+        ("part-{i}.csv", "the output is one"),
+    ],
+)
+def test_an_output_that_would_not_be_what_its_name_says_is_refused(served, cli, name, cause):
+    done = cli("results", served.submit([row("a")]).id, "-o", name)
+    assert (done.exit_code, cause in done.stderr, list(Path().iterdir())) == (2, True, [])
+
+
+def test_a_format_that_is_not_written_is_refused(served, cli):
+    with pytest.raises(InvalidInput, match=r"name it \.jsonl"):
+        cli("results", served.submit([row("a")]).id, "-o", "out.feather")

@@ -91,6 +91,7 @@ def test_single_jobs_and_labels_count_as_stored(draft, url, base_url):
         draft(single=True)(DraftPart(0, [parcel(metadata=b'"%b"' % (b"x" * 3000))], [])).status_code
         == 429
     )
+    assert draft()(DraftPart(0, [parcel()], [], "digest", {"a": "x" * 3000})).status_code == 429
     asked = {"owner": "ada", "labels": {"a": "x" * 3000}}
     assert httpx.post(f"{base_url}/queue/drafts", json=asked, headers=ADA).status_code == 429
 

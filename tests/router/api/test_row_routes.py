@@ -144,7 +144,7 @@ def test_labels_are_counted_and_found_beyond_the_indexs_size(http, client, rig, 
     assert {f"label:answer={each}" for each in numbers} <= check_counts(http, batch).keys()
 
     words = [f"w{n}" for n in range(520)]
-    (batch := client.submit(map(row, words), choices=words, owner="ada")).wait()
+    (batch := client.submit(map(row, words), choices=words, show_schema=False, owner="ada")).wait()
     found = summary(http, batch)
     left_out = next(word for word in words if f"label:answer={word}" not in found["facets"])
     assert not found["complete"]

@@ -44,11 +44,11 @@ async def stalled_before_publishing(connection, monkeypatch):
     """A validator whose lease is over. It goes on after the block, and must fail."""
     publish, arrived, go_on = drafts.Draft.publish, asyncio.Event(), asyncio.Event()
 
-    async def stall(draft, digest):
+    async def stall(draft, *arguments):
         monkeypatch.setattr(drafts.Draft, "publish", publish)
         arrived.set()
         await go_on.wait()
-        return await publish(draft, digest)
+        return await publish(draft, *arguments)
 
     monkeypatch.setattr(drafts.Draft, "publish", stall)
     claim = await tickets.claim(connection, 0)

@@ -25,7 +25,7 @@ def offering(schema):
     [
         ({"properties": {"a": {"pattern": "^(a+)+$"}}}, {"a": ENDLESS}),
         ({"properties": {"a": {"pattern": "^(a|aa)+$"}}}, {"a": ENDLESS}),
-        ({"patternProperties": {"^(a+)+$": {}}}, {ENDLESS: 1}),
+        ({"patternProperties": {"^(a|aa)+$": {}}}, {ENDLESS: 1}),
         ({"properties": {"a": DRAFT_7 | {"pattern": "^(a+)+$"}}}, {"a": ENDLESS}),
         (DRAFT_7 | {"pattern": "^(a+)+$", "properties": {"a": {"$ref": "#"}}}, {"a": ENDLESS}),
         ({"properties": {"a": {"pattern": "((a{1000}){1000}){1000}"}}}, {"a": "b"}),

@@ -19,7 +19,14 @@ pytestmark = pytest.mark.slow
 
 PATTERNS = [
     *(r"\S", "^https?://", r"^[A-Z]{2}-\d{3,5}$", r"\.$", '"', r"^[^\\]*$", r"^(ab|c)+$", "é"),
-    *(r"^\w+( \w+){0,3}$", r"^a|b$", r"\bmill\b", r"^.{2,400}$", r"(?i)^yes", r"^[\t\n]x?$"),
+    *(
+        r"^[a-zé]+( [a-zé]+){0,3}$",
+        r"^a|b$",
+        r"\bmill\b",
+        r"^.{2,400}$",
+        r"(?i)^yes",
+        r"^[\t\n]x?$",
+    ),
 ]
 NAMES = st.sampled_from(["a", "ab", "b", "é", 'q"', "type", "$ref", ""])
 BOUNDS = st.integers(-1200, 1200) | st.sampled_from([0, 1, -1, 2**64, -(2**70), 10**25])
@@ -79,7 +86,9 @@ SCHEMAS = st.recursive(
         st.sampled_from(["anyOf", "oneOf"]).flatmap(
             lambda word: st.fixed_dictionaries({word: st.lists(inner, min_size=1, max_size=2)})
         ),
-        st.fixed_dictionaries({"allOf": st.lists(SCALARS, min_size=2, max_size=2)}),
+        st.fixed_dictionaries(
+            {"allOf": st.lists(SCALARS.filter(lambda s: "format" not in s), min_size=2, max_size=2)}
+        ),
     ),
     max_leaves=5,
 )

@@ -54,7 +54,8 @@ def test_check_counts_tokens_and_the_whole_blocks_that_prompts_share(check, tmp_
     assert found | {"first_prompt": "", "problems": []} == {
         "rows": 8, "bad_rows": 1, "prompt_tokens": total, "longest_prompt": 41, "context": 8192,
         "reusable_tokens": 64, "reusable_share": round(64 / total, 4), "most_output_tokens": 74,
-        "limited_by_context": 0, "warnings": [], "first_prompt": "", "problems": [],
+        "limited_by_context": 0, "shortened_rows": 0, "warnings": [],
+        "first_prompt": "", "problems": [],
     }  # fmt: skip
     ((file, line, _, code, _),) = (problem.values() for problem in found["problems"])
     assert (file, line, code, done.exit_code) == ("2.jsonl", 1, "invalid_json_line", 3)

@@ -157,3 +157,9 @@ def test_the_commands_show_what_was_shared(client, engine, cli, url):
     )
     header, line = cli("usage", "--redis", url).stdout.splitlines()
     assert header.endswith("saved completion") and line.endswith(f" {saved.completion_tokens}")
+
+
+def test_labels_are_shared_with_no_temperature_given(served):
+    assert served.submit(repeats(1, 10), choices=["a", "b"]).wait().shared == 9
+    assert served.submit(repeats(1, 10), schema={"type": "string"}).wait().shared == 0
+    assert served.submit(repeats(1, 10, temperature=1), choices=["a", "b"]).wait().shared == 0

@@ -28,7 +28,7 @@ class StringState(Struct, frozen=True):
 Automaton = list[StringState]  # it starts in the first, and is empty if it accepts nothing
 
 
-class _TooLarge(Exception):
+class _TooManyStates(Exception):
     pass
 
 
@@ -37,7 +37,7 @@ def automaton_of(tree: Tree) -> Automaton | None:
     for largest_count in (MAX_STATES, 32, 8, 1):
         try:
             return _Places(tree, largest_count).automaton()
-        except _TooLarge:
+        except _TooManyStates:
             continue
     return None
 
@@ -53,7 +53,7 @@ def with_length(automaton: Automaton, least: int, most: int | None) -> Automaton
         return automaton and _explored(
             (0, 0), step, lambda state: automaton[state[0]].accepts and state[1] >= least
         )
-    except _TooLarge:
+    except _TooManyStates:
         return None
 
 
@@ -68,7 +68,7 @@ def all_but(texts: list[str]) -> Automaton | None:
 
     try:
         return _explored(cast(str | None, ""), step, lambda start: start not in texts)
-    except _TooLarge:
+    except _TooManyStates:
         return None
 
 
@@ -81,7 +81,7 @@ def _explored(
         for _, to in edges[state]:
             if to not in edges:
                 if len(edges) == MAX_STATES:
-                    raise _TooLarge
+                    raise _TooManyStates
                 edges[to] = list(step(to))
                 waiting.append(to)
     alive, count = set(filter(accepts, edges)), 0
@@ -108,7 +108,7 @@ class _Places:
 
     def _place(self, reads: Ranges | str | None, nexts: list[int]) -> int:
         if len(self._places) == _MAX_PLACES:
-            raise _TooLarge
+            raise _TooManyStates
         self._places.append((reads, nexts))
         return len(self._places) - 1
 

@@ -18,6 +18,7 @@ from batchmill_workers.prompt.grammar import (
     structure_for,
 )
 from batchmill_workers.prompt.images import decode
+from batchmill_workers.prompt.instruction import instruction_for
 from batchmill_workers.prompt.matrices import check_tuned_length, table_for
 from batchmill_workers.prompt.rendering import TurnStart, render, turn_start_of
 from batchmill_workers.prompt.shortening import shortened, truncated
@@ -339,10 +340,12 @@ def _banned(tokenizer: Tokenizer, words: list[str], vocab_size: int) -> list[lis
 
 
 def _too_long(request: ChatRequest, size: str, context: int) -> Refusal:
+    told = len(instruction_for(request) or "") if request.messages else 0
+    shown = f"; the schema or choices take {told:,} characters, unless `show_schema` is false"
     return Refusal(
         f"the prompt is too long: it has {size}, and the model's context (`max_model_len`)"
         f" holds {context} tokens, the answer included; name a column to `shorten`, or if the"
-        " model takes more, raise that engine argument",
+        " model takes more, raise that engine argument" + shown * (told > context // 2),
         param=_prompt_field(request),
         code="context_length_exceeded",
     )

@@ -63,7 +63,7 @@ def _cut(encoded: Any, length: int) -> None:
 class PoolingPlanner:
     """Threads can share it."""
 
-    def __init__(self, profile: PoolingProfile, info: EngineInfo, takes_ids: bool) -> None:
+    def __init__(self, profile: PoolingProfile, info: EngineInfo, takes_ids: bool = False) -> None:
         assert info.pooler
         if not hasattr(info.tokenizer, "backend_tokenizer"):
             raise ServiceError("a model for embeddings or rerank needs a tokenizer.json")

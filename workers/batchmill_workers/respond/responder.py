@@ -68,7 +68,7 @@ class Responder:
         self._slow_rows = ThreadPoolExecutor(1, "slow-rows")
         self._slow_steps = 0
         self.engine = engine
-        self._defaults = overlay(engine.info.defaults, config.defaults)  # of a request's fields
+        self.defaults = overlay(engine.info.defaults, config.defaults)  # of a request's fields
         self._config_defaults = json.encode(overlay({}, config.defaults))
 
     @property
@@ -102,8 +102,8 @@ class Responder:
         if any(map(_STRUCTURE.search, fields)) and not is_pooling(row.body):
             with contextlib.suppress(Refusal, RecursionError):  # planning will say so
                 if await self._in_turn(is_greedy, in_thread=True, urgent=True):
-                    return self._defaults | {"temperature": 0}
-        return self._defaults
+                    return self.defaults | {"temperature": 0}
+        return self.defaults
 
     async def respond(
         self, row: Row, urgent: bool = False, live: LiveAnswer | None = None, owner: str = ""
