@@ -15,7 +15,7 @@ import batchmill
 
 PROMPT = "Classify: {{ review }}"
 CHOICES = {"choices": ["positive", "negative"]}
-HIDDEN = {"show_schema": False, "overrides": {"temperature": 1}}
+HIDDEN: dict[str, Any] = {"show_schema": False, "overrides": {"temperature": 1}}
 
 
 def described(name: str, **field: Any) -> dict[str, Any]:

@@ -133,6 +133,7 @@ def request_with(schema):
     return {
         "messages": [{"role": "user", "content": "Hi"}],
         "structured_outputs": {"json": DRAFT_7 | schema},
+        "show_schema": True,
         "sanitize": False,
     }
 

@@ -8,5 +8,6 @@ cost for each token, is left open here, since the finished answer is checked aga
 from .formats import FORMATS, has_format
 from .numbers import spellings_of
 from .patterns import python_pattern
+from .references import objects_in, target_of
 from .rules import MAX_WHITE_SPACE, BadSchema
 from .values import grammar_of, without_bounds

@@ -1,13 +1,11 @@
 """The rules for the values that a schema allows. An object's keys come in the schema's order."""
 
-from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
-from urllib.parse import unquote
 
-from batchmill.protocol import excerpt
 from batchmill_workers.json_grammar.formats import FORMATS
 from batchmill_workers.json_grammar.numbers import Bound, number_rule, spellings_of
+from batchmill_workers.json_grammar.references import target_of
 from batchmill_workers.json_grammar.rules import (
     EMPTY,
     MAX_WHITE_SPACE,
@@ -101,7 +99,7 @@ class _ValueRules:
         return variants
 
     def _with_node(self, variants: list[Parts], node: dict[str, Any]) -> list[Parts]:
-        targets = [self._target(node["$ref"])] if isinstance(node.get("$ref"), str) else []
+        targets = [target_of(self._root, node["$ref"])] if isinstance(node.get("$ref"), str) else []
         if targets and self._is_old:
             return self._variants(variants, targets)
         variants = [[*parts, node] for parts in variants]
@@ -114,25 +112,6 @@ class _ValueRules:
             else:
                 variants = [[*parts, _OPEN] for parts in variants]
         return variants
-
-    def _target(self, reference: str) -> Any:
-        pointer = unquote(reference.removeprefix("#"))
-        if pointer and not pointer.startswith("/"):
-            for node in _objects_in(self._root):
-                if pointer in (node.get("$anchor"), node.get("$dynamicAnchor")) or (
-                    node.get("$id") == reference
-                ):
-                    return node
-        else:
-            try:
-                target = self._root
-                for step in pointer.split("/")[1:]:
-                    step = step.replace("~1", "/").replace("~0", "~")
-                    target = target[int(step) if isinstance(target, list) else step]
-                return target
-            except (LookupError, ValueError, TypeError):
-                pass
-        raise BadSchema(f"{excerpt(reference)} is not in the schema")
 
     def _of_parts(self, parts: Parts) -> Expression:
         types = set(_TYPES)
@@ -296,10 +275,3 @@ def _bound(parts: Parts, name: str, sign: int) -> Bound | None:
 
 def _type_of(value: Any) -> str:
     return _TYPE_OF.get(type(value)) or ("number" if value % 1 else "integer")
-
-
-def _objects_in(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, dict):
-        yield node
-    for each in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from _objects_in(each)

@@ -6,6 +6,7 @@ A grammar alone only rules tokens out, so the model would never learn what the f
 import json
 
 from batchmill.protocol import ChatRequest, StructuredOutputs
+from batchmill_workers.prompt.outline import outline_of
 
 
 def instruction_for(request: ChatRequest) -> str | None:
@@ -24,7 +25,7 @@ def _form(wanted: StructuredOutputs) -> str:
         return f"with exactly one of these choices, and nothing else:{listed}"
     if wanted.json is not None:
         schema = json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json
-        return f"with JSON that follows this JSON schema:\n{json.dumps(schema, ensure_ascii=False)}"
+        return f"with JSON in this form:\n{outline_of(schema)}"
     if wanted.json_object:
         return "with a JSON object."
     if wanted.regex:
