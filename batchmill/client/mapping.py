@@ -8,10 +8,18 @@ from inspect import signature
 from typing import Any
 
 from batchmill.follow import USER_PAUSE, Rendered, Status, in_input_order
-from batchmill.inputs import UsedColumns, fields_in_overrides, frame_of
+from batchmill.inputs import (
+    UsedColumns,
+    columns_in,
+    fields_in_overrides,
+    frame_of,
+    labels_for,
+    with_schema,
+)
 from batchmill.outputs import TableBuilder, TableForm, arrow_table, names_beside
 from batchmill.process_pool import ProcessPool
-from batchmill.protocol import InvalidInput, ServiceError, nearest
+from batchmill.protocol import EMBEDDINGS_URL, InvalidInput, ServiceError, nearest
+from batchmill.submit import checked_overrides
 
 REFRESH_SECONDS = 0.5
 _ONE_EACH = "`map` gives one answer for each row; for several, use `submit`"
@@ -39,7 +47,8 @@ class TableJob:
             raise InvalidInput(_ONE_EACH)
         self._frame = frame
         self._name = name
-        _check_name(name, frame.names)
+        if name is not None:
+            _check_name(name, frame.names, options)
         self.rows = UsedColumns(frame)
 
     async def joined(
@@ -63,14 +72,18 @@ class TableJob:
         return await asyncio.to_thread(self._frame.with_columns, named)
 
 
-def _check_name(name: object, columns: list[str]) -> None:
-    if name is None:
-        return
+def _check_name(name: object, given: list[str], options: Mapping[str, Any]) -> None:
+    """A later prompt would otherwise read the old column, for the new one."""
     if not (isinstance(name, str) and name.strip()):
         raise InvalidInput('`name` must be a text, such as "judge"')
-    if taken := [
-        each for each in columns if each.casefold() in (name.casefold(), f"{name}_error".casefold())
-    ]:
+    asked: list[Any] = [
+        options.get(option) for option in ("overrides", "schema", "choices", "confidence")
+    ]
+    urls = [EMBEDDINGS_URL] if options.get("embed") else []
+    columns = columns_in(labels_for(checked_overrides(with_schema(*asked)), urls, dedupe=True))
+    with closing(TableBuilder(TableForm(columns, typed=True))) as builder:
+        new = names_beside(builder.table().layout, [], name, columns.in_object)
+    if taken := [each for each in given if each.casefold() in map(str.casefold, new)]:
         raise InvalidInput(
             f"the table has a column `{taken[0]}` already; give another `name`, or drop that column"
         )

@@ -6,6 +6,7 @@ Each row names those of its own page, as a serialized schema. A batch stores wha
 import base64
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from batchmill.inputs.arrow_kinds import is_binary, is_list, is_text
@@ -17,6 +18,11 @@ MAX_CATEGORY_BYTES = 16 << 10  # of a column, for their order to be kept
 CATEGORIES = b"batchmill:categories"  # a dictionary's values in their order, as JSON
 UNTYPED = b"batchmill:untyped"  # no one type holds its cells as they are
 
+# The one key of the stored schema's metadata. By library and column, it has what that library
+# noted for restoring a type of its own, such as `Int64` or `ClassLabel`.
+NOTES = b"batchmill:notes"
+Notes = dict[str, dict[str, Any]]
+
 
 class InputTypes:
     """Gathers the types of all that an input's rows came from."""
@@ -24,7 +30,7 @@ class InputTypes:
     def __init__(self) -> None:
         self._latest = b""
         self._fields: dict[str, Any] = {}
-        self._metadata: Any = None
+        self._notes: Notes = {}
         self._is_mixed = False  # whether some rows have none, such as those of a CSV
 
     def add(self, serialized: bytes) -> None:
@@ -32,7 +38,8 @@ class InputTypes:
         if self._is_mixed or serialized == self._latest:
             return
         schema = _read(serialized)
-        self._metadata = schema.metadata if not self._latest else self._metadata
+        noted = _notes_in(schema.metadata or {})
+        self._notes = _common_notes(self._notes, noted) if self._latest else noted
         self._latest = serialized
         spellings = {name.casefold(): name for name in self._fields.keys() - schema.names}
         for field in schema:
@@ -46,7 +53,11 @@ class InputTypes:
         if self._is_mixed or not self._fields:
             return {}
         typed = (field for field in self._fields.values() if UNTYPED not in (field.metadata or ()))
-        return {TYPES_LABEL: base64.b64encode(serialized(typed, self._metadata)).decode()}
+        return {
+            TYPES_LABEL: base64.b64encode(
+                serialized(typed, {NOTES: json.dumps(self._notes)})
+            ).decode()
+        }
 
 
 def serialized(fields: Iterable[Any], metadata: Any = None) -> bytes:
@@ -72,11 +83,35 @@ def field_for(name: str, array: Any, declared: Any = None) -> Any:
     if array is None:
         return pyarrow.field(name, pyarrow.null(), metadata={UNTYPED: b""})
     field = pyarrow.field(name, array.type) if declared is None else declared.with_type(array.type)
-    if pyarrow.types.is_dictionary(array.type) and array.dictionary.nbytes <= MAX_CATEGORY_BYTES:
-        listed = array.dictionary.to_pylist()
-        if all(isinstance(each, str) for each in listed):
-            field = field.with_metadata((field.metadata or {}) | {CATEGORIES: json.dumps(listed)})
+    if pyarrow.types.is_dictionary(kind := array.type):
+        if is_text(kind.value_type) and array.dictionary.nbytes <= MAX_CATEGORY_BYTES:
+            listed = json.dumps(array.dictionary.drop_null().to_pylist())
+            field = field.with_metadata((field.metadata or {}) | {CATEGORIES: listed})
+        else:  # whose order is not kept
+            field = field.with_type(pyarrow.dictionary(kind.index_type, kind.value_type))
     return field.with_name(name)
+
+
+def _notes_in(metadata: dict[bytes, bytes]) -> Notes:
+    notes: Notes = {}
+    with suppress(LookupError, ValueError, TypeError):
+        notes["pandas"] = {
+            each["name"]: each
+            for each in json.loads(metadata[b"pandas"])["columns"]
+            # pandas cannot read its own note on a nested type of Arrow's.
+            if each["name"] == each["field_name"] and "<" not in each["numpy_type"]
+        }
+    with suppress(LookupError, ValueError, TypeError):
+        notes["huggingface"] = dict(json.loads(metadata[b"huggingface"])["info"]["features"])
+    return notes
+
+
+def _common_notes(one: Notes, other: Notes) -> Notes:
+    return {
+        library: {name: note for name, note in notes.items() if other[library].get(name) == note}
+        for library, notes in one.items()
+        if library in other
+    }
 
 
 def _read(serialized: bytes) -> Any:
@@ -116,6 +151,8 @@ def _common_dictionary(one: Any, other: Any) -> Any:
         metadata[CATEGORIES] = text
     if kind.bit_width < 32 and not (is_known and len(listed) <= 1 << kind.bit_width - 1):
         kind = pyarrow.dictionary(pyarrow.int32(), kind.value_type, kind.ordered)
+    if not is_known:
+        kind = pyarrow.dictionary(kind.index_type, kind.value_type)
     return pyarrow.field(one.name, kind, metadata=metadata)
 
 
@@ -126,7 +163,13 @@ def _are_alike(one: Any, other: Any) -> bool:
     if one == other or types.is_null(one) or types.is_null(other):
         return True
     if types.is_struct(one) and types.is_struct(other):
-        return all(_are_alike(f.type, other[f.name].type) for f in one if f.name in other.names)
+        return all(
+            _are_alike(field.type, rival[field.name].type)
+            if field.name in rival.names
+            else field.nullable
+            for own, rival in ((one, other), (other, one))
+            for field in own
+        )
     if any(is_kind(one) and is_kind(other) for is_kind in (is_list, types.is_dictionary)):
         return _are_alike(one.value_type, other.value_type)
     if types.is_integer(one) and types.is_integer(other):

@@ -40,7 +40,9 @@ class Frame(Protocol):
     names: list[str]
     hidden: Collection[str]  # those that walking its rows would not show
     gives_rows: bool  # whether walking it gives its rows, and not its columns
-    schema: Any  # of Arrow, if it has one
+
+    def schema(self) -> Any:
+        """Arrow's, for its metadata, or None. The pages have the types."""
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         """The columns at these places as Arrow arrays or `ObjectPage`s, a few rows at a time."""
@@ -92,7 +94,9 @@ class _ArrowFrame:
     def __init__(self, table: Any) -> None:
         self._table = table
         self.names = list(table.column_names)
-        self.schema = table.schema
+
+    def schema(self) -> Any:
+        return self._table.schema
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         for page in self._table.select(places).to_batches(PAGE_ROWS):
@@ -108,16 +112,25 @@ class _ArrowFrame:
 class _PandasFrame:
     gives_rows = False
     hidden: Collection[str] = ()
-    schema = None
 
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = [str(name) for name in frame.columns]
 
+    def schema(self) -> Any:
+        """With the note from which pandas restores its types that can hold a null, as `Int64`."""
+        import pyarrow
+
+        noted = None
+        with suppress(pyarrow.ArrowException, ValueError, TypeError):
+            own = self._frame.iloc[:0].select_dtypes(["number", "boolean"])
+            noted = pyarrow.Schema.from_pandas(own, preserve_index=False).metadata
+        return pyarrow.schema([(name, pyarrow.null()) for name in self.names], noted)
+
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         columns = [self._frame.iloc[:, at] for at in places]
         # Each page of a categorical would otherwise bring all the categories.
-        coded = [_from_pandas(each) if each.dtype.name == "category" else None for each in columns]
+        coded = [_from_pandas(each) if _is_coded(each) else None for each in columns]
         for start in range(0, len(self._frame), PAGE_ROWS):
             rows = slice(start, start + PAGE_ROWS)
             yield [
@@ -133,7 +146,10 @@ class _PandasFrame:
         return joined
 
     def _page(self, series: Any, name: str) -> Any:
-        if series.dtype.name != "object" and (array := _from_pandas(series)) is not None:
+        if (
+            series.dtype.name not in ("object", "category")
+            and (array := _from_pandas(series)) is not None
+        ):
             return array
         pairs = zip(series.to_list(), series.isna().to_list(), strict=True)
         return _of_objects([None if is_null else cell for cell, is_null in pairs], name)
@@ -142,11 +158,16 @@ class _PandasFrame:
 class _NarwhalsFrame:
     gives_rows = False
     hidden: Collection[str] = ()
-    schema = None
 
     def __init__(self, frame: Any) -> None:
         self._frame = frame
-        self.names = [str(name) for name in frame.columns]
+        self.names = [*map(str, frame.columns)]
+
+    def schema(self) -> Any:
+        import narwhals
+
+        has_objects = narwhals.Object in self._frame.schema.dtypes()
+        return None if has_objects else self._frame.head(0).to_arrow().schema
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         columns = list(self._frame.iter_columns())
@@ -177,7 +198,9 @@ class _DatasetFrame:
         self.names = list(dataset.column_names)
         shown = self.names if dataset.format["output_all_columns"] else dataset.format["columns"]
         self.hidden: Collection[str] = {*self.names} - {*shown}
-        self.schema = dataset.data.schema
+
+    def schema(self) -> Any:
+        return self._dataset.data.schema
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         names = [self.names[at] for at in places]
@@ -193,6 +216,13 @@ class _DatasetFrame:
         return joined.with_format(
             form["type"], shown, form["output_all_columns"], **form["format_kwargs"]
         )
+
+
+def _is_coded(series: Any) -> bool:
+    """Whether it is a categorical whose categories Arrow takes as they are."""
+    return series.dtype.name == "category" and not series.dtype.categories.dtype.name.startswith(
+        ("period", "interval")
+    )
 
 
 def _from_pandas(series: Any) -> Any:
@@ -241,7 +271,9 @@ def _are_of_one_type(objects: list[Any]) -> bool:
         )
     if isinstance(first, list | tuple) or (_has_array(first) and first.dtype.kind == "O"):
         return _are_of_one_type([item for each in present for item in each])
-    return not (isinstance(first, time) and first.tzinfo)  # Arrow's times have no zone
+    # Arrow would drop a time's zone, and the nanoseconds of pandas' own times.
+    is_fine = any(getattr(e, "nanosecond", 0) or getattr(e, "nanoseconds", 0) for e in present)
+    return not (is_fine or (isinstance(first, time) and first.tzinfo))
 
 
 def _readable(column: Any) -> Any:

@@ -61,11 +61,20 @@ def unpadder(kind: Any) -> Callable[[Any], Any] | None:
     return None
 
 
-def without_padding(cell: Any) -> Any:
-    """For a cell that has no type to show which of its objects were structs."""
+def without_padding(cell: Any, is_padded: bool) -> Any:
+    """For a request's cell that is Python's objects, which may or may not have been structs.
+
+    Unless it is known to be padded, a null stays wherever it can mean something.
+    """
     if isinstance(cell, list):
-        return list(map(without_padding, cell))
-    return _filled(dict.fromkeys(cell, without_padding), cell) if isinstance(cell, dict) else cell
+        return [without_padding(each, True) for each in cell] if is_padded else cell
+    if not isinstance(cell, dict):
+        return cell
+    filled = _Filled(cell)
+    for name, field in cell.items():
+        if field is not None or (name in ("const", "default") and not is_padded):
+            filled[name] = without_padding(field, is_padded)
+    return filled
 
 
 def _filled(inner: dict[str, Any], struct: dict[str, Any] | None) -> _Filled | None:

@@ -67,15 +67,15 @@ def records_in(
     output keep their types and their exact values.
     """
     line, kept, seen, schema = 0, [names.index(name) for name in returned], None, b""
-    is_spread = METADATA in returned and len(returned) < len(names)  # as in a table of requests
+    are_requests = len(returned) < len(names)
     for columns in pages:
-        arrays = [each.typed if isinstance(each, ObjectPage) else each for each in columns]
-        if kept and seen != (seen := [_identity(arrays[at]) for at in kept]):
-            fields = [field_for(names[at], arrays[at], declared and declared[at]) for at in kept]
-            schema = serialized(
-                _spread(fields) if is_spread else fields, declared and declared.metadata
-            )
         named = dict(zip(names, columns, strict=True))
+        arrays = [each.typed if isinstance(each, ObjectPage) else each for each in columns]
+        inner = _fields_within(named, returned) if are_requests else None
+        if kept and seen != (seen := [inner, *(_identity(arrays[at]) for at in kept)]):
+            fields = [field_for(names[at], arrays[at], declared and declared[at]) for at in kept]
+            fields = [*(inner or ()), *(f for f in fields if inner is None or f.name != METADATA)]
+            schema = serialized(fields, declared and declared.metadata)
         objects = {name: each for name, each in named.items() if isinstance(each, ObjectPage)}
         unpadders = {
             n: found for n in names if n not in objects and (found := unpadder(named[n].type))
@@ -83,11 +83,10 @@ def records_in(
         for number, (cells, exact, refusal) in enumerate(_rows(columns)):
             whole = dict(zip(names, cells, strict=True))
             shown = whole | {name: unpad(whole[name]) for name, unpad in unpadders.items()}
-            for name, each in objects.items():
-                if each.padded[number]:
-                    shown[name] = without_padding(whole[name])
+            for name, each in objects.items() if are_requests else ():
+                shown[name] = without_padding(whole[name], each.padded[number])
             lossy = {names[at]: exact[at] for at in kept if exact[at] != cells[at]}
-            if is_spread and isinstance(lossy.get(METADATA), dict):
+            if inner and isinstance(lossy.get(METADATA), dict):
                 lossy = lossy.pop(METADATA) | lossy
             encoded = msgspec.json.encode(lossy) if lossy else b""
             yield InputRow(Padded(whole, shown), line := line + 1, "", refusal, schema, encoded)
@@ -100,16 +99,17 @@ def _identity(array: Any) -> object:
     return array.type, array.dictionary if array.dictionary.nbytes <= MAX_CATEGORY_BYTES else None
 
 
-def _spread(fields: list[Any]) -> list[Any]:
-    """A request's `metadata` gives the output a column for each of its keys."""
-    (metadata,) = (field for field in fields if field.name == METADATA)
-    kind = metadata.type
-    if not (
-        types.is_struct(kind) or types.is_map(kind) or is_text(getattr(kind, "storage_type", kind))
-    ):
-        return fields
-    inner = list(kind) if types.is_struct(kind) else []
-    return [*inner, *(field for field in fields if field is not metadata)]
+def _fields_within(columns: dict[str, Any], returned: Sequence[str]) -> list[Any] | None:
+    """The keys of a request's `metadata` are columns of the output. None if it is one itself."""
+    array = column = columns.get(METADATA)
+    if isinstance(column, ObjectPage) and (array := column.typed) is None:
+        keys = {key: None for cell in column.cells if isinstance(cell, dict) for key in cell}
+        return [field_for(key, None) for key in (*keys, METADATA)]
+    if array is None:
+        return None
+    if types.is_struct(kind := array.type):
+        return list(kind) if set(returned).isdisjoint({*kind.names} - {METADATA}) else None
+    return [] if types.is_map(kind) or is_text(getattr(kind, "storage_type", kind)) else None
 
 
 def _rows(columns: list[Any]) -> Iterator[_Cells]:

@@ -193,7 +193,7 @@ class Reader:
                 self._check_header(frame.names)
             names = cells.distinct(frame.names, self._needed)
             places = [at for at, name in enumerate(names) if is_sent(name)] or [0][: len(names)]
-            schema = frame.schema and parquet.part_of(frame.schema, places)
+            schema = (whole := frame.schema()) and parquet.part_of(whole, places)
             records = self._of_columns([names[at] for at in places], frame.pages(places), schema)
             yield from self._rows(records, "the table", self._defer) if prompter else records
         except ValueError as error:

@@ -18,6 +18,9 @@ _MEDIA = re.compile(
     r"(?:data:(?:image|audio|video)/[\w.+-]+;base64,|iVBORw0KGg|/9j/|R0lGOD|UklGR|SUkqA|TU0AK"
     r"|Qk[0-3].{5}AAAA|AAAA.GZ0eX|JVBERi0|ZkxhQ|T2dnUw|SUQz[A-B])[A-Za-z0-9+/]{24,}+=*"
 )
+_MEDIA_PATH = re.compile(
+    r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|wav|flac|ogg|mp[34])$", re.IGNORECASE
+)
 
 
 class _Missing(jinja2.StrictUndefined):
@@ -113,10 +116,10 @@ def _is_file(value: Any) -> bool:
     """Hugging Face keeps an image as its bytes and its path, and may have only the path."""
     if isinstance(value, list):
         return any(map(_is_file, value[:1]))
-    if not (isinstance(value, dict) and value and value.keys() <= {"bytes", "path"}):
+    if not (isinstance(value, dict) and value.keys() <= {"bytes", "path"}):
         return False
     try:
-        return not isinstance(value["bytes"], int) and isinstance(value["path"], str | None)
+        return value["bytes"] is None and bool(_MEDIA_PATH.search(str(value["path"])))
     except KeyError:
         return False
 

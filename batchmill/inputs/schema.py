@@ -76,8 +76,8 @@ def _named(schema: Schema) -> dict[str, Any]:
     else:
         wanted = judge.schema if (judge := type_in(schema)) else _load(Path(schema))
     # What is copied from a request to OpenAI comes in its wrappers, which allow any answer.
-    wanted = wanted.get("response_format", wanted)
-    wanted = wanted.get("json_schema", wanted)
+    for wrapper in ("response_format", "json_schema"):
+        wanted = wanted[wrapper] if isinstance(wanted.get(wrapper), dict) else wanted
     if "schema" not in wanted:
         wanted = {"name": "answer", "schema": wanted}
     keywords = ("type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf")

@@ -1,6 +1,7 @@
 """Arrow arrays of an input's types, from the exact forms of their cells."""
 
 import base64
+import operator
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -60,6 +61,8 @@ def _restorer(kind: Any) -> Callable[[Any], Any]:
         return nanoseconds_in(kind).__rfloordiv__
     if is_binary(kind):
         return lambda cell: cell[0].encode() if isinstance(cell, list) else base64.b64decode(cell)
+    if types.is_integer(kind):
+        return operator.index  # Arrow would cut a fraction off
     return float if types.is_floating(kind) else Decimal if types.is_decimal(kind) else _as_it_is
 
 

@@ -53,7 +53,7 @@ def _schema_of(layout: TableLayout, typed: "TypedInput | None") -> Any:
         for own, (name, kind) in columns
     ]
     return pyarrow.schema(
-        fields, typed and typed.metadata({n for own, (n, _) in columns if own == n})
+        fields, typed and typed.metadata({own: n for own, (n, _) in columns if own is not None})
     )
 
 
@@ -63,7 +63,7 @@ def _parts(
     import pyarrow
 
     names = _typed_names(table.layout)
-    for columns in pool.map(partial(_columns, table.layout), table.pages):
+    for columns in pool.map(partial(_columns, table.layout), table.pages()):
         arrays = [
             typed.array(own, list(cells)) if typed and own is not None else cells
             for own, cells in zip(names, columns, strict=True)

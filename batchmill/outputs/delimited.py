@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[+-]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?")
 def write_delimited(file: IO[bytes], table: Table, delimiter: str, pool: ProcessPool) -> None:
     # Without a byte-order mark, Excel reads UTF-8 as the machine's own code page.
     file.write("\ufeff".encode() + _text([list(table.layout.columns)], delimiter))
-    for text in pool.map(partial(_page_text, table.layout, delimiter), table.pages):
+    for text in pool.map(partial(_page_text, table.layout, delimiter), table.pages()):
         file.write(text)
 
 

@@ -61,7 +61,7 @@ def output_path(given: str | Path) -> Path:
         example = Path(name, "results.parquet")
         raise InvalidInput(f"cannot write {name}: the output is one file; name it, as in {example}")
     if (
-        re.search(r"[*?]|\{\w*(:\w+)?\}|%0?\d*d", name)
+        re.search(r"[*?]|\{\w*(:\w+)?\}|%\d*d\b", name)
         and "://" not in name
         and not Path(name).exists()
     ):
@@ -121,14 +121,21 @@ class ResultWriter:
                 with table_of(pages, self._form) as table, _writing(path, unfinished) as file:
                     write_delimited(file, table, delimiter, pool)
                 return
-            from batchmill.outputs.input_types import TypedInput  # it imports Arrow
+            self._write_parquet(pages, pool, unfinished)
 
-            typed = TypedInput(self._form.columns.input_types)
-            with (
-                table_of(pages, self._form, typed.fields) as table,
-                _writing(path, unfinished) as file,
-            ):
-                write_parquet(file, table, typed, pool)
+    def _write_parquet(
+        self, pages: Iterable[list[bytes]], pool: ProcessPool, unfinished: str | None
+    ) -> None:
+        from batchmill.outputs.input_types import TypedInput, UnfitColumn  # which imports Arrow
+
+        typed = TypedInput(self._form.columns.input_types)
+        with table_of(pages, self._form, typed.fields) as table:
+            while True:
+                try:
+                    with _writing(self._path, unfinished) as file:
+                        return write_parquet(file, table, typed, pool)
+                except UnfitColumn as unfit:
+                    table = table.untyped(*unfit.args)
 
 
 @contextmanager

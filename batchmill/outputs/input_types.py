@@ -9,8 +9,12 @@ import pyarrow.compute
 import pyarrow.parquet
 from pyarrow import types
 
-from batchmill.inputs import CATEGORIES, is_text, schema_from
+from batchmill.inputs import CATEGORIES, NOTES, is_text, schema_from
 from batchmill.outputs.arrays import array_of, with_parts
+
+
+class UnfitColumn(Exception):
+    """The type that its shards have in common cannot hold a value. It has the column's name."""
 
 
 class TypedInput:
@@ -28,25 +32,40 @@ class TypedInput:
         return pyarrow.field(shown_as, self.fields[name].type, metadata=metadata or None)
 
     def array(self, name: str, exact: list[Any]) -> Any:
+        """Raises `UnfitColumn`."""
         field = self.fields[name]
-        if not (listed := (field.metadata or {}).get(CATEGORIES)):
-            return array_of(exact, field.type)
-        known = dict.fromkeys([*json.loads(listed), *(each for each in exact if each is not None)])
-        values, dictionary = (pyarrow.array(each, field.type.value_type) for each in (exact, known))
-        indices = pyarrow.compute.index_in(values, dictionary).cast(field.type.index_type)
-        return pyarrow.DictionaryArray.from_arrays(indices, dictionary, ordered=field.type.ordered)
+        listed = types.is_dictionary(field.type) and (field.metadata or {}).get(CATEGORIES)
+        try:
+            return _coded(exact, field.type, listed) if listed else array_of(exact, field.type)
+        except (
+            pyarrow.ArrowException,
+            ArithmeticError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise UnfitColumn(name) from error
 
-    def metadata(self, unrenamed: set[str]) -> dict[bytes, Any]:
-        """From this, pandas and Hugging Face restore types of their own, such as `Int64`."""
-        given = self._schema.metadata or {}
-        found: dict[bytes, Any] = {key: given[key] for key in given.keys() & {b"huggingface"}}
-        if b"pandas" in given:
-            own = json.loads(given[b"pandas"])
-            columns = [c for c in own["columns"] if c["name"] == c.get("field_name") in unrenamed]
-            found[b"pandas"] = json.dumps(
-                own | {"index_columns": [], "column_indexes": [], "columns": columns}
-            )
-        return found
+    def metadata(self, shown_as: dict[str, str]) -> dict[str, str]:
+        """From this, pandas and Hugging Face restore types of their own."""
+        notes = {
+            library: {shown_as[name]: note for name, note in its.items() if name in shown_as}
+            for library, its in json.loads((self._schema.metadata or {}).get(NOTES, "{}")).items()
+        }
+        found: dict[str, Any] = {}
+        if features := notes.get("huggingface"):
+            found["huggingface"] = {"info": {"features": features}}
+        if noted := notes.get("pandas"):
+            columns = [note | {"name": name, "field_name": name} for name, note in noted.items()]
+            found["pandas"] = {"index_columns": [], "column_indexes": [], "columns": columns}
+        return {library: json.dumps(each) for library, each in found.items()}
+
+
+def _coded(exact: list[Any], kind: Any, listed: bytes) -> Any:
+    known = dict.fromkeys([*json.loads(listed), *(each for each in exact if each is not None)])
+    values, dictionary = (pyarrow.array(each, kind.value_type) for each in (exact, known))
+    indices = pyarrow.compute.index_in(values, dictionary).cast(kind.index_type)
+    return pyarrow.DictionaryArray.from_arrays(indices, dictionary, ordered=kind.ordered)
 
 
 def _as_stored(kind: Any, is_nested: bool = False) -> Any:
@@ -67,6 +86,6 @@ def _can_write(fields: list[Any]) -> bool:
         pyarrow.parquet.write_table(
             pyarrow.table(columns, schema=pyarrow.schema(fields)), io.BytesIO()
         )
-    except pyarrow.ArrowException:
+    except (pyarrow.ArrowException, OSError):
         return False
     return True

@@ -10,7 +10,15 @@ from msgspec import Struct
 
 from batchmill.inputs import AnswerColumns, Kind, cells
 from batchmill.outputs.kinds import VECTOR, fitted, kind_of
-from batchmill.protocol import WHOLE_ANSWER, AnswerType, Choice, Completion, Record, result_of
+from batchmill.protocol import (
+    WHOLE_ANSWER,
+    AnswerType,
+    Choice,
+    Completion,
+    Record,
+    result_of,
+    values_of,
+)
 
 OWN, INPUT, ANSWER, MEASURED = "own", "input", "answer", "measured"  # where a column comes from
 # Our own columns that a table has only if its batch says so, or one of its lines has them.
@@ -123,10 +131,10 @@ def _answer(choice: Choice, form: TableForm) -> tuple[Cells, str | None]:
         answer = cells.decode(choice.content or "")
     except (ValueError, RecursionError):  # such as text beside a tool call
         return {}, None
-    if form.judge and choice.instance:
-        with suppress(Exception):  # a class's own serializers can raise anything
+    if choice.instance:
+        with suppress(TypeError, ValueError, RecursionError):
             kind = columns.kinds if columns.in_object else columns.kinds[WHOLE_ANSWER]
-            answer = _as_judged(answer, form.judge.dump(choice.parsed), kind)
+            answer = _as_judged(answer, values_of(choice.parsed), kind)
     fields = (
         (answer if isinstance(answer, dict) else {})
         if columns.in_object

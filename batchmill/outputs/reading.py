@@ -152,8 +152,10 @@ def _of_table(index: int, whole_lines: list[Json]) -> Record:
 def _of_cells(line: Json, whole: Json) -> Json:
     message = {name: line.get(name) or None for name in ("content", "reasoning")}
     message["tool_calls"] = _unless_text(line.get("tool_calls") or [])
-    choice = {"index": _whole(line["choice"]), "message": message, "flags": _flags(line)}
+    choice: Json = {"index": _whole(line["choice"]), "message": message, "flags": _flags(line)}
     choice["finish_reason"] = line["finish_reason"]
+    if "schema_mismatch" in choice["flags"] and line.get("error"):
+        choice["mismatch"] = line["error"]
     measured = _confidence_in(whole, message["content"])
     return choice | ({"confidence": measured} if measured else {})
 

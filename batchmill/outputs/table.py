@@ -2,12 +2,13 @@
 
 import pickle
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchmill.inputs import Kind
 from batchmill.outputs.kinds import VECTOR, common
@@ -80,7 +81,11 @@ class TableLayout(Struct, frozen=True):
 
 class Table(Struct, frozen=True):
     layout: TableLayout
-    pages: Iterator[list[bytes]]  # each for `layout.lines`
+    pages: Callable[[], Iterator[list[bytes]]]  # each for `layout.lines`
+
+    def untyped(self, name: str) -> "Table":
+        """The same, with a column of the input typed by its cells."""
+        return Table(replace(self.layout, typed=self.layout.typed - {name}), self.pages)
 
 
 class TableBuilder:
@@ -122,12 +127,16 @@ class TableBuilder:
             *(key for name in LAST if (key := (OWN, name)) in kinds),
         ]
         columns = dict(zip(_names(keys), (kinds[key] for key in keys), strict=True))
-        self._scratch.seek(0)
-        pages = (pickle.load(self._scratch) for _ in range(self._pages))
-        return Table(TableLayout(columns, keys, self._spellings, frozenset(self._typed)), pages)
+        return Table(
+            TableLayout(columns, keys, self._spellings, frozenset(self._typed)), self._read
+        )
 
     def close(self) -> None:
         self._scratch.close()
+
+    def _read(self) -> Iterator[list[bytes]]:
+        self._scratch.seek(0)
+        return (pickle.load(self._scratch) for _ in range(self._pages))
 
     def _own_kinds(self) -> dict[Key, Kind]:
         seen = {name for origin, name in self._kinds if origin == OWN}

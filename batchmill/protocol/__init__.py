@@ -1,6 +1,6 @@
 """What a request, a row, a result and an error are. Nothing here does I/O."""
 
-from .answer_types import AnswerType
+from .answer_types import AnswerType, values_of
 from .bad_fields import nearest
 from .bodies import body_text, numbers_in
 from .confidence import check_threshold, is_doubtful, lowest_confidence, never_measured

@@ -20,7 +20,6 @@ class AnswerType:
         """Raises `InvalidInput` if it gives no JSON schema."""
         self.kind = kind
         self.parse: Callable[[str], Any]
-        self.dump: Callable[[Any], Any]  # an instance as JSON values
         self.schema: dict[str, Any]
         is_msgspec = any(isinstance(p, msgspec.Meta | msgspec.StructMeta) for p in _parts(kind, {}))
         errors = []
@@ -48,19 +47,17 @@ class AnswerType:
         if not (adapter or isinstance(kind, type) or get_origin(kind) or hasattr(kind, "__name__")):
             raise TypeError("it is not a type")
         adapter = adapter or pydantic.TypeAdapter(kind)
-        describe = getattr(kind, "model_json_schema", adapter.json_schema)
+        own = kind if isinstance(kind, type) else None  # `Annotated` passes its class's methods on
+        describe = getattr(own, "model_json_schema", adapter.json_schema)
         try:
             self.schema = describe(schema_generator=_generator())
         except TypeError:  # the class has a method of its own
             self.schema = describe()
-        self.parse = getattr(kind, "model_validate_json", adapter.validate_json)
-        self.dump = functools.partial(
-            adapter.dump_python, mode="json", by_alias=True, warnings=False
-        )
+        self.parse = getattr(own, "model_validate_json", adapter.validate_json)
 
     def _read_with_msgspec(self) -> None:
         self.schema = msgspec.json.schema(self.kind)
-        self.parse, self.dump = msgspec.json.Decoder(self.kind).decode, _as_json_values
+        self.parse = msgspec.json.Decoder(self.kind).decode
 
 
 def reason_in(error: Exception) -> str:
@@ -74,8 +71,35 @@ def reason_in(error: Exception) -> str:
     return excerpt("; ".join(reasons) or f"{named}{error}" or type(error).__name__, 1000)
 
 
-def _as_json_values(instance: object) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(instance))
+def values_of(instance: Any) -> Any:
+    """What validators made of an answer, under the answer's keys. No serializer runs."""
+    import pydantic_core
+
+    kind = type(instance)
+    if isinstance(instance, dict):
+        return {str(values_of(key)): values_of(value) for key, value in instance.items()}
+    if isinstance(instance, list | tuple):
+        return list(map(values_of, instance))
+    if getattr(kind, "__pydantic_root_model__", False):
+        return values_of(instance.root)
+    if fields := getattr(kind, "__pydantic_fields__", None):
+        aliases = {name: field.validation_alias for name, field in fields.items()}
+        keys = {name: key if isinstance(key, str) else name for name, key in aliases.items()}
+    elif isinstance(instance, msgspec.Struct):
+        keys = dict(zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True))
+    elif dataclasses.is_dataclass(instance):
+        keys = {field.name: field.name for field in dataclasses.fields(instance)}
+    elif hasattr(instance, "get_secret_value"):
+        return values_of(instance.get_secret_value())
+    elif isinstance(instance, bytes | set | frozenset):
+        raise TypeError("only the answer has their spelling and order")
+    else:
+        return pydantic_core.to_jsonable_python(instance)
+    found = {}
+    for name, key in keys.items():
+        with suppress(TypeError, ValueError):  # then the answer's own value stands
+            found[key] = values_of(getattr(instance, name))
+    return found
 
 
 def _name_of(kind: Any) -> str:
@@ -102,14 +126,21 @@ def _parts(kind: Any, seen: dict[int, object]) -> Iterator[Any]:
 def _generator() -> Any:
     from pydantic.json_schema import GenerateJsonSchema
 
-    class WithDecimals(GenerateJsonSchema):
-        """Pydantic lets a decimal be any text."""
+    class ForAnswers(GenerateJsonSchema):
+        def dict_schema(self, schema: Any) -> dict[str, Any]:
+            """Pydantic asks for an enum's numbers as keys, which JSON can only write as texts."""
+            found = super().dict_schema(schema)
+            names = self.resolve_ref_schema(found.get("propertyNames", {})).get("enum", ())
+            if not all(isinstance(name, str) for name in names):
+                found["propertyNames"] = {"enum": list(map(str, names))}
+            return found
 
         def decimal_schema(self, schema: Any) -> dict[str, Any]:
+            """Pydantic lets it be any text."""
             found = super().decimal_schema(schema)
             for branch in found.get("anyOf", [found]):
                 if branch.get("type") == "string":
                     branch["format"] = "decimal"
             return found
 
-    return WithDecimals
+    return ForAnswers

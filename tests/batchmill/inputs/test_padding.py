@@ -1,5 +1,6 @@
 import json
 
+import pandas
 import pyarrow
 
 from tests.support.files import PORT, columns, parquet, prompts, said, save, taken
@@ -48,3 +49,14 @@ def test_a_null_in_a_map_is_no_padding():
     kind = pyarrow.map_("string", pyarrow.struct({"x": "int8", "y": "int8"}))
     table = pyarrow.table({"text": pyarrow.array([[("a", None), ("b", {"x": 1})]], kind)})
     assert prompts(save("in.parquet", parquet(table))) == ['{"a": null, "b": {"x": 1}}']
+
+
+def test_padding_that_pandas_has_read_reaches_no_schema():
+    def request(**fields):
+        form = {"type": "json_schema", "json_schema": {"schema": {"properties": fields}}}
+        return {"messages": [said("user", "Hi")], "response_format": form}
+
+    rows = [request(a={"type": "string"}), request(b={"type": "string"})]
+    own = [request(a={"default": None})]
+    for frame, expected in ((pandas.read_parquet(saved(rows)), rows), (pandas.DataFrame(own), own)):
+        assert [json.loads(row.body) for row, _ in taken(frame, None)] == expected

@@ -71,6 +71,7 @@ def test_an_image_is_refused_and_only_where_it_is_printed(cell, template):
 def test_an_images_path_can_be_printed_and_the_whole_row_cannot():
     table = pyarrow.table({"x": [{"bytes": PNG, "path": "a.png"}]})
     assert printed(table, "{{ x.path }}") == ["a.png"]
+    assert printed([{"x": {"path": "a.py", "bytes": None}}]) == ['{"path": "a.py", "bytes": null}']
     assert "`x` holds an image" in printed(table, "{{ row }}")[0]
 
 

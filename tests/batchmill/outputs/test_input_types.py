@@ -257,3 +257,83 @@ def test_a_table_of_embeddings_has_their_columns_though_every_row_failed(written
     table = written("out.parquet", save("in.csv", "text,n\n,1\n"), embed="{{ text }}")
     assert "embedding" in table.column_names
     assert "content" not in table.column_names
+
+
+NOON, CHAT = datetime(2024, 1, 1, 12), row("a")["messages"]
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        (pandas.cut([1, 9], [0.5, 2.5]), ["(0.5, 2.5]", None]),
+        (pandas.Categorical(pandas.period_range("2024-01", periods=1, freq="M")), ["2024-01"]),
+        (pandas.Categorical([None, None]), [None, None]),
+        (pandas.Categorical([3, 1]), [3, 1]),
+        (pandas.Series([pandas.Timestamp(1)], dtype=object), ["1970-01-01T00:00:00.000000001"]),
+    ],
+)
+def test_pandas_odd_columns_keep_their_values(written, column, expected):
+    frame = pandas.DataFrame({"x": column}).assign(text="a")
+    assert written("out.parquet", frame, prompt="{{ text }}")["x"].to_pylist() == expected
+
+
+def test_a_frames_own_types_are_restored_even_under_another_name(written):
+    counts = pandas.array([2**60 + 1, None], "Int64")
+    frame = pandas.DataFrame({"text": "a", "n": counts, "content": counts})
+    written("out.parquet", frame, prompt="{{ text }}")
+    found = pandas.read_parquet("out.parquet")
+    assert found["n"].array.equals(counts)
+    assert found["input_content"].array.equals(counts)
+    sizes = polars.Series(["large"], dtype=polars.Enum(["small", "large"]))
+    written("out.parquet", polars.DataFrame({"text": ["a"], "size": sizes}), prompt="{{ text }}")
+    assert polars.read_parquet("out.parquet")["size"].dtype == sizes.dtype
+
+
+def test_an_order_that_is_too_long_to_keep_is_not_claimed(written):
+    levels = ["z", "a", *(f"level {n:>9}" for n in range(1500))]
+    frame = pandas.DataFrame({"text": pandas.Categorical(["a", "z"], levels, ordered=True)})
+    column = written("out.parquet", frame, prompt="{{ text }}")["text"]
+    assert (column.to_pylist(), column.type.ordered) == (["a", "z"], False)
+
+
+def strict(name):
+    return pa.array([{name: 1}], pa.struct([pa.field(name, pa.int8(), nullable=False)]))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (
+            pa.array([datetime(9999, 12, 31)]),
+            pa.array([NOON], "timestamp[ns]"),
+            ["9999-12-31T00:00:00", "2024-01-01T12:00:00"],
+        ),
+        (strict("a"), strict("b"), [{"a": 1, "b": None}, {"a": None, "b": 1}]),
+        (*[pa.array([1], pa.bool8())] * 2, [True, True]),
+    ],
+)
+def test_a_column_is_written_whatever_its_shards_types(written, first, second, expected):
+    for number, column in enumerate((first, second)):
+        pq.write_table(pa.table({"text": ["a"], "x": column}), f"part-{number}.parquet")
+    assert (
+        written("out.parquet", "part-*.parquet", prompt="{{ text }}")["x"].to_pylist() == expected
+    )
+
+
+def test_pandas_reads_shards_whose_types_were_widened(written):
+    for number, (value, kind) in enumerate([(1, "Int32"), (2**40, "Int64")]):
+        frame = pandas.DataFrame({"text": "a", "n": pandas.array([value], kind)})
+        frame.to_parquet(f"part-{number}.parquet")
+    written("out.parquet", "part-*.parquet", prompt="{{ text }}")
+    assert pandas.read_parquet("out.parquet")["n"].tolist() == [1, 2**40]
+
+
+def test_the_keys_of_metadata_take_no_type_from_some_rows_alone(written):
+    notes = [{"a": 1}] * 256 + [{"a": 2.5}, {"b": 1}]
+    frame = pandas.DataFrame({"messages": [CHAT] * 258, "metadata": notes})
+    assert written("out.parquet", frame)["a"].to_pylist()[-3:] == [1, 2.5, None]
+
+
+def test_a_column_beside_metadata_that_has_its_name_is_not_overwritten(written):
+    own = pa.table({"source": ["outer"], "metadata": [{"source": "inner", "on": NOON}]})
+    assert_same(written("out.parquet", own.append_column("messages", [[CHAT]])), own)

@@ -62,6 +62,14 @@ class Mood(enum.Enum):
     SAD = "sad"
 
 
+Level = enum.IntEnum("Level", ["LOW", "HIGH"])
+
+
+def odd(answer):
+    assert answer.stars % 2
+    return answer
+
+
 def rated(stars, town):
     return json.dumps({"stars": stars, "town": town})
 
@@ -99,6 +107,19 @@ def test_results_have_the_same_verdicts_for_each_choice(served):
         (Literal["a", "b"] | None, '"a"', "a", '"c"'),
         (Annotated[int, pydantic.Field(gt=0)], "3", 3, "0"),
         (pydantic.TypeAdapter(dict[str, bool]), '{"a": true}', {"a": True}, '{"a": 1}'),
+        (
+            Annotated[Bounded, pydantic.AfterValidator(odd)],
+            '{"stars": 1}',
+            Bounded(1),
+            '{"stars": 2}',
+        ),
+        (
+            Annotated[Rating, pydantic.AfterValidator(odd)],
+            rated(1, "Leeds"),
+            Rating(stars=1, town="Leeds"),
+            rated(2, "Leeds"),
+        ),
+        (dict[Level, int], '{"1": 5}', {Level.LOW: 5}, '{"3": 5}'),
         (set[int], "[1, 2]", {1, 2}, "[1, 1]"),
         (IPv4Address, '"127.0.0.1"', IPv4Address("127.0.0.1"), '"127.0.0.256"'),
         (datetime, '"2024-02-29T09:30:00"', datetime(2024, 2, 29, 9, 30), '"2023-02-29T09:30:00"'),
@@ -119,3 +140,16 @@ def test_a_bound_reaches_the_schema_whichever_library_it_is_of(kind):
 def test_a_number_that_was_cut_short_is_no_answer(served):
     (result,) = served.submit([row("123456", max_tokens=2)], schema=int).results()
     assert (result.content, result.parsed) == ("12", None)
+
+
+def test_a_cell_is_what_validators_gave_and_not_what_serializers_would(served):
+    class Odd(pydantic.BaseModel):
+        word: pydantic.SecretStr
+        share: Annotated[float, pydantic.PlainSerializer(round)]
+        n: Annotated[int, pydantic.AfterValidator(lambda n: 2 * n)] = pydantic.Field(
+            validation_alias="N"
+        )
+
+    table = pyarrow.table({"text": ['{"word": "a", "share": 1.6, "N": 1}']})
+    found = served.map(table, schema=Odd, **SAY).select(["word", "share", "N"])
+    assert found.to_pylist() == [{"word": "a", "share": 1.6, "N": 2}]

@@ -292,19 +292,20 @@ def test_types_reach_the_output_by_either_way(served, cli):
     assert pyarrow.parquet.read_table("out.parquet", columns=table.column_names) == table
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("out/", "the output is one"),
-        ("part-*.parquet", "the output is one"),
-        ("part-{i}.csv", "the output is one"),
-    ],
-)
-def test_an_output_that_would_not_be_what_its_name_says_is_refused(served, cli, name, cause):
-    done = cli("results", served.submit([row("a")]).id, "-o", name)
-    assert (done.exit_code, cause in done.stderr, list(Path().iterdir())) == (2, True, [])
+@pytest.mark.parametrize("name", ["out/", "part-*.parquet", "part-{i}.csv", "part-%03d.csv"])
+def test_an_output_that_is_not_one_file_is_refused(served, cli, name):
+    batch = served.submit([row("a")])
+    done = cli("results", batch.id, "-o", name)
+    assert (done.exit_code, "cannot write" in done.stderr, list(Path().iterdir())) == (2, True, [])
+    assert cli("results", batch.id, "-o", "100%done.csv").exit_code == 0
 
 
 def test_a_format_that_is_not_written_is_refused(served, cli):
     with pytest.raises(InvalidInput, match=r"name it \.jsonl"):
         cli("results", served.submit([row("a")]).id, "-o", "out.feather")
+
+
+def test_a_name_is_refused_if_any_of_its_columns_exists(client):
+    table = pyarrow.table({"text": ["a"], "j_id": [1], "j_confidence": [1]})
+    with pytest.raises(InvalidInput, match="has a column `j_confidence` already"):
+        client.map(table, name="j", choices=["a", "b"], **SAY)

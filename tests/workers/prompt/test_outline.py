@@ -75,3 +75,20 @@ def test_each_alternative_keeps_its_description_and_no_rule_is_left_out():
         '(not: {"$ref": "#/$defs/Empty"})\nqueue: If "A": Praise. If "B": Blame.\n'
         "Empty: (maxProperties: 0)",
     ]
+
+
+def test_titles_that_say_something_are_kept_and_rival_objects_are_told_apart():
+    def form(unit):
+        return {"properties": {"n": {"type": "integer", "description": unit}}}
+
+    fields = {
+        "q1": {"title": "Country", "oneOf": [{"const": 1, "title": "Peru"}, {"const": 2}]},
+        "claim": {"anyOf": [form("Dollars."), form("Days.")]},
+    }
+    text = outline_of({"properties": fields, "anyOf": [{"required": ["q1"]}]})
+    assert text.rpartition("\n\n")[2].splitlines() == [
+        '(anyOf: [{"required": ["q1"]}])',
+        "q1: Country. If 1: Peru.",
+        "claim (form 1).n: Dollars.",
+        "claim (form 2).n: Days.",
+    ]

@@ -124,3 +124,16 @@ def test_the_search_fills_the_room_in_few_tries(tokens, room):
     best = max(n for n in range(1, 10**6 + 1, 1 + room // 1000) if (tokens(n) or room + 1) <= room)
     assert tokens(best) * 0.99 - 1 <= tokens(kept) <= room
     assert len(tried) <= 45
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"truncate_prompt_tokens": 4096},
+        {"truncate_prompt_tokens": 9999},
+        {"shorten": [[0, 0, 900]]},
+    ],
+)
+async def test_a_generous_limit_cuts_nothing_from_a_row_that_fits(engine, fields):
+    request = {"messages": [said("user", DOCUMENT[:900])], "max_tokens": 4090}
+    assert await seen(engine, **request, **fields) == await seen(engine, **request)

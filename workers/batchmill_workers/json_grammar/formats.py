@@ -13,7 +13,9 @@ _TIME = rf"{_CLOCK}:(?:[0-5][0-9]|60)(?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})?"
 _AMOUNT = r"[0-9]+(?:\.[0-9]+)?"
 _BYTE = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
-_IN_URI = r'[^\x00-\x20"<>\\]*'
+_IN_URI = r'(?:[^\x00-\x20"<>\\^`{|}%]|%[0-9a-fA-F]{2})*'
+_ATOM = r'[^\x00-\x20"(),.:;<>@\[\\\]]+'
+_DOMAIN = r"[A-Za-z0-9\x80-\U0010ffff-]+"
 _POINTER = r"(?:/(?:[^~/]|~[01])*)*"
 
 
@@ -32,7 +34,8 @@ FORMATS = {  # each is a pattern for the whole text
     "uuid": r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_BYTE}(?:\.{_BYTE}){{3}}",
     "ipv6": r"[0-9a-fA-F]{0,4}:[0-9a-fA-F:.]{1,40}",
-    "email": r'(?:"(?:[^"\\]|\\.)*"|[^\x00-\x20"@]+)@[^\x00-\x20"@]+',
+    "email": rf'(?:"(?:[^"\\]|\\.)*"|{_ATOM}(?:\.{_ATOM})*)@'
+    rf"(?:{_DOMAIN}(?:\.{_DOMAIN})*|\[[A-Za-z0-9:.]+\])",
     "hostname": rf"{_LABEL}(?:\.{_LABEL})*\.?",
     "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:{_IN_URI}",
     "uri-reference": _IN_URI,
@@ -43,6 +46,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {  # for what the patterns leave 
     "date": date.fromisoformat,
     "date-time": lambda text: date.fromisoformat(text[:10]),
     "ipv6": ipaddress.IPv6Address,
+    "hostname": lambda text: text.encode("idna"),  # which counts each label's characters
 }
 _COMPILED = {name: re.compile(pattern) for name, pattern in FORMATS.items()}
 

@@ -5,17 +5,13 @@ import sys
 
 from batchmill_workers.json_grammar.automata import Automaton, all_but, automaton_of, with_length
 from batchmill_workers.json_grammar.patterns import Ranges, tree_of
-from batchmill_workers.json_grammar.rules import (
-    Expression,
-    Rules,
-    either,
-    literal,
-    repeated,
-    series,
-)
+from batchmill_workers.json_grammar.rules import Expression, Rules, either, literal, repeated
 
 MAX_COUNTED = 256  # a greater length is enforced only up to a text's first escape
+# In all of a string's states. Past it, a class such as `\w` takes every character beyond ASCII.
+MAX_RANGES = 4000
 
+_FEW_RANGES = 100
 _QUOTE = literal('"')
 _PLAIN = r'[^\x00-\x1f"\\]'
 _HEX = "[0-9a-fA-F]"
@@ -40,13 +36,17 @@ class StringRules:
     def of_length(self, least: int, most: int | None) -> Expression:
         if most is not None and most < least:
             return None
-        if max(least, most or 0) > MAX_COUNTED:
-            whole = series(repeated(_PLAIN, least, most), _QUOTE)
-            escaped = series(repeated(_PLAIN, 0, most), self._escape, self._rest)
-            return series(_QUOTE, either([whole, escaped]))
-        rule = self._rest if most is None else _QUOTE
-        for _ in range(0 if most is None else most - least):
-            rule = self._rules.shared(f"{_QUOTE} | {self._one_more(rule)}")
+        least = min(least, MAX_COUNTED)
+        if most is None:
+            rule = self._rest
+        elif most > MAX_COUNTED:
+            # With escapes within the repetition, or a second one beside it, each token is slow.
+            ending = f"({_QUOTE} | {self._escape} {self._rest})"
+            rule = self._rules.shared(f"{repeated(_PLAIN, 0, most - least)} {ending}")
+        else:
+            rule = _QUOTE
+            for _ in range(most - least):
+                rule = self._rules.shared(f"{_QUOTE} | {self._one_more(rule)}")
         for _ in range(least):
             rule = self._rules.shared(self._one_more(rule))
         return f"{_QUOTE} {rule}"
@@ -72,9 +72,10 @@ class StringRules:
 
     def _of_automaton(self, automaton: Automaton) -> Expression:
         names = [self._rules.reserve() for _ in automaton]
+        is_large = sum(len(ranges) for state in automaton for ranges, _ in state.edges) > MAX_RANGES
         for name, state in zip(names, automaton, strict=True):
             options = [_QUOTE] * state.accepts
-            for ranges, to in state.edges:
+            for ranges, to in _widened(state.edges) if is_large else state.edges:
                 options += (f"{each} {names[to]}" for each in self._spellings(ranges))
             if options:  # or else its only characters are halves of a pair
                 self._rules.define(name, " | ".join(options))
@@ -89,6 +90,14 @@ class StringRules:
         if escapes := either(literal(json.dumps(chr(code))[2:-1]) for code in codes):
             found.append(f'"\\\\" {self._rules.shared(escapes)}')
         return found
+
+
+def _widened(edges: list[tuple[Ranges, int]]) -> list[tuple[Ranges, int]]:
+    beyond = (0x80, sys.maxunicode)
+    return [
+        ((*_within(ranges, ((0, 0x7F),)), beyond) if len(ranges) > _FEW_RANGES else ranges, to)
+        for ranges, to in edges
+    ]
 
 
 def _code(point: int) -> str:

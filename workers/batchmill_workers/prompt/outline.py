@@ -13,7 +13,8 @@ from batchmill_workers.json_grammar import BadSchema, objects_in, target_of
 
 _INDENT = "  "
 _UNSAID = frozenset({"$schema", "$id", "$comment", "$anchor", "$defs", "definitions", "default"})
-_JOINTS = {"allOf": " and ", "anyOf": " or ", "oneOf": " or "}
+_JOINTS = {"allOf": " merged with ", "anyOf": " or ", "oneOf": " or "}
+_OF_SHAPE = frozenset({"type", "enum", "const", "properties", "$ref", *_JOINTS})
 _TYPES = {"boolean": "true or false", "object": "{...}", "array": "[...]"}
 
 
@@ -55,16 +56,17 @@ class _Outline:
             return "any" if node else "never"
         notes = self._notes.setdefault(path, [])
         left = {key: value for key, value in node.items() if key not in _UNSAID}
-        words = [_title_of(left.pop("title", ""), path), left.pop("description", "")]
+        words = [_title_of(left.pop("title", ""), node, path), left.pop("description", "")]
         at = len(notes)
         shapes = [self._own_shape(left, path, indent)]
         if isinstance(reference := left.pop("$ref", None), str):
             shapes.append(self._referred(reference, path, indent))
         for keyword, joint in _JOINTS.items():
-            branches = left.pop(keyword, ())
-            shapes.append(
-                joint.join(self._shape(b, path, indent, bool(branches[1:])) for b in branches)
-            )
+            if any(isinstance(b, dict) and b.keys() & _OF_SHAPE for b in left.get(keyword, ())):
+                branches = left.pop(keyword)
+                shapes.append(
+                    joint.join(self._branches(branches, keyword != "allOf", path, indent))
+                )
         shape = " and ".join(filter(None, shapes)) or "any"
         for reference in _references_in(left):
             self._name(reference)
@@ -72,6 +74,17 @@ class _Outline:
         if said := " ".join(filter(None, [*words, rules and f"({rules})"])):
             notes.insert(at, f"If {shape}: {said}" if is_branch and "\n" not in shape else said)
         return shape
+
+    def _branches(self, branches: list[Any], is_choice: bool, path: str, indent: str) -> list[str]:
+        """Where several are objects, each is numbered, since their fields may have one name."""
+        nested = [b for b in branches if isinstance(b, dict) and b.keys() & {"properties", "$ref"}]
+        are_rivals = is_choice and sum(b != {"type": "null"} for b in branches) > 1
+        shapes = []
+        for number, branch in enumerate(branches, start=1):
+            is_numbered = are_rivals and len(nested) > 1 and branch in nested
+            place = f"{path} (form {number})".lstrip() if is_numbered else path
+            shapes.append(self._shape(branch, place, indent, are_rivals and not is_numbered))
+        return shapes
 
     def _own_shape(self, left: dict[str, Any], path: str, indent: str) -> str:
         """It takes the keywords that it shows out of `left`."""
@@ -136,10 +149,8 @@ def _name_of(reference: str) -> str:
     return "the whole form again" if reference == "#" else reference.rpartition("/")[2].lstrip("#")
 
 
-def _title_of(title: str, path: str) -> str:
+def _title_of(title: str, node: dict[str, Any], path: str) -> str:
     """Pydantic makes one of each field's name and each class's, which tells nothing new."""
-    letters = re.sub(r"[\W_]", "", title).casefold()
-    is_name = (
-        " " not in title or letters == re.sub(r"[\W_]", "", path.rpartition(".")[2]).casefold()
-    )
-    return "" if is_name else f"{title}."
+    own, name = (re.sub(r"[\W_]", "", text).casefold() for text in (title, path.rpartition(".")[2]))
+    is_class = title.isascii() and " " not in title and node.keys() & {"properties", "enum"}
+    return "" if is_class or own in ("", name) else f"{title}."

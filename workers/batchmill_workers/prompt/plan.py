@@ -214,7 +214,8 @@ def _fitted(
                 return None
 
         whole = replace(request, truncate_prompt_tokens=None)
-        if (measure(whole) or room + 1) <= room:
+        is_above_context = request.shorten is None and not is_set and wanted != -1
+        if (measure(whole) or context) <= (context - 1 if is_above_context else room):
             return *_prompt(model, tokenizer, whole, info), False
         if cut := (truncated if request.shorten is None else shortened)(whole, room, measure):
             return *_prompt(model, tokenizer, cut, info), True
@@ -228,6 +229,8 @@ def _fitted(
 def _answer_room(model: Model, request: ChatRequest, context: int, limit: int | None) -> int:
     """A limit that fills the context by itself says nothing of the room that is wanted."""
     room = limit if limit and limit < context else min(context // 4, ANSWER_ROOM)
+    if request.truncate_prompt_tokens != -1:  # a generous limit must not crowd the text out
+        room = min(room, context // 2)
     wanted = request.structure
     if wanted and wanted.choice and not (request.callable_tools or model.profile.reasoning):
         room = min(room, max(len(choice.encode()) for choice in wanted.choice) + 1)

@@ -145,15 +145,16 @@ class ShapedFormat:
         for key in walk.fields(schema):
             part = part_of(schema, key)
             listed = SchemaWalk(part).closed_sets().get(WHOLE_ANSWER, ())
-            value, kind = tags.json_of(part), form.other_type
+            options = [(tags.json_of(part), form.other_type)]
             if "string" in kinds_of(part):
                 texts = [tags.text(text) for text in listed if isinstance(text, str) and text]
+                others = [tags.text(json.dumps(v)) for v in listed if not isinstance(v, str)]
                 free = tags.text_without(form.after.strip(), opener)
-                value, kind = tags.either(*texts) if texts else free, form.text_type
-            before = form.before.lstrip().replace(SLOT_KEY, key).replace(TYPE, kind)
-            whole = tags.series(
-                tags.text(before), value, tags.text(form.after.rstrip()), tags.SPACE
-            )
+                options = [(tags.either(*texts) if texts else free, form.text_type)]
+                options += [(tags.either(*others), form.other_type)] if texts and others else []
+            before = form.before.lstrip().replace(SLOT_KEY, key)
+            values = (tags.series(tags.text(before.replace(TYPE, kind)), v) for v, kind in options)
+            whole = tags.series(tags.either(*values), tags.text(form.after.rstrip()), tags.SPACE)
             arguments.append(whole if any(key in keys for keys in needed) else tags.optional(whole))
         return tags.series(*arguments)
 
