@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("reviews", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--rows", type=int, default=300)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     given = parser.parse_args()
     lines = given.reviews.read_text().split("\n")[: given.rows]
     texts, golds = zip(*(line.rsplit("\t", 1) for line in lines if line), strict=True)
@@ -47,7 +48,8 @@ def main() -> None:
     print("| Answer | Form | Right | Prompt tokens a row | Of those, not cached |")
     print("|---|---|---|---|---|")
     with batchmill.local(given.model) as client:
-        for task, (options, column, positive) in TASKS.items():
+        for task in given.tasks:
+            options, column, positive = TASKS[task]
             for form, more in (("hidden, sampled", HIDDEN), ("default", {})):
                 # An owner has a prefix cache of its own, so each job starts cold.
                 found = client.map(table, prompt=PROMPT, owner=task + form, **options, **more)

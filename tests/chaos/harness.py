@@ -149,10 +149,10 @@ class Chaos:
     def submit_damaged(self, client, number, size):
         publish = Draft.publish
 
-        async def damage_first(draft, digest):
+        async def damage_first(draft, *arguments):
             await draft.stage(leaving=0)
             self.expected[number] = dict.fromkeys(self.damage(draft.id, "rows"), "row_damaged")
-            return await publish(draft, digest)
+            return await publish(draft, *arguments)
 
         with mock.patch.object(Draft, "publish", damage_first):
             return client.submit(rows_of(number, size), model="m", key=str(number))

@@ -49,7 +49,7 @@ def service(tmp_path_factory):
 def pooling_service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pooling")
     models = {name: {"source": name} for name in (EMBEDDER, RERANKER)}
-    models[EMBEDDER]["profile"] = {"prompts": {"query": "ask: "}}
+    models[EMBEDDER] |= {"profile": {"prompts": {"query": "ask: "}}, "accept_token_ids": True}
     (config := folder / "config.yaml").write_text(json.dumps({"models": models}))
     yield from serving(folder, config, json.dumps({"dtype": "float32"}))
 

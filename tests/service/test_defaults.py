@@ -23,9 +23,10 @@ REVIEWS = pyarrow.table({"review": ["Fine flour.", "It came damp.", "Not bad.", 
 
 def test_labels_are_the_same_on_every_run_and_the_model_has_seen_them(client, tokenizer):
     options = {"prompt": "Classify: {{ review }}", "choices": ["positive", "negative"]}
-    first, second = (client.map(REVIEWS, **options, dedupe=False) for _ in range(2))
-    assert first["answer"] == second["answer"]
-    assert min(first["answer_confidence"].to_pylist()) >= 0.5
+    greedy = client.map(REVIEWS, **options, overrides={"temperature": 0})
+    assert min(greedy["answer_confidence"].to_pylist()) < 0.7, "samples would differ"
+    again = client.map(pyarrow.concat_tables([REVIEWS] * 3), **options, dedupe=False)
+    assert again["answer"].to_pylist() == greedy["answer"].to_pylist() * 3
     batch = client.submit(REVIEWS[:1], overrides={"return_token_ids": True}, **options)
     prompt = tokenizer.decode(next(batch.results()).body["prompt_token_ids"])
     assert prompt.index("- positive\n- negative") < prompt.index("Classify")
@@ -63,7 +64,7 @@ def test_an_uploaded_document_is_shortened_and_its_columns_keep_their_types(serv
         completion_window="24h",
         extra_body=options,
     )
-    ended(api, created.id)
+    ended(api, created)
     address = f"{service.url}/batches/{created.id}/content"
     reply = httpx.get(address, params={"format": "parquet"}, headers=ADA)
     found = pyarrow.parquet.read_table(io.BytesIO(reply.content))
@@ -82,5 +83,5 @@ def test_owners_do_not_share_the_prefix_cache_and_ones_own_batches_do(service, s
                 return [*client.stream(secret)][-1].result.usage.cached_tokens
             return next(client.submit([secret]).results()).usage.cached_tokens
 
-    assert [cached("ada-secret"), cached("bob-secret", is_direct=not salt)] == [0, 0]
+    assert [cached("ada-secret"), cached("eve-secret", is_direct=not salt)] == [0, 0]
     assert min(cached("ada-secret"), cached("ada-secret", is_direct=True)) >= 256

@@ -1,6 +1,7 @@
 """Embeddings and rerank through real vLLM, beside `transformers`."""
 
 import base64
+import json
 import subprocess
 import sys
 
@@ -80,7 +81,7 @@ def test_lists_dimensions_base64_and_token_ids(client):
 @pytest.mark.parametrize(("wanted", "length"), [(-1, 256), (9, 9)])
 def test_a_long_text_is_cut_only_when_asked_and_then_flagged(client, wanted, length):
     result = ask(client, input=[LONG * 20, "Oats."], truncate_prompt_tokens=wanted)
-    assert result.flags == ("truncated",)
+    assert result.flags == ("input_shortened", "truncated")
     assert_same(result.embeddings, vectors_of([LONG, "Oats."], length))
     assert ask(client, input="Oats.", truncate_prompt_tokens=wanted).flags == ()
 
@@ -148,9 +149,11 @@ def test_the_example_finds_the_passage(pooling_service):
     assert subprocess.check_output(script, env=environment, text=True).startswith("Bake the loaf")
 
 
-def test_token_ids_of_another_tokenizer_are_refused_with_the_remedy(pooling_service):
-    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-        sdk(pooling_service.url).embeddings.create(model=EMBEDDER, input=[[791, 15140, 10800]])
+def test_token_ids_are_refused_with_the_remedy_unless_the_config_takes_them(tmp_path):
+    line = {"url": "/v1/embeddings", "body": {"input": [[791, 15140, 10800]]}}
+    (file := tmp_path / "ids.jsonl").write_text(json.dumps(line))
+    done = command("check", file, "--model", EMBEDDER)
+    assert done.returncode and "check_embedding_ctx_length=False" in done.stdout
 
 
 def test_a_column_to_embed_is_shortened_and_the_rest_of_its_template_stays(client):

@@ -19,7 +19,7 @@ from batchmill_router.api.keys import Keys
 from tests.support.models import _openapi
 from tests.support.queue import MODEL, json_lines, row, until
 
-KEYS = "ada:ada-secret,bob:bob-secret"
+KEYS = "ada:ada-secret,bob:bob-secret,eve:eve-secret"
 ADA = {"authorization": "Bearer ada-secret"}
 FORM = {"content-type": "multipart/form-data; boundary=edge"}
 OPENING = b'--edge\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
