@@ -29,9 +29,12 @@ class Forwarder:
 
     def __init__(self):
         self.engine, self.client = self, batchmill.AsyncClient(os.environ["SHARED_QUEUE"])
-        self.steps, self.defaults = 0, {}
+        self.steps = 0
 
-    async def respond(self, row, urgent=False, live=None):
+    async def defaults_for(self, row):
+        return {}
+
+    async def respond(self, row, urgent=False, live=None, owner=""):
         body = overlay(msgspec.json.decode(row.body), msgspec.json.decode(row.changes))
         line = {"url": "/v1/embeddings", "body": body} if "input" in body else body
         model = body["model"] if "input" in body else MODEL
