@@ -3,8 +3,9 @@
 The names in `__all__` are the public API. Everything in a submodule is private.
 """
 
-from batchmill.client import AsyncBatch, AsyncClient, Batch, Client, local
-from batchmill.follow import Status
+from batchmill.client import AsyncBatch, AsyncClient, Batch, Client, Exported
+from batchmill.follow import ModelReport, Status
+from batchmill.local_client import local
 from batchmill.protocol import (
     BatchmillError,
     BatchNotFound,
@@ -21,7 +22,7 @@ from batchmill.protocol import (
     UnknownModel,
     Usage,
 )
-from batchmill.store import LedgerEntry
+from batchmill.store import LedgerEntry, Verification
 
 __all__ = [
     "AsyncBatch",
@@ -32,9 +33,11 @@ __all__ = [
     "Choice",
     "Client",
     "Delta",
+    "Exported",
     "InvalidInput",
     "KeyConflict",
     "LedgerEntry",
+    "ModelReport",
     "QueueUnavailable",
     "QuotaExceeded",
     "Result",
@@ -44,5 +47,6 @@ __all__ = [
     "Status",
     "UnknownModel",
     "Usage",
+    "Verification",
     "local",
 ]

@@ -1,9 +1,8 @@
-"""Times `submit` and `results` on a large batch beside an earlier release, with no service.
+"""Times `submit` and `results` on a large batch, with no service.
 
-    python -m benchmarks.bulk [--rows N] [--rounds N] [--input KIND] [--output KIND] [--alone]
+    python -m benchmarks.bulk [--rows N] [--rounds N] [--input KIND] [--output KIND]
 
-Each is a whole command, start-up included, on one Redis with a folder as storage. Both releases
-export the same stored batch, and must write the same results.
+Each is a whole command, start-up included, on one Redis with a folder as storage.
 """
 
 import argparse
@@ -18,89 +17,59 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 
 import msgspec
 import psutil
-import pyarrow.parquet
-from xopen import xopen
 
 import batchmill
-from batchmill.protocol import Completion, RawChoice, Record, Row, Usage, record_for
-from batchmill.store import BatchOptions, Connection, Draft, all_parcels
+from batchmill.protocol import (
+    Completion,
+    QueueOptions,
+    RawChoice,
+    Row,
+    StoredResult,
+    Usage,
+    record_for,
+)
+from batchmill.store import Connection, StagedBatch, all_parcels
 from batchmill_router.local.private_redis import private_redis
-from benchmarks.rounds import Figures, Results, Target, alternate, print_ratio, print_table
-from benchmarks.services import use_storage
+from benchmarks.rounds import Figures, alternate, print_table
+from benchmarks.services import connection_of, use_storage
 from benchmarks.setting import Setting
 
 ROOT = Path(__file__).parents[1]
-RELEASE, OURS = "08686cb", "Batchmill"
 ROWS = 500_000
 INPUTS = ("short", "documents", "table")
 OUTPUTS = ("jsonl", "jsonl.gz", "csv", "parquet")
 INSTRUCTION = "Say whether this review is good or bad. Answer with one word, and nothing else."
 
 
-def submit_and_export(setting: Setting) -> list[Target]:
-    results = measure(ROWS, setting.rounds)
-    pairs = list(zip(results[RELEASE], results[OURS], strict=True))
-    return [
-        Target(
-            f"{step.title()} {ROWS:,} rows, times as fast as {RELEASE}",
-            [theirs[f"{step} s"] / ours[f"{step} s"] for theirs, ours in pairs],
-            "≥ 2",
-        )
-        for step in ("submit", "export")
-    ]
+def submit_and_export(setting: Setting) -> None:
+    measure(ROWS, setting.rounds)
 
 
-def measure(
-    rows: int, rounds: int, kind: str = "short", extension: str = "jsonl", alone: bool = False
-) -> Results:
+def measure(rows: int, rounds: int, kind: str = "short", extension: str = "jsonl") -> None:
     with (
         tempfile.TemporaryDirectory(prefix="bulk-") as name,
         private_redis(folder := Path(name)) as url,
         batchmill.Client(url) as client,
     ):
         use_storage(client, str(folder / "storage"))
-        trees = {OURS: ROOT} if alone else {OURS: ROOT, RELEASE: checkout(folder / RELEASE)}
-        for tree in trees.values():  # as an installed release has it
-            compileall.compile_dir(tree / "batchmill", quiet=1)
+        compileall.compile_dir(ROOT / "batchmill", quiet=1)  # as an installed release has it
         source = write_input(folder, kind, rows)
         finished: list[str] = []
 
-        def one_round(contender: str) -> Figures:
-            run = partial(timed, trees[contender], url)
-            id, figures = run("submit", "submit", *source, "--model", "m")
+        def one_round() -> Figures:
+            id, figures = timed(ROOT, url, "submit", "submit", *source, "--model", "m")
             if not finished:
-                finished.append(client._thread.run(answered(client._connection, id)))
+                finished.append(client._thread.run(answered(connection_of(client), id)))
             client.batch(id).delete()
-            output = str(folder / f"{contender}.{extension}")
-            return figures | run("export", "results", finished[0], "-o", output)[1]
+            output = str(folder / f"out.{extension}")
+            return figures | timed(ROOT, url, "export", "results", finished[0], "-o", output)[1]
 
-        results = alternate({name: partial(one_round, name) for name in trees}, rounds)
-        if not alone and not is_same(*(folder / f"{name}.{extension}" for name in trees)):
-            sys.exit("the releases wrote different results")
+        results = alternate({"Batchmill": one_round}, rounds)
     print_table(f"Submitting and exporting {rows:,} rows ({kind}, {extension})", results)
-    for step in () if alone else ("submit", "export"):
-        print_ratio(results, f"{step} s", RELEASE, OURS, "2")
-    return results
-
-
-def is_same(one: Path, other: Path) -> bool:
-    if one.suffix == ".parquet":
-        return bool(pyarrow.parquet.read_table(one).equals(pyarrow.parquet.read_table(other)))
-    with xopen(one, "rb") as first, xopen(other, "rb") as second:
-        return all(a == b for a, b in zip_longest(first, second))
-
-
-def checkout(folder: Path) -> Path:
-    folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASE, "batchmill"], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return folder
 
 
 def write_input(folder: Path, kind: str, rows: int) -> list[str]:
@@ -130,14 +99,14 @@ def reviews(rows: int) -> Iterator[str]:
 
 async def answered(connection: Connection, batch: str) -> str:
     """A copy of a batch in which every row has a result, in the order that they would run in."""
-    draft = Draft(connection, BatchOptions("default"))
+    staged = StagedBatch(connection, QueueOptions())
     async for parcel in all_parcels(connection, batch):
         rows = [row for row, _ in parcel.rows]
-        await draft.add(parcel.name, rows, list(map(answer, rows)))
-    return (await draft.publish(""))[0]
+        await staged.add(parcel.name, rows, list(map(answer, rows)))
+    return (await staged.publish(""))[0]
 
 
-def answer(row: Row) -> Record:
+def answer(row: Row) -> StoredResult:
     text = msgspec.json.decode(row.body)["messages"][-1]["content"][-48:]
     message = {"role": "assistant", "content": text, "reasoning": None, "tool_calls": None}
     choice = {"index": 0, "message": message, "finish_reason": "stop", "flags": []}
@@ -177,9 +146,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--input", choices=INPUTS, default=INPUTS[0])
     parser.add_argument("--output", choices=OUTPUTS, default=OUTPUTS[0])
-    parser.add_argument("--alone", action="store_true", help="leave the earlier release out")
     given = parser.parse_args()
-    measure(given.rows, given.rounds, given.input, given.output, given.alone)
+    measure(given.rows, given.rounds, given.input, given.output)
 
 
 if __name__ == "__main__":

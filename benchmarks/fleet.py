@@ -8,8 +8,8 @@ from functools import partial
 import msgspec
 
 import batchmill
-from batchmill.protocol import Row
-from batchmill.store import BatchOptions, Connection, Draft
+from batchmill.protocol import QueueOptions, Row
+from batchmill.store import Connection, StagedBatch
 from batchmill.submit import PARCEL_ROWS
 from benchmarks import crowd, workloads
 from benchmarks.on_simulated import cpu_seconds
@@ -28,11 +28,11 @@ async def _queue(url: str, rows: int) -> str:
     """Straight into parcels, because submitting is not what is measured."""
     bodies = [msgspec.json.encode(each) for each in workloads.unique(1009, 24, 128)]
     connection = Connection(url)
-    draft = Draft(connection, BatchOptions("default"))
+    staged = StagedBatch(connection, QueueOptions())
     for first in range(0, rows, PARCEL_ROWS):
         indexes = range(first, first + PARCEL_ROWS)
-        await draft.add("m", [Row(n, n + 1, str(n), bodies[n % 1009]) for n in indexes], [])
-    batch, _ = await draft.publish("")
+        await staged.add("m", [Row(n, n + 1, str(n), bodies[n % 1009]) for n in indexes], [])
+    batch, _ = await staged.publish("")
     await connection.close()
     return batch
 

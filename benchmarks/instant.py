@@ -8,7 +8,7 @@ import secrets
 import msgspec
 
 from batchmill.config.model import ModelConfig
-from batchmill.protocol.records import Completion, RawChoice, Row, Usage
+from batchmill.protocol.stored import Completion, RawChoice, Row, Usage
 from batchmill_workers.engines.engine import EngineInfo, EngineLoad
 from batchmill_workers.replica import committer
 

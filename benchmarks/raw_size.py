@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 from msgspec.structs import replace
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import Record, Row, parse_request, record_for
+from batchmill.protocol import Row, StoredResult, parse_request, record_for
 from batchmill.store import MAX_SEATS
 from batchmill.store.packed import pack
 from batchmill_workers.engines import EngineInfo
@@ -30,8 +30,8 @@ def main() -> None:
     plan = plan_for(model, tokenizer, EngineInfo(1, 8192, 1 << 16, ""), asked, None)
     ids, results = tokenizer.encode(" ".join(topics.values())), {}
     for length in (5, 50, 500):
-        whole: list[Record] = []
-        bare: list[Record] = []
+        whole: list[StoredResult] = []
+        bare: list[StoredResult] = []
         for n in range(MAX_SEATS):
             written = {0: Generation(ids[n * length : (n + 1) * length], "stop")}
             done = completion_of(model, tokenizer, plan, written, opened_for(asked, "fp"))

@@ -15,16 +15,22 @@ import msgspec
 import batchmill
 from batchmill.config import REDIS_VARIABLE, ServiceConfig
 from batchmill.config.model import ModelConfig
-from batchmill.store import fleet
+from batchmill.store import Connection
 from batchmill.store.storage import choose_storage
+from batchmill.transport import RedisTransport
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.loopback import private_ray_environment
 from batchmill_router.local.private_redis import private_redis, short_temp_dir
 from batchmill_router.local.processes import end_session
 
 
+def connection_of(client: batchmill.Client) -> Connection:
+    assert isinstance(client._transport, RedisTransport)
+    return client._transport.connection
+
+
 def use_storage(client: batchmill.Client, url: str | None) -> None:
-    client._thread.run(choose_storage(client._connection, url))
+    client._thread.run(choose_storage(connection_of(client), url))
 
 
 def free_port() -> int:
@@ -53,8 +59,7 @@ def batchmill_service(model: ModelConfig, responder: str) -> Iterator[str]:
         ready = 0
         while ready < model.replicas.min:
             service.check()
-            replicas = client._thread.run(fleet.read(client._connection)).replicas
-            ready = sum(replica.state == "ready" for replica in replicas)
+            ready = sum(each.ready for each in client.fleet())
             time.sleep(1)  # also for the router to see the last of them
         yield url
 

@@ -25,7 +25,7 @@ import psutil
 import batchmill
 from batchmill.config.model import ModelConfig
 from batchmill.config.service import HttpConfig, ServiceConfig
-from batchmill.protocol.rows import CHAT_URL
+from batchmill.protocol.requests.rows import CHAT_URL
 from batchmill_router.api import PROXY_ENVIRONMENT
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis

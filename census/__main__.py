@@ -1,4 +1,4 @@
-"""Tries every chat template of `sources`, and writes the table of docs/models.md."""
+"""Tries every chat template of `sources`, and writes docs/census.md."""
 
 import argparse
 import logging
@@ -13,19 +13,26 @@ from census import sources
 from census.trials import Report, report_on
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs/models.md"
-GENERATED = "<!-- `make census` writes the rest of this page. -->\n"
+PAGE = ROOT / "docs/census.md"
+HEADING = """\
+<!-- `make census` writes this page. -->
+
+# Census of chat templates
+
+[Models](models.md) has the method, and says what each verdict means. An empty cell means that the
+template has no form for that part, so it was not tried.
+"""
 COLUMNS = ("answer", "reasoning", "call", "two calls")
 LEAST_RIGHT = 0.95
 
 
-def page_part(reports: list[Report]) -> Iterator[str]:
+def results_of(reports: list[Report]) -> Iterator[str]:
     counts = Counter(report.verdict for report in reports)
     yield (
         f"\nOf {len(reports)} distinct templates, {counts['right']} are right, {counts['refused']}"
         f" are refused in some part, and {counts['wrong']} are wrong.\n"
     )
-    yield "| Not right | Trial | Cause |\n|---|---|---|"
+    yield "| Not right | Fails at | Cause |\n|---|---|---|"
     for report in reports:
         failed = [(what, o) for what, o in report.outcomes.items() if o.verdict != "right"]
         for what, outcome in failed[:1]:
@@ -58,9 +65,8 @@ def main() -> None:
                         print(f"{outcome.verdict}: {name}, {what}: {outcome.cause}")
     print(dict(counts := Counter(report.verdict for report in reports)))
     if not given.only:
-        before = PAGE.read_text("utf-8")
-        page = before.partition(GENERATED)[0] + GENERATED + "\n".join(page_part(reports)) + "\n"
-        if given.check and page != before:
+        page = HEADING + "\n".join(results_of(reports)) + "\n"
+        if given.check and page != PAGE.read_text("utf-8"):
             sys.exit(f"{PAGE} is out of date; run `make census`")
         PAGE.write_text(page, "utf-8")
     if counts["wrong"] or counts["right"] < LEAST_RIGHT * len(reports):

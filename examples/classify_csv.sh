@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Labels each review in reviews.csv: classify_csv.sh MODEL OUTPUT.csv
-# It uses the service at BATCHMILL_REDIS_URL if that is set, and else runs the model here.
+# It uses the service at BATCHMILL_URL or BATCHMILL_REDIS_URL if one is set, and else runs the
+# model here.
 set -euo pipefail
 model=${1:?give a model} output=${2:?give an output file}
 here=$(dirname "$0")
@@ -11,7 +12,7 @@ job=(
     --schema "$here/sentiment.schema.json"
 )
 
-if [ -n "${BATCHMILL_REDIS_URL:-}" ]; then
+if [ -n "${BATCHMILL_URL:-}${BATCHMILL_REDIS_URL:-}" ]; then
     batch=$(batchmill submit "${job[@]}")
     batchmill results "$batch" --follow -o "$output"
 else

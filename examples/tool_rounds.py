@@ -1,7 +1,7 @@
 """Two rounds of tool calling, each as one batch: python tool_rounds.py MODEL
 
-It uses the service at BATCHMILL_REDIS_URL if that is set, and else runs the model here. The model
-needs a tool format, which `batchmill inspect MODEL` shows.
+It uses the service at BATCHMILL_URL or BATCHMILL_REDIS_URL if one is set, and else runs the model
+here. The model needs a tool format, which `batchmill inspect MODEL` shows.
 """
 
 import json
@@ -57,6 +57,6 @@ def converse(client, model):
 
 if __name__ == "__main__":
     (model,) = sys.argv[1:]
-    has_service = os.environ.get("BATCHMILL_REDIS_URL")
+    has_service = os.environ.get("BATCHMILL_URL") or os.environ.get("BATCHMILL_REDIS_URL")
     with batchmill.Client() if has_service else batchmill.local(model) as client:
         converse(client, model)

@@ -88,3 +88,24 @@ def test_private_names_of_other_projects_are_used_in_two_files_only():
         "batchmill_router.ray_internals",
         "batchmill_workers.engines.vllm_engine.internals",
     }
+
+
+def test_the_commands_and_the_router_use_only_the_public_client():
+    def is_outside(module):
+        return module.startswith(("batchmill.cli.", "batchmill.local_client", "batchmill_router."))
+
+    client = [tree for module, tree in MODULES.items() if module.startswith("batchmill.client.")]
+    used = (node for tree in client for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    private = {node.attr for node in used if node.attr.startswith("_") and node.attr[1] != "_"}
+    reached = [
+        f"{module}: {ast.unparse(node)}"
+        for module, node in nodes(ast.Attribute)
+        if is_outside(module) and node.attr in private and ast.unparse(node.value) != "self"
+    ]
+    below = ("batchmill.store", "batchmill.transport", "batchmill.submit")
+    reached += [
+        f"{module}: {node.module}"
+        for module, node in nodes(ast.ImportFrom)
+        if module.startswith("batchmill.cli.") and (node.module or "").startswith(below)
+    ]
+    assert reached == []

@@ -8,8 +8,8 @@ from typer import Option
 
 from batchmill.cli import options, progress
 from batchmill.cli.reports import print_json
-from batchmill.client import DEFAULT_OWNER, Client
-from batchmill.protocol import Delta, InvalidInput, RowFailed, result_of
+from batchmill.client import Client
+from batchmill.protocol import DEFAULT_OWNER, Delta, InvalidInput
 
 
 def ask(
@@ -34,20 +34,20 @@ def ask(
     printer = _AnswerPrinter()
     with Client(url) as client:
         try:
-            for piece in client._pieces(request, owner, streamed=not as_json):
-                if piece.waiting:
-                    progress.tell(piece.waiting, "progress", waiting=piece.waiting)
-                for delta in piece.deltas:
-                    printer.show(delta)
+            for delta in client.stream(request, owner=owner, whole=as_json, on_wait=_tell_wait):
+                printer.show(delta)
         finally:
             printer.end_line()
-    assert piece.record
-    if (result := result_of(piece.record)).error:
-        raise RowFailed(result)
+    result = delta.result
+    assert result
     if as_json:
         print_json(result.body)
     elif result.flags:
         progress.tell(f"flags: {', '.join(result.flags)}", "answer_flagged", flags=result.flags)
+
+
+def _tell_wait(why: str) -> None:
+    progress.tell(why, "progress", waiting=why)
 
 
 def _piped() -> str:

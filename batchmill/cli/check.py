@@ -10,7 +10,8 @@ import typer
 from msgspec.structs import replace
 
 from batchmill.cli import options, progress
-from batchmill.client import require_servers
+from batchmill.cli.reports import visible
+from batchmill.local_client import require_servers
 from batchmill.protocol import LISTED_CONTROLS, InvalidInput, place
 
 if TYPE_CHECKING:
@@ -57,10 +58,12 @@ def _as_json(report: "CheckReport", problems: Iterator["BadRow"]) -> Iterator[st
 def _as_text(report: "CheckReport", problems: Iterator["BadRow"]) -> Iterator[str]:
     if report.first_prompt is not None:
         yield "The first prompt, as the model sees it:\n"
-        yield from (f"  | {_visible(line)}\n" for line in report.first_prompt.split("\n"))
+        prompt = visible(report.first_prompt, keep="\t\n")
+        yield from (f"  | {line}\n" for line in prompt.split("\n"))
         yield "\n"
     for problem in problems:
-        yield f"{place(problem.file or '', problem.line)}: {_visible(problem.message)}\n"
+        message = visible(problem.message, keep="\t")
+        yield f"{place(problem.file or '', problem.line)}: {message}\n"
     if report.bad_rows:
         yield "\n"
     good = report.rows - report.bad_rows
@@ -82,8 +85,3 @@ def _as_text(report: "CheckReport", problems: Iterator["BadRow"]) -> Iterator[st
             "rows; set a lower limit with --set max_tokens=N\n"
         )
     yield from (f"warning  {warning}\n" for warning in report.warnings)
-
-
-def _visible(text: str) -> str:
-    """Control characters are spelled out, so that a cell cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)

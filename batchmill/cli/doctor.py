@@ -14,7 +14,6 @@ from typer import Option
 
 from batchmill.cli import options, progress
 from batchmill.cli.reports import print_json
-from batchmill.client import has_servers
 from batchmill.config import (
     REDIS_VARIABLE,
     SOCKET_NAME,
@@ -25,6 +24,7 @@ from batchmill.config import (
     socket_url,
 )
 from batchmill.doctor import Finding, check_disks, check_queue, temp_use
+from batchmill.local_client import has_servers
 
 _EXTRA = "install Batchmill with its `gpu` or `cpu` extra, as its README shows"
 _INDENT = " " * 19
@@ -97,7 +97,7 @@ def _with_servers(
     loads: bool,
     has_queue: bool,
 ) -> Iterator[Finding]:
-    from batchmill_router.doctor import check_machine, check_models, check_redis_server, run_trial
+    from batchmill.private_service import check_machine, check_models, check_redis_server, run_trial
 
     models = settings.models if settings else {}
     can_load = True

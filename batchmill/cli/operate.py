@@ -1,4 +1,4 @@
-"""The commands that steer a queue: its fleet, and a batch's place in it."""
+"""The commands that operate a queue: its fleet, and a batch's place in it."""
 
 from datetime import timedelta
 from typing import Annotated
@@ -14,7 +14,7 @@ from batchmill.follow import ModelReport
 def fleet(url: Url = None, as_json: AsJson = False) -> None:
     """Show each model's replicas, backlog and speed, and why it is not scaling."""
     with Client(url) as client:
-        reports = client._thread.run(client._transport.fleet())
+        reports = client.fleet()
     if as_json:
         for report in reports:
             print_json(report)

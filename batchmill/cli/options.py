@@ -18,8 +18,16 @@ from batchmill.config import REDIS_VARIABLE, URL_VARIABLE, ModelConfig, seconds_
 from batchmill.follow import Status
 from batchmill.inputs import Interface, Reader, files_of, with_schema
 from batchmill.outputs import output_path
-from batchmill.protocol import FLAGS, InputRow, InvalidInput, Refusal, check_fields, check_threshold
-from batchmill.store import FAILED
+from batchmill.protocol import (
+    FAILED,
+    FLAGS,
+    InputRow,
+    InvalidInput,
+    ReadOptions,
+    Refusal,
+    RowFilter,
+    check_fields,
+)
 
 ROWS_FAILED = 3
 
@@ -37,11 +45,18 @@ def _among(*known: str) -> Callable[[list[str] | None], list[str]]:
 
 def _threshold(value: float | None) -> float | None:
     try:
-        if value is not None:
-            check_threshold(value)
+        RowFilter(confidence_below=value)
     except InvalidInput as error:
         raise typer.BadParameter(str(error)) from None
     return value
+
+
+def _facets(values: list[str] | None) -> list[str] | None:
+    try:
+        RowFilter.of(values)
+    except InvalidInput as error:
+        raise typer.BadParameter(str(error)) from None
+    return values or None
 
 
 def _output(name: str) -> Path:
@@ -104,6 +119,17 @@ Raw = Annotated[bool, Option("--raw", help="Add each choice's raw text.")]
 ConfidenceBelow = Annotated[
     float | None,
     Option(metavar="P", callback=_threshold, help="Take the rows with a confidence below this."),
+]
+Where = Annotated[
+    list[str] | None,
+    Option(
+        metavar="FACET",
+        callback=_facets,
+        help="Take the rows that have this, such as flag:truncated or label:answer=spam.",
+    ),
+]
+Text = Annotated[
+    str | None, Option(help="Take the rows that have this text in their request or result.")
 ]
 FailOn = Annotated[
     list[str] | None,
@@ -176,19 +202,9 @@ class Input:
         def tell(note: str) -> None:
             progress.tell(note, "input_note", note=note)
 
-        reader = Reader(
-            self.prompt,
-            self.system,
-            self.id_column,
-            self.encoding,
-            tell,
-            self.quoted,
-            defer=True,
-            embed=self.embed,
-            shorten=self.shorten,
-            interface=Interface.COMMAND,
-        )
-        return islice(reader.read(files_of(self.sources)), self.limit)
+        asked = ReadOptions.among(vars(self))
+        reader = Reader(asked, tell=tell, defer=True, interface=Interface.COMMAND)
+        return reader.read(files_of(self.sources))
 
 
 def takes_input(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,8 +4,9 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 import structlog
@@ -15,8 +16,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from batchmill.cli.reports import rate_text, summary
 from batchmill.client import Batch
 from batchmill.follow import USER_PAUSE, Status
-from batchmill.protocol import BatchmillError, Usage
-from batchmill.submit import Submission
+from batchmill.outputs import is_stream
+from batchmill.protocol import BatchmillError, Refusals, Usage
 
 REFRESH_SECONDS = 0.5
 LOG_SECONDS = 30
@@ -30,7 +31,7 @@ class Paused(BatchmillError):
     pass
 
 
-def _bar() -> Progress:
+def _bar(is_shown: bool = True) -> Progress:
     return Progress(
         SpinnerColumn(),
         BarColumn(bar_width=24),
@@ -39,21 +40,42 @@ def _bar() -> Progress:
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
+        disable=not (is_shown and sys.stderr.isatty()),
     )
 
 
-def counted(items: Iterable[T], label: str, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
-    """Pass items through while showing how many have gone by."""
-    with _bar() as bar:
+@contextmanager
+def counting(label: str, is_shown: bool = True) -> Iterator[Callable[[int], None]]:
+    """Gives a function that adds to a count on show."""
+    with _bar(is_shown) as bar:
         task = bar.add_task(label, total=None)
         count, shown = 0, time.monotonic()
-        for item in items:
-            yield item
-            count += size(item)
+
+        def add(more: int) -> None:
+            nonlocal count, shown
+            count += more
             if time.monotonic() - shown > REFRESH_SECONDS:
                 shown = time.monotonic()
                 bar.update(task, description=f"{label}: {count:,}")
+
+        yield add
+
+
+def counted(items: Iterable[T], label: str) -> Iterator[T]:
+    """Pass items through while showing how many have gone by."""
+    with counting(label) as add:
+        for item in items:
+            yield item
+            add(1)
+
+
+def write(batch: Batch, path: Path, label: str = "writing", **options: Any) -> None:
+    """`options` are those of `Batch.write`. A function as `wait` shows the progress itself."""
+    with counting(label, not (is_stream(path) or callable(options.get("wait")))) as add:
+        lost = batch.write(path, on_rows=add, **options).damaged
+    if lost:  # a batch's counts cannot show a result that was damaged after it was counted
+        text = f"{lost:,} rows have an error because stored data is damaged; see `batchmill verify`"
+        tell(text, "rows_damaged", rows=lost)
 
 
 def wait_for(finished: Callable[[], bool], doing: Callable[[], str]) -> None:
@@ -72,9 +94,7 @@ def watch(batch: Batch, starting: Callable[[], str] = lambda: "") -> Status:
     return deque(watching(batch, starting), maxlen=1).pop()
 
 
-def watching(
-    batch: Batch, starting: Callable[[], str] = lambda: ""
-) -> Generator[Status, None, None]:
+def watching(batch: Batch, starting: Callable[[], str]) -> Generator[Status, None, None]:
     """Show progress, and wait a moment at each step. The last status is that of the batch's end.
 
     `starting` says what a local service is busy with. A pause that nobody asked for is an error,
@@ -109,10 +129,10 @@ def tell(text: str, event: str, **fields: object) -> None:
         log.info(event, **msgspec.to_builtins(fields))
 
 
-def tell_refusals(submission: Submission) -> None:
-    if submission.refused:
-        fields = {"rows": submission.refused, "first": submission.problems}
-        tell(submission.refusals(), "rows_refused", **fields)
+def tell_refusals(refusals: Refusals, batch: Batch) -> None:
+    if refusals.count:
+        text = refusals.among(batch.status().total)
+        tell(text, "rows_refused", rows=refusals.count, first=refusals.first)
 
 
 def tell_summary(status: Status, **more: object) -> None:

@@ -2,13 +2,12 @@
 
 import time
 from datetime import datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from batchmill.cli import options, progress
-from batchmill.cli.export import export
 from batchmill.cli.options import AsJson, BatchId, FailOn, Url
 from batchmill.cli.reports import (
     local_time,
@@ -18,12 +17,10 @@ from batchmill.cli.reports import (
     print_usage,
     print_verification,
 )
-from batchmill.client import DEFAULT_OWNER, Client
+from batchmill.client import GROUPINGS, Client
 from batchmill.follow import State, Status
-from batchmill.outputs import STANDARD_OUTPUT, check_writable, is_table
-from batchmill.protocol import BatchNotFound, InvalidInput
-from batchmill.store import GROUPINGS, BatchOptions
-from batchmill.submit import Submission, chunks_of
+from batchmill.outputs import STANDARD_OUTPUT, check_writable
+from batchmill.protocol import DEFAULT_OWNER, BatchNotFound, InvalidInput, Refusals
 
 
 @options.takes_input
@@ -46,21 +43,23 @@ def submit(
     """Queue a batch and print its id."""
     overrides = input.overrides()
     items = input.rows()
-    batch_options = BatchOptions(owner, priority, key, options.deadline_from(deadline))
+    seconds, refusals = options.deadline_from(deadline), Refusals()
     if fail_on and not wait:
         raise typer.BadParameter("it needs --wait", param_hint="--fail-on")
     with Client(url) as client:
-        submission = Submission(
-            client._transport.draft,
-            batch_options,
+        batch = client.submit(
+            progress.counted(items, "reading"),
             model=model,
             overrides=overrides,
+            owner=owner,
+            priority=priority,
+            key=key,
+            deadline=seconds,
             strict=strict,
             dedupe=not no_dedupe,
-            parallel=True,
+            on_refusal=refusals.add,
         )
-        batch = client._upload(submission, progress.counted(chunks_of(items), "reading", len))
-        progress.tell_refusals(submission)
+        progress.tell_refusals(refusals, batch)
         if not as_json:
             print(batch.id, flush=True)
         now = progress.watch(batch) if wait else batch.status()
@@ -114,12 +113,15 @@ def list_batches(
     model: Annotated[str | None, Option(help="Only those with rows for this model.")] = None,
     state: Annotated[State | None, Option(help="Only those in this state.")] = None,
     key: Annotated[str | None, Option(help="Only those with this key.")] = None,
+    search: Annotated[
+        str | None, Option(metavar="TEXT", help="Only those with this in a name or in metadata.")
+    ] = None,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """List the batches, newest first."""
     with Client(url) as client:
-        found = client.batches(owner=owner, model=model, state=state, key=key)
+        found = client.batches(owner=owner, model=model, state=state, key=key, search=search)
         if as_json:
             for batch in found:
                 print_json(batch)
@@ -143,6 +145,8 @@ def results(
         bool, Option("--follow", help="Write rows as they finish, until the batch ends.")
     ] = False,
     raw: options.Raw = False,
+    where: options.Where = None,
+    text: options.Text = None,
     confidence_below: options.ConfidenceBelow = None,
     url: Url = None,
     _: Annotated[bool, Option("--json", help="Results are JSON lines by default.")] = False,
@@ -157,15 +161,17 @@ def results(
             progress.tell(
                 f"the batch has no rows: {before.error}", "batch_failed", cause=before.error
             )
-        if confidence_below is not None:
-            batch._check_measured()
-        live = follow and not is_table(output)
-        export(batch, output, raw, follow, live, confidence_below=confidence_below)
+        wanted: dict[str, Any] = {
+            "where": where,
+            "text": text,
+            "confidence_below": confidence_below,
+        }
+        progress.write(batch, output, wait=follow, live=follow, raw=raw, **wanted)
         if follow:
             raise options.exit_for(batch.status(), None)
     if not before.done:
-        text = f"the batch has not ended: {before.pending:,} of {before.total:,} rows are pending"
-        progress.tell(text, "results_incomplete", pending=before.pending, total=before.total)
+        note = f"the batch has not ended: {before.pending:,} of {before.total:,} rows are pending"
+        progress.tell(note, "results_incomplete", pending=before.pending, total=before.total)
 
 
 def cancel(id: BatchId, url: Url = None, as_json: AsJson = False) -> None:
@@ -180,18 +186,25 @@ def retry(
         list[str] | None,
         Option(callback=options.flags_or_failed, help="Rerun the choices with this flag."),
     ] = None,
+    where: options.Where = None,
+    text: options.Text = None,
     confidence_below: options.ConfidenceBelow = None,
-    model: Annotated[str | None, Option(help="Rerun them on this model, from now on.")] = None,
+    model: Annotated[str | None, Option(help="Rerun them on this model.")] = None,
     settings: options.Settings = None,
     wait: options.Wait = False,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
-    """Rerun the failed rows, or flagged or doubtful choices, and resume any that never finished."""
+    """Rerun the failed rows, or those that you choose, and resume any that never finished."""
     overrides = options.overrides_from(settings)
     with Client(url) as client:
         now = client.batch(id).retry(
-            flags=flag or (), overrides=overrides, confidence_below=confidence_below, model=model
+            where=where,
+            text=text,
+            flags=flag or (),
+            overrides=overrides,
+            confidence_below=confidence_below,
+            model=model,
         )
         if wait:
             now = progress.watch(client.batch(id))
@@ -203,7 +216,7 @@ def retry(
 def verify(id: BatchId, url: Url = None, as_json: AsJson = False) -> None:
     """Read all that is stored of a batch, and list what is damaged."""
     with Client(url) as client:
-        found = client._thread.run(client._transport.verify(id))
+        found = client.batch(id).verify()
     if as_json:
         print_json(found)
     else:

@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 import msgspec
 from msgspec.structs import astuple
 
+from batchmill.client import LedgerEntry, Verification
 from batchmill.follow import Status
 from batchmill.protocol import Usage
-from batchmill.store import LedgerEntry, Verification
 
 
 def print_json(value: object) -> None:
@@ -55,7 +55,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     """Numbers go to the right of their columns, and text to the left."""
     table = [header, *rows]
     cells = [
-        [f"{cell:,}" if isinstance(cell, int) else _plain(cell) for cell in row] for row in table
+        [f"{cell:,}" if isinstance(cell, int) else visible(cell) for cell in row] for row in table
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligns = [">" if isinstance(cell, int) else "<" for cell in table[-1]]
@@ -64,14 +64,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(f"{cell:{align}{width}}" for cell, align, width in columns).rstrip())
 
 
-def _plain(cell: object) -> str:
-    """One owner's key or file must not move the cursor in another's terminal."""
-    text = str(cell)
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    )
+def visible(value: object, keep: str = "") -> str:
+    """Control characters are spelled out, so that a cell, key or name cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in str(value))
 
 
 def local_time(moment: datetime) -> str:
@@ -102,7 +97,7 @@ def summary(status: Status) -> str:
         "error": status.error,
         "warning": _mixed_fingerprints(status),
     }
-    return "\n".join(f"{name:<8} {_plain(text)}" for name, text in lines.items() if text)
+    return "\n".join(f"{name:<8} {visible(text)}" for name, text in lines.items() if text)
 
 
 def _tokens(usage: Usage) -> str:

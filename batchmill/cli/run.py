@@ -15,25 +15,25 @@ from msgspec.structs import replace
 from typer import Option
 
 from batchmill.cli import options, progress
-from batchmill.cli.controls import UsedControls
-from batchmill.cli.export import export
 from batchmill.cli.reports import print_json
 from batchmill.cli.serve import check_free
-from batchmill.client import DEFAULT_OWNER, Batch, Client, require_servers
+from batchmill.cli.used_controls import UsedControls
+from batchmill.client import Batch, ResumingClient
 from batchmill.config import HttpConfig, ModelConfig, ServiceConfig
 from batchmill.follow import Status
 from batchmill.inputs import files
+from batchmill.local_client import require_servers
 from batchmill.outputs import check_writable, is_stream
 from batchmill.protocol import (
     LISTED_CONTROLS,
     InputRow,
     InvalidInput,
     Refusal,
+    Refusals,
+    Row,
     ServiceError,
     overlay,
 )
-from batchmill.store import BatchOptions
-from batchmill.submit import RUN_LABEL, EarlierResults, Submission, chunks_of
 
 LAST_USED = "last-used"
 
@@ -82,8 +82,7 @@ def run(
     if not retry:
         items = options.with_first_read(items)
     require_servers()
-    from batchmill_router.doctor import quick_checks
-    from batchmill_router.local import identity_of, local_service
+    from batchmill.private_service import identity_of, local_service, quick_checks
 
     if schema and not retry:
         _check_schema(schema, overrides["response_format"]["json_schema"]["schema"])
@@ -96,7 +95,7 @@ def run(
         service = replace(service, http=http)
     with (
         local_service(service, folder, storage_id="state folder") as (url, ray),
-        Client(url) as client,
+        ResumingClient(url) as client,
     ):
         used = UsedControls(folder)
         used.see(msgspec.json.encode(overlay(entry.defaults, overrides)))
@@ -105,12 +104,21 @@ def run(
         else:
             overrides["model"] = model or name
             batch, reused = _submit(
-                client, items, entry, overrides, used, strict, not no_dedupe, bool(input.limit)
+                client,
+                items,
+                entry,
+                used,
+                bool(input.limit),
+                overrides=overrides,
+                strict=strict,
+                dedupe=not no_dedupe,
             )
         # Ray has not started, so it still takes this.
         service.models[name] = replace(entry, controls=[*entry.controls, *used.listed])
         (folder / LAST_USED).touch()
-        write = partial(export, batch, output, raw, writer=_digest(str(folder.resolve())))
+        write = partial(
+            progress.write, batch, output, raw=raw, writer=_digest(str(folder.resolve()))
+        )
         paused, written = False, False
         if not batch.status().done:
             with ray:
@@ -222,51 +230,36 @@ def last_used(root: Path, job: str = "run") -> Path:
     return max(marks, key=lambda mark: mark.stat().st_mtime_ns).parent
 
 
-def last_run(client: Client) -> Batch:
-    """Its queue may also have batches that were made in the console."""
-    batches = (client.batch(status.id) for status in client.batches())
-    own = (b for b in batches if RUN_LABEL in client._thread.run(client._transport.labels(b.id)))
-    if (batch := next(own, None)) is None:
-        raise InvalidInput("the last run's batch has been deleted; run it again")
-    return batch
-
-
-def _retry(client: Client, flags: list[str], overrides: dict[str, Any]) -> Batch:
+def _retry(client: ResumingClient, flags: list[str], overrides: dict[str, Any]) -> Batch:
     """Reopen the last batch. If it was interrupted, its unfinished rows run as well."""
-    batch = last_run(client)
+    batch = client.last_run()
     batch.cancel()
     batch.retry(flags=flags, overrides=overrides)
     return batch
 
 
 def _submit(
-    client: Client,
+    client: ResumingClient,
     items: Iterator[InputRow],
     model: ModelConfig,
-    overrides: dict[str, Any],
     used: UsedControls,
-    strict: bool,
-    dedupe: bool,
     is_sample: bool,
+    **asked: Any,
 ) -> tuple[Batch, int]:
     """Queue the rows that have no result yet. Also return how many had one."""
     from batchmill_workers.offline import Preflight
 
-    able = replace(model, controls=[*LISTED_CONTROLS])
-    with closing(EarlierResults(client._connection, model.engine)) as earlier:
-        client._thread.run(earlier.load())
-        submission = Submission(
-            client._transport.draft,
-            BatchOptions(DEFAULT_OWNER, labels=earlier.labels),
-            overrides=overrides,
-            strict=strict,
-            dedupe=dedupe,
-            parallel=True,
-            earlier=earlier.take,
-            check=Preflight(able).plan if strict else lambda row: None,
-            watch=lambda line, parsed: used.see(parsed.body),
-        )
-        batch = client._upload(submission, progress.counted(chunks_of(items), "reading", len))
-        client._thread.run(earlier.retire(is_sample))
-    progress.tell_refusals(submission)
-    return batch, earlier.reused
+    plan = Preflight(replace(model, controls=[*LISTED_CONTROLS])).plan if asked["strict"] else None
+    refusals = Refusals()
+
+    def check(row: Row) -> None:
+        used.see(row.body)
+        if plan:
+            plan(row)
+
+    rows = progress.counted(items, "reading")
+    batch, reused = client.resume(
+        rows, model.engine, check, is_sample, on_refusal=refusals.add, **asked
+    )
+    progress.tell_refusals(refusals, batch)
+    return batch, reused

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from typer import Option
 
 from batchmill.cli import options, progress
-from batchmill.client import require_servers
+from batchmill.client import without_secrets
 from batchmill.config import REDIS_VARIABLE, HttpConfig, default_state_dir, service_config
+from batchmill.local_client import require_servers
 from batchmill.protocol import InvalidInput
-from batchmill.store import without_secrets
 
 log = structlog.get_logger()
 
@@ -48,9 +48,7 @@ def serve(
     http = _http_config(settings.http, host=host, port=port, allow_anonymous=allow_anonymous)
     settings = replace(settings, http=http)
     require_servers()
-    from batchmill_router.api import check_exposure
-    from batchmill_router.doctor import quick_checks
-    from batchmill_router.local import local_service
+    from batchmill.private_service import check_exposure, local_service, quick_checks
 
     check_exposure(settings)
     if http:

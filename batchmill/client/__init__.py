@@ -1,6 +1,11 @@
-"""`Client` and `AsyncClient`, and `local`, which brings a service of its own."""
+"""`Client` and `AsyncClient`, and their handles on a batch."""
 
-from .async_client import DEFAULT_OWNER, AsyncBatch, AsyncClient
-from .local_client import has_servers, local, require_servers
-from .loop_thread import LoopThread
-from .sync_client import Batch, Client
+from batchmill.store import GROUPINGS, LedgerEntry, Verification, without_secrets
+
+from .async_batch import AsyncBatch
+from .async_client import AsyncClient
+from .export import Exported
+from .loop_thread import LoopThread, in_own_thread
+from .owning import OwningClient, ResumingClient
+from .sync_batch import Batch
+from .sync_client import Client

@@ -4,14 +4,17 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
-from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
-from typing import TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, contextmanager
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from batchmill.protocol import BatchmillError
 
 T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
 
 
 class LoopThread:
@@ -42,15 +45,13 @@ class LoopThread:
 
         return asyncio.run_coroutine_threadsafe(awaited(), self._loop)
 
-    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
-        with suppress(StopAsyncIteration):
-            while True:
-                yield self.run(anext(items))
-
-    def iterate_and_close(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
+    def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
         """Leaving the loop closes `items` at once, where the garbage collector might be late."""
         try:
-            yield from self.iterate(items)
+            while True:
+                yield self.run(anext(items))
+        except StopAsyncIteration:
+            pass
         except GeneratorExit:  # after an interrupt, the cancellation has closed them
             is_alive = not (self.closed or sys.is_finalizing())
             if is_alive and threading.current_thread() is not self._thread:
@@ -74,3 +75,59 @@ class LoopThread:
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.get_loop().run_forever()
+
+
+async def in_own_thread(work: Callable[[Iterator[T]], R], items: AsyncGenerator[T, None]) -> R:
+    """Run blocking `work` on items that this loop makes. A cancel ends it, and waits for that."""
+    loop, left = asyncio.get_running_loop(), asyncio.Event()
+
+    async def following() -> T | None:
+        coming, leaving = asyncio.ensure_future(anext(items, None)), loop.create_task(left.wait())
+        await asyncio.wait([coming, leaving], return_when=asyncio.FIRST_COMPLETED)
+        leaving.cancel()
+        if left.is_set():
+            coming.cancel()
+            raise asyncio.CancelledError
+        return coming.result()
+
+    drawn = iter(lambda: asyncio.run_coroutine_threadsafe(following(), loop).result(), None)
+    thread = ThreadPoolExecutor(1)  # the loop's own are few, and this takes long
+    working = loop.run_in_executor(thread, work, drawn)
+    thread.shutdown(wait=False)
+    try:
+        return await asyncio.shield(working)
+    finally:
+        left.set()
+        await asyncio.gather(working, return_exceptions=True)
+
+
+class Blocking:
+    """An object of the async client, run on a thread for a program without an event loop."""
+
+    def __init__(self, thread: LoopThread, inner: Any) -> None:
+        self._thread = thread
+        self._inner = inner
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[R]],
+) -> Callable[Concatenate[Blocking, P], R]:
+    """The blocking twin of a method, with its signature and its docstring."""
+
+    @wraps(method)
+    def call(self: Blocking, /, *arguments: P.args, **named: P.kwargs) -> R:
+        return self._thread.run(method(self._inner, *arguments, **named))
+
+    return call
+
+
+def iterating(
+    method: Callable[Concatenate[Any, P], AsyncGenerator[R, None]],
+) -> Callable[Concatenate[Blocking, P], Iterator[R]]:
+    """The same, for a method that yields."""
+
+    @wraps(method)
+    def call(self: Blocking, /, *arguments: P.args, **named: P.kwargs) -> Iterator[R]:
+        return self._thread.iterate(method(self._inner, *arguments, **named))
+
+    return call

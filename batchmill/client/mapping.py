@@ -8,18 +8,11 @@ from inspect import signature
 from typing import Any
 
 from batchmill.follow import USER_PAUSE, Rendered, Status, in_input_order
-from batchmill.inputs import (
-    UsedColumns,
-    columns_in,
-    fields_in_overrides,
-    frame_of,
-    labels_for,
-    with_schema,
-)
+from batchmill.inputs import UsedColumns, columns_in, fields_in_overrides, frame_of, labels_for
 from batchmill.outputs import TableBuilder, TableForm, arrow_table, names_beside
-from batchmill.process_pool import ProcessPool
-from batchmill.protocol import EMBEDDINGS_URL, InvalidInput, ServiceError, nearest
-from batchmill.submit import checked_overrides
+from batchmill.processes import ProcessPool
+from batchmill.protocol import EMBEDDINGS_URL, InvalidInput, RowOptions, ServiceError, nearest
+from batchmill.submit import overrides_of
 
 REFRESH_SECONDS = 0.5
 _ONE_EACH = "`map` gives one answer for each row; for several, use `submit`"
@@ -45,6 +38,8 @@ class TableJob:
             )
         if fields_in_overrides(options.get("overrides")).get("n") not in (None, 1):
             raise InvalidInput(_ONE_EACH)
+        if options.get("limit") is not None:
+            raise InvalidInput("`map` answers every row; in place of `limit`, give it fewer rows")
         self._frame = frame
         self._name = name
         if name is not None:
@@ -76,11 +71,8 @@ def _check_name(name: object, given: list[str], options: Mapping[str, Any]) -> N
     """A later prompt would otherwise read the old column, for the new one."""
     if not (isinstance(name, str) and name.strip()):
         raise InvalidInput('`name` must be a text, such as "judge"')
-    asked: list[Any] = [
-        options.get(option) for option in ("overrides", "schema", "choices", "confidence")
-    ]
     urls = [EMBEDDINGS_URL] if options.get("embed") else []
-    columns = columns_in(labels_for(checked_overrides(with_schema(*asked)), urls, dedupe=True))
+    columns = columns_in(labels_for(overrides_of(RowOptions.among(options)), urls, dedupe=True))
     with closing(TableBuilder(TableForm(columns, typed=True))) as builder:
         new = names_beside(builder.table().layout, [], name, columns.in_object)
     if taken := [each for each in given if each.casefold() in map(str.casefold, new)]:

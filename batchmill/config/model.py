@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from batchmill.protocol import ListedControl
 
@@ -14,6 +15,35 @@ PARALLEL_SIZES = (
     "pipeline_parallel_size",
     "prefill_context_parallel_size",
     "data_parallel_size",
+)
+
+# Any other engine argument is taken to change results, which at worst costs a rerun.
+CAPACITY_ARGUMENTS = frozenset(
+    {
+        *PARALLEL_SIZES,
+        "async_scheduling",
+        "block_size",
+        "compilation_config",
+        "cpu_offload_gb",
+        "disable_custom_all_reduce",
+        "disable_log_stats",
+        "distributed_executor_backend",
+        "download_dir",
+        "enable_chunked_prefill",
+        "enable_expert_parallel",
+        "enable_prefix_caching",
+        "enforce_eager",
+        "gpu_memory_utilization",
+        "kv_cache_memory_bytes",
+        "long_prefill_token_threshold",
+        "max_cpu_loras",
+        "max_cudagraph_capture_size",
+        "max_loras",
+        "max_model_len",  # rows that it cut or refused are told apart one by one
+        "max_num_batched_tokens",
+        "max_num_seqs",
+        "num_gpu_blocks_override",
+    }
 )
 
 
@@ -73,3 +103,14 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
     def adapter_for(self, name: str | None) -> str | None:
         return name if name in self.adapters else None
+
+    def answer_settings(self) -> dict[str, Any]:
+        """What makes its answers what they are, as against how fast they come."""
+        unset = asdict(ProfileConfig())  # so that a release with a new setting changes nothing
+        return {
+            "source": self.source,
+            "adapters": self.adapters,
+            "engine": {n: v for n, v in self.engine.items() if n not in CAPACITY_ARGUMENTS},
+            "profile": {n: v for n, v in asdict(self.profile).items() if v != unset[n]},
+            "defaults": self.defaults,
+        }

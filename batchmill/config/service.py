@@ -1,5 +1,6 @@
 """The service config."""
 
+import hashlib
 import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -65,6 +66,15 @@ class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
     def names(self) -> dict[str, str]:
         """Each name that rows may use, and the model that it means."""
         return {name: model for model, c in self.models.items() for name in c.names(model)}
+
+    @property
+    def settings_digests(self) -> dict[str, str]:
+        """Of each model's `answer_settings`."""
+        encode = msgspec.json.Encoder(order="sorted").encode
+        return {
+            name: hashlib.sha256(encode(model.answer_settings())).hexdigest()[:16]
+            for name, model in self.models.items()
+        }
 
 
 class _Loader(yaml.SafeLoader):

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from batchmill.config import is_http
 from batchmill.doctor.finding import Finding, failure_of, size_text
 from batchmill.doctor.storage import check_storage
-from batchmill.protocol import QueueUnavailable, QuotaExceeded
+from batchmill.protocol import QueueOptions, QueueUnavailable, QuotaExceeded
 from batchmill.store import (
-    BatchOptions,
     Connection,
     Fleet,
     fleet,
@@ -37,7 +36,7 @@ async def check_queue(url: str | None, storage: str | None) -> list[Finding]:
 async def _check_service(url: str) -> Finding:
     transport = transport_for(url)
     try:
-        names = (await transport.draft(BatchOptions("default")).open()).names
+        names = (await transport.stage(QueueOptions()).open()).names
     except QuotaExceeded as error:
         return replace(failure_of("service", error, "ask for a higher quota"), status="warning")
     except QueueUnavailable as error:

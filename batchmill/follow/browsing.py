@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 
-from batchmill.protocol import InvalidInput, Record, Row, RowFilter
+from batchmill.protocol import InvalidInput, Row, RowFilter, StoredResult
 from batchmill.store import PARCELS_PER_READ, Connection, batches, facets, read_parcel, read_parcels
 
 PAGE_ROWS, MAX_PAGE_ROWS = 50, 200
 SEARCH_SECONDS = 1.0  # a page that takes longer to fill ends early, and says where to go on
 
-Form = Callable[[str, Row, Record | None], Any]  # takes the row's id first
+Form = Callable[[str, Row, StoredResult | None], Any]  # takes the row's id first
 Turn = Callable[[], AbstractAsyncContextManager[None]]
 _PAST_ALL = 1 << 20  # a slot
 
@@ -27,7 +27,7 @@ def place_of(id: str) -> tuple[int, int]:
 async def one_row(connection: Connection, batch: str, id: str, form: Form) -> Any:
     """None if there is no such row."""
     number, slot = place_of(id)
-    if number >= int((await batches.describe_one(connection, batch)).fields["parcels"]):
+    if number >= (await batches.describe_rows(connection, batch)).parcels:
         return None
     for row, record in (await read_parcel(connection, batch, number)).rows[slot : slot + 1]:
         return form(id, row, record or row.earlier)
@@ -69,6 +69,6 @@ async def _candidates(
     first: int | None = start[0] + (start[1] >= _PAST_ALL)
     count = 2  # most pages need no more
     while first is not None:
-        numbers, first = await facets.parcels_with(connection, batch, wanted.facets, first, count)
+        numbers, first = await facets.parcels_with(connection, batch, wanted.where, first, count)
         yield numbers, first
         count = min(count * 2, PARCELS_PER_READ)

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from batchmill.follow.forms import Rendered
-from batchmill.protocol import Record
-from batchmill.store import scratch_database
+from batchmill.follow.rendering import Rendered
+from batchmill.processes import scratch_database
+from batchmill.protocol import StoredResult
 
 HELD_BYTES = 8 << 20
 ENTRY_BYTES = 128  # what Python adds to each result that is held
@@ -18,7 +18,7 @@ PIECE_BYTES = 8 << 10
 PAGE_BYTES = 1 << 20
 
 Entry = tuple[int, bytes]  # a result's index, and the result
-T = TypeVar("T", Record, Rendered)
+T = TypeVar("T", StoredResult, Rendered)
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_piece = msgspec.msgpack.Decoder(list[Entry]).decode
@@ -89,7 +89,7 @@ def _pieces(entries: list[Entry]) -> Iterator[Entry]:
 
 
 async def in_input_order(
-    pages: AsyncGenerator[list[T], None], kind: Any = Record
+    pages: AsyncGenerator[list[T], None], kind: Any = StoredResult
 ) -> AsyncGenerator[list[T], None]:
     """Give each result once those before it have come. An empty page is passed on."""
     decode = msgspec.msgpack.Decoder(kind).decode

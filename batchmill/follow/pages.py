@@ -1,6 +1,6 @@
 """Results a page at a time, for a reader whose whole memory is a cursor that fits in a URL."""
 
-from batchmill.protocol import Record
+from batchmill.protocol import StoredResult
 from batchmill.store import Connection, Cursor, Step, StoredParcels, read_parcel
 
 MAX_PARTIAL_PARCELS = 128  # the rows of any further open parcels come when those are sealed
@@ -15,7 +15,7 @@ class ResultPage:
         self._cursor = cursor
         self._limit = limit
         self._bytes = 0
-        self.records: list[Record] = []
+        self.records: list[StoredResult] = []
         self.done = False  # whether every row has been given
 
     @property

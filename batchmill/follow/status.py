@@ -1,20 +1,20 @@
 """A batch's status, worked out from its stored fields and from who is serving."""
 
 from datetime import UTC, datetime
-from typing import Literal, cast
+from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
-from batchmill.protocol import Usage, over_quota
-from batchmill.store import Fleet, InputFileError, StoredBatch, refuse_model, usage_in, with_prefix
+from batchmill.protocol import InvalidInput, RowFilter, Usage, over_quota
+from batchmill.store import ENDED, BatchState, Fleet, refuse_model
 
 State = Literal[
     "validating", "queued", "running", "paused", "completed", "cancelled", "expired", "failed"
 ]
-ENDED = ("completed", "cancelled", "expired", "failed")
 USER_PAUSE = "it has been paused; `batchmill resume` lets it go on"
+CHOOSING = "a retry is choosing its rows"
 ERRORS_SHOWN = 5
+NO_FLEET = Fleet([], [], {}, [])  # for a status that need not say why it waits
 
 
 class Status(Struct, frozen=True):
@@ -45,109 +45,114 @@ class Status(Struct, frozen=True):
     models: tuple[str, ...] = ()  # the names that its rows ask for
     error: str | None = None  # in the state `failed`, why its file did not become a batch
     with_confidence: int = 0  # rows whose confidence was measured
+    has_rows: bool = True  # not while its file is validated, or once its result files are deleted
+    retrying: bool = False  # whether a retry is choosing its rows
 
     @property
     def done(self) -> bool:
         return self.state in ENDED
 
 
-def status_of(batch: StoredBatch, fleet: Fleet) -> Status:
-    fields = batch.fields
-    total, succeeded, failed = (int(fields.get(n, 0)) for n in ("total", "succeeded", "failed"))
-    state = _state(fields)
-    active = state not in ENDED
-    # Rows that a retry did not get to keep their earlier results.
-    if state in ("cancelled", "expired"):
-        succeeded += int(fields.get("redo:succeeded", 0))
-        failed += int(fields.get("redo:failed", 0))
-    left = total - succeeded - failed
-    waiting = _why_waiting(fields, fleet) if active else None
+def status_of(batch: BatchState, fleet: Fleet) -> Status:
+    active, succeeded, failed = batch.is_active, batch.succeeded, batch.failed
+    if not active:  # rows that a retry did not get to keep their earlier results
+        succeeded, failed = succeeded + batch.redo_succeeded, failed + batch.redo_failed
+    left = batch.total - succeeded - failed
+    waiting = _why_waiting(batch, fleet) if active else None
     rate = _rate(batch)
     return Status(
         id=batch.id,
-        state=state,
-        owner=fields["owner"],
-        priority=int(fields["priority"]),
-        key=fields.get("key"),
-        total=total,
+        state=_state(batch),
+        owner=batch.owner,
+        priority=batch.priority,
+        key=batch.key,
+        total=batch.total,
         succeeded=succeeded,
         failed=failed,
         cancelled=0 if active else left,
         pending=left if active else 0,
-        usage=usage_in(fields),
-        replaced_usage=usage_in(fields, "replaced:"),
-        flags=with_prefix(fields, "flag"),
-        fingerprints=with_prefix(fields, "fingerprint"),
-        created_at=_moment(fields["created"]),
-        started_at=_moment(fields["started"]) if "started" in fields else None,
-        finished_at=None if active else _moment(fields["finished"]),
+        usage=batch.usage,
+        replaced_usage=batch.replaced_usage,
+        flags=batch.flags,
+        fingerprints=batch.fingerprints,
+        created_at=_moment(batch.created),
+        started_at=_moment(batch.started) if batch.started else None,
+        finished_at=_moment(batch.finished) if batch.finished and not active else None,
         rows_per_second=rate,
         seconds_left=left / rate if active and rate and not waiting else None,
         waiting=waiting,
-        shared=int(fields.get("shared:rows", 0)),
-        shared_usage=usage_in(fields, "shared:"),
-        with_confidence=int(fields.get("confidence", 0)),
-        models=tuple(sorted(f.removeprefix("left:") for f in fields if f.startswith("left:"))),
-        error=_file_errors(fields) if state == "failed" else None,
+        shared=batch.shared,
+        shared_usage=batch.shared_usage,
+        with_confidence=batch.with_confidence,
+        models=tuple(batch.left),
+        error=_file_errors(batch) if batch.state == "failed" else None,
+        has_rows=batch.has_rows,
+        retrying=batch.is_retrying,
     )
 
 
-def _state(fields: dict[str, str]) -> State:
-    if fields["state"] != "running":
-        return cast(State, fields["state"])
+def check_measured(status: Status, wanted: RowFilter | None) -> None:
+    """Or a filter on confidence would find no row, as if none were doubtful."""
+    if wanted and wanted.confidence_below and status.succeeded and not status.with_confidence:
+        raise InvalidInput(
+            f"no result of {status.id} has a confidence; submit it with `confidence` or `choices`"
+        )
+
+
+def _state(batch: BatchState) -> State:
+    if batch.state != "running":
+        return batch.state
     # The other pauses end by themselves, as does any that a retry is lifting.
-    if fields.get("paused") == "restarts" or (
-        fields.get("paused") == "user" and "retry" not in fields
-    ):
+    if batch.paused in ("restarts", "user") and not batch.is_retrying:
         return "paused"
-    return "running" if "started" in fields else "queued"
+    return "running" if batch.started else "queued"
 
 
-def _moment(milliseconds: str) -> datetime:
-    return datetime.fromtimestamp(int(milliseconds) / 1000, UTC)
+def _moment(milliseconds: int) -> datetime:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
-def _rate(batch: StoredBatch) -> float | None:
+def _rate(batch: BatchState) -> float | None:
     """Rows a second: lately for a batch that is running, overall for one that has ended."""
-    fields = batch.fields
-    if "started" not in fields:
+    if not batch.started:
         return None
-    since, before = fields["started"], fields["settled"]
-    if "finished" not in fields and "window_at" in fields:
-        since, before = fields["window_at"], fields["window_rows"]
-    done = int(fields.get("succeeded", 0)) + int(fields.get("failed", 0))
-    elapsed = int(fields.get("finished", batch.now)) - int(since)
-    return (done - int(before)) * 1000 / elapsed if elapsed > 0 else None
+    since, before = batch.started, batch.settled
+    if batch.window_at and not batch.finished:
+        since, before = batch.window_at, batch.window_rows
+    elapsed = (batch.finished or batch.now) - since
+    return (batch.succeeded + batch.failed - before) * 1000 / elapsed if elapsed > 0 else None
 
 
-def _file_errors(fields: dict[str, str]) -> str:
-    errors = msgspec.json.decode(fields["errors"], type=list[InputFileError])
+def _file_errors(batch: BatchState) -> str:
+    errors = batch.from_file.errors if batch.from_file else []
     shown = [f"line {e.line}: {e.message}" if e.line else e.message for e in errors[:ERRORS_SHOWN]]
     return "; ".join(shown + ["and more"] * (len(errors) > ERRORS_SHOWN))
 
 
-def _why_waiting(fields: dict[str, str], fleet: Fleet) -> str | None:
-    if fields["state"] == "validating":
-        return _file_errors(fields) or "its file is being checked"
-    if "retry" in fields:
-        return "a retry is choosing its rows; if that was interrupted, retry again"
-    if fields.get("paused") == "storage":
-        return f"a replica {fields['cause']}; it will try again"
-    if fields.get("paused") == "tokens":
+def _why_waiting(batch: BatchState, fleet: Fleet) -> str | None:
+    if batch.state == "validating":
+        return _file_errors(batch) or "its file is being checked"
+    if batch.retry_cause:
+        return f"a retry has failed part of the way, and will try again: {batch.retry_cause}"
+    if batch.is_retrying:
+        return CHOOSING
+    if batch.paused == "storage":
+        return f"a replica {batch.cause}; it will try again"
+    if batch.paused == "tokens":
         return str(over_quota("tokens_per_day"))
-    if fields.get("paused") == "user":
+    if batch.paused == "user":
         return USER_PAUSE
-    if "paused" in fields:
+    if batch.paused:
         return (
-            f"paused, because engines died or hung {fields['restarts']} times with its rows in "
+            f"paused, because engines died or hung {batch.restarts} times with its rows in "
             "them; see the failed rows and the service's log, then retry to resume"
         )
     if not fleet.services:
         return "no service is running on this queue; start one with `batchmill serve`"
-    reasons = [reason for name in with_prefix(fields, "left") if (reason := _obstacle(name, fleet))]
+    reasons = [why for name, rows in batch.left.items() if rows and (why := _obstacle(name, fleet))]
     if reasons:
         return "; ".join(dict.fromkeys(reasons))
-    return None if "started" in fields else "waiting for its turn on a replica"
+    return None if batch.started else "waiting for its turn on a replica"
 
 
 def _obstacle(name: str, fleet: Fleet) -> str | None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from batchmill.follow.browsing import Turn
 from batchmill.protocol import FAILED_ROW, SUCCEEDED, UNFINISHED, facets_of
-from batchmill.store import Connection, StoredBatch, all_parcels, facets, with_prefix
+from batchmill.store import BatchState, Connection, all_parcels, facets
 
 
 class Pace(Struct, frozen=True):
@@ -24,10 +24,10 @@ class Summary(Struct, frozen=True):
 
 
 def summary_of(
-    batch: StoredBatch, counts: facets.FacetCounts, read: Counter[str] | None = None
+    batch: BatchState, counts: facets.FacetCounts, read: Counter[str] | None = None
 ) -> Summary:
     """`read` is from `count_by_reading`, for a batch that has no index."""
-    rows = counts.rows or read or _counted_anyway(batch.fields)
+    rows = counts.rows or read or _counted_anyway(batch)
     complete = bool(read or (counts.rows and not counts.is_full))
     found = {facet: count for facet, count in sorted(rows.items()) if count}
     return Summary(found, complete, _throughput(batch, counts.history.marks))
@@ -42,29 +42,18 @@ async def count_by_reading(connection: Connection, batch: str, turn: Turn) -> Co
     return counts
 
 
-def _counted_anyway(fields: dict[str, str]) -> dict[str, int]:
-    succeeded, failed = (
-        int(fields.get(name, 0)) + int(fields.get(f"redo:{name}", 0))
-        for name in ("succeeded", "failed")
-    )
-    left = int(fields["total"]) - succeeded - failed
-    flags = {f"flag:{flag}": rows for flag, rows in with_prefix(fields, "flag").items()}
+def _counted_anyway(batch: BatchState) -> dict[str, int]:
+    succeeded, failed = batch.succeeded + batch.redo_succeeded, batch.failed + batch.redo_failed
+    flags = {f"flag:{flag}": rows for flag, rows in batch.flags.items()}
+    left = batch.total - succeeded - failed
     return {SUCCEEDED: succeeded, FAILED_ROW: failed, UNFINISHED: left, **flags}
 
 
-def _throughput(batch: StoredBatch, marks: list[facets.Mark]) -> list[Pace]:
-    fields = batch.fields
-    if not marks or marks[0][0] != int(fields.get("started", 0)):
+def _throughput(batch: BatchState, marks: list[facets.Mark]) -> list[Pace]:
+    if not marks or marks[0][0] != batch.started:
         return []
-
-    def total(*names: str) -> int:
-        return sum(int(fields.get(name, 0)) for name in names)
-
-    now = (
-        int(fields.get("finished", batch.now)),
-        total("succeeded", "failed"),
-        total("completion_tokens", "replaced:completion_tokens"),
-    )
+    written = (batch.usage + batch.replaced_usage).completion_tokens
+    now = (batch.finished or batch.now, batch.succeeded + batch.failed, written)
     marks = [mark for mark in marks if mark[0] < now[0]]
     # Results are stored in bursts, so a short last step would show only whether it held one.
     if len(marks) > 1 and now[0] - marks[-1][0] < marks[-1][0] - marks[-2][0]:

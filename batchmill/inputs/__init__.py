@@ -4,8 +4,8 @@ from . import cells, files
 from .answer_columns import AnswerColumns, Kind, columns_in, labels_for
 from .arrow_kinds import is_binary, is_list, is_text, nanoseconds_in
 from .column_types import CATEGORIES, NOTES, InputTypes, schema_from
-from .files import COMPRESSED, WORKBOOKS, extension_of, files_of
+from .files import COMPRESSED, WORKBOOKS, extension_of, file_from, files_of
 from .frames import frame_of
 from .option_names import Interface
-from .reader import AS_RECORDS, Reader, Source, Unfilled, UsedColumns, values_in
+from .reader import AS_RECORDS, Reader, Source, Unfilled, UsedColumns, paths_in, values_in
 from .schema import Schema, fields_in_overrides, type_in, with_schema

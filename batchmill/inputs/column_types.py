@@ -37,7 +37,7 @@ class InputTypes:
         self._is_mixed |= not serialized
         if self._is_mixed or serialized == self._latest:
             return
-        schema = _read(serialized)
+        schema = schema_from(serialized)
         noted = _notes_in(schema.metadata or {})
         self._notes = _common_notes(self._notes, noted) if self._latest else noted
         self._latest = serialized
@@ -71,9 +71,11 @@ def types_in(labels: Mapping[str, Any]) -> bytes:
 
 
 def schema_from(serialized: bytes) -> Any:
-    import pyarrow
+    import pyarrow.ipc
 
-    return _read(serialized) if serialized else pyarrow.schema([])
+    if not serialized:
+        return pyarrow.schema([])
+    return pyarrow.ipc.read_schema(pyarrow.py_buffer(serialized))
 
 
 def field_for(name: str, array: Any, declared: Any = None) -> Any:
@@ -112,12 +114,6 @@ def _common_notes(one: Notes, other: Notes) -> Notes:
         for library, notes in one.items()
         if library in other
     }
-
-
-def _read(serialized: bytes) -> Any:
-    import pyarrow.ipc
-
-    return pyarrow.ipc.read_schema(pyarrow.py_buffer(serialized))
 
 
 def _common(one: Any, other: Any) -> Any:

@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal
@@ -38,6 +38,8 @@ Container = Literal["parquet", "workbook", "text"]
 class InputFile(Struct, frozen=True):
     address: str  # a path, a URL or "-"
     is_shard: bool = False
+    # Gives its next bytes, if it comes from elsewhere and the address is only its name.
+    source: Callable[[], bytes] | None = None
 
     @property
     def name(self) -> str:
@@ -84,6 +86,11 @@ def files_of(addresses: Sequence[str]) -> list[InputFile]:
     return list(dict.fromkeys(found))
 
 
+def file_from(name: str, source: Callable[[], bytes]) -> InputFile:
+    _check(file := InputFile(name, source=source))
+    return file
+
+
 def _matches(pattern: str) -> list[str]:
     with _explained(shown(pattern)):
         if is_url(pattern):
@@ -113,7 +120,7 @@ def _check(file: InputFile) -> None:
                 "it is a document, and an input holds rows; put each document's text into a column "
                 "of JSON lines, CSV or Parquet"
             )
-        if file.address == STANDARD_INPUT or is_url(file.address):
+        if file.source or file.address == STANDARD_INPUT or is_url(file.address):
             return
         path = Path(file.address)
         if path.is_dir():
@@ -156,6 +163,8 @@ def opened(file: InputFile) -> Iterator[tuple[IO[bytes], Container]]:
 
 
 def _open(file: InputFile, stack: ExitStack) -> Any:
+    if source := file.source:
+        return io.BufferedReader(_Stream(lambda _: source()))
     if file.address == STANDARD_INPUT:
         return stack.enter_context(os.fdopen(os.dup(sys.stdin.fileno()), "rb"))
     if not is_url(file.address):
@@ -164,23 +173,25 @@ def _open(file: InputFile, stack: ExitStack) -> Any:
 
     system, path = fsspec.core.url_to_fs(file.address)
     if file.name.startswith(("http://", "https://")):  # many servers cannot give a range
-        return io.BufferedReader(_Stream(stack.enter_context(system.open(path, block_size=0))))
+        return io.BufferedReader(_Stream(stack.enter_context(system.open(path, block_size=0)).read))
     return io.BufferedReader(stack.enter_context(fsspec.core.OpenFile(system, path)))
 
 
 class _Stream(io.RawIOBase):
     """A source that is read once, from start to end."""
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
+        self._held = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._source.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+        held = self._held or memoryview(self._read(len(buffer)))
+        size = min(len(buffer), len(held))
+        buffer[:size], self._held = held[:size], held[size:]
+        return size
 
 
 def _uncompressed(stored: Any, stack: ExitStack) -> Any:

@@ -38,8 +38,8 @@ class ObjectPage(Struct, frozen=True):
 
 class Frame(Protocol):
     names: list[str]
-    hidden: Collection[str]  # those that walking its rows would not show
-    gives_rows: bool  # whether walking it gives its rows, and not its columns
+    hidden: Collection[str] = ()  # those that walking its rows would not show
+    gives_rows: bool = False  # whether walking it gives its rows, and not its columns
 
     def schema(self) -> Any:
         """Arrow's, for its metadata, or None. The pages have the types."""
@@ -87,10 +87,7 @@ def _is_transformed(dataset: Any) -> bool:
     return bool(dataset.format["type"] == "custom")
 
 
-class _ArrowFrame:
-    gives_rows = False
-    hidden: Collection[str] = ()
-
+class _ArrowFrame(Frame):
     def __init__(self, table: Any) -> None:
         self._table = table
         self.names = list(table.column_names)
@@ -109,10 +106,7 @@ class _ArrowFrame:
         return joined
 
 
-class _PandasFrame:
-    gives_rows = False
-    hidden: Collection[str] = ()
-
+class _PandasFrame(Frame):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = [str(name) for name in frame.columns]
@@ -155,10 +149,7 @@ class _PandasFrame:
         return _of_objects([None if is_null else cell for cell, is_null in pairs], name)
 
 
-class _NarwhalsFrame:
-    gives_rows = False
-    hidden: Collection[str] = ()
-
+class _NarwhalsFrame(Frame):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = [*map(str, frame.columns)]
@@ -190,14 +181,14 @@ class _NarwhalsFrame:
         return _of_objects(series.to_list(), str(series.name))
 
 
-class _DatasetFrame:
+class _DatasetFrame(Frame):
     gives_rows = True
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self.names = list(dataset.column_names)
         shown = self.names if dataset.format["output_all_columns"] else dataset.format["columns"]
-        self.hidden: Collection[str] = {*self.names} - {*shown}
+        self.hidden = {*self.names} - {*shown}
 
     def schema(self) -> Any:
         return self._dataset.data.schema

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -21,8 +22,8 @@ from batchmill.inputs.json_values import values_of
 from batchmill.inputs.option_names import Interface
 from batchmill.inputs.records import record_in, unless_columns
 from batchmill.inputs.request_columns import METADATA, REQUEST_COLUMNS, own_columns
-from batchmill.inputs.text import BYTE_ORDER_MARK, is_undecoded, lines_of, not_encoded, pieces_of
-from batchmill.protocol import WRAPPERS, InputRow, InvalidInput, Refusal
+from batchmill.inputs.text import is_undecoded, lines_of, not_encoded, pieces_of
+from batchmill.protocol import WRAPPERS, InputRow, InvalidInput, ReadOptions, Refusal
 
 if TYPE_CHECKING:
     from batchmill.inputs.prompts import Prompter
@@ -51,7 +52,8 @@ class UsedColumns(Struct, frozen=True):
     frame: Frame
 
 
-Source = Iterable[Mapping[str, Any] | str] | str | os.PathLike[str] | AnyTable | UsedColumns
+Paths = str | os.PathLike[str] | Sequence[os.PathLike[str]]
+Source = Iterable[Mapping[str, Any] | str | InputRow] | Paths | AnyTable | UsedColumns
 
 
 class Unfilled(InputRow, frozen=True):
@@ -72,17 +74,14 @@ class Reader:
 
     def __init__(
         self,
-        prompt: str | None = None,
-        system: str | None = None,
-        id_column: str | None = None,
-        encoding: str | None = None,
+        options: ReadOptions,
+        *,
         tell: Callable[[str], None] = _log.warning,
-        quoted: bool | None = None,
         defer: bool = False,
-        embed: str | None = None,
-        shorten: str | None = None,
         interface: Interface = Interface.PYTHON,
     ) -> None:
+        prompt, system, embed = options.prompt, options.system, options.embed
+        id_column, shorten, encoding = options.id_column, options.shorten, options.encoding
         option = self._option = interface.option
         texts = {"prompt": prompt, "system": system, "embed": embed}
         names = {"id_column": id_column, "shorten": shorten, "encoding": encoding}
@@ -94,11 +93,14 @@ class Reader:
                 raise InvalidInput(
                     f"{option(name)} must be {wanted}, and not a {type(value).__name__}"
                 )
+        if (limit := options.limit) is not None and not (type(limit) is int and limit > 0):
+            raise InvalidInput(f"{option('limit')} must be a whole number above 0")
+        self._limit = limit and min(limit, sys.maxsize)
         self._not_encoded = not_encoded(encoding or "utf-8", interface)
         self._defer = defer
         self._encoding = encoding or "utf-8"
         self._tell = tell
-        self._quoted = quoted
+        self._quoted = options.quoted
         self._prompter: Prompter | None = None
         self._needed: list[str] = []
         try:
@@ -121,8 +123,14 @@ class Reader:
                 raise InvalidInput(f"{option(name)} needs {option('prompt')}")
 
     def items(self, source: Source) -> Iterator[object]:
-        if isinstance(source, str | os.PathLike):
-            return self.read(files_of([os.fspath(source)]))
+        if paths := paths_in(source):
+            return self.read(files_of(paths))
+        return islice(self._all_of(source), self._limit)
+
+    def read(self, files: Sequence[InputFile]) -> Iterator[InputRow]:
+        return islice(self._all_in(files), self._limit)
+
+    def _all_of(self, source: Any) -> Iterator[object]:
         if isinstance(source, UsedColumns):
             return self._frame(source.frame, only_used=True)
         # A dataset's rows are mappings, so with `prompt` they are text completions, as others are.
@@ -142,7 +150,7 @@ class Reader:
         """One row of a source that `items` cannot walk."""
         return self._prompter.row_for(InputRow(value, line))[0] if self._prompter else value
 
-    def read(self, files: Sequence[InputFile]) -> Iterator[InputRow]:
+    def _all_in(self, files: Sequence[InputFile]) -> Iterator[InputRow]:
         for file in files:
             with closing(self._items_in(file)) as items:
                 for item in self._rows(items, file.name, self._defer) if self._prompter else items:
@@ -234,7 +242,7 @@ class Reader:
             if is_undecoded(text):
                 refusal = Refusal(self._not_encoded, code="invalid_json_line")
                 yield InputRow("{}", line, refusal=refusal)
-            elif text.strip().removeprefix(BYTE_ORDER_MARK):
+            elif text.strip():
                 yield InputRow(text, line)
 
     def _table(self, file: InputFile, lines: Iterator[str]) -> Iterator[InputRow]:
@@ -318,9 +326,17 @@ class Reader:
             yield row if defer else row.filled()
 
 
+def paths_in(source: object) -> list[str]:
+    """None if it holds rows. A text in a list is a line of JSON, so several files are `Path`s."""
+    if isinstance(source, str | os.PathLike):
+        return [os.fspath(source)]
+    are_paths = isinstance(source, list | tuple) and all(isinstance(s, os.PathLike) for s in source)
+    return [*map(os.fspath, source)] if are_paths else []  # type: ignore[call-overload]
+
+
 def values_in(address: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each record of a file as it stands, with its line. One that cannot be read ends it."""
-    reader = Reader(AS_RECORDS)
+    reader = Reader(ReadOptions(prompt=AS_RECORDS))
     for file in files_of([address]):
         with closing(reader._items_in(file)) as items:
             for item in items:

@@ -142,8 +142,8 @@ def _text_of(cell: Any) -> str:
 def _spelled(value: float, number_format: str) -> str:
     """With the zeros and the percent sign that the cell shows, but never rounded to fit it."""
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel's precision
-    shape = _DIGITS.fullmatch(number_format)
-    digits, decimals, percent = shape.groups("") if shape else ("", "", "")
+    parts = _DIGITS.fullmatch(number_format)
+    digits, decimals, percent = parts.groups("") if parts else ("", "", "")
     whole, _, fraction = f"{abs(number).scaleb(2 if percent else 0):f}".partition(".")
     fraction = fraction.ljust(len(decimals), "0")
     return (

@@ -63,8 +63,6 @@ def _restorer(kind: Any) -> Callable[[Any], Any]:
         return lambda cell: cell[0].encode() if isinstance(cell, list) else base64.b64decode(cell)
     if types.is_integer(kind):
         return operator.index  # Arrow would cut a fraction off
-    return float if types.is_floating(kind) else Decimal if types.is_decimal(kind) else _as_it_is
-
-
-def _as_it_is(cell: Any) -> Any:
-    return cell
+    if types.is_floating(kind):
+        return float
+    return Decimal if types.is_decimal(kind) else lambda cell: cell

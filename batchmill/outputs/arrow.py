@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Any
 from batchmill.outputs.kinds import arrow_type, converter
 from batchmill.outputs.lines import INPUT
 from batchmill.outputs.table import Table, TableLayout
-from batchmill.process_pool import ProcessPool
+from batchmill.processes import ProcessPool
 
 if TYPE_CHECKING:
     from batchmill.outputs.input_types import TypedInput

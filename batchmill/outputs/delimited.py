@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from batchmill.inputs import cells
 from batchmill.outputs.table import Table, TableLayout
-from batchmill.process_pool import ProcessPool
+from batchmill.processes import ProcessPool
 from batchmill.protocol import numbers_in
 
 # Some spreadsheets trim a cell first, and some take the full-width signs too.

@@ -19,8 +19,8 @@ from batchmill.outputs.arrow import write_parquet
 from batchmill.outputs.delimited import write_delimited
 from batchmill.outputs.lines import TableForm, packed_lines
 from batchmill.outputs.table import table_of
-from batchmill.process_pool import ProcessPool
-from batchmill.protocol import InvalidInput, Record, output_line
+from batchmill.processes import ProcessPool
+from batchmill.protocol import AnswerType, InvalidInput, StoredResult, output_line
 
 STANDARD_OUTPUT = Path("-")
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -88,10 +88,12 @@ def check_writable(path: Path) -> None:
 class ResultWriter:
     """Any process can `render` a record, in any order. `write` takes pages of what that gave."""
 
-    def __init__(self, path: Path, columns: AnswerColumns, raw: bool = False) -> None:
+    def __init__(
+        self, path: Path, columns: AnswerColumns, raw: bool = False, judge: AnswerType | None = None
+    ) -> None:
         self._path = path
-        self._form = TableForm(columns, extension_of(path.name) not in DELIMITERS, raw)
-        self.render: Callable[[Record], bytes] = (
+        self._form = TableForm(columns, extension_of(path.name) not in DELIMITERS, raw, judge=judge)
+        self.render: Callable[[StoredResult], bytes] = (
             partial(packed_lines, self._form) if is_table(path) else partial(output_line, raw=raw)
         )
 

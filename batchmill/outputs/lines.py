@@ -15,24 +15,42 @@ from batchmill.protocol import (
     AnswerType,
     Choice,
     Completion,
-    Record,
+    StoredResult,
     result_of,
     values_of,
 )
 
 OWN, INPUT, ANSWER, MEASURED = "own", "input", "answer", "measured"  # where a column comes from
-# Our own columns that a table has only if its batch says so, or one of its lines has them.
-OPTIONAL = {
-    "file": "string",
+# Our own columns, which stand before and after the others.
+FIRST = {"line": "integer", "file": "string", "custom_id": "string"}
+LAST = {
+    "choice": "integer",
     "content": "string",
+    "reasoning": "string",
+    "tool_calls": "string",
+    "raw": "string",
+    "finish_reason": "string",
+    "embedding": VECTOR,
     "document": "string",
     "relevance_score": "number",
+    "flags": "string",
+    "error": "string",
+    "error_code": "string",
+    "prompt_tokens": "integer",
+    "cached_tokens": "integer",
+    "completion_tokens": "integer",
+    "reasoning_tokens": "integer",
     "shared_answer": "boolean",
 }
+OWN_KINDS = FIRST | LAST
+# Those that a table has only if its batch says so, or one of its lines has them.
+OPTIONAL = ("file", "content", "document", "relevance_score", "shared_answer")
 
 Cells = dict[str, Any]
 Line = tuple[Cells, Cells, Cells]  # the answer's cells, their confidences, and our own
-Shape = list[tuple[str, str, Kind]]  # the columns that a row adds to a table, with their kinds
+AddedColumns = list[
+    tuple[str, str, Kind]
+]  # the columns that a row adds to a table, with their kinds
 
 
 class TableForm(Struct, frozen=True):
@@ -45,28 +63,28 @@ class TableForm(Struct, frozen=True):
     judge: AnswerType | None = None
 
 
-def packed_lines(form: TableForm, record: Record) -> bytes:
-    """A row's input and lines, after their shape, which is all that a `TableBuilder` reads."""
+def packed_lines(form: TableForm, record: StoredResult) -> bytes:
+    """A row's input and lines, after their columns, which are all that a `TableBuilder` reads."""
     given = cells.decode(record.metadata) if form.with_input else None
     if not isinstance(given, dict):
         given = {} if given is None else {"metadata": given}
     exact = cells.decode(record.exact) if given and form.typed and record.exact else {}
     lines = _lines_of(record, form)
-    shape: Shape = [(INPUT, name, kind_of(cell)) for name, cell in given.items()]
+    added: AddedColumns = [(INPUT, name, kind_of(cell)) for name, cell in given.items()]
     for _, measured, own in lines:
-        shape += [(MEASURED, name, "number") for name in measured]
-        shape += [(OWN, name, kind) for name, kind in OPTIONAL.items() if name in own]
+        added += [(MEASURED, name, "number") for name in measured]
+        added += [(OWN, name, OWN_KINDS[name]) for name in OPTIONAL if name in own]
         if "embedding" in own:
-            shape.append((OWN, "embedding", f"{VECTOR}{len(own['embedding']) // 4}"))
+            added.append((OWN, "embedding", f"{VECTOR}{len(own['embedding']) // 4}"))
     packed = pickle.dumps((given, exact, lines))
-    return msgspec.msgpack.encode((msgspec.msgpack.encode(shape), packed))
+    return msgspec.msgpack.encode((msgspec.msgpack.encode(added), packed))
 
 
 def confidence_column(field: str) -> str:
     return f"{field}_confidence"
 
 
-def _lines_of(record: Record, form: TableForm) -> list[Line]:
+def _lines_of(record: StoredResult, form: TableForm) -> list[Line]:
     place: Cells = {"line": record.line, "custom_id": record.custom_id}
     if record.file:
         place["file"] = record.file
@@ -77,16 +95,20 @@ def _lines_of(record: Record, form: TableForm) -> list[Line]:
     if completion.shared:
         place["shared_answer"] = True
     found = _generated(record, form) if completion.raw else _pooled(completion)
+    # Tokens of beams and drafts that were discarded belong to no choice.
+    discarded = completion.usage.completion_tokens - sum([len(r.token_ids) for r in completion.raw])
     lines = []
     for number, (answer, measured, own) in enumerate(found):
-        # The prompt is counted once, so that each column adds up to the batch's total.
+        # These and the prompt are counted once, so that each column adds up to the batch's total.
         own["prompt_tokens"] = 0 if number else completion.usage.prompt_tokens
         own["cached_tokens"] = 0 if number else completion.usage.cached_tokens
+        if completion.raw and not number:
+            own["completion_tokens"] += discarded
         lines.append((answer, measured, place | own))
     return lines
 
 
-def _generated(record: Record, form: TableForm) -> Iterator[Line]:
+def _generated(record: StoredResult, form: TableForm) -> Iterator[Line]:
     assert record.completion
     choices = result_of(record, form.judge).choices
     for choice, generated in zip(choices, record.completion.raw, strict=True):

@@ -11,14 +11,13 @@ import msgspec
 
 from batchmill.inputs import cells, extension_of, values_in
 from batchmill.outputs.delimited import unguarded
-from batchmill.outputs.lines import confidence_column
-from batchmill.outputs.table import FIRST, LAST
+from batchmill.outputs.lines import OWN_KINDS, confidence_column
 from batchmill.protocol import (
     Completion,
     InvalidInput,
     RawChoice,
-    Record,
     RowError,
+    StoredResult,
     Usage,
     Vectors,
     fields_in,
@@ -28,10 +27,8 @@ from batchmill.protocol import (
 
 Json = dict[str, Any]
 
-_OWN_COLUMNS = {*FIRST, *LAST}
 
-
-def records_in(address: str) -> Iterator[Record]:
+def records_in(address: str) -> Iterator[StoredResult]:
     """From JSON lines in OpenAI's format, or a table that `results` wrote."""
     unique, is_parquet = count(), extension_of(address) == ".parquet"
 
@@ -50,7 +47,8 @@ def records_in(address: str) -> Iterator[Record]:
                 record = _of_line(index, first)
             else:
                 raise ValueError("it has no column `error_code`, and no key `response`")
-            result_of(record := msgspec.convert(_fields(record), Record))
+            fields = msgspec.to_builtins(record, builtin_types=[bytes])
+            result_of(record := msgspec.convert(fields, StoredResult))  # checks its types
         except (
             LookupError,
             OverflowError,
@@ -66,12 +64,7 @@ def records_in(address: str) -> Iterator[Record]:
         yield record
 
 
-def _fields(record: Record) -> Any:
-    """To have its types checked."""
-    return msgspec.to_builtins(record, builtin_types=[bytes])
-
-
-def _of_line(index: int, line: Json) -> Record:
+def _of_line(index: int, line: Json) -> StoredResult:
     response, extra = line["response"] or {}, line.get("batchmill") or {}
     body = response.get("body") or {}
     metadata = msgspec.json.encode(extra.get("metadata"))
@@ -79,7 +72,7 @@ def _of_line(index: int, line: Json) -> Record:
     attempts, file = extra.get("attempts", 1), extra.get("file", "")
     if failure := line.get("error") or body.get("error"):
         error = RowError(failure.get("code") or "unknown", failure["message"], failure.get("param"))
-        return Record(*origin, attempts, error=error, file=file)
+        return StoredResult(*origin, attempts, error=error, file=file)
     used = body.get("usage") or {}
     read, wrote = ("input", "output") if "input_tokens" in used else ("prompt", "completion")
     usage = Usage(
@@ -93,7 +86,7 @@ def _of_line(index: int, line: Json) -> Record:
     ranking, flags = body.get("results", []), extra.get("flags", [])
     completion = _completion(choices, vectors, ranking, usage, flags, extra.get("raw", []))
     kept = RowError("", extra["retry_error"]) if "retry_error" in extra else None
-    return Record(*origin, attempts, completion, retry_error=kept, file=file)
+    return StoredResult(*origin, attempts, completion, retry_error=kept, file=file)
 
 
 def _of_response(response: Json) -> Json:
@@ -112,25 +105,22 @@ def _of_response(response: Json) -> Json:
     return {"index": 0, "message": said, "finish_reason": ending, **own}
 
 
-def _of_table(index: int, whole_lines: list[Json]) -> Record:
+def _of_table(index: int, whole_lines: list[Json]) -> StoredResult:
     """The input's and the answer's columns lie between ours, and may have names like them."""
     names = list(whole_lines[0])
-    own = _OWN_COLUMNS - set(names[names.index("custom_id") + 1 : names.index("choice")])
+    own = OWN_KINDS.keys() - set(names[names.index("custom_id") + 1 : names.index("choice")])
     lines = [{name: line[name] for name in own & line.keys()} for line in whole_lines]
     first = lines[0]
     answered = _confidence_in(whole_lines[0], first.get("content"))
     own |= {*answered, *map(confidence_column, answered)}
     given = {name: cell for name, cell in whole_lines[0].items() if name not in own}
-    origin = (
-        "",
-        index,
-        _whole(first["line"]),
-        str(first["custom_id"]),
-        msgspec.json.encode(_plain(given)),
-    )
+    metadata = msgspec.json.encode(given)
+    origin = ("", index, _whole(first["line"]), str(first["custom_id"]), metadata)
     file = first.get("file") or ""
     if first["error_code"]:
-        return Record(*origin, 1, error=RowError(first["error_code"], first["error"]), file=file)
+        return StoredResult(
+            *origin, 1, error=RowError(first["error_code"], first["error"]), file=file
+        )
     usage = Usage(*(sum(_whole(x.get(n) or 0) for x in lines) for n in Usage.__struct_fields__))
     pairs = zip(lines, whole_lines, strict=True)
     choices = [_of_cells(line, whole) for line, whole in pairs if line.get("finish_reason")]
@@ -146,7 +136,9 @@ def _of_table(index: int, whole_lines: list[Json]) -> Record:
     ]
     flags = sorted({flag for line in lines for flag in _flags(line)})
     raw = [line["raw"] or "" for line in lines if "raw" in line and choices]
-    return Record(*origin, 1, _completion(choices, vectors, ranking, usage, flags, raw), file=file)
+    return StoredResult(
+        *origin, 1, _completion(choices, vectors, ranking, usage, flags, raw), file=file
+    )
 
 
 def _of_cells(line: Json, whole: Json) -> Json:
@@ -180,10 +172,6 @@ def _flags(line: Json) -> list[str]:
 
 def _unless_text(cell: Any) -> Any:
     return msgspec.json.decode(cell) if isinstance(cell, str) else cell
-
-
-def _plain(value: object) -> Any:
-    return msgspec.json.decode(cells.text_of(value))
 
 
 def _completion(

@@ -6,14 +6,14 @@ import msgspec
 from msgspec import Raw
 
 from batchmill.outputs.raw_text import parts_of
-from batchmill.protocol import Choice, Record, Row, overlay, result_of
+from batchmill.protocol import Choice, Row, StoredResult, overlay, result_of
 
 BRIEF_CHARACTERS = 240
 HEAD, TAIL = 45, 100  # characters of a long prompt
 NUMBERS_SHOWN = 8  # of a vector
 
 
-def brief_row(id: str, row: Row, record: Record | None) -> dict[str, Any]:
+def brief_row(id: str, row: Row, record: StoredResult | None) -> dict[str, Any]:
     completion = record.completion if record else None
     first = next(iter(result_of(record).choices), None) if record and completion else None
     return {
@@ -35,7 +35,7 @@ def brief_row(id: str, row: Row, record: Record | None) -> dict[str, Any]:
     }
 
 
-def whole_row(id: str, row: Row, record: Record | None) -> dict[str, Any]:
+def whole_row(id: str, row: Row, record: StoredResult | None) -> dict[str, Any]:
     found: dict[str, Any] = brief_row(id, row, record) | {
         "request": _request(row) or None,
         "metadata": Raw(row.metadata),
@@ -94,7 +94,7 @@ def _text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _answer(record: Record, first: Choice | None) -> str:
+def _answer(record: StoredResult, first: Choice | None) -> str:
     if first:
         calls = (call["function"] for call in first.tool_calls)
         return first.content or " ".join(f"{c['name']}({c['arguments']})" for c in calls)

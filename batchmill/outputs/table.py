@@ -11,14 +11,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchmill.inputs import Kind
-from batchmill.outputs.kinds import VECTOR, common
+from batchmill.outputs.kinds import common
 from batchmill.outputs.lines import (
     ANSWER,
+    FIRST,
     INPUT,
+    LAST,
     MEASURED,
     OPTIONAL,
     OWN,
-    Shape,
+    OWN_KINDS,
+    AddedColumns,
     TableForm,
     confidence_column,
 )
@@ -26,26 +29,6 @@ from batchmill.protocol import WHOLE_ANSWER
 
 Key = tuple[str, str]  # where a column comes from, and its name there
 
-FIRST = {"line": "integer", "file": "string", "custom_id": "string"}
-LAST = {
-    "choice": "integer",
-    "content": "string",
-    "reasoning": "string",
-    "tool_calls": "string",
-    "raw": "string",
-    "finish_reason": "string",
-    "embedding": VECTOR,
-    "document": "string",
-    "relevance_score": "number",
-    "flags": "string",
-    "error": "string",
-    "error_code": "string",
-    "prompt_tokens": "integer",
-    "cached_tokens": "integer",
-    "completion_tokens": "integer",
-    "reasoning_tokens": "integer",
-    "shared_answer": "boolean",
-}
 _OF_TEXT = (
     *("content", "reasoning", "tool_calls", "finish_reason"),
     *("completion_tokens", "reasoning_tokens"),
@@ -102,14 +85,14 @@ class TableBuilder:
                 self._kinds[MEASURED, confidence_column(name)] = "number"
         self._spellings = {name.casefold(): name for name in reversed(list(typed))}
         self._scratch = tempfile.TemporaryFile()  # noqa: SIM115
-        self._shapes: dict[bytes, None] = {}
+        self._added: dict[bytes, None] = {}
         self._rows: list[bytes] = []
         self._size = self._pages = 0
 
     def add(self, packed: Iterable[bytes]) -> None:
         """Takes what `packed_lines` gave."""
-        for shape, row in map(_split, packed):
-            self._shapes[shape] = None
+        for added, row in map(_split, packed):
+            self._added[added] = None
             self._rows.append(row)
             self._size += len(row)
             if self._size >= PAGE_BYTES:
@@ -141,29 +124,29 @@ class TableBuilder:
     def _own_kinds(self) -> dict[Key, Kind]:
         seen = {name for origin, name in self._kinds if origin == OWN}
         columns = self._form.columns
-        # A batch of an older release does not say what its rows are for.
+        # The oldest stored batches do not say what its rows are for.
         is_pooled = not (columns.embeds or columns.reranks) and not seen.isdisjoint(_OF_POOLING)
-        names = (FIRST | LAST).keys() - {*OPTIONAL, *_OF_TEXT, *_OF_POOLING, "raw"}
+        names = OWN_KINDS.keys() - {*OPTIONAL, *_OF_TEXT, *_OF_POOLING, "raw"}
         if "content" in seen or (columns.generates and not is_pooled):
             names.update(_OF_TEXT, ["raw"] * self._form.raw)
         names.update(
             ["embedding"] * columns.embeds, ["document", "relevance_score"] * columns.reranks
         )
         names.update(["shared_answer"] * columns.shares)
-        return {(OWN, name): (FIRST | LAST)[name] for name in names - seen}
+        return {(OWN, name): OWN_KINDS[name] for name in names - seen}
 
     def _end_page(self) -> None:
-        for shape in self._shapes:
-            self._add_shape(msgspec.msgpack.decode(shape))
+        for added in self._added:
+            self._add_columns(msgspec.msgpack.decode(added))
         if self._rows:
             pickle.dump(self._rows, self._scratch)
             self._pages += 1
-        self._shapes, self._rows, self._size = {}, [], 0
+        self._added, self._rows, self._size = {}, [], 0
 
-    def _add_shape(self, shape: Shape) -> None:
-        given = {name: kind for origin, name, kind in shape if origin == INPUT}
+    def _add_columns(self, added: AddedColumns) -> None:
+        given = {name: kind for origin, name, kind in added if origin == INPUT}
         respelled = [(INPUT, *each) for each in _respelled(given, self._spellings).items()]
-        for origin, name, kind in [*respelled, *(each for each in shape if each[0] != INPUT)]:
+        for origin, name, kind in [*respelled, *(each for each in added if each[0] != INPUT)]:
             self._kinds[origin, name] = common(self._kinds.get((origin, name)), kind)
 
 

@@ -1,10 +1,5 @@
 """What a request, a row, a result and an error are. Nothing here does I/O."""
 
-from .answer_types import AnswerType, values_of
-from .bad_fields import nearest
-from .bodies import body_text, numbers_in
-from .confidence import check_threshold, is_doubtful, lowest_confidence, never_measured
-from .decoding import LISTED_CONTROLS, ListedControl, Matrix, PackedMatrix, predicted_text
 from .errors import (
     BatchmillError,
     BatchNotFound,
@@ -13,28 +8,23 @@ from .errors import (
     QueueUnavailable,
     QuotaExceeded,
     Refusal,
+    Refusals,
     ServiceError,
     UnknownModel,
+    WrongState,
     excerpt,
     over_quota,
 )
-from .facets import (
-    FAILED_ROW,
-    MAX_LABEL_FIELDS,
-    SUCCEEDED,
-    UNFINISHED,
-    RowFilter,
-    facets_of,
-    fields_in,
-)
-from .json_text import (
+from .requests.bad_fields import nearest
+from .requests.decoding import LISTED_CONTROLS, ListedControl, Matrix, PackedMatrix, predicted_text
+from .requests.json_text import (
     MAX_UNREAD_ID_BYTES,
     decode_with_gaps,
     id_of_unread,
     json_of,
     without_surrogates,
 )
-from .limits import (
+from .requests.limits import (
     MAX_ROW_CHARACTERS,
     MAX_VALUES,
     check_counts,
@@ -43,11 +33,10 @@ from .limits import (
     depths_of,
     detached,
 )
-from .messages import Function, ImageUrl, Message, Tool
-from .pooling import EmbeddingRequest, PoolingRequest, RerankRequest, count_inputs, is_pooling
-from .providers import WRAPPERS
-from .records import Completion, RawChoice, Record, Row, RowError, Usage, Vectors, place, record_for
-from .request import (
+from .requests.messages import Function, ImageUrl, Message, Tool
+from .requests.pooling import EmbeddingRequest, PoolingRequest, RerankRequest, count_inputs
+from .requests.providers import WRAPPERS
+from .requests.request import (
     GENERATION_NAMES,
     SAMPLING_FIELDS,
     ChatRequest,
@@ -58,9 +47,7 @@ from .request import (
     pooling_request_of,
     request_of,
 )
-from .response_object import echo_of
-from .result import FLAGS, Choice, Delta, Result, RowFailed, output_line, result_of
-from .rows import (
+from .requests.rows import (
     CHAT_URL,
     EMBEDDINGS_URL,
     RERANK_URL,
@@ -71,5 +58,42 @@ from .rows import (
     ParsedRow,
     parse_row,
 )
-from .schemas import MAX_DEPTH, WHOLE_ANSWER, SchemaWalk
-from .spans import MAX_SPANS, TextSpan
+from .requests.schemas import MAX_DEPTH, WHOLE_ANSWER, SchemaWalk
+from .requests.spans import MAX_SPANS, TextSpan
+from .results.answer_types import AnswerType, values_of
+from .results.bodies import body_text, numbers_in
+from .results.facets import (
+    FAILED_ROW,
+    MAX_LABEL_FIELDS,
+    SUCCEEDED,
+    UNFINISHED,
+    facets_of,
+    fields_in,
+)
+from .results.response_object import echo_of
+from .results.result import FLAGS, Choice, Delta, Result, RowFailed, output_line, result_of
+from .row_filter import FAILED, RowFilter, lowest_confidence
+from .spec import (
+    DEFAULT_OWNER,
+    MAX_DEADLINE_SECONDS,
+    BatchKind,
+    BatchSpec,
+    Options,
+    Priority,
+    QueueOptions,
+    ReadOptions,
+    RowOptions,
+    check_priority,
+)
+from .stored import (
+    Completion,
+    RawChoice,
+    Row,
+    RowError,
+    RowKind,
+    StoredResult,
+    Usage,
+    Vectors,
+    place,
+    record_for,
+)

@@ -2,6 +2,7 @@
 
 QUOTED_CHARACTERS = 100
 MAX_MESSAGE_CHARACTERS = 2000
+REFUSALS_SHOWN = 10
 _QUOTAS = {  # each takes what the amount would come to, and the limit
     "max_priority": "the priority {0:,} is above the owner's `max_priority` of {1:,}",
     "max_pending_rows": "the owner would have at least {0:,} pending rows, and its "
@@ -29,8 +30,12 @@ class UnknownModel(InvalidInput):
     """The running service has no model or alias of this name."""
 
 
+class WrongState(InvalidInput):
+    """The batch cannot do this now, as when one that is running is to be retried."""
+
+
 class KeyConflict(BatchmillError):
-    """The owner has already used this key for other rows."""
+    """The owner has already used this key for other rows, options or another model."""
 
 
 class BatchNotFound(BatchmillError, LookupError):
@@ -68,3 +73,21 @@ class Refusal(Exception):
         self.param = param and excerpt(param, 2 * QUOTED_CHARACTERS)
         self.code = code
         self.status = status
+
+
+class Refusals:
+    """Counts the rows that cannot run, and keeps the messages of the first few."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first: list[str] = []
+
+    def add(self, message: str) -> None:
+        self.count += 1
+        if len(self.first) < REFUSALS_SHOWN:
+            self.first.append(message)
+
+    def among(self, rows: int) -> str:
+        more = self.count - len(self.first)
+        lines = [*self.first, *([f"and {more:,} more"] if more else [])]
+        return "\n  ".join([f"{self.count:,} of {rows:,} rows cannot run", *lines])

@@ -1,49 +1,26 @@
 """Everything kept in Redis and in the storage. `lua/lib/keys.lua` lists the keys."""
 
-from . import (
-    activity,
-    batches,
-    damage,
-    deltas,
-    facets,
-    files,
-    fleet,
-    leases,
-    ledger,
-    owners,
-    parts,
-    retries,
-    tickets,
-)
-from .activity import Activity, ModelSpeed
-from .batches import StoredBatch
+from . import fleet
 from .connection import (
+    FORMAT,
     Connection,
     QueueRefused,
     is_outage,
     needs_a_person,
+    renewing,
     unsafe_settings,
     without_secrets,
 )
-from .counters import usage_in, with_prefix
-from .cursor import Cursor, StaleCursor, Step
-from .deltas import Opened, Write, Written
-from .drafts import (
-    BatchOptions,
-    Draft,
-    DraftBase,
-    DraftState,
-    Opening,
-    bytes_in,
-    describe_draft,
-    draft_lost,
-)
-from .files import DamagedFile, NoSuchFile, StoredFile
-from .fleet import Fleet, ReplicaInfo, ServiceInfo, refuse_model
-from .leases import Claim, Lease, Parcel, PendingResult, Suspicion
-from .ledger import GROUPINGS, LedgerEntry
+from .fleet import activity, ledger, owners
+from .fleet.activity import Activity, ModelSpeed
+from .fleet.ledger import GROUPINGS, LedgerEntry
+from .fleet.members import Fleet, ReplicaInfo, ServiceInfo, refuse_model
 from .packed import Damaged, compress, decompress
-from .parcels import (
+from .queue import appending, batches, damage, deltas, facets, leases, retries
+from .queue.cursor import Cursor, StaleCursor, Step
+from .queue.deltas import Opened, Write, Written
+from .queue.leases import Claim, Lease, Parcel, PendingResult, Suspicion
+from .queue.parcels import (
     PARCELS_PER_READ,
     FetchedParcel,
     StoredParcel,
@@ -51,10 +28,9 @@ from .parcels import (
     read_parcel,
     read_parcels,
 )
-from .retries import FAILED
-from .scratch import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
-from .seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
-from .sources import (
+from .queue.retries import RetryOrder, model_of
+from .queue.seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
+from .queue.sources import (
     PARCELS_PER_STEP,
     Advance,
     Count,
@@ -63,6 +39,10 @@ from .sources import (
     StoredParcels,
     unpacked_parcels,
 )
+from .queue.staging import Opening, StagedBatch, StagedState, Staging, describe_staged, staging_lost
+from .queue.state import ENDED, BatchRequest, BatchState, InputFileError
+from .queue.verification import Verification, verify
+from .retention import delete_due
 from .storage import StorageUnavailable, adopt_storage, storage_in_use, write_probe
-from .tickets import ApiBatch, BatchRequest, InputFileError, TableOptions
-from .verification import Verification, verify
+from .uploads import files, parts, tickets
+from .uploads.files import DamagedFile, NoSuchFile, StoredFile

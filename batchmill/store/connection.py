@@ -5,8 +5,8 @@ import copy
 import logging
 import re
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,8 +20,9 @@ from redis.commands.core import AsyncScript
 from batchmill.protocol import InvalidInput, QueueUnavailable, over_quota
 from batchmill.store.scripts import script_source
 
-FORMAT = 1  # of the keys in Redis, and of the rows and records there and in a storage
+FORMAT = 2  # of the keys in Redis, and of the rows and records there and in a storage
 REPLY_SECONDS = 30
+MIGRATED_AT_ONCE = 200
 OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
 # The codes of Redis's other errors that pass by themselves, as during a failover. redis-py loads
 # a missing script only once, and may then run it on a connection to the other server.
@@ -49,6 +50,23 @@ def needs_a_person(error: BaseException) -> bool:
 
 def milliseconds(seconds: float | None) -> int | None:
     return None if seconds is None else round(seconds * 1000)
+
+
+@contextmanager
+def renewing(renew: Callable[[], Awaitable[object]], lease_seconds: float) -> Iterator[None]:
+    """Keep a lease for as long as the block runs."""
+
+    async def repeat() -> None:
+        while True:
+            await asyncio.sleep(lease_seconds / 5)
+            with suppress(QueueUnavailable):
+                await renew()
+
+    task = asyncio.create_task(repeat())
+    try:
+        yield
+    finally:
+        task.cancel()
 
 
 def without_secrets(url: str) -> str:
@@ -135,6 +153,9 @@ class Connection:
             except exceptions.RedisError as error:
                 if quota := re.match(r"QUOTA (\w+) (-?\d+) (-?\d+)", str(error)):
                     raise over_quota(quota[1], int(quota[2]), int(quota[3])) from None
+                if str(error).startswith("OLDER_FORMAT"):
+                    await self._migrate()
+                    continue
                 if _is_final(error):
                     raise QueueRefused(self._explain(error)) from error
                 if isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError):
@@ -186,6 +207,16 @@ class Connection:
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+    async def _migrate(self) -> None:
+        """Whichever process first meets an older format does this, and any other can finish it."""
+        step = partial(self.run, "migrate", migrating=True, count=MIGRATED_AT_ONCE)
+        while (outcome := await step()) != b"done":
+            if outcome == b"in use":
+                raise QueueUnavailable(
+                    f"a service of an older release is running on Redis at {self._address}; stop "
+                    "it, and start it again with this release"
+                )
 
     async def _reconnect(self) -> None:
         """After a failover, open connections lead to the old primary. New ones find the new."""

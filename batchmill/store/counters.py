@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import asdict
 
-from batchmill.protocol import Record, Row, Usage
+from batchmill.protocol import Row, StoredResult, Usage
 
 
-def counts_of(record: Record) -> dict[str, int]:
+def counts_of(record: StoredResult) -> dict[str, int]:
     completion = record.completion
     error = record.error or record.retry_error
     counts = {"quarantined": 1} if error and error.code == "engine_killer" else {}
@@ -28,7 +28,7 @@ def counts_of(record: Record) -> dict[str, int]:
     return counts
 
 
-def count(records: Iterable[Record]) -> Counter[str]:
+def count(records: Iterable[StoredResult]) -> Counter[str]:
     counts: dict[str, int] = {}
     for record in records:
         for name, added in counts_of(record).items():
@@ -36,7 +36,7 @@ def count(records: Iterable[Record]) -> Counter[str]:
     return Counter(counts)
 
 
-def count_stored(rows: Iterable[tuple[Row, Record | None]]) -> Counter[str]:
+def count_stored(rows: Iterable[tuple[Row, StoredResult | None]]) -> Counter[str]:
     """What a parcel has in its batch's counters. A result counts until a retry has replaced it."""
     counts: Counter[str] = Counter()
     for row, record in rows:
@@ -51,7 +51,7 @@ def _set_aside(counter: str) -> str:
     return f"redo:{counter}" if counter in ("succeeded", "failed") else counter
 
 
-def count_retry(earlier: Record, record: Record) -> tuple[Counter[str], Counter[str]]:
+def count_retry(earlier: StoredResult, record: StoredResult) -> tuple[Counter[str], Counter[str]]:
     """What a result that replaces another adds to the batch's counters, and to the ledger."""
     counts, spent = count([record]), count([record])
     counts.subtract({_set_aside(name): n for name, n in counts_of(earlier).items()})
@@ -78,14 +78,14 @@ def with_prefix(counters: Mapping[str, str], kind: str) -> dict[str, int]:
     }
 
 
-def bytes_of(record: Record | None) -> int:
+def bytes_of(record: StoredResult | None) -> int:
     """What a result counts for in its owner's stored bytes."""
     if record and record.error:
         return len(record.error.message)
     return record.completion.size if record and record.completion else 0
 
 
-def count_commit(results: Iterable[tuple[Record, Record | None]]) -> dict[str, object]:
+def count_commit(results: Iterable[tuple[StoredResult, StoredResult | None]]) -> dict[str, object]:
     """What records, each with any that it replaces, add up to for `lua/commit.lua`."""
     pairs = list(results)
     counts = count(record for record, earlier in pairs if not earlier)

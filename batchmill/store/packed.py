@@ -1,6 +1,6 @@
 """The bytes of stored rows, records and files, with checksums that find damage.
 
-What an earlier release wrote has no checksum, and that release can read what is written here.
+The oldest stored objects have no checksum.
 """
 
 import zlib
@@ -8,11 +8,15 @@ from typing import Any, TypeVar
 
 import msgspec
 import zstandard
+from msgspec.structs import force_setattr
 
-from batchmill.protocol import BatchmillError, Record
+from batchmill.protocol import BatchmillError, Row, StoredResult
 
-# A staged record's last field: the MessagePack for the key "crc", and the start of four bytes.
+# A committed record's last field: the MessagePack for the key "crc", and the start of four bytes.
 _CRC_FIELD = b"\xa3crc\xc4\x04"
+# Its rows have no `kind`, and the migration leaves the storage as it is.
+_KINDS_IN_FORMAT_1 = {b'{"input":[': "embedding", b'{"documents":[': "rerank"}
+_POOLING_STARTS = tuple(_KINDS_IN_FORMAT_1)
 _CHANGED = "is cut short or has changed"
 
 T = TypeVar("T")
@@ -58,18 +62,26 @@ def unpack(packed: bytes, kind: type[T]) -> T:
     return _decode(decompress(packed), kind)
 
 
-def pack_record(record: Record) -> bytes:
-    """One record as it is staged: a map, whose first byte counts its fields, with one more."""
+def unpack_rows(packed: bytes) -> list[Row]:
+    rows = unpack(packed, list[Row])
+    for row in rows:
+        if row.body.startswith(_POOLING_STARTS) and row.kind == "generation":
+            force_setattr(row, "kind", _KINDS_IN_FORMAT_1[row.body[: row.body.index(b"[") + 1]])
+    return rows
+
+
+def pack_record(record: StoredResult) -> bytes:
+    """One record as it is committed: a map, whose first byte counts its fields, with one more."""
     fields = msgspec.msgpack.encode(record)
     checked = b"%c%b%b" % (fields[0] + 1, fields[1:], _CRC_FIELD)
     return checked + zlib.crc32(checked).to_bytes(4)
 
 
-def unpack_record(staged: bytes) -> Record:
-    checked, crc = staged[:-4], int.from_bytes(staged[-4:])
+def unpack_record(committed: bytes) -> StoredResult:
+    checked, crc = committed[:-4], int.from_bytes(committed[-4:])
     if checked.endswith(_CRC_FIELD) and zlib.crc32(checked) != crc:
         raise Damaged(_CHANGED)
-    return _decode(staged, Record)
+    return _decode(committed, StoredResult)
 
 
 def _decode(data: bytes, kind: type[T]) -> T:

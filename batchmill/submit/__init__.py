@@ -5,10 +5,4 @@ from .ordering import shared_blocks
 from .packing import PARCEL_ROWS
 from .resume import RUN_LABEL, EarlierResults
 from .row_builder import RowBuilder
-from .submission import (
-    MAX_DEADLINE_SECONDS,
-    Submission,
-    check_options,
-    check_priority,
-    checked_overrides,
-)
+from .submission import Submission, checked_overrides, overrides_of

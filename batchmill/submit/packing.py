@@ -15,18 +15,10 @@ from typing import IO
 import msgspec
 from msgspec.structs import replace
 
-from batchmill.protocol import Record, Row
-from batchmill.store import (
-    MAX_SEATS,
-    ROWS_PER_INSERT,
-    DraftBase,
-    insert_rows,
-    scratch_database,
-    scratch_file,
-    seats_of,
-)
+from batchmill.processes import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
+from batchmill.protocol import Row, StoredResult
+from batchmill.store import MAX_SEATS, Staging, fixed_request, seats_of
 from batchmill.submit.ordering import Run, SortKey, branch_ranks, group_rank, groups
-from batchmill.submit.repeats import is_deterministic
 
 # Fewer rows make Serve's cost per call the limit; more leave one replica with a long tail.
 PARCEL_ROWS = 64
@@ -59,13 +51,13 @@ SELECT waiting.at FROM waiting AS first JOIN waiting USING (hash, name)
 WHERE first.at = ? AND waiting.at > first.at ORDER BY waiting.at
 """
 
-Parcel = tuple[str | None, list[Row], list[Record]]
+Parcel = tuple[str | None, list[Row], list[StoredResult]]
 Places = list[tuple[int, int]]  # of the runs in a group, each with its length
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_row = msgspec.msgpack.Decoder(Row).decode
 _decode_places = msgspec.msgpack.Decoder(Places).decode
-_decode_record = msgspec.msgpack.Decoder(Record).decode
+_decode_record = msgspec.msgpack.Decoder(StoredResult).decode
 
 
 def parcel_rows(left: int) -> int:
@@ -88,7 +80,7 @@ def cut(
                 its_seats = seats_of(row)
                 if spreads is None:
                     is_full = is_full or seats + length * its_seats > MAX_SEATS
-                    spreads = 1 < length == in_group and not is_deterministic(row.body)
+                    spreads = 1 < length == in_group and not fixed_request(row)
                 is_full = is_full or len(parcel) >= (usual if spreads else PARCEL_ROWS)
                 if parcel and (is_full or seats + its_seats > MAX_SEATS or size >= GROUP_BYTES):
                     yield parcel
@@ -105,14 +97,14 @@ def cut(
 class Packer:
     """Keeps models apart, and rows that have a result already apart from those that wait."""
 
-    def __init__(self, draft: DraftBase) -> None:
-        self._draft = draft
-        self._first: tuple[str | None, Row, Record | SortKey] | None = None
+    def __init__(self, staged: Staging) -> None:
+        self._staged = staged
+        self._first: tuple[str | None, Row, StoredResult | SortKey] | None = None
         self._counts: Counter[tuple[str | None, bool]] = Counter()
         self._waiting: list[tuple[object, ...]] = []  # for the table of that name
         self._end = 0  # of the scratch file
 
-    def add(self, name: str | None, row: Row, about: Record | SortKey) -> None:
+    def add(self, name: str | None, row: Row, about: StoredResult | SortKey) -> None:
         """A row comes with its result, or else with what to sort it by."""
         if self._first is None:  # kept aside, so that a single job opens no database
             self._first = (name, row, about)
@@ -126,7 +118,7 @@ class Packer:
             return
         if not self._end:
             name, row, about = self._first
-            await self._draft.add(name, [row], [about] if isinstance(about, Record) else [])
+            await self._staged.add(name, [row], [about] if isinstance(about, StoredResult) else [])
             return
         self._insert_waiting()
         parcels = self._parcels()
@@ -134,7 +126,7 @@ class Packer:
             # The first step of a large sort takes minutes, so none runs on the event loop.
             while some := await asyncio.to_thread(_some_of, parcels):
                 for parcel in some:
-                    await self._draft.add(*parcel)
+                    await self._staged.add(*parcel)
         except asyncio.CancelledError:
             self._scratch.interrupt()
             raise
@@ -150,11 +142,11 @@ class Packer:
         weakref.finalize(self, (file := scratch_file()).close)
         return file
 
-    def _keep(self, name: str | None, row: Row, about: Record | SortKey) -> None:
+    def _keep(self, name: str | None, row: Row, about: StoredResult | SortKey) -> None:
         at, packed = self._end, _encode(row)
         self._end += self._file.write(len(packed).to_bytes(4) + packed)
         self._counts[name, isinstance(about, tuple)] += 1
-        if isinstance(about, Record):
+        if isinstance(about, StoredResult):
             self._scratch.execute(
                 "INSERT INTO settled VALUES (?, ?, ?)", (name, at, _encode(about))
             )
@@ -208,7 +200,7 @@ class Packer:
 
     def _settled(self, name: str | None) -> Iterator[Parcel]:
         rows: list[Row] = []
-        records: list[Record] = []
+        records: list[StoredResult] = []
         size = 0
         query = "SELECT at, record FROM settled WHERE name IS ?"
         for at, record in self._scratch.execute(query, (name,)):

@@ -6,8 +6,6 @@ from typing import Any
 
 import msgspec
 
-from batchmill.protocol import is_pooling
-
 # The model is shown what these keys hold as it is written, or must answer in its order.
 _AS_WRITTEN = frozenset({"arguments", "json", "parameters", "schema"})
 _HOLDERS = ("response_format", "structured_outputs", "tools")
@@ -37,12 +35,3 @@ def _as_written(value: object) -> Iterator[object]:
     elif isinstance(value, dict):
         for name in sorted(value):
             yield from [value[name]] if name in _AS_WRITTEN else _as_written(value[name])
-
-
-def is_deterministic(body: bytes) -> bool:
-    """Whether the request itself rules out another answer. A model's defaults may do so too."""
-    if is_pooling(body):
-        return True
-    request: dict[str, Any] = msgspec.json.decode(body)
-    is_drawn = request.get("temperature") != 0 and request.get("beam_width") in (None, 1)
-    return not is_drawn or request.get("seed") not in (None, -1)

@@ -7,8 +7,9 @@ import msgspec
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from batchmill.protocol import Record, Row, place
-from batchmill.store import Connection, all_parcels, batches, scratch_database
+from batchmill.processes import scratch_database
+from batchmill.protocol import Row, StoredResult, place
+from batchmill.store import Connection, all_parcels, batches
 from batchmill.submit.repeats import request_hash
 from batchmill.submit.row_builder import default_id
 
@@ -47,7 +48,7 @@ def _context(engine: dict[str, Any]) -> str:
     return f"uncapped {cache}" if length else cache
 
 
-def _still_holds(record: Record, same_context: bool) -> bool:
+def _still_holds(record: StoredResult, same_context: bool) -> bool:
     """Whether running the row again would have the same chances."""
     if record.completion:
         return same_context or all(raw.ended_by != "context" for raw in record.completion.raw)
@@ -68,10 +69,10 @@ class EarlierResults:
     async def load(self) -> None:
         """Stop the earlier batches and index their results."""
         async for batch in batches.listed(self._connection):
-            if RUN_LABEL not in (labels := msgspec.json.decode(batch.fields["labels"])):
+            if RUN_LABEL not in (labels := batch.labels):
                 continue  # it was made in the run's console
             await batches.cancel(self._connection, batch.id)
-            self._batches[batch.id] = int(batch.fields["total"])
+            self._batches[batch.id] = batch.total
             age = len(self._batches)
             same_context = self.labels.items() <= labels.items()
             async for parcel in all_parcels(self._connection, batch.id):
@@ -84,7 +85,7 @@ class EarlierResults:
                     ),
                 )
 
-    def take(self, row: Row) -> tuple[Row, Record | None]:
+    def take(self, row: Row) -> tuple[Row, StoredResult | None]:
         """A result for an identical row. Each is given once, so repeats keep their own samples."""
         if not self._batches:
             return row, None
@@ -97,7 +98,7 @@ class EarlierResults:
             return row, None
         self._table.execute("DELETE FROM finished WHERE rowid = ?", (found[0],))
         self.reused += 1
-        old = msgspec.msgpack.decode(found[1], type=Record)
+        old = msgspec.msgpack.decode(found[1], type=StoredResult)
         error = old.error
         if error:
             cause = error.message.removeprefix(f"{place(old.file, old.line)}: ")

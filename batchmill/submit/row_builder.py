@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from batchmill.inputs import Unfilled
+from batchmill.processes import scratch_database
 from batchmill.protocol import InputRow, ParsedRow, Refusal, Row, excerpt, parse_row, place
-from batchmill.store import scratch_database
 
 SCHEMA = "CREATE TABLE ids (id TEXT PRIMARY KEY, file, line) WITHOUT ROWID"
 INSERT = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?)"
@@ -55,7 +55,7 @@ class RowBuilder:
         custom_id = self._unique_id(parsed, file, line)
         self.rows += 1
         origin = (self.rows - 1, line, custom_id, parsed.body, parsed.metadata)
-        return Row(*origin, file=file, exact=parsed.exact), parsed
+        return Row(*origin, file=file, exact=parsed.exact, kind=parsed.kind), parsed
 
     def close(self) -> None:
         if "_ids" in vars(self):

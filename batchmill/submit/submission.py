@@ -8,39 +8,39 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from batchmill.inputs import InputTypes, fields_in_overrides, labels_for
-from batchmill.process_pool import ProcessPool
+from batchmill.inputs import InputTypes, fields_in_overrides, labels_for, with_schema
+from batchmill.processes import ProcessPool
 from batchmill.protocol import (
+    BatchSpec,
     InputRow,
     InvalidInput,
     KeyConflict,
     ParsedRow,
+    QueueOptions,
     QueueUnavailable,
-    Record,
     Refusal,
+    Refusals,
     Row,
+    RowOptions,
+    StoredResult,
     UnknownModel,
     check_fields,
     place,
     record_for,
 )
-from batchmill.store import BatchOptions, DraftBase, fleet
+from batchmill.store import Staging, fleet
 from batchmill.submit.ordering import SortKey
 from batchmill.submit.packing import Packer
 from batchmill.submit.preparing import Prepared, prepare
 from batchmill.submit.row_builder import RowBuilder
 
 MAX_MODELS = 64
-MAX_PRIORITY = 1_000_000
-MAX_DEADLINE_SECONDS = 366 * 86400
-PROBLEMS_SHOWN = 10
 
 
 class Submission:
     """Checks rows as they come and uploads them. Nothing is queued until `publish`.
 
     Use it as an async context manager, which removes the upload if it was not published.
-    With `dedupe`, rows that have the same request are marked, so that they may share an answer.
     With `parallel`, rows may be checked in other processes, and so after `add` has returned.
     `earlier` can supply a row's result from another batch, in which case the row does not run.
     `check` can raise a `Refusal` for a request that the usual checks passed.
@@ -49,30 +49,27 @@ class Submission:
 
     def __init__(
         self,
-        new_draft: Callable[[BatchOptions], DraftBase],
-        options: BatchOptions,
+        stage: Callable[[QueueOptions], Staging],
+        spec: BatchSpec,
         *,
-        model: str | None = None,
-        overrides: Mapping[str, Any] | None = None,
-        strict: bool = False,
-        dedupe: bool = True,
         parallel: bool = False,
-        earlier: Callable[[Row], tuple[Row, Record | None]] = lambda row: (row, None),
+        earlier: Callable[[Row], tuple[Row, StoredResult | None]] = lambda row: (row, None),
         check: Callable[[Row], object] = lambda row: None,
         watch: Callable[[int, ParsedRow], None] = lambda line, parsed: None,
+        on_refusal: Callable[[str], object] | None = None,
     ) -> None:
-        check_options(options)
-        self._options = options
-        self._overrides = checked_overrides(overrides, model)
-        self._strict = strict
-        self._dedupe = dedupe and options.keep_seconds is None
+        self._options = options = spec.queue
+        self._overrides = overrides_of(spec.rows)
+        self._strict = spec.rows.strict
+        self._dedupe = dedupe = bool(spec.rows.dedupe) and options.kind == "listed"
+        self._on_refusal = on_refusal or (lambda message: None)
         self._earlier = earlier
         self._check = check
         self._watch = watch
-        self._draft = new_draft(options)
+        self._staged = stage(options)
         self._types = InputTypes()
         self._urls: set[str | None] = set()
-        self._packer = Packer(self._draft)
+        self._packer = Packer(self._staged)
         self._pool = ProcessPool(None if parallel else 0)
         self._prepare = partial(prepare, overrides=self._overrides, dedupe=dedupe)
         self._chunks: deque[tuple[list[object], Future[list[Prepared]]]] = deque()
@@ -81,20 +78,19 @@ class Submission:
         self._names: set[str] = set()
         self._keyed: tuple[str, str] | None = None
         self._published = False
-        self.refused = 0
-        self.problems: list[str] = []  # the first few refusals
+        self._refusals = Refusals()
 
     @property
     def id(self) -> str:
         """Over HTTP it is empty until rows have gone up."""
-        return self._draft.id
+        return self._staged.id
 
     @property
     def rows(self) -> int:
         return self._rows.rows
 
     async def __aenter__(self) -> "Submission":
-        opening = await self._draft.open()
+        opening = await self._staged.open()
         self._known, self._keyed = opening.names, opening.keyed
         model = self._overrides.get("model")
         if model and self._known and model not in self._known:
@@ -105,9 +101,9 @@ class Submission:
         self._pool.close()
         self._rows.close()
         if not self._published:
-            with suppress(QueueUnavailable, TimeoutError):  # then the draft expires by itself
+            with suppress(QueueUnavailable, TimeoutError):  # then it expires by itself
                 async with asyncio.timeout(5):
-                    await self._draft.discard()
+                    await self._staged.discard()
 
     async def add(self, items: list[object]) -> None:
         for item in items:
@@ -122,27 +118,25 @@ class Submission:
         self._pool.close()
         if not self.rows:
             raise InvalidInput("the input has no rows")
-        if self._strict and self.refused:
-            raise InvalidInput(f"nothing was queued: {self.refusals()}")
-        digest = self._rows.digest.hexdigest()
+        if self._strict and self._refusals.count:
+            raise InvalidInput(f"nothing was queued: {self._refusals.among(self.rows)}")
+        options, rows = self._options, self._rows.digest.hexdigest()
+        digest = f"{rows} {options.priority} {options.deadline or 0:.3f} {self._dedupe}"
         if self._keyed:
             batch, its_digest = self._keyed
         else:
             await self._packer.flush()
             labels = labels_for(self._overrides, self._urls, self._dedupe) | self._types.labels()
-            batch, its_digest = await self._draft.publish(digest, labels)
-        if its_digest != digest:
+            batch, its_digest = await self._staged.publish(digest, labels)
+        if its_digest not in (digest, rows):  # format 1 kept a digest of the rows alone
+            is_rows = not its_digest.startswith(rows)
+            other = "other rows or settings" if is_rows else "another priority, deadline or dedupe"
             raise KeyConflict(
-                f"the key {self._options.key!r} belongs to {batch}, which has other rows or "
-                "settings; use another key, or delete that batch"
+                f"the key {options.key!r} belongs to {batch}, which has "
+                f"{other if its_digest else 'no rows now'}; use another key, or delete that batch"
             )
-        self._published = batch == self._draft.id
+        self._published = batch == self._staged.id
         return batch
-
-    def refusals(self) -> str:
-        more = self.refused - len(self.problems)
-        lines = [*self.problems, *([f"and {more:,} more"] if more else [])]
-        return "\n  ".join([f"{self.refused:,} of {self.rows:,} rows cannot run", *lines])
 
     async def _take_chunks(self, leaving: int) -> None:
         while len(self._chunks) > leaving:
@@ -164,10 +158,9 @@ class Submission:
         self._urls.add(parsed.url)
         queue = parsed.refusal or self._queue_for(row, parsed.model)
         if isinstance(queue, Refusal):
-            self.refused += 1
-            if len(self.problems) < PROBLEMS_SHOWN:
-                self.problems.append(f"{place(row.file, row.line)}: {queue}")
-        if self._keyed or (self._strict and self.refused):
+            self._refusals.add(message := f"{place(row.file, row.line)}: {queue}")
+            self._on_refusal(message)
+        if self._keyed or (self._strict and self._refusals.count):
             return  # this upload will not be published
         if isinstance(queue, Refusal):
             self._packer.add(None, row, record_for(row, queue, attempts=0))
@@ -189,23 +182,10 @@ class Submission:
         return found
 
 
-def check_options(options: BatchOptions) -> None:
-    if not isinstance(options.owner, str) or not options.owner:
-        raise InvalidInput("the owner must be a string that is not empty")
-    if options.key is not None and not (isinstance(options.key, str) and options.key):
-        raise InvalidInput("the key must be a string that is not empty")
-    check_priority(options.priority)
-    if options.deadline is not None and not (
-        type(options.deadline) in (int, float) and 0 < options.deadline <= MAX_DEADLINE_SECONDS
-    ):
-        raise InvalidInput("the deadline must be a number of seconds above 0, and at most a year")
-
-
-def check_priority(priority: int) -> None:
-    if type(priority) is not int or abs(priority) > MAX_PRIORITY:
-        raise InvalidInput(
-            f"the priority must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}"
-        )
+def overrides_of(asked: RowOptions) -> dict[str, Any]:
+    """The request fields that these options set on every row."""
+    form = (asked.schema, asked.choices, asked.confidence, asked.show_schema)
+    return checked_overrides(with_schema(asked.overrides, *form), asked.model)
 
 
 def checked_overrides(given: Mapping[str, Any] | None, model: str | None = None) -> dict[str, Any]:

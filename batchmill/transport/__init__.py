@@ -3,5 +3,5 @@
 from . import wire
 from .answers import Piece
 from .choice import transport_for
-from .interface import SINGLE_JOB_SECONDS, BatchFilter, Transport
+from .interface import Transport
 from .over_redis import RedisTransport

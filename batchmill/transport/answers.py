@@ -17,19 +17,21 @@ from msgspec.structs import replace
 from batchmill.follow import status_of
 from batchmill.protocol import (
     BatchmillError,
+    BatchSpec,
     Delta,
+    QueueOptions,
     QueueUnavailable,
-    Record,
+    RowOptions,
     ServiceError,
+    StoredResult,
     over_quota,
 )
 from batchmill.store import (
-    BatchOptions,
+    BatchState,
     Connection,
-    Draft,
     Fleet,
     Opened,
-    StoredBatch,
+    StagedBatch,
     batches,
     deltas,
     fleet,
@@ -48,7 +50,7 @@ class Piece(Struct, frozen=True, omit_defaults=True):
 
     deltas: list[Delta] = []
     opened: Opened | None = None  # with the first deltas
-    record: Record | None = None
+    record: StoredResult | None = None
     waiting: str | None = None  # why the row has not begun
 
 
@@ -69,13 +71,10 @@ class Answers:
             asyncio.create_task(connection.listen(channel, self._wake))
             for channel in (deltas.CHANNEL, "ended")
         ]
-        options = BatchOptions(
-            owner,
-            deadline=ALIVE_SECONDS,
-            keep_seconds=ALIVE_SECONDS,
-            direct="streamed" if streamed else "whole",
+        options = QueueOptions(
+            owner=owner, deadline=ALIVE_SECONDS, kind="streamed" if streamed else "direct"
         )
-        submission = Submission(partial(Draft, connection), options)
+        submission = Submission(partial(StagedBatch, connection), BatchSpec(RowOptions(), options))
         self._woken[batch := submission.id] = asyncio.Event()
         keeping = asyncio.create_task(self._keep_alive(batch))
         try:
@@ -158,7 +157,7 @@ class _WaitForReplica:
     def __init__(self, connection: Connection, batch: str) -> None:
         self._connection = connection
         self._batch = batch
-        self._stored: StoredBatch | None = None
+        self._stored: BatchState | None = None
         self._failed_before: set[str] | None = None
         self._served_at = time.monotonic()
         self._reason: str | None = None
@@ -218,7 +217,7 @@ class _SentSoFar:
             self._calls[delta.index] += [call["id"] for call in delta.tool_calls]
         return piece
 
-    def rest_of(self, record: Record) -> Piece:
+    def rest_of(self, record: StoredResult) -> Piece:
         if record.completion is None:
             return Piece(record=_unplaced(record))
         opened = msgspec.json.decode(record.completion.body, type=Opened)
@@ -244,7 +243,7 @@ def _check(agrees: bool) -> None:
         raise ServiceError("the finished answer differs from what was streamed; ask for it whole")
 
 
-def _unplaced(record: Record) -> Record:
+def _unplaced(record: StoredResult) -> StoredResult:
     if record.error is None:
         return record
     error = replace(record.error, message=record.error.message.removeprefix("line 1: "))

@@ -16,10 +16,12 @@ from batchmill.protocol import (
     BatchmillError,
     BatchNotFound,
     InvalidInput,
+    KeyConflict,
     QueueUnavailable,
     QuotaExceeded,
     ServiceError,
     UnknownModel,
+    WrongState,
 )
 from batchmill.store import QueueRefused, is_outage
 from batchmill.transport.wire import MSGPACK, Failure, StreamLine
@@ -146,6 +148,12 @@ class HttpSession:
         match failure.code:
             case "not_found":
                 return BatchNotFound(message)
+            case "wrong_state":
+                return WrongState(message)
+            case "idempotency_key_reused":
+                return KeyConflict(message)
+            case "other_release":
+                return QueueRefused(message)
             case "model_not_found":
                 return UnknownModel(message)
             case "quota_exceeded" | "too_many_requests":
@@ -155,6 +163,7 @@ class HttpSession:
             case "unknown_url":
                 return QueueRefused(
                     f"{self.address} has no route for this; check the URL, or upgrade the service"
+                    " to this client's release"
                 )
             case "answer_failed":
                 return ServiceError(message)

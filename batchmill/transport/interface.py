@@ -4,26 +4,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from datetime import date
 from typing import Any, Protocol
 
-from msgspec import Struct
-
-from batchmill.follow import Ends, ModelReport, State, Status
-from batchmill.store import BatchOptions, DraftBase, LedgerEntry, ParcelSource, Verification
+from batchmill.follow import BatchFilter, Ends, ModelReport, Status, Summary
+from batchmill.protocol import QueueOptions
+from batchmill.store import LedgerEntry, ParcelSource, RetryOrder, Staging, Verification
 from batchmill.transport.answers import Piece
-
-SINGLE_JOB_SECONDS = 600  # how long the result of a `generate` call outlives a caller that died
-
-
-class BatchFilter(Struct, frozen=True):
-    """None allows any."""
-
-    owner: str | None = None
-    model: str | None = None
-    state: State | None = None
-    key: str | None = None
 
 
 class Transport(Ends, Protocol):
-    def draft(self, options: BatchOptions) -> DraftBase: ...
+    def stage(self, options: QueueOptions) -> Staging: ...
 
     def parcels(self, batch: str) -> ParcelSource: ...
 
@@ -44,13 +32,10 @@ class Transport(Ends, Protocol):
 
     async def prioritize(self, batch: str, priority: int) -> None: ...
 
-    async def retry(
-        self,
-        batch: str,
-        flags: Sequence[str],
-        overrides: dict[str, Any],
-        confidence_below: float | None = None,
-    ) -> None: ...
+    async def retry(self, batch: str, order: RetryOrder) -> None:
+        """It may return while the retry is still choosing its rows."""
+
+    async def summary(self, batch: str) -> Summary: ...
 
     async def verify(self, batch: str) -> Verification: ...
 
@@ -60,5 +45,7 @@ class Transport(Ends, Protocol):
     async def usage(self, by: Sequence[str], since: date | None) -> list[LedgerEntry]: ...
 
     async def fleet(self) -> list[ModelReport]: ...
+
+    async def models(self) -> list[str]: ...
 
     async def close(self) -> None: ...

@@ -10,24 +10,31 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from batchmill.follow import ModelReport, Status
-from batchmill.protocol import BatchNotFound, Refusal, Row, json_of, record_for
+from batchmill.follow import BatchFilter, ModelReport, Status, Summary
+from batchmill.protocol import (
+    BatchNotFound,
+    QueueOptions,
+    Refusal,
+    Row,
+    WrongState,
+    json_of,
+    record_for,
+)
 from batchmill.store import (
     PARCELS_PER_READ,
     Advance,
-    BatchOptions,
     FetchedParcel,
     LedgerEntry,
     Place,
+    RetryOrder,
     StoredParcel,
     Verification,
     batches,
 )
 from batchmill.transport import wire
 from batchmill.transport.answers import Piece
-from batchmill.transport.http_drafts import HttpDraft
 from batchmill.transport.http_session import HttpSession
-from batchmill.transport.interface import BatchFilter
+from batchmill.transport.http_staging import HttpStagedBatch
 
 T = TypeVar("T")
 
@@ -36,10 +43,14 @@ class _Listing(Struct, Generic[T]):
     data: list[T]
 
 
-def _path(batch: str, action: str = "") -> str:
+class _Served(Struct):
+    id: str
+
+
+def _path(batch: str, action: str = "", under: str = f"{wire.QUEUE}/batches") -> str:
     if not re.fullmatch(r"[\w-]{1,200}", batch, re.ASCII):
         raise batches.not_found(batch)
-    return f"queue/batches/{batch}{action and '/'}{action}"
+    return f"{under}/{batch}{action and '/'}{action}"
 
 
 class HttpParcels:
@@ -72,8 +83,8 @@ class HttpTransport:
     def __init__(self, session: HttpSession) -> None:
         self._session = session
 
-    def draft(self, options: BatchOptions) -> HttpDraft:
-        return HttpDraft(self._session, options)
+    def stage(self, options: QueueOptions) -> HttpStagedBatch:
+        return HttpStagedBatch(self._session, options)
 
     def parcels(self, batch: str) -> HttpParcels:
         return HttpParcels(self._session, batch)
@@ -89,7 +100,7 @@ class HttpTransport:
         has_begun = False
         pieces = self._session.lines(
             "POST",
-            "queue/answers",
+            f"{wire.QUEUE}/answers",
             Piece,
             body,
             lambda: not has_begun,
@@ -103,7 +114,7 @@ class HttpTransport:
 
     async def statuses(self, wanted: BatchFilter) -> AsyncIterator[Status]:
         given: set[str] = set()
-        found = self._session.lines("GET", "queue/batches", Status, **asdict(wanted))
+        found = self._session.lines("GET", f"{wire.QUEUE}/batches", Status, **asdict(wanted))
         async with aclosing(found):
             async for status in found:
                 if status.id not in given:
@@ -120,37 +131,40 @@ class HttpTransport:
         found: set[str] = set()
         for start in range(0, len(ids), wire.MAX_IDS):
             some = ids[start : start + wire.MAX_IDS]
-            found |= await self._session.call("POST", "queue/running", set[str], some)
+            found |= await self._session.call("POST", f"{wire.QUEUE}/running", set[str], some)
         return found
 
     async def listen(self, ended: Callable[[str], None]) -> None:
         """Nothing is pushed over HTTP, which is why it is polled more often."""
 
     async def cancel(self, batch: str) -> None:
-        await self._session.call("POST", _path(batch, "cancel"), object)
+        with suppress(WrongState):  # it has ended, which is an error in OpenAI's API
+            await self._act(batch, "cancel")
 
     async def pause(self, batch: str, paused: bool) -> None:
-        await self._session.call("POST", _path(batch, "pause" if paused else "resume"), object)
+        await self._act(batch, "pause" if paused else "resume")
 
     async def prioritize(self, batch: str, priority: int) -> None:
-        await self._session.call("POST", _path(batch, "priority"), object, priority)
+        await self._act(batch, "priority", {"priority": priority})
 
-    async def retry(
-        self,
-        batch: str,
-        flags: Sequence[str],
-        overrides: dict[str, Any],
-        confidence_below: float | None = None,
-    ) -> None:
-        wanted = wire.RetryWanted(list(flags), overrides, secrets.token_hex(12), confidence_below)
-        await self._slowly("POST", _path(batch, "retry"), object, wanted)
+    async def retry(self, batch: str, order: RetryOrder) -> None:
+        await self.status(batch)  # an older service is told here to upgrade
+        wanted = asdict(order.rows) if order.rows else {}
+        await self._act(
+            batch, "retry", wanted | {"overrides": order.changes, "id": secrets.token_hex(12)}
+        )
+
+    async def summary(self, batch: str) -> Summary:
+        return await self._session.call("GET", _path(batch, "summary", "batches"), Summary)
 
     async def verify(self, batch: str) -> Verification:
-        return await self._slowly("POST", _path(batch, "verify"), Verification)
+        lines = self._session.lines("POST", _path(batch, "verify"), Verification)
+        found: list[Verification] = [each async for each in lines]
+        return found[-1]
 
     async def delete(self, batch: str) -> None:
         with suppress(BatchNotFound):
-            await self._slowly("DELETE", _path(batch), object)
+            await self._session.call("DELETE", _path(batch, "", "batches"), object)
 
     async def usage(self, by: Sequence[str], since: date | None) -> list[LedgerEntry]:
         query = {"by": ",".join(by), "since": since and date.isoformat(since)}
@@ -159,9 +173,13 @@ class HttpTransport:
     async def fleet(self) -> list[ModelReport]:
         return (await self._session.call("GET", "fleet", _Listing[ModelReport])).data
 
+    async def models(self) -> list[str]:
+        return [
+            each.id for each in (await self._session.call("GET", "models", _Listing[_Served])).data
+        ]
+
     async def close(self) -> None:
         await self._session.close()
 
-    async def _slowly(self, method: str, path: str, kind: type[T], body: object = None) -> T:
-        items: list[T] = [item async for item in self._session.lines(method, path, kind, body)]
-        return items[-1]
+    async def _act(self, batch: str, action: str, body: object = None) -> None:
+        await self._session.call("POST", _path(batch, action, "batches"), object, body)

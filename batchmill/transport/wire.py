@@ -1,15 +1,17 @@
 """The messages of /v1/queue, the routes that only this client calls."""
 
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
-from batchmill.protocol import RowError
-from batchmill.store import PARCELS_PER_READ, Count, FetchedParcel, damage
+from batchmill.protocol import RowError, RowKind
+from batchmill.store import FORMAT, PARCELS_PER_READ, Count, FetchedParcel, damage
 from batchmill.submit import PARCEL_ROWS
 
 T = TypeVar("T")
 
+# A client and a service of different formats share no route, and each says what to upgrade.
+QUEUE = f"queue/{FORMAT}"
 MSGPACK = "application/vnd.msgpack"
 PART_PARCELS = 256
 MAX_IDS = 2000  # in one question about which batches are running
@@ -17,15 +19,6 @@ MAX_IDS = 2000  # in one question about which batches are running
 Short = Annotated[str, Meta(max_length=4096)]
 Label = Annotated[str, Meta(max_length=16 << 20)]
 SentId = tuple[Count, Count, Annotated[str, Meta(max_length=damage.MAX_ID_CHARACTERS)], Short]
-
-
-class DraftOptions(Struct, frozen=True):
-    owner: str
-    priority: int = 0
-    key: Short | None = None
-    deadline: float | None = None
-    single: bool = False  # whether it is one row that is not listed, and soon deleted
-    labels: dict[str, str] = {}
 
 
 class SentRow(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -37,6 +30,7 @@ class SentRow(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False
     file: Short
     repeated: bool
     exact: bytes = b""
+    kind: RowKind = "generation"
 
 
 class SentParcel(Struct, frozen=True, array_like=True):
@@ -55,8 +49,8 @@ class SentIds(Struct, frozen=True, array_like=True):
     ]
 
 
-class DraftPart(Struct, frozen=True):
-    """Some of a draft, as MessagePack in zstd. Sending it again changes nothing."""
+class StagedPart(Struct, frozen=True):
+    """Some of a staged batch, as MessagePack in zstd. Sending it again changes nothing."""
 
     first: Count  # the number of its first parcel
     parcels: Annotated[list[SentParcel], Meta(max_length=PART_PARCELS)]
@@ -72,13 +66,6 @@ class ParcelsWanted(Struct, frozen=True):
 
 
 FetchedParcels = list[FetchedParcel]  # the first of those that were wanted, in their order
-
-
-class RetryWanted(Struct, frozen=True):
-    flags: list[str]
-    overrides: dict[str, Any]
-    request: Short  # the same when the call is sent again
-    confidence_below: float | None = None
 
 
 class Failure(Struct, frozen=True):

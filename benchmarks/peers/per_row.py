@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 
 from batchmill.config.model import ModelConfig
-from batchmill.protocol.records import Row, record_for
+from batchmill.protocol.stored import Row, record_for
 from batchmill.store import leases
 from batchmill.store.connection import Connection
-from batchmill.store.leases import Lease, Parcel, PendingResult
+from batchmill.store.queue.leases import Lease, Parcel, PendingResult
 from batchmill_router.ray_internals import WORKER_HOOK
 from batchmill_workers.replica.committer import Committer
 

@@ -52,7 +52,11 @@ class Router:
         configure_logging()
         self._handles = handles
         service = fleet.ServiceInfo(
-            service_id(), config.names, scale_to_zero, fixed_size=not scales
+            service_id(),
+            config.names,
+            scale_to_zero,
+            fixed_size=not scales,
+            settings=config.settings_digests,
         )
         connection = Connection(redis_url(None))
         self._exporting = asyncio.create_task(metrics.export(connection, service))

@@ -83,7 +83,7 @@ def one_round(url, folder, seed):
         no_results = damage("results", 3)
         for number, result in enumerate(each_once(batch), 1):
             assert result == first[number] or (number in no_results and code_of(result) in LOST)
-        found = client._thread.run(verify(client._connection, batch.id))
+        found = client._thread.run(verify(client._transport.connection, batch.id))
         assert bool(found.findings) == bool(no_rows or no_results or no_ids)
 
         batch.retry()

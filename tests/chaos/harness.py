@@ -12,6 +12,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -28,14 +29,24 @@ import redis
 import batchmill
 from batchmill.config import SOCKET_NAME, ServiceConfig, socket_url
 from batchmill.config.model import ModelConfig, Replicas
-from batchmill.store.drafts import Draft
-from batchmill.store.leases import LEASE_SECONDS
+from batchmill.store.queue.leases import LEASE_SECONDS
+from batchmill.store.queue.staging import StagedBatch
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis
+from tests.chaos.dying import kill_after
 from tests.support.damage import HARMS, Objects
 from tests.support.failover import failed_over
 from tests.support.lossy import LossyProxy
-from tests.support.queue import BATCHMILL, MODEL, leftover_keys, row, until, use_storage, write_rows
+from tests.support.queue import (
+    BATCHMILL,
+    MODEL,
+    ROOT,
+    leftover_keys,
+    row,
+    until,
+    use_storage,
+    write_rows,
+)
 from tests.support.simulated import RESPONDER
 
 PARTS = {
@@ -58,6 +69,7 @@ KINDS = [
     *product(["row"], BAD_ROWS),
     *product(["damage"], ("rows", "results")),
     ("fail over", "redis"),
+    *product(["kill"], ("during a retry", "during the migration")),
 ]
 PATIENCE = 300
 
@@ -70,7 +82,7 @@ class Chaos:
         self.direct = self.proxy = None  # Redis's own URL, and what stands in front of it
         self.thaws = []
         self.expected = defaultdict(dict)  # batch -> row -> its outcome, if that is not its text
-        self.rows_rerun = 0
+        self.rows_rerun = self.rows_retried = 0
 
     def victim(self, part):
         found = []
@@ -120,6 +132,8 @@ class Chaos:
             seconds += LEASE_SECONDS
         if (action, part) == ("damage", "rows"):
             return self.submit_damaged(client, number, size)
+        if part == "during a retry":
+            return self.kill_a_retry(client, url, number, size)
         first = {}
         if action == "row":
             first, self.expected[number][0] = BAD_ROWS[part]
@@ -127,6 +141,12 @@ class Chaos:
         batch = client.batch(self.submit(url, number, size, to_client, first))
         if action == "damage":
             self.damage_results_and_retry(batch)
+        elif part == "during the migration":  # in a Redis and a working folder of its own
+            module = [sys.executable, "-m", "tests.chaos.migration"]
+            seed = str(self.random.randrange(1 << 32))
+            subprocess.run(
+                [*module, seed], cwd=ROOT, stdout=subprocess.DEVNULL, check=True, timeout=PATIENCE
+            )
         elif part in PARTS and not to_client:
             until(lambda: batch.status().succeeded, PATIENCE)
             time.sleep(delay)
@@ -147,14 +167,14 @@ class Chaos:
         return lost
 
     def submit_damaged(self, client, number, size):
-        publish = Draft.publish
+        publish = StagedBatch.publish
 
-        async def damage_first(draft, *arguments):
-            await draft.stage(leaving=0)
-            self.expected[number] = dict.fromkeys(self.damage(draft.id, "rows"), "row_damaged")
-            return await publish(draft, *arguments)
+        async def damage_first(staged, *arguments):
+            await staged.stage(leaving=0)
+            self.expected[number] = dict.fromkeys(self.damage(staged.id, "rows"), "row_damaged")
+            return await publish(staged, *arguments)
 
-        with mock.patch.object(Draft, "publish", damage_first):
+        with mock.patch.object(StagedBatch, "publish", damage_first):
             return client.submit(rows_of(number, size), model="m", key=str(number))
 
     def damage_results_and_retry(self, batch):
@@ -163,6 +183,30 @@ class Chaos:
         assert [r.line - 1 for r in batch.results() if r.error] == lost
         batch.retry()
         self.rows_rerun += len(lost)
+
+    def kill_a_retry(self, client, url, number, size):
+        """Every other row is cut short, and passes `check` only with the retry's setting."""
+        rows = rows_of(number, size)
+        for chosen in rows[1::2]:
+            chosen["max_tokens"] = 1
+        batch = client.submit(rows, model="m", key=str(number))
+        batch.wait(3 * PATIENCE)
+        first = list(batch.results())
+        assert ["truncated" in r.flags for r in first] == [n % 2 == 1 for n in range(size)]
+
+        parcels = Objects(self.direct, batch.id, self.folder / "storage").parcels
+        longer = ("--flag", "truncated", "--set", "max_tokens=100")
+        reopened = self.random.randint(1, max(1, parcels // 4))
+        kill_after("reopen", reopened, "retry", batch.id, *longer, "--redis", url)
+        left = batch.status()
+        assert left.retrying and 0 < left.pending < size // 2, left
+
+        status = batch.wait(3 * PATIENCE)
+        assert list(batch.results())[::2] == first[::2]
+        assert status.replaced_usage == sum((r.usage for r in first[1::2]), batchmill.Usage())
+        assert not status.flags.get("truncated")
+        self.rows_retried += size // 2
+        return batch
 
 
 def rows_of(batch, size):
@@ -232,7 +276,7 @@ def run(folder, rows, faults, seed, longest_freeze=30, kinds=KINDS):
                 attempts[result.attempts] += 1
                 errors.update([result.error.code] if result.error else [])
                 total += result.usage
-        answers = rows - errors.total() + chaos.rows_rerun
+        answers = rows - errors.total() + chaos.rows_rerun + chaos.rows_retried
         assert [(each.succeeded, each.usage) for each in client.usage(by=[])] == [(answers, total)]
         shared = sum(batch.status().shared for batch in batches)
         assert {status.id for status in client.batches()} == {batch.id for batch in batches}
@@ -240,8 +284,8 @@ def run(folder, rows, faults, seed, longest_freeze=30, kinds=KINDS):
         for batch in batches:
             batch.delete()
         raw = stack.enter_context(redis.Redis.from_url(direct, decode_responses=True))
-        for draft in raw.zrange("batchmill:expiry", 0, -1):  # of killed clients; skip their wait
-            raw.zadd("batchmill:expiry", {draft: 0}, xx=True)
+        for staged in raw.zrange("batchmill:expiry", 0, -1):  # of killed clients; skip their wait
+            raw.zadd("batchmill:expiry", {staged: 0}, xx=True)
         until(lambda: not leftover_keys(raw), PATIENCE)
         assert list((folder / "storage").iterdir()) == []
         service.check()
@@ -252,6 +296,7 @@ def run(folder, rows, faults, seed, longest_freeze=30, kinds=KINDS):
         "replies_dropped": proxy.dropped,
         "errors": dict(errors),
         "damaged_results_rerun": chaos.rows_rerun,
+        "rows_of_killed_retries": chaos.rows_retried,
         "rows_by_attempts": dict(sorted(attempts.items())),
         "seconds": round(time.monotonic() - started),
     }

@@ -17,14 +17,14 @@ import batchmill
 from batchmill.cli import app
 from batchmill.config import KEY_VARIABLE, REDIS_VARIABLE, URL_VARIABLE, ServiceConfig
 from batchmill.config.model import ModelConfig
-from batchmill.protocol.bad_fields import IGNORED
-from batchmill.protocol.request import ChatRequest
-from batchmill.protocol.result import FLAGS
-from batchmill.transport import wire
+from batchmill.protocol.requests.bad_fields import IGNORED
+from batchmill.protocol.requests.request import ChatRequest
+from batchmill.protocol.results.result import FLAGS
 from batchmill_router import cluster
-from batchmill_router.api import answer_routes, batch_routes, draft_routes, queue_routes
 from batchmill_router.api.app import create_app
-from batchmill_router.api.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE, Keys
+from batchmill_router.api.http.keys import KEYS_FILE_VARIABLE, KEYS_VARIABLE, Keys
+from batchmill_router.api.routes import actions
+from batchmill_router.api.routes import batches as batch_routes
 from batchmill_router.dispatch.metrics import SERIES
 from tests.support.queue import ROOT
 
@@ -114,16 +114,19 @@ def routes():
     for path, methods in api.openapi()["paths"].items():
         for method, about in methods.items():
             route, parameters = f"{method.upper()} {path}", about.get("parameters", [])
-            yield f"{route} needs {[each['name'] for each in parameters if each['required']]}"
+            yield f"{route} needs {sorted(each['name'] for each in parameters if each['required'])}"
             for each in parameters:
                 default = each["schema"].get("default")
+                default = None if default == "" else default  # in a query, both say nothing
                 yield f"{route} {each['in']} {each['name']}, default {default}"
     yield from keys_of("POST /v1/batches body", batch_routes.CreateBatchBody)
-    yield from keys_of("POST /v1/batches/{id}/retry body", batch_routes.RetryBody)
-    for module in (answer_routes, draft_routes, queue_routes):  # released clients call these
-        yield from (f"{method} {r.path}" for r in module.routes.routes for method in r.methods)
-    for message in (wire.DraftOptions, wire.DraftPart, wire.ParcelsWanted, wire.RetryWanted):
-        yield from keys_of(message.__name__, message)
+    yield from keys_of("POST /v1/batches/{id}/retry body", actions.RetryBody)
+
+
+def serve_arguments():
+    """The config's keys are listed apart, and `responder` is only for tests."""
+    found = keys_of("args", cluster.Arguments)
+    return (fact for fact in found if not fact.startswith(("args.config.", "args.responder")))
 
 
 def chart():
@@ -152,9 +155,7 @@ def facts():
         "command": commands(),
         "route": routes(),
         "config": keys_of("config", ServiceConfig),
-        "serve": (
-            fact for fact in keys_of("args", cluster.Arguments) if "args.config." not in fact
-        ),
+        "serve": serve_arguments(),
         "chart": chart(),
         "request": [*keys_of("body", ChatRequest), *(f"body.{name}" for name in IGNORED)],
         "flag": FLAGS,

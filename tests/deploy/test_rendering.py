@@ -13,7 +13,7 @@ import yaml
 from batchmill.config import converted
 from batchmill.config.service import ServiceConfig
 from batchmill_router.api import PROXY_ENVIRONMENT
-from batchmill_router.api.keys import Keys
+from batchmill_router.api.http.keys import Keys
 from batchmill_router.autoscale.limits import limits_on_cluster
 from batchmill_router.local.launcher import RETRY_LOADS_FOREVER
 from scripts import write_chart_schema

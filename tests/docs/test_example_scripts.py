@@ -14,6 +14,7 @@ from batchmill_workers.engines.engine import EngineLoad
 from batchmill_workers.respond.responder import Responder
 from tests.support import simulated
 from tests.support.files import read_csv
+from tests.support.http import running_api
 from tests.support.models import Parrot
 from tests.support.queue import ROOT
 
@@ -34,8 +35,18 @@ class Actor(Parrot):
             yield output
 
 
+@pytest.fixture(params=["redis", "http"])
+def address(request, url):
+    """The variables that name the service."""
+    if request.param == "redis":
+        yield {"BATCHMILL_REDIS_URL": url}
+    else:
+        with running_api(url) as base:
+            yield {"BATCHMILL_URL": base.removesuffix("/v1"), "BATCHMILL_API_KEY": "ada-secret"}
+
+
 @pytest.fixture
-def example(rig, url, built, monkeypatch):
+def example(rig, address, built, monkeypatch):
     engine = Actor(built("thinker"))
 
     async def factory(_):
@@ -45,7 +56,7 @@ def example(rig, url, built, monkeypatch):
         engine.lines = lines
         rig.add_replica()
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {"BATCHMILL_REDIS_URL": url, "PATH": path}
+        environment = os.environ | address | {"PATH": path}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
         return done.stdout, engine.samplings

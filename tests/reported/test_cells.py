@@ -10,8 +10,8 @@ import pandas
 import pyarrow
 
 from batchmill import InvalidInput
-from batchmill.inputs import Reader
 from batchmill.submit import RowBuilder
+from tests.support.files import reader
 from tests.support.grammars import HELLO, request_for
 
 HERE = Path(__file__).parent
@@ -23,7 +23,7 @@ def prompts(source, template):
         f"refused: {row.refusal}"
         if row.refusal
         else json.loads(row.value)["messages"][-1]["content"]
-        for row in Reader(template).items(source)
+        for row in reader(template).items(source)
     ]
 
 
@@ -31,7 +31,7 @@ def requests(source):
     """The id and the body of each row that would be queued. A refused row raises."""
     builder, found = RowBuilder({}), []
     try:
-        for row, parsed in map(builder.take, Reader().items(source)):
+        for row, parsed in map(builder.take, reader().items(source)):
             if parsed.refusal:
                 raise parsed.refusal
             found.append((row.custom_id, json.loads(row.body)))
@@ -121,7 +121,7 @@ def test_image_cell_is_not_sent_as_base64_text():
 def test_comment_lines_are_not_silently_a_header_of_one_column():
     notes = []
     try:
-        rows = list(Reader("{{ row }}", tell=notes.append).items(HERE / "two_comment_lines.csv"))
+        rows = list(reader("{{ row }}", tell=notes.append).items(HERE / "two_comment_lines.csv"))
     except InvalidInput:
         return  # stopping to ask is right too
     assert notes or [json.loads(row.value)["metadata"] for row in rows] == [

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 import redis
 
-from batchmill.protocol.rows import TEXT_URL
+from batchmill.protocol.requests.rows import TEXT_URL
 from batchmill_router.api.pacing import WINDOW_BYTES
 from tests.support.http import (
     OPENING,

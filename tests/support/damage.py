@@ -3,7 +3,7 @@
 import redis
 import zstandard
 
-from batchmill.protocol.records import Row
+from batchmill.protocol.stored import Row
 from batchmill.store.packed import decompress, unpack
 
 

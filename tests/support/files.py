@@ -10,7 +10,8 @@ import pyarrow
 import pyarrow.parquet
 
 from batchmill.inputs.reader import Reader
-from batchmill.protocol.rows import parse_row
+from batchmill.protocol import ReadOptions
+from batchmill.protocol.requests.rows import parse_row
 from batchmill.submit.row_builder import RowBuilder
 
 
@@ -19,9 +20,14 @@ def save(name, content):
     return name
 
 
+def reader(prompt=None, **options):
+    how = {name: options.pop(name) for name in ("tell", "defer", "interface") if name in options}
+    return Reader(ReadOptions(prompt=prompt, **options), **how)
+
+
 def taken(source, prompt="{{ text }}", **options):
     with closing(RowBuilder({})) as intake:
-        return [intake.take(item) for item in Reader(prompt, **options).items(source)]
+        return [intake.take(item) for item in reader(prompt, **options).items(source)]
 
 
 def prompts(source, prompt="{{ text }}", **options):

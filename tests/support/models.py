@@ -19,7 +19,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from batchmill.config.model import ModelConfig, ProfileConfig
-from batchmill.protocol.records import Row
+from batchmill.protocol.stored import Row
 from batchmill_workers.engines.engine import EngineInfo, Output
 from batchmill_workers.model.model import Model
 from batchmill_workers.offline.parse import finish_line

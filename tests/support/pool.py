@@ -1,7 +1,7 @@
 """A process pool that does not wait for a large batch."""
 
-from batchmill import process_pool
-from batchmill.process_pool import ProcessPool
+from batchmill.processes import pool as process_pool
+from batchmill.processes.pool import ProcessPool
 from tests.support.queue import until
 
 

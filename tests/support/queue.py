@@ -13,7 +13,7 @@ from batchmill.client.loop_thread import LoopThread
 from batchmill.config.model import ModelConfig
 from batchmill.store import fleet, leases
 from batchmill.store.connection import Connection
-from batchmill.store.owners import adopt_limits
+from batchmill.store.fleet.owners import adopt_limits
 from batchmill.store.storage import choose_storage
 from batchmill_router.dispatch.dispatcher import Dispatcher
 from batchmill_workers.replica.worker import Worker
@@ -25,7 +25,7 @@ BATCHMILL = str(Path(sys.executable).with_name("batchmill"))
 # What may outlive every batch. The keys of claims and idle seats expire by themselves.
 LASTING = {
     *("format", "turn", "services", "replicas", "served"),
-    *("storage", "storages", "days", "ledger", "claim", "idle", "indexed", "limits"),
+    *("storage", "storages", "days", "ledger", "claim", "idle", "limits"),
 }
 
 
@@ -48,7 +48,7 @@ def write_rows(path, rows):
 
 
 def use_storage(client, url):
-    client._thread.run(choose_storage(client._connection, url))
+    client._thread.run(choose_storage(client._transport.connection, url))
 
 
 def json_lines(text):
@@ -85,9 +85,9 @@ class Rig:
         self.thread.run(self._start())
         Rig.running.add(self)
 
-    def add_replica(self, model="m", replaced=False, **engine):
+    def add_replica(self, model="m", replaced=False, weights="", **engine):
         """With `replaced`, another takes its place whenever it stops, as under Serve."""
-        id = self.thread.run(self._add_replica(model, engine))
+        id = self.thread.run(self._add_replica(model, engine, weights))
         if replaced:
             self.thread.run(self._spawn(self._replace(id, model, engine)))
         return id
@@ -121,14 +121,14 @@ class Rig:
     async def _send(self, replica, parcels):
         return self.workers[replica.id].accept(parcels)
 
-    async def _add_replica(self, model, arguments):
+    async def _add_replica(self, model, arguments, weights=""):
         id = f"{self.service.id}-replica-{len(self.workers)}"
         aliases = [name for name, its in self.service.names.items() if its == model != name]
         stall = arguments.get("stall_seconds", 1)
         config = ModelConfig(MODEL, engine=arguments, aliases=aliases, stall_seconds=stall)
         responder = await simulated.responder(model, config)
         self.engines[id] = responder.engine
-        me = fleet.ReplicaInfo(id, self.service.id, model, "loading")
+        me = fleet.ReplicaInfo(id, self.service.id, model, "loading", weights=weights)
         self.workers[id] = Worker(self.connection, responder, me, config.stall_seconds)
         return id
 
@@ -206,7 +206,7 @@ def outcomes(batch):
 def limit(url, **owners):
     """Set the owners' weights and quotas, as a starting service does."""
     with Client(url) as client:
-        client._thread.run(adopt_limits(client._connection, owners, alone=True))
+        client._thread.run(adopt_limits(client._transport.connection, owners, alone=True))
 
 
 def saying(path, text=""):

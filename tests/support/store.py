@@ -5,11 +5,12 @@ import msgspec
 from batchmill import Usage
 from batchmill.follow.status import status_of
 from batchmill.follow.streams import ResultStream
-from batchmill.protocol.records import Completion, RawChoice, Row, record_for
-from batchmill.store import StoredParcels, batches, fleet, leases
+from batchmill.protocol import QueueOptions, RowFilter
+from batchmill.protocol.stored import Completion, RawChoice, Row, record_for
+from batchmill.store import RetryOrder, StoredParcels, batches, fleet, leases, retries
 from batchmill.store.connection import Connection
-from batchmill.store.drafts import BatchOptions, Draft
-from batchmill.store.leases import PendingResult
+from batchmill.store.queue.leases import PendingResult
+from batchmill.store.queue.staging import StagedBatch
 
 USAGE = Usage(10, 4, 5, 2)
 
@@ -22,18 +23,18 @@ class Repeating(Connection):
         return await super().run(script, *payloads, **named)
 
 
-async def drafted(store, sizes, name="m", owner="ann", **options):
-    draft, index = Draft(store, BatchOptions(owner, **options)), 0
+async def staged_batch(store, sizes, name="m", owner="ann", **options):
+    staged, index = StagedBatch(store, QueueOptions(owner=owner, **options)), 0
     for size in sizes:
         rows = [Row(i, i + 1, f"r{i}", b"{}") for i in range(index, index + size)]
-        await draft.add(name, rows, [])
+        await staged.add(name, rows, [])
         index += size
-    await draft.stage(leaving=0)
-    return draft
+    await staged.stage(leaving=0)
+    return staged
 
 
 async def queued(store, sizes, **options):
-    return (await (await drafted(store, sizes, **options)).publish("digest"))[0]
+    return (await (await staged_batch(store, sizes, **options)).publish("digest"))[0]
 
 
 async def claim(store, capacity=1000, replica="a", names=("m",)):
@@ -51,6 +52,10 @@ async def answer(store, parcel, slots=None, text="x"):
         for s in slots or rows
     ]
     await leases.commit(store, "m", entries)
+
+
+async def retry(store, batch, flags=(), **changes):
+    await retries.retry(store, batch, RetryOrder(RowFilter.of(flags=flags), changes))
 
 
 async def status(store, batch):
@@ -74,6 +79,6 @@ async def stored_answers(store, answers, flags=()):
         body = msgspec.json.encode({"choices": [choice]})
         completion = Completion(body, USAGE, tuple(flags), (RawChoice([], raw, "stop"),))
         records.append(record_for(rows[-1], completion, 1))
-    draft = Draft(store, BatchOptions("ada"))
-    await draft.add("m", rows, records)
-    return (await draft.publish("digest"))[0]
+    staged = StagedBatch(store, QueueOptions(owner="ada"))
+    await staged.add("m", rows, records)
+    return (await staged.publish("digest"))[0]

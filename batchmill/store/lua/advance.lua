@@ -23,16 +23,12 @@ local function reply(follows, scan)
 end
 if args.once and fields.retry then return reply('open') end -- its parcels are being rewritten
 
--- A retry lists a parcel again when it reopens it, and again when it is sealed. After a retry by a
--- release that noted no places, only a search tells which is the last, so a call makes just one.
-local must_search = args.once and fields.retries ~= fields.noted_retries
+-- A retry lists a parcel again when it reopens it, and again when it is sealed.
 local function is_last_listing(parcel)
-  if must_search then return redis.call('LPOS', sealed_key(batch), parcel, 'RANK', -1) == position end
   return position > tonumber(redis.call('HGET', parcels_key(batch), parcel .. ':reopened') or -1)
 end
 
-local last = must_search and position or position + MAX_SEALED - 1
-for _, parcel in ipairs(redis.call('LRANGE', sealed_key(batch), position, last)) do
+for _, parcel in ipairs(redis.call('LRANGE', sealed_key(batch), position, position + MAX_SEALED - 1)) do
   local current = not (args.once and fields.before) or is_sealed(batch, parcel) and is_last_listing(parcel)
   if current and tonumber(parcel) >= rest then sealed[#sealed + 1] = tonumber(parcel) end
   position = position + 1
@@ -44,7 +40,7 @@ if fields.state == 'running' then
   local scan, open = unpack(redis.call('SSCAN', open_key(batch), args.scan, 'COUNT', MAX_SCANNED))
   for i, parcel in ipairs(open) do
     local done = redis.call('HGET', work_key(batch, parcel), 'done')
-    list[i] = {tonumber(parcel), #done - count_undone(done)}
+    list[i] = {tonumber(parcel), count_done(done)}
   end
   return reply('open', scan)
 end

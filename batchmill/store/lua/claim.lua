@@ -4,7 +4,7 @@
 -- Direct answers come first and need no room, up to each owner's share of the engine.
 --
 -- args: names (a model's name and aliases), replica, capacity (in seats), concurrency (the seats that
---       its engine runs at once), token, lease_ms, and if the model has other replicas: share (this
+--       its engine runs at once), setup (marks of how the model is set up), token, lease_ms, and if the model has other replicas: share (this
 --       one's part of their capacity) and full_load (the seats that keep its engine full)
 -- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage, direct, owner},
 --          the seats that the replica now holds, 1 if other parcels wait, 1 if direct answers do}
@@ -74,6 +74,7 @@ local function lease_from(name, priority, owner, room)
   redis.call('HINCRBY', work, 'attempts', 1)
   redis.call('SADD', open_key(batch), parcel)
   redis.call('HSETNX', batch_key(batch), 'started', now)
+  for _, mark in ipairs(args.setup) do redis.call('HSET', batch_key(batch), 'setup:' .. mark .. ':' .. name, 1) end
   redis.call('ZADD', LEASES, now + args.lease_ms, lease)
   redis.call('HSET', held_key(args.replica), lease, rows)
   if seats_each then redis.call('HSET', seats_key(args.replica), lease, seats_each) end

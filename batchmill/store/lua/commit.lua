@@ -66,15 +66,15 @@ for _, its in ipairs(args.batches) do
   for _, group in ipairs(its.parcels) do
     replica, fresh = group.replica, fresh + #group.slots
     by_name[group.name] = (by_name[group.name] or 0) + #group.slots
-    redis.call('RPUSH', staged_key(batch, group.parcel), unpack(ARGV, group.first, group.first + #group.slots - 1))
+    redis.call('RPUSH', committed_key(batch, group.parcel), unpack(ARGV, group.first, group.first + #group.slots - 1))
     redis.call('HSET', work_key(batch, group.parcel), 'done', group.done)
     redis.call('HSET', held_key(replica), batch .. ':' .. group.parcel, count_undone(group.done))
   end
   local kept, replaced = unpack(redis.call('HMGET', batch_key(batch), 'completion_tokens', 'replaced:completion_tokens'))
   for counter, count in pairs(its.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
 
-  local owner, priority, total, paused, uploader =
-    unpack(redis.call('HMGET', batch_key(batch), 'owner', 'priority', 'total', 'paused', 'uploader'))
+  local owner, priority, total, paused, uploader, open =
+    unpack(redis.call('HMGET', batch_key(batch), 'owner', 'priority', 'total', 'paused', 'uploader', 'open'))
   local is_direct = tonumber(priority) == DIRECT
   was_direct = was_direct or is_direct
   for name, rows in pairs(by_name) do
@@ -89,10 +89,10 @@ for _, its in ipairs(args.batches) do
   if uploader and not is_direct then add_bytes(owner, batch, its.bytes) end
   local rows = rows_done(batch)
   mark_progress(batch, rows)
-  index_facets(batch, its.parcels, its.counts.completion_tokens)
+  index_facets(batch, its.parcels)
   if not is_direct then extend_history(batch, rows, (kept or 0) + (replaced or 0)) end
   set_holding('rows', owner, batch, total - rows)
-  if rows == tonumber(total) then
+  if rows == tonumber(total) and not open then
     finish(batch, 'completed')
   elseif not paused and tokens_error(owner) then
     set_aside(batch, 'tokens')

@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
--- Remove a batch or a draft, a bounded part in each call. The first call hides it, and a router
+-- Remove a batch or a staged batch, a bounded part in each call. The first call hides it, and a router
 -- finishes the job if the caller does not. The ledger loses nothing.
 --
--- args: batch, purged (whether its objects are gone), and optionally only: "draft" or "due", a
+-- args: batch, purged (whether its objects are gone), and optionally only: "staged" or "due", a
 --       condition on starting to delete
 -- returns: {1 if there is more to do, the URL of a storage to purge first or ""}
 
@@ -12,13 +12,13 @@ local HOUR_MS = 3600000
 local batch = args.batch
 local fields = read_hash(batch_key(batch))
 if args.only == 'due' and not is_published(fields.state) and ticket_state(batch) == 'validating' then
-  -- The next validator deletes this draft and starts one of the same id, which a purge would hit.
+  -- The next validator deletes this staged batch and starts one of the same id, which a purge would hit.
   redis.call('ZADD', EXPIRY, 'XX', now + HOUR_MS, batch)
   return {0, ''}
 end
 if not args.only and not is_published(fields.state) then drop_ticket(batch) end
 if fields.state and fields.state ~= 'deleting' then
-  if args.only == 'draft' and fields.state ~= 'draft' then return {0, ''} end
+  if args.only == 'staged' and fields.state ~= 'staged' then return {0, ''} end
   local due = tonumber(redis.call('ZSCORE', EXPIRY, batch))
   if args.only == 'due' and not (due and due <= now) then return {0, ''} end
 
@@ -29,10 +29,10 @@ if fields.state and fields.state ~= 'deleting' then
     end_ticket(batch, 'retired')
   elseif is_published(fields.state) then
     drop_ticket(batch)
+    unlist_batch(batch, fields.owner, fields.key)
   end
   withdraw(batch)
   for name in pairs(rows_left(fields)) do redis.call('UNLINK', todo_key(batch, name)) end
-  if fields.owner then redis.call('ZREM', owned_key(fields.owner), batch) end
   for _, kind in ipairs(fields.uploader and {'rows', 'bytes'} or fields.owner and {'rows'} or {}) do
     set_holding(kind, fields.uploader or fields.owner, batch, 0)
   end
@@ -40,9 +40,8 @@ if fields.state and fields.state ~= 'deleting' then
     local unbilled = cjson.decode(fields.unbilled)
     add_to_ledger(fields.owner, unbilled.model, unbilled.used)
   end
-  if fields.key then redis.call('HDEL', KEYED, length_prefixed(fields.owner) .. fields.key) end
   redis.call('HSET', batch_key(batch), 'state', 'deleting')
-  for _, index in ipairs({LISTED, ENDED, DEADLINES, POSTPONED, OUT_OF_TOKENS}) do
+  for _, index in ipairs({ENDED, DEADLINES, POSTPONED, OUT_OF_TOKENS, RETRYING}) do
     redis.call('ZREM', index, batch)
   end
   redis.call('ZADD', EXPIRY, now, batch)

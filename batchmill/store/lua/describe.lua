@@ -1,19 +1,17 @@
 #!lua flags=allow-oom
--- args: batches, and tickets (true to stand in for a batch that is being validated, or never came)
--- returns: JSON of {now, batches}, with each published batch's fields under its id
-
-local batches = {}
+-- args: batches
+-- returns: JSON of {now, found}, with {fields, deadline, ticket} under each id that exists. It has
+--          fields once it is published, and a ticket if it was made from an uploaded file.
+local found = {}
 for _, batch in ipairs(args.batches) do
   enforce_deadline(batch)
-  local fields = read_hash(batch_key(batch))
-  if is_published(fields.state) then
-    batches[batch] = fields
-  elseif args.tickets then
-    local ticket = read_hash(ticket_key(batch))
-    if ticket.state and ticket.state ~= 'accepted' and ticket.state ~= 'retired' then
-      batches[batch] = {state = ticket.state, owner = ticket.owner, priority = '0', labels = '{}',
-        created = ticket.created, finished = ticket.ended, errors = ticket.errors or '[]'}
-    end
+  local fields, ticket = read_hash(batch_key(batch)), read_hash(ticket_key(batch))
+  if is_published(fields.state) or ticket.state then
+    found[batch] = {
+      fields = is_published(fields.state) and fields or nil,
+      deadline = redis.call('ZSCORE', DEADLINES, batch) or nil,
+      ticket = ticket.state and ticket,
+    }
   end
 end
-return cjson.encode({now = now, batches = batches})
+return cjson.encode({now = now, found = found})

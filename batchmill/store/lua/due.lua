@@ -2,7 +2,7 @@
 -- Forget old tickets, and find what else is due for deletion.
 --
 -- args: optionally retention_ms, how long to keep a batch after its end, and a file after its use
--- returns: {some batches and drafts, some files and uploads}
+-- returns: {some batches and staged batches, some files and uploads}
 
 local MAX_IDS = 500
 local TICKET_MS = 30 * 86400000 -- nobody can delete a ticket that has no batch

@@ -1,8 +1,8 @@
 #!lua flags=no-writes
 -- args: batch
--- returns: {JSON of facet -> rows, or "" without a sound index; whether some facets were left out;
+-- returns: {JSON of facet -> rows, or "" without an index; whether some facets were left out;
 --          JSON of the marks of its throughput, or ""}
 
-local index = sound_index(args.batch)
+local index = index_of(args.batch)
 local history = redis.call('HGET', parcels_key(args.batch), 'history')
 return {index and cjson.encode(index.rows) or '', index and index.size >= MAX_FACETS and 1 or 0, history or ''}

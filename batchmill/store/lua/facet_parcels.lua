@@ -11,7 +11,7 @@ local state, parcels = unpack(redis.call('HMGET', batch_key(batch), 'state', 'pa
 if not is_published(state) then return nil end
 parcels = tonumber(parcels)
 
-local index, known = #args.facets > 0 and sound_index(batch), {}
+local index, known = #args.facets > 0 and index_of(batch), {}
 for _, facet in ipairs(index and args.facets or {}) do
   if (index.rows[facet] or index.size < MAX_FACETS) and (index.rows[facet] or 0) == 0 then return {{}, -1} end
   if index.rows[facet] then known[#known + 1] = facet end

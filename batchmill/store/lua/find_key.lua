@@ -1,6 +1,4 @@
 #!lua flags=no-writes
 -- args: owner, key
--- returns: {batch, digest}, or nil if the key is free
-
-local batch = redis.call('HGET', KEYED, length_prefixed(args.owner) .. args.key)
-return batch and {batch, redis.call('HGET', batch_key(batch), 'digest')}
+-- returns: the batch that has the key, or nil if it is free
+return redis.call('HGET', KEYED, length_prefixed(args.owner) .. args.key)

@@ -1,6 +1,9 @@
 #!lua flags=no-writes
--- args: index ("batches", or for tickets without one "validating" or "ended"), start, count
--- returns: a page of its ids, newest first
-
-local indexes = {batches = LISTED, validating = VALIDATING, ended = TICKET_AGES}
-return redis.call('ZRANGE', indexes[args.index], args.start, args.start + args.count - 1, 'REV')
+-- A page of ids, which sort by age.
+--
+-- args: kind ("files" or "batches"), count, newest_first, and optionally after, and owner (without
+--       which they are everyone's batches)
+local index = args.kind == 'files' and files_key(args.owner) or args.owner and owned_key(args.owner) or LISTED
+local after = args.after and '(' .. args.after
+if args.newest_first then return redis.call('ZRANGE', index, after or '+', '-', 'BYLEX', 'REV', 'LIMIT', 0, args.count) end
+return redis.call('ZRANGE', index, after or '-', '+', 'BYLEX', 'LIMIT', 0, args.count)

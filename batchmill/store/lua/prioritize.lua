@@ -6,7 +6,7 @@
 
 local batch = args.batch
 local fields = read_hash(batch_key(batch))
-if not is_published(fields.state) then return ticket_state(batch) ~= 'retired' and ticket_state(batch) end
+if not is_published(fields.state) then return ticket_state(batch) end
 local refusal = args.limited and quota_error('max_priority', fields.owner, args.priority)
 if refusal then return refusal end
 

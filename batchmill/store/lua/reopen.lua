@@ -2,38 +2,33 @@
 -- Give a parcel new rows and take some of its results away, so that those rows run again. Their
 -- tokens and flags stay counted until new results replace them.
 --
--- args: batch, token, parcel, done (a 0 or 1 for each row), succeeded and failed (results taken),
---       seats if the rows to run average more than one, and name if they are for another model
+-- args: batch, token, parcel, done (as its work key is to have it), names (of the models that it
+--       goes to, in turn), left (a name -> the rows without a result that it gains), succeeded and
+--       failed (results taken), and seats if the rows to run average more than one
 -- payloads: the rows, and the records that are kept
--- returns: 1; 0 if another retry or a cancel has come in between; -1 if the batch is gone
-
+-- returns: 1; 0 if the retry's lease is gone; -1 if the batch is gone
 local batch, parcel = args.batch, args.parcel
-local state, retry = unpack(redis.call('HMGET', batch_key(batch), 'state', 'retry'))
+local state, retry, next_parcel = unpack(redis.call('HMGET', batch_key(batch), 'state', 'retry', 'retry_next'))
 if not is_published(state) then return -1 end
 if state ~= 'running' or retry ~= args.token then return 0 end
-if redis.call('HGET', batch_key(batch), 'reopened') == args.token .. parcel then return 1 end
+if parcel < tonumber(next_parcel or 0) then return 1 end
 
-local name = redis.call('HGET', parcels_key(batch), parcel .. ':name')
+local own, names = unpack(redis.call('HMGET', parcels_key(batch), parcel .. ':name', parcel .. ':names'))
 local leased, unsealed = unpack(redis.call('HMGET', work_key(batch, parcel), 'token', 'unsealed'))
-local entry, is_listed = parcel .. ':' .. #args.done, not (leased or unsealed or is_sealed(batch, parcel))
-if args.name and args.name ~= name then
-  if is_listed then redis.call('LREM', todo_key(batch, name), 1, entry) end
-  local unfinished = count_undone(args.done) - args.succeeded - args.failed
-  redis.call('HINCRBY', batch_key(batch), 'left:' .. name, 0 - unfinished)
-  name, is_listed = args.name, false
-  redis.call('HINCRBY', batch_key(batch), 'left:' .. name, unfinished)
-  redis.call('HSET', parcels_key(batch), parcel .. ':name', name)
+local entry, waits = parcel .. ':' .. #args.done, not (leased or unsealed or is_sealed(batch, parcel))
+local waits_for = waits and (names and cjson.decode(names)[1] or own)
+if waits_for ~= args.names[1] then
+  if waits then redis.call('LREM', todo_key(batch, waits_for), 1, entry) end
+  redis.call('RPUSH', todo_key(batch, args.names[1]), entry)
 end
-if not is_listed then redis.call('RPUSH', todo_key(batch, name), entry) end
 close_parcel(batch, parcel)
-redis.call('HSET', parcels_key(batch), parcel, ARGV[2], parcel .. ':done', args.done)
+redis.call('HSET', parcels_key(batch), parcel, ARGV[2], parcel .. ':done', args.done, parcel .. ':names', cjson.encode(args.names))
 redis.call('HSET', results_key(batch), parcel, ARGV[3])
 redis.call('HSET', parcels_key(batch), parcel .. ':reopened', redis.call('RPUSH', sealed_key(batch), parcel) - 1)
 redis.call('HDEL', parcels_key(batch), parcel .. ':seats')
 if args.seats then redis.call('HSET', parcels_key(batch), parcel .. ':seats', args.seats) end
-
-redis.call('HSET', batch_key(batch), 'reopened', args.token .. parcel)
-redis.call('HINCRBY', batch_key(batch), 'left:' .. name, args.succeeded + args.failed)
+redis.call('HSET', batch_key(batch), 'reopened', 1, 'retry_next', parcel + 1)
+for name, rows in pairs(args.left) do redis.call('HINCRBY', batch_key(batch), 'left:' .. name, rows) end
 for _, outcome in ipairs({'succeeded', 'failed'}) do
   redis.call('HINCRBY', batch_key(batch), outcome, 0 - args[outcome])
   redis.call('HINCRBY', batch_key(batch), 'redo:' .. outcome, args[outcome])

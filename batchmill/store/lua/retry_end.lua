@@ -1,18 +1,23 @@
 #!lua flags=allow-oom
--- Let a batch run again, with a new budget of restarts. After a retry that failed, put the batch
--- back as it was instead, if no parcel has been reopened.
+-- Let a batch run again, with a new budget of restarts. A retry that has failed is undone instead,
+-- if it has reopened no parcel. Otherwise it stays, to be taken up when its lease has run out.
 --
--- args: batch, token, request, failed
+-- args: batch, token, and either cause (of its failure) or optionally model (that it names)
+-- returns: 1 if it is still stored, else 0
+local batch = args.batch
+local fields = read_hash(batch_key(batch))
+if fields.state ~= 'running' or fields.retry ~= args.token then return fields.retry and 1 or 0 end
 
-local fields = read_hash(batch_key(args.batch))
-if fields.state ~= 'running' or fields.retry ~= args.token then return end
-
-if not args.failed then
-  if args.request then redis.call('HSET', batch_key(args.batch), 'retried', args.request) end
-  start_running(args.batch)
-elseif not fields.reopened and fields.before == 'running' then
-  redis.call('HDEL', batch_key(args.batch), 'retry')
-elseif not fields.reopened then
-  finish(args.batch, fields.before)
-  redis.call('HSET', batch_key(args.batch), 'finished', fields.finished)
+if not args.cause then
+  redis.call('HSET', batch_key(batch), 'retried', fields.retry_id or '', 'retry_model', args.model or '')
+  start_running(batch)
+elseif fields.reopened then
+  redis.call('HSET', batch_key(batch), 'retry_cause', args.cause)
+  return 1
+elseif fields.before == 'running' then
+  drop_retry(batch)
+else
+  finish(batch, fields.before)
+  redis.call('HSET', batch_key(batch), 'finished', fields.finished)
 end
+return 0

@@ -1,15 +1,15 @@
 #!lua flags=allow-oom
--- Replace a full parcel's staged records with one compressed object, and end its lease.
+-- Replace a full parcel's committed records with one compressed object, and end its lease.
 --
 -- args: batch, parcel, token, records (how many the payload holds)
--- payload: the records; or nothing, to leave staged what is too large for one value
+-- payload: the records; or nothing, to leave as they are what is too large for one value
 -- returns: 1 if it is sealed; 0 if the lease is gone or the payload is not the whole parcel;
 --          -1 if the batch is gone
 
 if not is_published(state_of(args.batch)) then return -1 end
 if not holds_lease(args) then return is_sealed(args.batch, args.parcel) and 1 or 0 end
 local done = redis.call('HGET', work_key(args.batch, args.parcel), 'done')
-if count_undone(done) > 0 or args.records ~= #done then return 0 end
+if count_done(done) < #done or args.records ~= #done then return 0 end
 
 if not ARGV[2] then
   drop_lease(args.batch, args.parcel)
@@ -17,7 +17,7 @@ if not ARGV[2] then
   return 1
 end
 close_parcel(args.batch, args.parcel)
-redis.call('HDEL', parcels_key(args.batch), args.parcel .. ':done')
+redis.call('HDEL', parcels_key(args.batch), args.parcel .. ':done', args.parcel .. ':names')
 redis.call('HSET', results_key(args.batch), args.parcel, ARGV[2])
 redis.call('RPUSH', sealed_key(args.batch), args.parcel)
 return 1

@@ -1,11 +1,11 @@
 #!lua
--- Add to a draft the ids of the rows in a group of its parcels.
+-- Add to a staged batch the ids of the rows in a group of its parcels.
 --
 -- args: batch, group, first (its first parcel), bytes
 -- payload: the ids
--- returns: 1, or 0 if the draft has expired
+-- returns: 1, or 0 if the staged batch has expired
 
-if state_of(args.batch) ~= 'draft' or redis.call('HEXISTS', parcels_key(args.batch), args.first) == 0 then return 0 end
+if state_of(args.batch) ~= 'staged' or redis.call('HEXISTS', parcels_key(args.batch), args.first) == 0 then return 0 end
 if redis.call('HSET', parcels_key(args.batch), 'ids:' .. args.group, ARGV[2]) == 1 then
   redis.call('HINCRBY', batch_key(args.batch), 'id_groups', 1)
   add_bytes(redis.call('HGET', batch_key(args.batch), 'uploader'), args.batch, args.bytes)

@@ -1,18 +1,17 @@
 #!lua
 -- Record that a batch is to be made from a file, for any validator to take up.
 --
--- args: batch, owner, file, window_ms, and optionally key and keep_ms (of its results)
+-- args: batch, owner, file, priority, window_ms, and optionally key and keep_ms (of its results)
 -- payload: the request
--- returns: {ticket, request} of the ticket that has the key, which may be an earlier one;
---          nil if the owner has no such file
+-- returns: the batch that has the key, which may be an earlier one; nil if the owner has no such file
 
 local ticket = ticket_key(args.batch)
 local earlier = redis.call('EXISTS', ticket) == 1 and args.batch
-  or args.key and redis.call('HGET', TICKET_KEYS, length_prefixed(args.owner) .. args.key)
-if earlier then return {earlier, redis.call('HGET', ticket_key(earlier), 'order')} end
+  or args.key and redis.call('HGET', KEYED, length_prefixed(args.owner) .. args.key)
+if earlier then return earlier end
 local state, owner = unpack(redis.call('HMGET', file_key(args.file), 'state', 'owner'))
 if state ~= 'ready' or owner ~= args.owner then return nil end
-local refusal = admission_error(owner, 0, 1)
+local refusal = admission_error(owner, args.priority, 1)
 if refusal then return refusal end
 
 redis.call('HSET', ticket, 'state', 'validating', 'owner', owner, 'file', args.file,
@@ -20,10 +19,10 @@ redis.call('HSET', ticket, 'state', 'validating', 'owner', owner, 'file', args.f
 if args.keep_ms then redis.call('HSET', ticket, 'keep_ms', args.keep_ms) end
 if args.key then
   redis.call('HSET', ticket, 'key', args.key)
-  redis.call('HSET', TICKET_KEYS, length_prefixed(owner) .. args.key, args.batch)
+  redis.call('HSET', KEYED, length_prefixed(owner) .. args.key, args.batch)
 end
 redis.call('HINCRBY', file_key(args.file), 'readers', 1)
 redis.call('ZADD', FILE_AGES, now, args.file)
-redis.call('ZADD', tickets_key(owner), 0, args.batch)
+list_batch(args.batch, owner)
 redis.call('ZADD', VALIDATING, now, args.batch)
-return {args.batch, ARGV[2]}
+return args.batch

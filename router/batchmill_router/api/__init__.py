@@ -3,7 +3,7 @@
 from typing import Any
 
 from batchmill.config import ServiceConfig
-from batchmill_router.api.keys import check_exposure
+from batchmill_router.api.http.keys import check_exposure
 
 # For each node that runs Serve's proxy. Without it, Serve holds whole files in memory.
 PROXY_ENVIRONMENT = {

@@ -11,30 +11,30 @@ from batchmill.config import HttpConfig, ServiceConfig
 from batchmill.protocol import QueueUnavailable
 from batchmill.store import Connection, fleet
 from batchmill.transport import RedisTransport
-from batchmill_router.api import (
-    answer_routes,
-    batch_routes,
-    check_routes,
-    draft_routes,
-    file_routes,
-    queue_routes,
-    report_routes,
-    row_routes,
-    steering_routes,
-    upload_routes,
-)
-from batchmill_router.api.background import Background
 from batchmill_router.api.dependencies import ApiState, State, owner_of
-from batchmill_router.api.errors import ApiError, answer_failures
-from batchmill_router.api.keys import Keys
+from batchmill_router.api.http.errors import ApiError, answer_failures
+from batchmill_router.api.http.keys import Keys
+from batchmill_router.api.http.specification import specification_of
 from batchmill_router.api.objects import Object
 from batchmill_router.api.pacing import ReplicaEnd
-from batchmill_router.api.preflight import PreflightProcess
-from batchmill_router.api.recounts import Recounts
-from batchmill_router.api.result_files import ResultFileSizes
-from batchmill_router.api.specification import specification_of
-from batchmill_router.api.validation import Validator
+from batchmill_router.api.routes import actions as action_routes
+from batchmill_router.api.routes import answers as answer_routes
+from batchmill_router.api.routes import batches as batch_routes
+from batchmill_router.api.routes import checks as check_routes
+from batchmill_router.api.routes import files as file_routes
+from batchmill_router.api.routes import queue as queue_routes
+from batchmill_router.api.routes import reports as report_routes
+from batchmill_router.api.routes import rows as row_routes
+from batchmill_router.api.routes import staging as staging_routes
+from batchmill_router.api.routes import uploads as upload_routes
 from batchmill_router.console import page_routes
+from batchmill_router.intake import (
+    Background,
+    PreflightProcess,
+    Recounts,
+    ResultFileSizes,
+    Validator,
+)
 
 RECONNECT_SECONDS = 10  # for Redis to come back, before a request gets a 503
 READY_SECONDS = 2
@@ -115,7 +115,7 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     of_openai = (answer_routes, file_routes, upload_routes, batch_routes)
-    further = (steering_routes, row_routes, check_routes, report_routes, draft_routes, queue_routes)
+    further = (action_routes, row_routes, check_routes, report_routes, staging_routes, queue_routes)
     for routes in (probes, models, *(each.routes for each in (*of_openai, *further))):
         app.include_router(routes)
     app.router.routes += page_routes(is_local=not (keys or http.allow_anonymous))

@@ -9,9 +9,9 @@ from msgspec import Raw
 from batchmill.protocol import Delta
 from batchmill.store import Opened
 from batchmill.transport import Piece
-from batchmill_router.api.errors import ApiError, error_object
+from batchmill_router.api.http.errors import ApiError, error_object
+from batchmill_router.api.http.replies import Framing
 from batchmill_router.api.objects import Object
-from batchmill_router.api.replies import Framing
 
 _IN_DELTAS = ("message", "text")
 _OF_EVERY_CHUNK = {"object", "choices", "usage", *Opened.__struct_fields__}

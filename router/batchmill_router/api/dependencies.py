@@ -8,18 +8,20 @@ from typing import Annotated
 import structlog
 from fastapi import Depends, Request
 
-from batchmill.client import DEFAULT_OWNER
 from batchmill.config import HttpConfig, ServiceConfig
-from batchmill.store import Connection
+from batchmill.protocol import DEFAULT_OWNER
+from batchmill.store import BatchState, Connection, batches
 from batchmill.transport import RedisTransport
-from batchmill_router.api.background import Background
-from batchmill_router.api.errors import ApiError
-from batchmill_router.api.keys import KEYS_VARIABLE, Keys, KeysUnreadable
-from batchmill_router.api.preflight import PreflightProcess
-from batchmill_router.api.recounts import Recounts
-from batchmill_router.api.result_files import ResultFileSizes
-from batchmill_router.api.validation import Validator
+from batchmill_router.api.http.errors import ApiError, no_batch
+from batchmill_router.api.http.keys import KEYS_VARIABLE, Keys, KeysUnreadable
 from batchmill_router.console import is_from_elsewhere, may_be_rebound, names_loopback
+from batchmill_router.intake import (
+    Background,
+    PreflightProcess,
+    Recounts,
+    ResultFileSizes,
+    Validator,
+)
 
 PARTS_AT_ONCE = 4  # that are held in memory for one owner
 
@@ -132,3 +134,12 @@ async def _caller(state: State, name: Owner) -> Caller:
 
 
 Who = Annotated[Caller, Depends(_caller)]
+
+
+async def _visible(id: str, state: State, who: Who) -> BatchState:
+    if not who.sees((batch := await batches.describe_one(state.connection, id)).owner):
+        raise no_batch(id)
+    return batch
+
+
+Visible = Annotated[BatchState, Depends(_visible)]

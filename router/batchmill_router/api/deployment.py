@@ -8,7 +8,7 @@ from ray import serve
 from batchmill.config import ServiceConfig, configure_logging, redis_url
 from batchmill.protocol import ServiceError
 from batchmill_router.api.app import create_app
-from batchmill_router.api.keys import Keys, check_exposure
+from batchmill_router.api.http.keys import Keys, check_exposure
 
 MAX_REQUESTS = 4096  # each direct answer is one for as long as it waits or is written
 

@@ -5,12 +5,18 @@ from typing import Any
 
 import msgspec
 
-from batchmill.follow import Status, status_of
-from batchmill.protocol import CHAT_URL
-from batchmill.store import ApiBatch, BatchRequest, Fleet, StoredBatch, StoredFile
-from batchmill_router.api.result_files import files_of
+from batchmill.follow import Status
+from batchmill.protocol import CHAT_URL, Usage
+from batchmill.store import BatchRequest, BatchState, StoredFile
+from batchmill_router.intake import files_of
 
 Object = dict[str, Any]
+
+_NO_FILE = BatchRequest(input_file_id="", endpoint=CHAT_URL, completion_window="")
+_OF_STATUS = (
+    *("state", "waiting", "owner", "priority", "key", "models", "flags"),
+    *("rows_per_second", "seconds_left", "has_rows", "retrying"),
+)
 
 
 def file_object(id: str, file: StoredFile, purpose: str) -> Object:
@@ -19,80 +25,67 @@ def file_object(id: str, file: StoredFile, purpose: str) -> Object:
     return {"id": id, "object": "file", **about, "status": "processed", **times}
 
 
-def batch_object(stored: ApiBatch, fleet: Fleet) -> Object:
-    ticket, batch = stored.ticket, stored.batch
+def batch_object(batch: BatchState, status: Status) -> Object:
     # A batch from the command line or Python has no file, and its rows can be for any endpoint.
-    request = BatchRequest("", CHAT_URL, "")
-    if ticket:
-        request = msgspec.json.decode(ticket.request, type=BatchRequest)
+    request = batch.from_file.request if batch.from_file else _NO_FILE
     found: Object = {
-        "id": stored.id,
+        "id": batch.id,
         "object": "batch",
         "endpoint": request.endpoint,
         "input_file_id": request.input_file_id,
         "completion_window": request.completion_window,
         "metadata": request.metadata,
-    }
-    if ticket and ticket.final:
-        batch = StoredBatch(stored.id, 0, msgspec.json.decode(ticket.final))
-    if batch:
-        found |= _progress(batch, status_of(batch, fleet)) | _seconds(expires_at=stored.deadline)
-    elif ticket:
-        found |= {"status": ticket.state, **_seconds(**{f"{ticket.state}_at": ticket.ended})}
-        found["request_counts"] = {"total": 0, "completed": 0, "failed": 0}
-        problems = msgspec.json.decode(ticket.errors)
-        if ticket.state == "failed":
-            found["errors"] = {"object": "list", "data": problems}
-        waiting = problems[0]["message"] if problems and ticket.state == "validating" else None
-        found["batchmill"] = {"state": ticket.state, "owner": ticket.owner, "waiting": waiting}
-    found["batchmill"] |= {"name": request.name, "has_rows": stored.batch is not None}
-    if ticket:
-        lifted = batch and "retries" in batch.fields  # a retry has no deadline
-        found |= _seconds(created_at=ticket.created, expires_at=None if lifted else ticket.expires)
-    return found
-
-
-def _last_retry(fields: dict[str, str]) -> Object:
-    """Its model holds for later ones too."""
-    rows = int(fields["total"]) - int(fields.get("settled", 0))
-    return {"rows": rows, "model": fields.get("retry_model")}
-
-
-def _progress(batch: StoredBatch, status: Status) -> Object:
-    usage, published = status.usage, int(batch.fields["created"])
-    found: Object = {
-        "status": status.state if status.done else "in_progress",
-        **_seconds(created_at=published, in_progress_at=published),
+        "status": "in_progress" if batch.state == "running" else batch.state,
+        **_times(batch),
         **{f"{file.kind}_file_id": file.id for file in files_of(batch)},
         "request_counts": {
             "total": status.total,
             "completed": status.succeeded,
             "failed": status.failed + status.cancelled,
         },
-        "usage": {
-            "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        },
         "batchmill": {
-            "state": status.state,
-            "waiting": status.waiting,
-            "owner": status.owner,
-            "priority": status.priority,
-            "key": status.key,
-            "models": status.models,
+            **{name: getattr(status, name) for name in _OF_STATUS},
+            "name": request.name,
             "unfinished": status.pending + status.cancelled,
-            "flags": status.flags,
-            "rows_per_second": status.rows_per_second,
-            "seconds_left": status.seconds_left,
-            "last_retry": _last_retry(batch.fields) if "retries" in batch.fields else None,
+            "last_retry": _last_retry(batch),
         },
     }
-    if status.done:
-        found |= _seconds(**{f"{status.state}_at": int(batch.fields["finished"])})
+    if batch.from_file and batch.state == "validating" and not batch.from_file.errors:
+        found["batchmill"]["waiting"] = None  # nothing holds it up
+    if batch.from_file and batch.state == "failed":
+        found["errors"] = {"object": "list", "data": msgspec.to_builtins(batch.from_file.errors)}
+    if batch.total:
+        found["usage"] = _usage(batch.usage)
     return found | ({"model": status.models[0]} if len(status.models) == 1 else {})
+
+
+def _times(batch: BatchState) -> dict[str, int]:
+    times = {"created_at": batch.created, "expires_at": batch.deadline}
+    if batch.total:
+        times["in_progress_at"] = batch.created
+    if not batch.is_active:
+        times[f"{batch.state}_at"] = batch.finished
+    if upload := batch.from_file:  # a retry has no deadline
+        times |= {
+            "created_at": upload.asked,
+            "expires_at": None if batch.retries else upload.expires,
+        }
+    return _seconds(**times)
+
+
+def _last_retry(batch: BatchState) -> Object | None:
+    about = {"rows": batch.total - batch.settled, "model": batch.retry_model or None}
+    return about if batch.retries else None
+
+
+def _usage(usage: Usage) -> Object:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
 
 
 def _seconds(**milliseconds: int | None) -> dict[str, int]:

@@ -11,6 +11,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchmill.protocol import URLS
+from batchmill.transport import wire
 
 WINDOW_BYTES = 8 << 20
 ANSWER_WINDOW_BYTES = 256 << 10  # as thousands of these can be open
@@ -18,7 +19,7 @@ RECEIPTS_PER_WINDOW = 8
 RECEIPT = "batchmill.receipt"
 PACED = "batchmill.paced"  # in the scope: the proxy takes part
 # The proxy may serve other applications too.
-ANSWER_PATHS = (*URLS, "/v1/queue/answers")
+ANSWER_PATHS = (*URLS, f"/v1/{wire.QUEUE}/answers")
 PATHS = ("/v1/files", "/v1/uploads", "/v1/batches", "/v1/queue", *ANSWER_PATHS)
 
 

@@ -12,18 +12,18 @@ from msgspec.structs import replace
 
 from batchmill.follow import SEARCH_SECONDS
 from batchmill.outputs import brief_row, whole_row
+from batchmill.processes import ROWS_PER_INSERT, insert_rows, scratch_database
 from batchmill.protocol import (
     MAX_LABEL_FIELDS,
     InvalidInput,
-    Record,
     Row,
     RowFilter,
+    StoredResult,
     Usage,
     facets_of,
     fields_in,
     result_of,
 )
-from batchmill.store import ROWS_PER_INSERT, insert_rows, scratch_database
 
 SCHEMA = """
 CREATE TABLE records (number INTEGER PRIMARY KEY, record);
@@ -38,13 +38,13 @@ WHERE number > ? AND facet = ? ORDER BY number
 SAMPLE_ROWS, MAX_VALUES, MAX_VALUE_CHARACTERS = 1000, 20, 40
 MAX_FACETS = 500
 
-_decode = msgspec.msgpack.Decoder(Record).decode
+_decode = msgspec.msgpack.Decoder(StoredResult).decode
 
 
 class OutputIndex:
     """A row's id is its number in the file, from 1. Any thread may ask."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[StoredResult]) -> None:
         self._database = scratch_database(SCHEMA)
         self._lock = threading.Lock()
         self.facets: Counter[str] = Counter()
@@ -84,13 +84,13 @@ class OutputIndex:
     def close(self) -> None:
         self._database.close()
 
-    def _candidates(self, wanted: RowFilter, after: int) -> Iterator[tuple[int, Record]]:
-        known = [facet for facet in wanted.facets if self.complete or facet in self.facets]
+    def _candidates(self, wanted: RowFilter, after: int) -> Iterator[tuple[int, StoredResult]]:
+        known = [facet for facet in wanted.where if self.complete or facet in self.facets]
         rarest = min(known, key=self.facets.__getitem__, default=None)
         query = (OF_FACET, (after, rarest)) if rarest else (ALL, (after,))
         return ((number, _decode(packed)) for number, packed in self._database.execute(*query))
 
-    def _add(self, records: list[Record]) -> None:
+    def _add(self, records: list[StoredResult]) -> None:
         numbered = list(enumerate(records, start=self.rows + 1))
         self.rows += len(records)
         found = []
@@ -110,7 +110,7 @@ class OutputIndex:
         insert_rows(self._database, "facets", found)
 
 
-def _label_fields(sample: list[Record]) -> tuple[str, ...]:
+def _label_fields(sample: list[StoredResult]) -> tuple[str, ...]:
     values: defaultdict[str, list[str]] = defaultdict(list)
     for result in map(result_of, sample):
         if result.content and {"truncated", "schema_mismatch"}.isdisjoint(result.flags):
@@ -124,13 +124,13 @@ def _label_fields(sample: list[Record]) -> tuple[str, ...]:
     )[:MAX_LABEL_FIELDS]
 
 
-def _with_labels(record: Record, closed: tuple[str, ...]) -> Record:
+def _with_labels(record: StoredResult, closed: tuple[str, ...]) -> StoredResult:
     if not (record.completion and closed):
         return record
     return replace(record, completion=replace(record.completion, closed=closed))
 
 
-def _row_of(record: Record) -> Row:
+def _row_of(record: StoredResult) -> Row:
     return Row(record.index, record.line, record.custom_id, b"", record.metadata, file=record.file)
 
 

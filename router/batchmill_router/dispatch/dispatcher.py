@@ -8,7 +8,7 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
-from batchmill.protocol import QueueUnavailable, record_for
+from batchmill.protocol import BatchNotFound, QueueUnavailable, record_for
 from batchmill.store import (
     MAX_SEATS,
     Connection,
@@ -16,9 +16,10 @@ from batchmill.store import (
     QueueRefused,
     ReplicaInfo,
     ServiceInfo,
-    batches,
+    delete_due,
     fleet,
     leases,
+    retries,
 )
 from batchmill_router.dispatch.feeders import Feeder, Feeders
 
@@ -58,6 +59,7 @@ class Dispatcher:
                 tasks.create_task(_repeat(lambda: self._look(tasks), POLL_SECONDS))
                 tasks.create_task(_repeat(self._sweep, 1))
                 tasks.create_task(_repeat(self._delete_due, 1))
+                tasks.create_task(_repeat(self._finish_retries, 1))
                 await asyncio.sleep(GRACE_SECONDS)
                 await _repeat(self._refuse_unknown_names, 1)
         except ExceptionGroup as errors:
@@ -101,6 +103,7 @@ class Dispatcher:
                     feeder.share,
                     replica.full_load,
                     replica.concurrency,
+                    fleet.setup_marks(self._service, replica.model, replica),
                 )
                 self._feeders.claimed(feeder, claim)
                 if claim.parcels and not await self._delivered(replica, claim.parcels):
@@ -127,7 +130,18 @@ class Dispatcher:
             log.warning("leases_expired", parcels=expired)
 
     async def _delete_due(self) -> None:
-        await batches.delete_due(self._connection, self._retention)
+        await delete_due(self._connection, self._retention)
+
+    async def _finish_retries(self) -> None:
+        try:
+            if batch := await retries.finish_abandoned(self._connection):
+                log.warning("retry_taken_over", batch=batch)
+        except QueueUnavailable:
+            raise
+        except BatchNotFound:
+            pass
+        except Exception:  # one batch's rows must not stop the others'
+            log.exception("retry_failed")
 
     async def _refuse_unknown_names(self) -> None:
         """Fail rows that were queued, before any service ran, for a name that none knows.
@@ -148,7 +162,8 @@ class Dispatcher:
                         for slot, row in rows.items()
                     ]
                     await leases.commit(self._connection, name, results)
-                    await leases.seal(self._connection, parcel)
+                    if not await leases.seal(self._connection, parcel):
+                        await leases.release(self._connection, [parcel.lease])
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:

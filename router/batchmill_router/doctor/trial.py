@@ -13,7 +13,6 @@ from batchmill.config import ModelConfig, ServiceConfig
 from batchmill.doctor import Finding, failure_of
 from batchmill.follow import Status
 from batchmill.protocol import BatchmillError
-from batchmill.store import fleet
 from batchmill_router.doctor.trial_rows import (
     POOLING_ROWS,
     judge_pooling,
@@ -83,6 +82,5 @@ def _measure(client: Client, name: str, wait: Callable[[Batch], Status]) -> Find
         seconds = (status.finished_at - (status.started_at or status.created_at)).total_seconds()
         if status.failed or seconds >= LONG_ENOUGH_SECONDS:
             break
-    replicas = client._thread.run(fleet.read(client._connection)).replicas
-    ready = sum(replica.state == "ready" for replica in replicas)
+    ready = sum(model.ready for model in client.fleet())
     return judge_speed(list(batch.results()), max(seconds, 0.001), ready)

@@ -183,7 +183,7 @@ class LocalRay:
         """Once the child has ended: whether it had been ready, and the failure if it gave one."""
         was_ready = False
         with ExitStack() as starting:
-            starting.enter_context(announcing_start(self._spec.redis, self._spec.config.names))
+            starting.enter_context(announcing_start(self._spec.redis, self._spec.config))
             for report in self._host.reports():
                 if report.failure:
                     return was_ready, report

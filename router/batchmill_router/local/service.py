@@ -1,12 +1,12 @@
 """Sets up a service on this machine, for `run`, `serve` and `batchmill.local` alike."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from batchmill.client import Client
+from batchmill.client import LoopThread
 from batchmill.config import ServiceConfig
-from batchmill.store import adopt_storage, fleet, owners
+from batchmill.store import Connection, adopt_storage, fleet, owners
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis
 from batchmill_router.local.state_dir import locked, prepared
@@ -29,12 +29,15 @@ def local_service(
     with ExitStack() as stack:
         folder = prepared(folder) if redis else stack.enter_context(locked(folder))
         url = redis or stack.enter_context(private_redis(folder))
-        with Client(url) as client:
-            thread, queue = client._thread, client._connection
-            # An unusable queue or a misspelt model should not cost the start of Ray.
-            others = thread.run(fleet.read(queue)).services if redis else []
-            thread.run(queue.warn_of_unsafe_settings())
-            ray = LocalRay(config, url, folder, may_scale=may_scale)
-            thread.run(adopt_storage(queue, config.storage, storage_id, alone=not others))
-            thread.run(owners.adopt_limits(queue, config.owners, alone=not others))
+        with closing(LoopThread()) as thread:
+            queue = Connection(url)
+            try:
+                # An unusable queue or a misspelt model should not cost the start of Ray.
+                others = thread.run(fleet.read(queue)).services if redis else []
+                thread.run(queue.warn_of_unsafe_settings())
+                ray = LocalRay(config, url, folder, may_scale=may_scale)
+                thread.run(adopt_storage(queue, config.storage, storage_id, alone=not others))
+                thread.run(owners.adopt_limits(queue, config.owners, alone=not others))
+            finally:
+                thread.run(queue.close())
         yield url, ray

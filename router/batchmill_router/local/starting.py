@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from batchmill.config import ServiceConfig
 from batchmill.protocol import QueueUnavailable
 from batchmill.store import Connection, ServiceInfo, fleet
 
@@ -33,10 +34,13 @@ PATIENT_RAY_ENVIRONMENT = {
 
 
 @contextmanager
-def announcing_start(redis: str, names: dict[str, str]) -> Iterator[None]:
+def announcing_start(redis: str, config: ServiceConfig) -> Iterator[None]:
     """Stand in among the queue's services until the router can speak for itself."""
     service = ServiceInfo(
-        f"start-{secrets.token_hex(6)}", names, obstacle="the service is starting"
+        f"start-{secrets.token_hex(6)}",
+        config.names,
+        obstacle="the service is starting",
+        settings=config.settings_digests,
     )
     over = threading.Event()
 

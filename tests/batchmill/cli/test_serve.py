@@ -3,7 +3,7 @@ import socket
 from typer.testing import CliRunner
 
 from batchmill.cli import app
-from batchmill_router.api.keys import KEYS_VARIABLE
+from batchmill_router.api.http.keys import KEYS_VARIABLE
 from tests.support.queue import MODEL
 
 

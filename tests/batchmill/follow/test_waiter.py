@@ -59,7 +59,7 @@ def test_a_wait_with_no_timeout_outlasts_an_end_that_a_retry_undid(rig, client, 
     batch = client.submit(numbered(1))
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(batch.wait)
-        until(lambda: client._client._waiter._waiters)
+        until(lambda: client._inner._waiter._waiters)
         until(lambda: raw.publish("batchmill:ended", batch.id))
         rig.add_replica()
         assert waiting.result().succeeded == 1

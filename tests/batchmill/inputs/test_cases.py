@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from batchmill.protocol.request import parse_request
+from batchmill.protocol.requests.request import parse_request
 from tests.support.files import taken
 from tests.support.queue import ROOT
 

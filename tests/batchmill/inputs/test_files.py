@@ -10,7 +10,6 @@ import lzma
 import os
 import threading
 import zipfile
-from contextlib import closing
 from pathlib import Path
 
 import fsspec
@@ -21,8 +20,7 @@ import zstandard
 
 import batchmill
 from batchmill import InvalidInput
-from batchmill.inputs import Reader
-from tests.support.files import parquet, prompts, save
+from tests.support.files import parquet, prompts, reader, save
 from tests.support.queue import row
 
 
@@ -158,5 +156,4 @@ def test_a_row_from_a_pipe_comes_before_the_pipe_closes():
     reading, writing = os.pipe()
     with os.fdopen(reading), os.fdopen(writing, "w") as pipe:
         print(json.dumps(row("first")), file=pipe, flush=True)
-        with closing(Reader().items(f"/dev/fd/{reading}")) as rows:
-            assert "first" in next(rows).value
+        assert "first" in next(reader().items(f"/dev/fd/{reading}")).value

@@ -8,14 +8,15 @@ import polars
 import pyarrow
 import pytest
 
-from batchmill.inputs import Reader, frame_of
+from batchmill.inputs import frame_of
+from tests.support.files import reader
 
 NOON = datetime(2024, 1, 2, 12, tzinfo=UTC)
 MONTHS = pandas.PeriodIndex(["2024-01", None], freq="M")
 
 
 def rows_of(table, prompt="{{ x }}"):
-    return [json.loads(row.value) for row in Reader(prompt).items(table)]
+    return [json.loads(row.value) for row in reader(prompt).items(table)]
 
 
 def objects(*cells):

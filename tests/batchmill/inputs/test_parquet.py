@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from batchmill import InvalidInput
-from batchmill.protocol.limits import MAX_OBJECTS
+from batchmill.protocol.requests.limits import MAX_OBJECTS
 from tests.support.files import columns, parquet, prompts, save, taken
 from tests.support.queue import row
 

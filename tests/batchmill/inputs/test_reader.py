@@ -6,8 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from batchmill import InvalidInput
-from batchmill.inputs.reader import Reader
-from tests.support.files import parquet, prompts, save, taken
+from tests.support.files import parquet, prompts, reader, save, taken
 
 CUT = "cut \ud83d"
 
@@ -65,7 +64,7 @@ def test_memory_does_not_grow_with_the_input(name):
         "in.csv": lambda: "\n".join(["text", *texts]),
         "in.parquet": lambda: parquet(pyarrow.table({"text": texts})),
     }
-    items = Reader("{{ text }}").items(save(name, content[name]()))
+    items = reader("{{ text }}").items(save(name, content[name]()))
     next(items)
     tracemalloc.start()
     arrow = max(pyarrow.total_allocated_bytes() for _ in items)
@@ -85,7 +84,7 @@ def test_a_reader_holds_few_large_rows_at_a_time(name):
     else:  # rows wait until the column has been seen
         save(name, "\n".join(map(json.dumps, [*({"a": text} for text in texts), {"text": "a"}])))
     tracemalloc.start()
-    arrow = [pyarrow.total_allocated_bytes() for _ in Reader("{{ text }}").items(name)]
+    arrow = [pyarrow.total_allocated_bytes() for _ in reader("{{ text }}").items(name)]
     python = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(arrow) >= 100

@@ -4,7 +4,7 @@ import pytest
 
 from batchmill import InvalidInput
 from batchmill.inputs.cells import MAX_COLUMNS
-from batchmill.protocol.limits import MAX_OBJECTS
+from batchmill.protocol.requests.limits import MAX_OBJECTS
 from tests.support.files import columns, prompts, save, taken
 
 

@@ -9,15 +9,15 @@ import pyarrow
 import pytest
 
 from batchmill import InvalidInput
-from batchmill.inputs import Interface, Reader
-from tests.support.files import parquet, save
+from batchmill.inputs import Interface
+from tests.support.files import parquet, reader, save
 from tests.support.models import RED, encoded
 
 PNG = encoded(RED)
 
 
 def printed(source, template="{{ x }}"):
-    rows = Reader(template).items(source)
+    rows = reader(template).items(source)
     return [str(r.refusal or json.loads(r.value)["messages"][-1]["content"]) for r in rows]
 
 
@@ -98,7 +98,7 @@ def test_a_mistake_in_a_template_names_no_class_of_ours(template, cause):
 )
 def test_advice_is_in_the_callers_words(interface, advice):
     with pytest.raises(InvalidInput, match=advice):
-        list(Reader("{{ x }}", interface=interface).items(save("in.csv", b"x\ncaf\xe9\n")))
+        list(reader("{{ x }}", interface=interface).items(save("in.csv", b"x\ncaf\xe9\n")))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import zstandard
 
 from batchmill.inputs import AnswerColumns
 from batchmill.outputs import ResultWriter
-from batchmill.process_pool import ProcessPool
+from batchmill.processes.pool import ProcessPool
 from batchmill.protocol import Refusal, Row, record_for
 from tests.support.queue import json_lines, row
 

@@ -1,8 +1,15 @@
 """Results as CSV and Parquet. The simulated engine's answer is its prompt."""
 
+from pathlib import Path
+
+import msgspec
 import pyarrow.parquet
 
-from tests.support.files import SCHEMA, save
+from batchmill.inputs import AnswerColumns
+from batchmill.outputs import ResultWriter
+from batchmill.processes import ProcessPool
+from batchmill.protocol import Completion, RawChoice, Row, Usage, facets_of, record_for
+from tests.support.files import SCHEMA, read_csv, save
 from tests.support.queue import row
 
 
@@ -69,3 +76,14 @@ def test_a_batch_with_no_results_yet_is_a_table_with_no_lines(client, cli, url):
     cli("results", batch.id, "-o", "out.parquet", "--redis", url)
     table = pyarrow.parquet.read_table("out.parquet")
     assert (table.num_rows, table.column_names[2:4]) == (0, ["label", "score"])
+
+
+def test_discarded_tokens_are_in_the_column_and_not_in_the_answers_length():
+    choice = {"index": 0, "message": {"content": "x"}, "finish_reason": "stop", "flags": []}
+    body = msgspec.json.encode({"choices": [choice]})
+    completion = Completion(body, Usage(5, 0, 40), raw=(RawChoice([1] * 10, "x", "stop"),))
+    result = record_for(Row(0, 1, "a", b"{}"), completion, 1)
+    writer = ResultWriter(Path("out.csv"), AnswerColumns())
+    writer.write([[writer.render(result)]], ProcessPool(0))
+    assert [line["completion_tokens"] for line in read_csv("out.csv")] == ["40"]
+    assert "tokens:8" in facets_of(result)

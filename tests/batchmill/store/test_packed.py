@@ -2,14 +2,14 @@ import msgspec
 import pytest
 
 from batchmill.protocol.errors import Refusal
-from batchmill.protocol.records import Record, Row, record_for
+from batchmill.protocol.stored import Row, StoredResult, record_for
 from batchmill.store.packed import Damaged, pack, pack_record, unpack, unpack_record
 from tests.support.damage import flipped, without_checksum
 
 RECORDS = [record_for(Row(n, n + 1, f"r{n}", b"{}"), Refusal(f"no {n}"), 1) for n in range(3)]
 KINDS = {
-    "parcel": (pack(RECORDS), lambda data: unpack(data, list[Record])),
-    "staged": (pack_record(RECORDS[0]), unpack_record),
+    "parcel": (pack(RECORDS), lambda data: unpack(data, list[StoredResult])),
+    "committed": (pack_record(RECORDS[0]), unpack_record),
 }
 
 
@@ -26,7 +26,6 @@ def test_no_flipped_bit_or_cut_decodes_to_other_records(kind):
     assert found > 0.95 * 9 * len(data)
 
 
-def test_what_has_no_checksum_is_read_and_what_has_one_is_plain_to_earlier_releases():
-    assert unpack(without_checksum(pack(RECORDS), None), list[Record]) == RECORDS
+def test_what_has_no_checksum_is_read():
+    assert unpack(without_checksum(pack(RECORDS), None), list[StoredResult]) == RECORDS
     assert unpack_record(msgspec.msgpack.encode(RECORDS[0])) == RECORDS[0]
-    assert msgspec.msgpack.decode(pack_record(RECORDS[0]), type=Record) == RECORDS[0]

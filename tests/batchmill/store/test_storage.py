@@ -11,7 +11,7 @@ import fsspec
 import pytest
 
 import batchmill
-from batchmill.store import batches
+from batchmill.store import delete_due
 from batchmill.store.storage import ObjectStore, StorageUnavailable
 from batchmill.submit import packing
 from tests.support.processes import free_port, program, server
@@ -118,7 +118,7 @@ def test_a_delete_that_s3_denies_fails_and_is_left_to_a_router(client, storage, 
         batch.delete()
     assert objects(tmp_path) != probe
     s3_calls.denied = False
-    client._thread.run(batches.delete_due(client._connection))
+    client._thread.run(delete_due(client._transport.connection))
     assert objects(tmp_path) == probe
 
 

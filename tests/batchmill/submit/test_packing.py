@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from batchmill.protocol.errors import Refusal
-from batchmill.protocol.records import Row, record_for
+from batchmill.protocol.stored import Row, record_for
 from batchmill.submit import packing
 from batchmill.submit.packing import PARCEL_ROWS, Packer
 from batchmill.submit.preparing import sort_key

@@ -40,7 +40,7 @@ SOURCES = {
 
 
 def stored(client, batch):
-    parcels = client._thread.iterate(all_parcels(client._connection, batch.id))
+    parcels = client._thread.iterate(all_parcels(client._transport.connection, batch.id))
     return [[(each, record and record.error) for each, record in p.rows] for p in parcels]
 
 

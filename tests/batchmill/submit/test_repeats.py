@@ -33,7 +33,7 @@ def test_the_order_of_keys_counts_only_where_the_model_would_see_it(make):
 
 
 def stored(client, id):
-    parcels = client._thread.iterate(all_parcels(client._connection, id))
+    parcels = client._thread.iterate(all_parcels(client._transport.connection, id))
     return sorted((each for p in parcels for each, _ in p.rows), key=lambda each: each.index)
 
 
@@ -45,12 +45,9 @@ def test_repeats_for_one_model_are_marked_and_get_the_same_bytes(client):
     assert (found[2].body, found[2].metadata) == (found[0].body, b"7")
 
 
-def test_without_dedupe_nothing_is_marked_and_a_key_still_finds_its_batch(
-    client, cli, url, tmp_path
-):
+def test_without_dedupe_nothing_is_marked(client, cli, url, tmp_path):
     rows = [row("a", seed=1), turned(row("a", seed=1))]
-    batch = client.submit(rows, model="m", key="k", dedupe=False)
-    assert client.submit(rows, model="m", key="k").id == batch.id
+    batch = client.submit(rows, model="m", dedupe=False)
     path = write_rows(tmp_path / "in.jsonl", rows)
     done = cli("submit", path, "--model", "m", "--no-dedupe", "--json", "--redis", url)
     for id in (batch.id, json.loads(done.stdout)["id"]):

@@ -7,7 +7,7 @@ import structlog
 
 import batchmill
 from batchmill.config import OwnerConfig
-from batchmill_router.api import validation
+from batchmill_router.intake import validation
 from tests.support.http import running_api
 
 

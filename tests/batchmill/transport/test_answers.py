@@ -66,7 +66,7 @@ def test_a_replica_that_is_lost_before_any_text_goes_unnoticed(rig, client, tmp_
 def test_it_goes_ahead_of_a_batch_on_a_replica_that_has_no_room(rig, client, tmp_path):
     client.submit(numbered(1000), priority=1_000_000)
     rig.claim("full", 64)
-    pieces = client._pieces(row("now"), "ada", streamed=True)
+    pieces = client._thread.iterate(client._transport.answer(row("now"), "ada", streamed=True))
     assert "replica" in next(pieces).waiting
     (parcel,) = rig.thread.run(leases.claim(rig.connection, ["m"], "full", 64)).parcels
     assert parcel.direct

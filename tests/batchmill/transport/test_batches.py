@@ -6,7 +6,7 @@ import pytest
 
 import batchmill
 from batchmill.store import files
-from batchmill.transport import http_drafts
+from batchmill.transport import http_staging
 from tests.support.damage import HARMS, Objects
 from tests.support.http import create, line, sdk
 from tests.support.queue import limit, numbered, outcomes, row, until, use_storage
@@ -14,7 +14,7 @@ from tests.support.queue import limit, numbered, outcomes, row, until, use_stora
 
 @pytest.mark.parametrize("storage", [False, True])
 def test_rows_come_back_once_and_in_order(served, operator, storage, tmp_path, monkeypatch):
-    monkeypatch.setattr(http_drafts, "PART_BYTES", 2000)
+    monkeypatch.setattr(http_staging, "PART_BYTES", 2000)
     if storage:
         use_storage(operator, str(tmp_path))
     batch = served.submit(numbered(500, metadata={"big": 2**70, "text": "é\u2028"}))
@@ -26,7 +26,7 @@ def test_rows_come_back_once_and_in_order(served, operator, storage, tmp_path, m
     assert sorted(r.line for r in batch.as_completed()) == list(range(1, 501))
     status = batch.wait()
     assert (status.state, status.succeeded, status.models) == ("completed", 500, ("m",))
-    assert served._thread.run(served._transport.verify(batch.id)).findings == []
+    assert batch.verify().findings == []
 
 
 def test_a_bad_row_costs_only_itself_unless_the_submit_is_strict(served):

@@ -11,7 +11,7 @@ import pytest
 import batchmill
 from batchmill.doctor import check_queue
 from batchmill.store import QueueRefused
-from batchmill.transport import http_drafts, http_session
+from batchmill.transport import http_session, http_staging
 from tests.support.processes import free_port
 from tests.support.queue import numbered, row
 
@@ -87,7 +87,7 @@ def test_with_every_other_reply_lost_nothing_is_lost_or_doubled(
             raise httpx.ReadError("the connection was reset")
         return reply
 
-    monkeypatch.setattr(http_drafts, "PART_BYTES", 3000)
+    monkeypatch.setattr(http_staging, "PART_BYTES", 3000)
     rig.add_replica()
     with batchmill.Client(base_url, api_key="secret") as client:
         client.usage()
@@ -98,7 +98,7 @@ def test_with_every_other_reply_lost_nothing_is_lost_or_doubled(
         assert [r.attempts for r in batch.results()] == [1] * 199 + [2]
         assert [status.total for status in client.batches()] == [200]
         batch.delete()
-    (unused,) = raw.keys("batchmill:batch:*")  # the draft whose id was lost; it expires
+    (unused,) = raw.keys("batchmill:batch:*")  # the staged whose id was lost; it expires
     assert raw.hget(unused, "total") is None
     operator._thread.run(operator._transport.delete(unused.rpartition(":")[2]))
 

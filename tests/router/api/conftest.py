@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from batchmill.store import batches
+from batchmill.store import batches, delete_due
 from batchmill.store.connection import Connection
-from batchmill_router.api import validation
+from batchmill_router.intake import validation
 from tests.support.http import running_api, sdk
 from tests.support.queue import leftover_keys, until
 
@@ -18,9 +18,9 @@ def url(redis_server, raw, monkeypatch):
 
     async def sweep():
         queue = Connection(redis_server)
-        for batch in raw.zunion(["batchmill:batches", "batchmill:validating"]):
+        for batch in raw.zrange("batchmill:batches", 0, -1):
             await batches.cancel(queue, batch)
-        await batches.delete_due(queue, retention_seconds=0)
+        await delete_due(queue, retention_seconds=0)
         await queue.close()
 
     until(lambda: asyncio.run(sweep()) or not leftover_keys(raw), seconds=20)

@@ -1,4 +1,4 @@
-"""Who may see and steer what."""
+"""Who may see what, and act on it."""
 
 import re
 
@@ -10,7 +10,8 @@ import batchmill
 from batchmill.config import ModelConfig, OwnerConfig, ServiceConfig
 from batchmill.store import QueueRefused
 from batchmill.transport import http_session
-from batchmill_router.api import app, keys
+from batchmill_router.api import app
+from batchmill_router.api.http import keys
 from tests.support.http import ADA, KEYS, create, ended, line, running_api, sdk, upload
 from tests.support.queue import limit, numbered, row
 
@@ -50,8 +51,8 @@ def test_every_route_needs_a_key_and_hides_another_owners_ids(served, base_url):
         "batches": [batch.id, ended(served, create(served, ["not JSON"])).id],
         "files": [batch.input_file_id, batch.output_file_id],
         "uploads": [served.uploads.create(bytes=1, filename="a", mime_type="", purpose="batch").id],
-        "drafts": [
-            httpx.post(f"{base_url}/queue/drafts", json={"owner": "ada"}, headers=ADA).json()
+        "staged": [
+            httpx.post(f"{base_url}/queue/2/staged", json={"owner": "ada"}, headers=ADA).json()
         ],
     }
     assert len(ROUTES) > 35
@@ -67,7 +68,7 @@ def test_every_route_needs_a_key_and_hides_another_owners_ids(served, base_url):
                 assert (reply.status_code, reply.json()["error"]["code"]) == (404, "not_found"), (
                     place
                 )
-        assert http.delete(f"/v1/queue/drafts/{ids['drafts'][0]}", headers=ADA).is_success
+        assert http.delete(f"/v1/queue/2/staged/{ids['staged'][0]}", headers=ADA).is_success
     assert served.batches.retrieve(batch.id) == batch
     served.uploads.cancel(ids["uploads"][0])
 
@@ -85,12 +86,12 @@ def test_an_owner_sees_its_own_and_an_admin_everyones(as_owner, rig, base_url):
     with sdk(base_url, "ops-secret") as api:
         assert api.files.content(api.batches.retrieve(his.id).output_file_id).text
     assert ops.submit(numbered(1), owner="ada").status().owner == "ada"
-    assert ops._thread.run(ops._transport.fleet())[0].model == "m"
+    assert ops.fleet()[0].model == "m"
     for refused in (
         lambda: ada.submit(numbered(1), owner="bob"),
         lambda: list(ada.stream(row("x"), owner="bob")),
         lambda: list(ada.batches(owner="bob")),
-        lambda: ada._thread.run(ada._transport.fleet()),
+        ada.fleet,
     ):
         with pytest.raises(QueueRefused, match="admin"):
             refused()

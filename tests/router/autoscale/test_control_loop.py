@@ -11,7 +11,7 @@ import pytest
 
 from batchmill.config import REDIS_VARIABLE
 from batchmill.store import activity, fleet
-from batchmill.store.activity import Activity, ModelSpeed
+from batchmill.store.fleet.activity import Activity, ModelSpeed
 from batchmill_router.autoscale import control_loop, failed_loads
 from batchmill_router.autoscale.control_loop import (
     AutoscalerConfig,
@@ -45,7 +45,7 @@ def targets(url, monkeypatch):
 
 
 def save_speed(client, speed):
-    client._thread.run(activity.save_speed(client._connection, "m", speed))
+    client._thread.run(activity.save_speed(client._transport.connection, "m", speed))
 
 
 def test_aliases_and_adapters_count_and_an_earlier_services_speed_is_used(client, targets):
@@ -57,11 +57,12 @@ def test_aliases_and_adapters_count_and_an_earlier_services_speed_is_used(client
 
 def test_paused_batches_and_other_services_rows_wake_nothing(client, targets):
     for service in (fleet.ServiceInfo("service", NAMES), fleet.ServiceInfo("other", {"x": "x"})):
-        client._thread.run(fleet.heartbeat(client._connection, service))
+        client._thread.run(fleet.heartbeat(client._transport.connection, service))
     client.submit(numbered(5), model="x")
     paused = client.submit(numbered(5), model="m")
     paused.cancel()
-    client._thread.run(client._connection.run("retry_begin", batch=paused.id, token="held"))
+    held = {"batch": paused.id, "id": "a", "token": "held", "lease_ms": 60_000}
+    client._thread.run(client._transport.connection.run("retry_begin", b"{}", **held))
     client.submit(numbered(1), model="n")
     assert paused.status().pending == 5
     assert until(lambda: targets()[1] and targets()) == (0, 1)
@@ -69,12 +70,12 @@ def test_paused_batches_and_other_services_rows_wake_nothing(client, targets):
 
 def test_what_is_measured_is_kept_for_the_next_service(client, targets):
     def kept():
-        return client._thread.run(activity.read(client._connection, NAMES)).speeds["m"]
+        return client._thread.run(activity.read(client._transport.connection, NAMES)).speeds["m"]
 
     client.submit(numbered(1), model="m")
     until(lambda: targets() == (1, 0))
     replica = fleet.ReplicaInfo("r", "service", "m", "ready", capacity=70)
-    client._thread.run(fleet.heartbeat(client._connection, replica))
+    client._thread.run(fleet.heartbeat(client._transport.connection, replica))
     until(lambda: targets(DeploymentSize(1, 0)) and kept().capacity == 70)
     assert until(lambda: targets(DeploymentSize(1, 1)) and kept().load_seconds) > 0
 
@@ -89,7 +90,7 @@ def test_one_bad_node_does_not_call_off_the_replicas_that_are_loading(failures, 
 
 def test_a_model_that_has_given_its_gpus_back_still_says_why(client, targets, monkeypatch):
     def announce(member):
-        client._thread.run(fleet.heartbeat(client._connection, member, 600))
+        client._thread.run(fleet.heartbeat(client._transport.connection, member, 600))
 
     monkeypatch.setattr(failed_loads, "SECONDS_BEFORE_REST", 0)
     announce(fleet.ServiceInfo("service", NAMES))
@@ -103,7 +104,7 @@ def test_a_model_that_has_given_its_gpus_back_still_says_why(client, targets, mo
 
 def test_a_replica_that_is_killed_while_loading_counts_as_failed(client, targets):
     def announce(replica, seconds):
-        client._thread.run(fleet.heartbeat(client._connection, replica, seconds))
+        client._thread.run(fleet.heartbeat(client._transport.connection, replica, seconds))
 
     client.submit(numbered(5000), model="m")
     until(lambda: targets() == (2, 0))

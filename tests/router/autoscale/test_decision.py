@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from batchmill.store.activity import ModelSpeed
+from batchmill.store.fleet.activity import ModelSpeed
 from batchmill_router.autoscale.gpu_allocation import ALL, GpuRequest, ReplicaBounds, allocate
 from batchmill_router.autoscale.rate_estimates import Estimates, ModelSnapshot, estimate
 from tests.router.autoscale.world import Model, World

@@ -1,6 +1,6 @@
 import pytest
 
-from batchmill.store.activity import ModelSpeed
+from batchmill.store.fleet.activity import ModelSpeed
 from batchmill_router.autoscale.rate_estimates import Estimates, ModelSnapshot
 from batchmill_router.autoscale.replica_demand import needed
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from batchmill.store.activity import ModelSpeed
+from batchmill.store.fleet.activity import ModelSpeed
 from batchmill_router.autoscale.decision import AutoscalerState, ScalingLimits, decide
 from batchmill_router.autoscale.gpu_allocation import ALL, ReplicaBounds
 from batchmill_router.autoscale.rate_estimates import ModelSnapshot

@@ -54,7 +54,7 @@ def test_from_a_wait_to_a_flag_to_its_rows_and_their_rerun(visit, ada, rig):
     press(dialog, "Rerun")
     shows(page, "No answer is flagged.", "No row matches", "Last rerun2 rows")
     press(page, "Rerun these rows…")
-    shows(dialog, "alias, as in an earlier rerun")
+    expect(dialog.get_by_label("Model").locator(":checked")).to_have_text("As before")
     changed = {r.custom_id: r.content for r in batch.results() if r.body != before[r.custom_id]}
     assert changed == {"cut0": "one two three", "cut1": "one two three"}
 
@@ -149,7 +149,7 @@ def test_every_part_of_a_row_is_shown_and_stays_text(visit, client):
     message = {"content": said("answer"), "reasoning": said("thought"), "tool_calls": calls}
     raw = f"<think>{said('thought')}</think>" + said("ans\N{BEL}wer")
     answered = (said("id"), request, {said("column"): said("cell")}, message, raw)
-    id = client._thread.run(stored_answers(client._connection, [answered], ["sanitized"]))
+    id = client._thread.run(stored_answers(client._transport.connection, [answered], ["sanitized"]))
 
     page = visit(f"/batches/{id}")
     shows(page.get_by_role("table"), *map(said, ["id", "question", "answer"]), "Characters removed")

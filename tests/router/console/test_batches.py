@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from batchmill.config import OwnerConfig
+from batchmill_router.intake import validation
 from tests.support.browser import HOSTILE, card, follow, press, shows
 from tests.support.http import create, line, sdk
 from tests.support.queue import limit, numbered, until
@@ -48,6 +49,19 @@ def test_a_batch_appears_is_steered_and_goes(visit, ada, rig):
     press(page, "Delete the batch")
     shows(page, "No batches yet")
     assert list(ada.batches()) == []
+
+
+def test_a_file_that_is_being_read_is_not_shown_as_a_wait(visit, base_url, monkeypatch):
+    monkeypatch.setattr(validation, "AT_ONCE", 0)
+    with sdk(base_url) as api:
+        create(api, [line("a")])
+    shows(page := visit(), "Reading file")
+    expect(page.locator("main")).not_to_contain_text("Waiting")
+    follow(page, "in.jsonl")
+    shows(page, "The file is being read")
+    expect(page.locator("main")).not_to_contain_text("Why it waits")
+    monkeypatch.setattr(validation, "AT_ONCE", 1)
+    shows(page, "Queued", "Why it waits")
 
 
 def test_a_refused_change_says_why_and_keeps_its_dialog(visit, ada, url):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchmill.protocol import Record, Refusal, RowError, result_of
+from batchmill.protocol import Refusal, RowError, StoredResult, result_of
 from batchmill_router.doctor.trial_rows import judge_rows, judge_speed, speed_rows, trial_rows
 from tests.support.models import row_of
 
@@ -21,9 +21,9 @@ async def result(engine, body):
     body = dict(body)
     known = ("id", 0, 1, body.pop("custom_id", "row"), b"null", 1)
     try:
-        return result_of(Record(*known, await engine.responder.respond(row_of(body))))
+        return result_of(StoredResult(*known, await engine.responder.respond(row_of(body))))
     except Refusal as refusal:
-        return result_of(Record(*known, error=RowError(refusal.code, str(refusal))))
+        return result_of(StoredResult(*known, error=RowError(refusal.code, str(refusal))))
 
 
 async def findings(engine, scripts, is_chat=True):

@@ -57,7 +57,7 @@ def test_replicas_take_their_gpus_share_the_work_and_are_replaced(
     }
 
     def ready():
-        seen = client._thread.run(fleet.read(client._connection))
+        seen = client._thread.run(fleet.read(client._transport.connection))
         return sorted(r.model for r in seen.replicas if r.state == "ready")
 
     options = {"responder": f"{__name__}:stumbling", "gpus": 4}
@@ -97,7 +97,7 @@ def test_two_models_wake_in_turn_on_one_gpu_and_outlast_failed_loads(client, url
     options = {"may_scale": True, "responder": f"{__name__}:unreliable", "gpus": 1}
 
     def up():
-        seen = client._thread.run(fleet.read(client._connection))
+        seen = client._thread.run(fleet.read(client._transport.connection))
         return [replica for replica in seen.replicas if replica.state != "failed"]
 
     with LocalRay(config, url, tmp_path, **options) as service:

@@ -3,8 +3,8 @@ import json
 import pytest
 from structlog.testing import capture_logs
 
-from batchmill_workers.engines import Budget, budget, quickly
 from batchmill_workers.finish import matching, message
+from batchmill_workers.limits import Budget, budget, quickly
 from tests.support.models import CALL, NORTH, TIDES
 
 ENDLESS = "a" * 99 + "!"

@@ -6,13 +6,13 @@ import threading
 import zlib
 
 import pytest
-from msgspec.structs import replace
 from PIL import Image
 
 from batchmill.protocol.errors import Refusal
 from batchmill_workers.engines.engine import ImageProcessor, MultimodalPrompt
 from batchmill_workers.prompt import images
 from tests.support.models import AT, RED, encoded, picture, shown
+from tests.workers.prompt.engine_info import change_info
 
 
 def claiming(width, height):
@@ -39,7 +39,7 @@ def sighted(parrot):
             engine.images, engine.thread = images, threading.current_thread()
             return MultimodalPrompt(prompt + [1000] * 10 * len(images), [], "pixels")
 
-        engine.info = replace(engine.info, vision=ImageProcessor(3, process))
+        change_info(engine, vision=ImageProcessor(3, process))
         return engine
 
     return start

@@ -1,9 +1,9 @@
 import pytest
-from msgspec.structs import replace
 
 from batchmill.protocol.errors import Refusal
 from batchmill_workers.text.spelling import PIECE
 from tests.support.models import BINS, HELLO, TIDES
+from tests.workers.prompt.engine_info import change_info
 
 
 async def test_a_hopeless_prompt_is_refused_after_its_first_piece(parrot):
@@ -112,7 +112,7 @@ def user(text):
 )
 async def test_a_row_over_a_limit_on_size_is_refused(parrot, fields, param, says):
     engine = await parrot()
-    engine.info = replace(engine.info, max_model_len=2**17)
+    change_info(engine, max_model_len=2**17)
     with pytest.raises(Refusal, match=says) as caught:
         await engine.ask(**fields())
     assert caught.value.param == param
@@ -121,5 +121,5 @@ async def test_a_row_over_a_limit_on_size_is_refused(parrot, fields, param, says
 
 async def test_a_prompt_of_a_million_characters_runs_if_it_fits(parrot):
     engine = await parrot()
-    engine.info = replace(engine.info, max_model_len=2**21)
+    change_info(engine, max_model_len=2**21)
     assert (await engine.ask(**user("tide " * 2**18), return_token_ids=False))["content"] == "Hi"

@@ -6,7 +6,7 @@ import tokenizers
 from batchmill.protocol import RerankRequest
 from batchmill_workers.engines import EngineInfo, Pooler
 from batchmill_workers.profile import PoolingProfile
-from batchmill_workers.prompt import PoolingPlanner
+from batchmill_workers.prompt.pooling import PoolingPlanner
 
 
 @pytest.mark.parametrize(

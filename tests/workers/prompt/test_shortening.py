@@ -5,10 +5,9 @@ import json
 import pytest
 
 from batchmill import InvalidInput
-from batchmill.inputs import Reader
 from batchmill.protocol import Refusal
 from batchmill_workers.prompt.shortening import most_that_fits
-from tests.support.files import said
+from tests.support.files import reader, said
 
 DOCUMENT = "First words. " + "The mill is by the weir. " * 2000 + "Last words."
 
@@ -19,7 +18,7 @@ async def engine(parrot):
 
 
 def request_of(prompt, text=DOCUMENT, **options):
-    (item,) = Reader(prompt, shorten="text", **options).items([{"Text": text, "n": 7}])
+    (item,) = reader(prompt, shorten="text", **options).items([{"Text": text, "n": 7}])
     return json.loads(item.value)
 
 
@@ -75,9 +74,9 @@ async def test_spans_must_be_in_the_messages(engine, spans):
 
 def test_the_column_must_be_one_that_a_template_uses():
     with pytest.raises(InvalidInput, match="`shorten` names `body`, which no template uses"):
-        Reader("{{ text }}", shorten="body")
+        reader("{{ text }}", shorten="body")
     with pytest.raises(InvalidInput, match="`shorten` needs `prompt`"):
-        Reader(shorten="text")
+        reader(shorten="text")
 
 
 @pytest.mark.parametrize(("kept", "room"), [(-1, 4000), (1500, 1500)])

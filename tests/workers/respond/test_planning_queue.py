@@ -7,7 +7,8 @@ import threading
 
 import pytest
 
-from batchmill_workers.respond import planning_queue, responder
+from batchmill_workers.prompt import planner
+from batchmill_workers.respond import planning_queue
 from tests.support.models import HELLO, TIDES, ask
 
 LONG = {"chat_template_kwargs": {"unused": "x" * 5000}}
@@ -16,7 +17,7 @@ LONG = {"chat_template_kwargs": {"unused": "x" * 5000}}
 @pytest.fixture
 def held(monkeypatch):
     """The row with seed 0 is planned only once `held.go` is set."""
-    plan_for = responder.plan_for
+    plan_for = planner.plan_for
 
     def plan(*arguments):
         seed = arguments[3].seed
@@ -25,7 +26,7 @@ def held(monkeypatch):
         return plan_for(*arguments)
 
     plan.go, plan.threads = threading.Event(), {}
-    monkeypatch.setattr(responder, "plan_for", plan)
+    monkeypatch.setattr(planner, "plan_for", plan)
     yield plan
     plan.go.set()
 

@@ -1,8 +1,8 @@
 import asyncio
 import threading
 
-from batchmill_workers.engines import NotQuick, in_a_hurry
-from batchmill_workers.respond import responder
+from batchmill_workers.limits import NotQuick, in_a_hurry
+from batchmill_workers.prompt import planner
 from tests.support.models import TIDES
 
 
@@ -16,7 +16,7 @@ async def test_a_model_that_names_a_folder_loads_nothing(parrot, built):
 
 async def test_slow_rows_hold_up_no_other_row_and_count_as_progress(parrot, monkeypatch):
     engine, waiting, free = await parrot(), threading.Event(), threading.Event()
-    engine.steps, plan_for = 0, responder.plan_for
+    engine.steps, plan_for = 0, planner.plan_for
 
     def slow_with_a_seed(model, tokenizer, info, request, adapter):
         if request.seed and in_a_hurry():
@@ -26,7 +26,7 @@ async def test_slow_rows_hold_up_no_other_row_and_count_as_progress(parrot, monk
             free.wait()
         return plan_for(model, tokenizer, info, request, adapter)
 
-    monkeypatch.setattr(responder, "plan_for", slow_with_a_seed)
+    monkeypatch.setattr(planner, "plan_for", slow_with_a_seed)
     slow = asyncio.gather(*(engine.ask(seed=1, tools=[TIDES]) for _ in range(8)))
     try:
         await asyncio.to_thread(waiting.wait)

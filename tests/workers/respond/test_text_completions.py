@@ -7,10 +7,10 @@ import pytest
 from openai.types.completion_create_params import CompletionCreateParamsBase
 from tokenizers import processors
 
-from batchmill.protocol.bad_fields import IGNORED, REFUSED
 from batchmill.protocol.errors import Refusal
-from batchmill.protocol.records import Row, record_for
-from batchmill.protocol.request import ChatRequest, parse_request
+from batchmill.protocol.requests.bad_fields import IGNORED, REFUSED
+from batchmill.protocol.requests.request import ChatRequest, parse_request
+from batchmill.protocol.stored import Row, record_for
 from tests.support import scripted_model
 from tests.support.models import HELLO, TIDES, Parrot, as_openai, shared
 

@@ -1,8 +1,6 @@
-"""The `Engine` protocol, its grammars, and budgets for a row. Only `vllm_engine` imports vLLM."""
+"""The `Engine` protocol and its grammars. Only `vllm_engine` imports vLLM."""
 
 from . import tags, vllm_engine
-from .budget import QUICK_SECONDS, Budget, NotQuick, OverBudget, in_a_hurry, quickly
-from .child import Child
 from .engine import (
     MAX_SCORED_TOKENS,
     MAX_VECTOR_NUMBERS,
@@ -21,4 +19,3 @@ from .engine import (
     unfinished,
 )
 from .tags import Format
-from .verdicts import Verdicts

@@ -14,8 +14,8 @@ from batchmill.protocol import Refusal
 Candidates = list[tuple[int, float, int]]
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15
-# With a table, an engine holds a vector for each position, outside the memory that it has set
-# aside. This many numbers, in all its sequences, are 1 GiB in half precision.
+# With virtual tokens, an engine holds a vector for each position, outside the memory that it has
+# set aside. This many numbers, in all its sequences, are 1 GiB in half precision.
 MAX_VECTOR_NUMBERS = 1 << 29
 # Scoring takes the whole vocabulary's logits for each token that is not cached.
 MAX_SCORED_TOKENS = 512
@@ -73,7 +73,7 @@ class EngineInfo(Struct, frozen=True):
     # takes. It blocks, and raises `Refusal` for what the engine could not run.
     admit: "Callable[[Sampling, str], Sampling] | None" = None
     hidden_size: int = 0
-    tables: dict[str, Any] = {}  # the prompt-tuning adapters, each as `Sampling.table`
+    virtual_tokens: dict[str, Any] = {}  # of each prompt-tuning adapter, as in `Sampling`
     lacks: dict[str, str] = {}  # the controls that do not work here, and why
     pooler: Pooler | None = None  # None if the model generates text
 
@@ -110,15 +110,15 @@ class Sampling(Struct, frozen=True):
     allowed: list[int] | None = None  # the only tokens that it may write
     ngram: int = 0  # no run of this many tokens may come twice
     decay: TopPDecay | None = None
-    table: Any = None  # vectors that stand before the prompt, as a NumPy array of float32
+    virtual_tokens: Any = None  # vectors that stand before the prompt, as a NumPy array of float32
     cache_salt: str | None = None
     written: int = 0  # how many of the prompt's last tokens are the choice's own
     scored_tail: int = 0  # if set, `prompt_logprobs` are of only so many last tokens, or of none
     logits: bool = False  # whether to report the raw logits of its one token
 
     @property
-    def virtual_tokens(self) -> int:
-        return 0 if self.table is None else len(self.table)
+    def num_virtual_tokens(self) -> int:
+        return 0 if self.virtual_tokens is None else len(self.virtual_tokens)
 
     def after(self, written: int, max_tokens: int | None = None) -> "Sampling":
         """For a sequence that goes on from this one's first tokens, which end its prompt."""

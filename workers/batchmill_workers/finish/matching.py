@@ -14,9 +14,9 @@ import structlog
 from jsonschema import ValidationError, exceptions, validators
 
 from batchmill.protocol import ServiceError, excerpt
-from batchmill_workers.engines import QUICK_SECONDS, Budget, NotQuick, Verdicts, in_a_hurry
 from batchmill_workers.finish.schemas import Schema, child, dialect_of, run, text_of
 from batchmill_workers.json_grammar import has_format, python_pattern
+from batchmill_workers.limits import QUICK_SECONDS, Budget, NotQuick, Verdicts, in_a_hurry
 
 log = structlog.get_logger()
 

@@ -1,7 +1,6 @@
 """Turns a raw generation into a message, a finish reason and flags."""
 
 import json
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,8 +8,8 @@ import structlog
 from msgspec import Struct
 
 from batchmill.protocol import FLAGS, ChatRequest, excerpt
-from batchmill_workers.engines import Budget, OverBudget
 from batchmill_workers.finish.matching import mismatch_of
+from batchmill_workers.limits import Budget, OverBudget
 from batchmill_workers.model import Model
 from batchmill_workers.profile import THINK, Span, asks_for, find_stop, spans_of
 from batchmill_workers.text import Spellings, is_looping, map_strings, sanitize, unescape
@@ -21,6 +20,7 @@ from batchmill_workers.toolcalls import (
     Call,
     ToolFormat,
     as_arguments,
+    finite,
     repeats_a_key,
 )
 
@@ -279,17 +279,11 @@ def _mismatch_in_answer(
         return None
     try:
         value = json.loads(
-            content, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_distinct
+            content, parse_constant=finite, parse_float=finite, object_pairs_hook=_distinct
         )
     except (ValueError, RecursionError) as error:
         return "the answer was cut short" if cut else f"the answer is not JSON: {error}"
     return mismatch_of(value, {"type": "object"} if wanted.json is None else wanted.json, budget)
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{excerpt(text)} is not a finite number")
-    return number
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

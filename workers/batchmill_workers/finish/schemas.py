@@ -10,7 +10,7 @@ import jsonschema
 from jsonschema import validators
 
 from batchmill.protocol import Refusal, excerpt
-from batchmill_workers.engines import Budget, Child, OverBudget, Verdicts, in_a_hurry
+from batchmill_workers.limits import Budget, Child, OverBudget, Verdicts, in_a_hurry
 
 Schema = dict[str, Any] | str
 

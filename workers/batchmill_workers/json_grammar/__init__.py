@@ -5,7 +5,7 @@ escapes out of bounded strings, and rounds numbers. What a grammar cannot say, o
 cost for each token, is left open here, since the finished answer is checked against the schema.
 """
 
-from .formats import FORMATS, has_format
+from .formats import has_format
 from .numbers import spellings_of
 from .patterns import python_pattern
 from .references import objects_in, target_of

@@ -7,6 +7,7 @@ every step, a thousand times more slowly.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from itertools import pairwise
 from typing import TypeVar, cast
 
@@ -18,6 +19,7 @@ MAX_STATES = 300
 _MAX_PLACES = 20_000
 
 S = TypeVar("S", bound=Hashable)
+_Reached = tuple[frozenset[int], bool]
 
 
 class StringState(Struct, frozen=True):
@@ -28,17 +30,16 @@ class StringState(Struct, frozen=True):
 Automaton = list[StringState]  # it starts in the first, and is empty if it accepts nothing
 
 
-class _TooManyStates(Exception):
+class _TooManyPlaces(Exception):
     pass
 
 
 def automaton_of(tree: Tree) -> Automaton | None:
     """Large counts are left open until it is small enough. None if it never is."""
     for largest_count in (MAX_STATES, 32, 8, 1):
-        try:
-            return _Places(tree, largest_count).automaton()
-        except _TooManyStates:
-            continue
+        with suppress(_TooManyPlaces):
+            if (automaton := _Places(tree, largest_count).automaton()) is not None:
+                return automaton
     return None
 
 
@@ -49,12 +50,9 @@ def with_length(automaton: Automaton, least: int, most: int | None) -> Automaton
         edges = automaton[at].edges if count != most else ()
         return [(ranges, (to, after)) for ranges, to in edges]
 
-    try:
-        return automaton and _explored(
-            (0, 0), step, lambda state: automaton[state[0]].accepts and state[1] >= least
-        )
-    except _TooManyStates:
-        return None
+    return automaton and _explored(
+        (0, 0), step, lambda state: automaton[state[0]].accepts and state[1] >= least
+    )
 
 
 def all_but(texts: list[str]) -> Automaton | None:
@@ -66,22 +64,19 @@ def all_but(texts: list[str]) -> Automaton | None:
         others = tuple((low + 1, high - 1) for low, high in gaps if high - low > 1)
         return [(others, None), *((((ord(c), ord(c)),), start + c) for c in nexts)]
 
-    try:
-        return _explored(cast(str | None, ""), step, lambda start: start not in texts)
-    except _TooManyStates:
-        return None
+    return _explored(cast(str | None, ""), step, lambda start: start not in texts)
 
 
 def _explored(
     start: S, step: Callable[[S], Iterable[tuple[Ranges, S]]], accepts: Callable[[S], bool]
-) -> Automaton:
+) -> Automaton | None:
     """Without the states that lead nowhere, in which a model would have no token to write."""
     edges, waiting = {start: list(step(start))}, [start]
     for state in waiting:
         for _, to in edges[state]:
             if to not in edges:
                 if len(edges) == MAX_STATES:
-                    raise _TooManyStates
+                    return None
                 edges[to] = list(step(to))
                 waiting.append(to)
     alive, count = set(filter(accepts, edges)), 0
@@ -103,12 +98,12 @@ class _Places:
         self._anything = -1  # the place from which every text matches
         self._first = self._add(tree, 0)
 
-    def automaton(self) -> Automaton:
+    def automaton(self) -> Automaton | None:
         return _explored(self._reached([self._first], at_start=True), self._step, lambda s: s[1])
 
     def _place(self, reads: Ranges | str | None, nexts: list[int]) -> int:
         if len(self._places) == _MAX_PLACES:
-            raise _TooManyStates
+            raise _TooManyPlaces
         self._places.append((reads, nexts))
         return len(self._places) - 1
 
@@ -135,7 +130,7 @@ class _Places:
             start = self._add(tree.part, start)
         return start
 
-    def _reached(self, starts: list[int], at_start: bool = False) -> tuple[frozenset[int], bool]:
+    def _reached(self, starts: list[int], at_start: bool = False) -> _Reached:
         """The places that can read the next character, and whether the text can end here."""
         waiting = [(place, False) for place in starts]
         seen, reading = set(waiting), set[int]()
@@ -150,12 +145,9 @@ class _Places:
         kept = {self._anything} if self._anything in reading else reading
         return frozenset(kept), not seen.isdisjoint([(0, False), (0, True)])
 
-    def _step(
-        self, state: tuple[frozenset[int], bool]
-    ) -> Iterable[tuple[Ranges, tuple[frozenset[int], bool]]]:
-        toggled: defaultdict[int, set[int]] = defaultdict(
-            set
-        )  # where a place's ranges start or end
+    def _step(self, state: _Reached) -> Iterable[tuple[Ranges, _Reached]]:
+        # Where a place's ranges start or end.
+        toggled: defaultdict[int, set[int]] = defaultdict(set)
         for place in state[0]:
             ranges = self._places[place][0]
             assert isinstance(ranges, tuple)
@@ -167,8 +159,7 @@ class _Places:
         for first, end in pairwise(sorted(toggled)):
             if open_places := open_places ^ toggled[first]:
                 by_places[open_places].append((first, end - 1))
-        by_state: defaultdict[tuple[frozenset[int], bool], list[tuple[int, int]]]
-        by_state = defaultdict(list)
+        by_state: defaultdict[_Reached, list[tuple[int, int]]] = defaultdict(list)
         for places, runs in by_places.items():
             by_state[self._reached([self._places[place][1][0] for place in places])] += runs
         return [(tuple(sorted(runs)), to) for to, runs in by_state.items()]

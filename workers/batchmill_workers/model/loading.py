@@ -42,6 +42,8 @@ def fingerprint_of(config: ModelConfig, model: Model, info: EngineInfo) -> str:
         adapters = [revision_of(locate(source)) for _, source in sorted(config.adapters.items())]
         weights = _short(weights + "".join(adapters))
     settings = f"{info.identity} {sorted(info.defaults.items())}"
+    if defaults := overlay({}, config.defaults):  # with none, it matches what stored results hold
+        settings += f" {sorted(defaults.items())}"
     return f"fp_{weights[:8]}_{_short(settings)}_{model.digest()[:8]}"
 
 

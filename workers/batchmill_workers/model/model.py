@@ -30,8 +30,8 @@ from batchmill_workers.text import (
     CHANNEL,
     CONSTRAIN,
     END,
+    MARKER,
     MESSAGE,
-    SHAPE,
     START,
     Spellings,
     is_html,
@@ -115,10 +115,10 @@ class Model:
                 if not files.special.isdisjoint(self.markup.pattern.findall(j))
             }
         )
-        tags = {text for text in files.added if SHAPE.fullmatch(text) and not is_html(text)}
+        tags = {text for text in files.added if MARKER.fullmatch(text) and not is_html(text)}
         shown = roles | self.delimiters | {text for pair in wrapping.wrappers for text in pair}
         # What shows, in an answer, that some of the model's markup was not understood.
-        self.strays = Spellings(tags | {t for t in shown if SHAPE.fullmatch(t) and not is_html(t)})
+        self.strays = Spellings(tags | {t for t in shown if MARKER.fullmatch(t) and not is_html(t)})
 
     @cached_property
     def awaited(self) -> Spellings:
@@ -189,7 +189,7 @@ class Model:
             )
 
     def digest(self) -> str:
-        """Changes with anything that shapes a prompt or a result; the rest derives from these.
+        """Changes with anything that affects a prompt or a result; the rest derives from these.
 
         Stored results hold it, so the names and their order stay, or an upgrade would make every
         running batch look as if two set-ups had answered it.

@@ -1,6 +1,7 @@
 """Text to token ids and back, keeping apart a token and text that only spells it."""
 
 import bisect
+import functools
 import itertools
 import json
 import re
@@ -52,7 +53,7 @@ class Tokenizer:
         whole = whole.ids if self._python is None else whole
         # What the tokenizer puts before a document, such as BOS.
         self.opening: list[int] = [*itertools.takewhile(lambda token: token not in plain, whole)]
-        self._known_bytes: dict[int, bytes] = {}
+        self.token_bytes = functools.cache(self._find_bytes)
         self._anchor = plain[-1:]
         self._anchor_length = len(self.document(self._anchor))
 
@@ -134,13 +135,8 @@ class Tokenizer:
             end -= 1
         return ids[:end]
 
-    def token_bytes(self, token: int) -> bytes:
-        """A token's own bytes, which may be only part of a character."""
-        if token not in self._known_bytes:
-            self._known_bytes[token] = self._find_bytes(token)
-        return self._known_bytes[token]
-
     def _find_bytes(self, token: int) -> bytes:
+        """A token's own bytes, which may be only part of a character."""
         text = self.decode([token])
         if "\ufffd" in text and self._python is None:
             piece = self._compiled.id_to_token(token) or text

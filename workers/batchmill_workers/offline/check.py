@@ -11,13 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import Refusal, Row, is_pooling, pooling_request_of, request_of
-from batchmill.store import scratch_database
+from batchmill.processes import scratch_database
+from batchmill.protocol import Refusal
 from batchmill.submit import RowBuilder, shared_blocks
-from batchmill_workers.engines import EngineInfo, vllm_engine
+from batchmill_workers.engines import vllm_engine
 from batchmill_workers.model import Tokenizer, load_model
-from batchmill_workers.prompt import Plan, PoolingPlan, PoolingPlanner, plan_for, wrong_model
-from batchmill_workers.text import unescape
+from batchmill_workers.prompt import Plan, Planner, PoolingPlan
 
 BLOCK_TOKENS = 16  # the prefix cache shares only whole blocks
 _TOKEN = "I"
@@ -26,40 +25,19 @@ _BLOCK_BYTES = BLOCK_TOKENS * array(_TOKEN).itemsize
 SCHEMA = "CREATE TABLE prompts (ids, whole); CREATE TABLE problems (problem);"
 
 
-class Preflight:
+class Preflight(Planner):
+    """A replica's planner, made with no weights."""
+
     def __init__(self, config: ModelConfig) -> None:
-        self._config = config
-        self.model = load_model(config)
+        model = load_model(config)
         logging.disable(logging.WARNING)  # vLLM's chatter would land on the user's terminal
         try:
-            self.model.digest()  # a `tool_parser` that does not fit fails here, as in a replica
+            model.digest()  # a `tool_parser` that does not fit fails here, as in a replica
             with warnings.catch_warnings(action="ignore"):
-                self.info: EngineInfo = vllm_engine.load("limits").info_without_weights(config)
+                info = vllm_engine.load("limits").info_without_weights(config)
         finally:
             logging.disable(logging.NOTSET)
-        self.tokenizer = Tokenizer(self.model, self.info.tokenizer)
-        self.pooling = self.info.pooler and PoolingPlanner(
-            self.model.pooling, self.info, config.accept_token_ids
-        )
-
-    def plan(self, row: Row) -> Plan | PoolingPlan:
-        """Raises `Refusal` for a request that a replica would refuse unrun."""
-        if is_pooling(row.body) != bool(self.pooling):
-            raise wrong_model(self.info)
-        if self.pooling:
-            pooled = pooling_request_of(row, self._config.defaults)
-            return self.pooling.plan(pooled, self._config.adapter_for(pooled.model))
-        request = request_of(row, self._config.defaults)
-        adapter = self._config.adapter_for(request.model)
-        return plan_for(self.model, self.tokenizer, self.info, request, adapter)
-
-    def prompt_of(self, plan: Plan | PoolingPlan) -> tuple[str, int]:
-        """What the model reads, or of several inputs the first, and the tokens of all."""
-        if isinstance(plan, Plan):
-            text = unescape(self.tokenizer.decode_escaped(plan.prompt)[0])
-            return text, len(plan.prompt) + plan.sampling.virtual_tokens
-        assert self.pooling
-        return self.pooling.text_of(plan.inputs[0]), sum(len(given.ids) for given in plan.inputs)
+        super().__init__(config, model, Tokenizer(model, info.tokenizer), info)
 
 
 class BadRow(Struct, frozen=True):
@@ -142,7 +120,7 @@ class InputCheck:
         found.longest_prompt = max(found.longest_prompt, *sizes)
 
     def _count(self, plan: Plan) -> None:
-        found, size = self._report, len(plan.prompt) + plan.sampling.virtual_tokens
+        found, size = self._report, len(plan.prompt) + plan.sampling.num_virtual_tokens
         found.prompt_tokens += size
         found.longest_prompt = max(found.longest_prompt, size)
         sequences = max(plan.request.n, plan.request.beam_width)
@@ -155,10 +133,10 @@ class InputCheck:
 
 def _apart(plan: Plan) -> list[tuple[int, str]]:
     """What keeps a whole prompt from sharing the cache with the same tokens, as if an image."""
-    table, salt = plan.sampling.table, plan.sampling.cache_salt
-    if table is None and salt is None:
+    virtual, salt = plan.sampling.virtual_tokens, plan.sampling.cache_salt
+    if virtual is None and salt is None:
         return []
-    return [(0, f"{plan.prompt[0]} {salt} {table is None or zlib.crc32(table.tobytes())}")]
+    return [(0, f"{plan.prompt[0]} {salt} {virtual is None or zlib.crc32(virtual.tobytes())}")]
 
 
 def blocks_of(prompt: list[int], images: list[tuple[int, str]]) -> tuple[bytes, bool]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import LISTED_CONTROLS, InvalidInput, Record, Refusal, Row, place
+from batchmill.protocol import LISTED_CONTROLS, InvalidInput, Refusal, Row, StoredResult, place
 from batchmill_workers.offline.check import Preflight
 from batchmill_workers.prompt import Plan
 from batchmill_workers.respond import OtherTokenizer, finished_again
@@ -19,7 +19,7 @@ class Reparser:
         self._models: dict[str, tuple[Preflight, str]] = {}
         self.counts: Counter[str] = Counter()  # rows that are "changed", "same" or "refused"
 
-    def reparsed(self, name: str, row: Row, record: Record) -> Record:
+    def reparsed(self, name: str, row: Row, record: StoredResult) -> StoredResult:
         """A row that failed, has no generated text or would be refused today stays as it is."""
         if not (record.completion and record.completion.raw):
             return record

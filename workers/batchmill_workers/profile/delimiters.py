@@ -126,7 +126,7 @@ class DelimiterFinder:
         return (head + value + tail).strip()
 
     def _lacks_token(self, text: str) -> bool:
-        """False also if the folder's token table is too incomplete to tell."""
+        """False also if the folder's vocabulary is too incomplete to tell."""
         roles = self.markers.within(self._probe.prompt.rpartition(QUESTION)[2])
         return text not in self._files.added and not self._files.added.isdisjoint(roles)
 

@@ -87,7 +87,7 @@ class ModelFiles:
 
     @cached_property
     def _spellings(self) -> dict[int, str]:
-        return {known: text for table in (self._words, self._ids) for text, known in table.items()}
+        return {known: text for each in (self._words, self._ids) for text, known in each.items()}
 
     def token_ids(self) -> dict[str, int]:
         """Every added token whose id is beyond doubt."""

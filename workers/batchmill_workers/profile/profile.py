@@ -183,7 +183,7 @@ def _pair(
     roles: tuple[str, str],
     reserved: dict[int, str],
 ) -> tuple[DelimiterPair | None, FoundDelimiters | None]:
-    """Give delimiters their ids, from the token tables and from genai_config.json."""
+    """Give delimiters their ids, from the vocabulary and from genai_config.json."""
     if isinstance(corrected, Delimiters):
         opener, closer = corrected.open, corrected.close
         pair = DelimiterPair(

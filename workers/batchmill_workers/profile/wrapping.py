@@ -1,7 +1,5 @@
 """The markup that stands around an answer and between the parts of a turn, and is no content."""
 
-import os
-
 from msgspec import Struct
 
 from batchmill_workers.profile.delimiters import DelimiterFinder
@@ -45,10 +43,8 @@ def wrapping_of(finder: DelimiterFinder, probe: Probe, thought_end: str | None) 
     for sample, part in ((probe.call_after_text, ANSWER), (probe.reasoned_call, THOUGHT)):
         between, is_call, _ = sample.partition(part)[2].partition(FUNCTION)
         between = (after_thought(between) if part == THOUGHT else between).strip()
-        shared = len(os.path.commonprefix([between[::-1], call[::-1]]))  # noqa: RUF071
-        joints += [between[: len(between) - shared].strip()] * (
-            bool(is_call) and shared == len(call)
-        )
+        if is_call and between.endswith(call):
+            joints.append(between.removesuffix(call).strip())
     special = finder.special
     return Wrapping(
         sorted(set(starts), key=lambda text: (-len(text), text)),

@@ -5,5 +5,6 @@ from .drafts import REJOINING_TOKENS, RowDraft
 from .grammar import check_structure
 from .history import call_id
 from .plan import Plan, is_greedy_by_default, plan_for
-from .pooling import PoolingPlan, PoolingPlanner, wrong_model
+from .planner import Planner
+from .pooling import PoolingPlan
 from .rendering import render

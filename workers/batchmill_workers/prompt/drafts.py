@@ -9,7 +9,7 @@ from msgspec import Struct
 from batchmill.protocol import ChatRequest, Refusal, predicted_text
 from batchmill_workers.engines import EngineInfo, Sampling
 from batchmill_workers.model import Tokenizer
-from batchmill_workers.prompt.controls import clash_with
+from batchmill_workers.prompt.clashes import clash_with
 from batchmill_workers.prompt.matrices import array_of
 
 _CHARACTERS_PER_TOKEN = 16  # more of a prediction is not read

@@ -67,12 +67,8 @@ def closing_for(model: Model, request: ChatRequest, start: TurnStart) -> Closing
         return None
     turn = _turn(model, request) if _needs_grammar(model, request) else None
     if not model.profile.channels:
-        return Closing(
-            "",
-            tags.structural_tag(tags.series(tags.NEWLINES, *_before_answer(model), turn))
-            if turn
-            else None,
-        )
+        rest = turn and tags.series(tags.NEWLINES, *_before_answer(model), turn)
+        return Closing("", tags.structural_tag(rest) if rest else None)
     if turn:
         return Closing(f"{START}assistant", tags.structural_tag(turn))
     return Closing(f"{START}assistant{CHANNEL}final{MESSAGE}", None)

@@ -8,10 +8,10 @@ import re
 from batchmill.protocol import ChatRequest, Message, Refusal
 from batchmill_workers.model import Model
 from batchmill_workers.profile import IMAGE, THOUGHT_KEYS, ChatTemplate, IdStyle, Turn
-from batchmill_workers.text import Spellings, map_strings, without_controls
+from batchmill_workers.text import Spellings, map_strings, without_control_codes
 from batchmill_workers.toolcalls import Call, WritesCalls, as_arguments
 
-_ID_SHAPES = {"long": r".+", "short": r"[A-Za-z0-9]{9}", "named": r"functions\..+:[0-9]+"}
+_ID_PATTERNS = {"long": r".+", "short": r"[A-Za-z0-9]{9}", "named": r"functions\..+:[0-9]+"}
 
 
 def call_id(style: IdStyle, name: str, number: int, unique: str) -> str:
@@ -90,7 +90,9 @@ def _assistant(
     message, dialect = request.messages[index], model.dialect
 
     def clean(text: str) -> str:
-        return model.not_for_assistant.escape(without_controls(text) if request.sanitize else text)
+        return model.not_for_assistant.escape(
+            without_control_codes(text) if request.sanitize else text
+        )
 
     content = clean(message.text)
     thought = clean(message.reasoning or message.reasoning_content or "")
@@ -103,7 +105,7 @@ def _assistant(
         arguments = map_strings(arguments, clean)
         calls.append(Call(name, arguments))
         own_id = clean(past.id or "")
-        if not re.fullmatch(_ID_SHAPES[dialect.ids], own_id):
+        if not re.fullmatch(_ID_PATTERNS[dialect.ids], own_id):
             own_id = call_id(dialect.ids, name, count + number, f"{count + number}")
         shown = (
             json.dumps(arguments, ensure_ascii=False) if dialect.arguments_as_text else arguments

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from batchmill.protocol import ImageUrl, Refusal, excerpt
-from batchmill_workers.engines import Budget, OverBudget
+from batchmill_workers.limits import Budget, OverBudget
 
 MAX_PIXELS = 80_000_000  # in one row
 MAX_RATIO = 200  # a processor that enlarges the shorter side makes a thin image enormous

@@ -1,4 +1,4 @@
-"""The two fields that hold rows of numbers: a table for prompt tuning, and a draft's logits."""
+"""The two fields that hold rows of numbers: virtual tokens, and a draft's logits."""
 
 from typing import Any
 
@@ -11,30 +11,30 @@ from batchmill_workers.engines import MAX_VECTOR_NUMBERS, EngineInfo
 _MAX_EMBEDDING = 10_000
 
 
-def table_for(request: ChatRequest, info: EngineInfo, adapter: str | None) -> Any:
-    """See `Sampling.table`."""
-    table, param = info.tables.get(adapter or ""), "model"
-    if table is not None and (request.prompt_embedding_table or request.images):
+def virtual_tokens_for(request: ChatRequest, info: EngineInfo, adapter: str | None) -> Any:
+    """See `Sampling.virtual_tokens`."""
+    vectors, param = info.virtual_tokens.get(adapter or ""), "model"
+    if vectors is not None and (request.prompt_embedding_table or request.images):
         other = "an image" if request.images else "`prompt_embedding_table`"
         message = f"`model` names an adapter for prompt tuning, which cannot go with {other}"
         raise Refusal(message, param=param, code="unsupported_parameter")
     if request.prompt_embedding_table:
-        table = array_of(request.prompt_embedding_table, param := "prompt_embedding_table")
-    if table is None:
+        vectors = array_of(request.prompt_embedding_table, param := "prompt_embedding_table")
+    if vectors is None:
         return None
-    if table.shape[1] != info.hidden_size:
+    if vectors.shape[1] != info.hidden_size:
         raise Refusal(
-            f"`{param}` has vectors of {table.shape[1]:,} numbers, and the model's hidden size is"
+            f"`{param}` has vectors of {vectors.shape[1]:,} numbers, and the model's hidden size is"
             f" {info.hidden_size:,}",
             param=param,
         )
-    if not (len(table) and np.abs(table).max() <= _MAX_EMBEDDING):
+    if not (len(vectors) and np.abs(vectors).max() <= _MAX_EMBEDDING):
         raise Refusal(f"`{param}` must hold numbers within ±{_MAX_EMBEDDING:,}", param=param)
-    return table
+    return vectors
 
 
-def check_tuned_length(request: ChatRequest, table: Any, tokens: int) -> None:
-    if len(table) + tokens > (most := MAX_VECTOR_NUMBERS // table.shape[1]):
+def check_tuned_length(request: ChatRequest, vectors: Any, tokens: int) -> None:
+    if len(vectors) + tokens > (most := MAX_VECTOR_NUMBERS // vectors.shape[1]):
         raise Refusal(
             f"with prompt tuning, a prompt of this model can have {most:,} tokens",
             param="prompt_embedding_table" if request.prompt_embedding_table else "model",

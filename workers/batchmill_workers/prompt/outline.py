@@ -14,7 +14,7 @@ from batchmill_workers.json_grammar import BadSchema, objects_in, target_of
 _INDENT = "  "
 _UNSAID = frozenset({"$schema", "$id", "$comment", "$anchor", "$defs", "definitions", "default"})
 _JOINTS = {"allOf": " merged with ", "anyOf": " or ", "oneOf": " or "}
-_OF_SHAPE = frozenset({"type", "enum", "const", "properties", "$ref", *_JOINTS})
+_OF_NOTATION = frozenset({"type", "enum", "const", "properties", "$ref", *_JOINTS})
 _TYPES = {"boolean": "true or false", "object": "{...}", "array": "[...]"}
 
 
@@ -40,10 +40,10 @@ class _Outline:
         self._notes: dict[str, list[str]] = {}  # by the path of their field
 
     def text(self) -> str:
-        parts = [self._shape(self._root, "", "")]
+        parts = [self._notation(self._root, "", "")]
         for reference in self._named:  # which grows meanwhile
             name = _name_of(reference)
-            parts.append(f"{name} is {self._shape(self._target(reference), name, '')}")
+            parts.append(f"{name} is {self._notation(self._target(reference), name, '')}")
         lines = [
             f"{path}: " * bool(path) + " ".join(dict.fromkeys(notes))
             for path, notes in self._notes.items()
@@ -51,55 +51,57 @@ class _Outline:
         ]
         return "\n\n".join(filter(None, [*parts, "\n".join(lines)]))
 
-    def _shape(self, node: Any, path: str, indent: str, is_branch: bool = False) -> str:
+    def _notation(self, node: Any, path: str, indent: str, is_branch: bool = False) -> str:
         if not isinstance(node, dict):
             return "any" if node else "never"
         notes = self._notes.setdefault(path, [])
         left = {key: value for key, value in node.items() if key not in _UNSAID}
         words = [_title_of(left.pop("title", ""), node, path), left.pop("description", "")]
         at = len(notes)
-        shapes = [self._own_shape(left, path, indent)]
+        notations = [self._own_notation(left, path, indent)]
         if isinstance(reference := left.pop("$ref", None), str):
-            shapes.append(self._referred(reference, path, indent))
+            notations.append(self._referred(reference, path, indent))
         for keyword, joint in _JOINTS.items():
-            if any(isinstance(b, dict) and b.keys() & _OF_SHAPE for b in left.get(keyword, ())):
+            if any(isinstance(b, dict) and b.keys() & _OF_NOTATION for b in left.get(keyword, ())):
                 branches = left.pop(keyword)
-                shapes.append(
+                notations.append(
                     joint.join(self._branches(branches, keyword != "allOf", path, indent))
                 )
-        shape = " and ".join(filter(None, shapes)) or "any"
+        notation = " and ".join(filter(None, notations)) or "any"
         for reference in _references_in(left):
             self._name(reference)
         rules = ", ".join(f"{key}: {_json(value)}" for key, value in left.items())
         if said := " ".join(filter(None, [*words, rules and f"({rules})"])):
-            notes.insert(at, f"If {shape}: {said}" if is_branch and "\n" not in shape else said)
-        return shape
+            notes.insert(
+                at, f"If {notation}: {said}" if is_branch and "\n" not in notation else said
+            )
+        return notation
 
     def _branches(self, branches: list[Any], is_choice: bool, path: str, indent: str) -> list[str]:
         """Where several are objects, each is numbered, since their fields may have one name."""
         nested = [b for b in branches if isinstance(b, dict) and b.keys() & {"properties", "$ref"}]
         are_rivals = is_choice and sum(b != {"type": "null"} for b in branches) > 1
-        shapes = []
+        notations = []
         for number, branch in enumerate(branches, start=1):
             is_numbered = are_rivals and len(nested) > 1 and branch in nested
             place = f"{path} (form {number})".lstrip() if is_numbered else path
-            shapes.append(self._shape(branch, place, indent, are_rivals and not is_numbered))
-        return shapes
+            notations.append(self._notation(branch, place, indent, are_rivals and not is_numbered))
+        return notations
 
-    def _own_shape(self, left: dict[str, Any], path: str, indent: str) -> str:
+    def _own_notation(self, left: dict[str, Any], path: str, indent: str) -> str:
         """It takes the keywords that it shows out of `left`."""
         given = left.pop("type", "object" if "properties" in left else [])
         if "const" in left or "enum" in left:
             return " or ".join(
                 map(_json, [left.pop("const")] if "const" in left else left.pop("enum"))
             )
-        shapes = []
+        notations = []
         for kind in given if isinstance(given, list) else [given]:
             nested = self._object if kind == "object" else self._array if kind == "array" else None
-            shapes.append(
+            notations.append(
                 (nested and nested(left, path, indent)) or _TYPES.get(str(kind), str(kind))
             )
-        return " or ".join(shapes)
+        return " or ".join(notations)
 
     def _object(self, left: dict[str, Any], path: str, indent: str) -> str:
         fields, inner = left.pop("properties", {}), indent + _INDENT
@@ -112,26 +114,26 @@ class _Outline:
             place = f"{path}.{name}" if path else name
             # A schema that requires nothing is seldom meant to get an empty answer.
             is_optional = bool(required) and name not in required
-            lines.append(f"{inner}{_json(name)}: {self._shape(field, place, inner)}")
+            lines.append(f"{inner}{_json(name)}: {self._notation(field, place, inner)}")
             self._notes.setdefault(place, []).extend(["(optional)"] * is_optional)
         if others := left.pop("additionalProperties", False):
             place = f"{path}.*" if path else "*"
-            lines.append(f"{inner}<any key>: {self._shape(others, place, inner)}")
+            lines.append(f"{inner}<any key>: {self._notation(others, place, inner)}")
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}" if lines else ""
 
     def _array(self, left: dict[str, Any], path: str, indent: str) -> str:
         first, rest = left.pop("prefixItems", []), left.pop("items", None)
         if isinstance(rest, list):
             first, rest = rest, left.pop("additionalItems", None)
-        shapes = [self._shape(each, f"{path}[{at}]", indent) for at, each in enumerate(first)]
-        shapes += [self._shape(rest, f"{path}[]", indent), "..."] if rest else []
-        return f"[{', '.join(shapes)}]" if shapes else ""
+        notations = [self._notation(each, f"{path}[{at}]", indent) for at, each in enumerate(first)]
+        notations += [self._notation(rest, f"{path}[]", indent), "..."] if rest else []
+        return f"[{', '.join(notations)}]" if notations else ""
 
     def _referred(self, reference: str, path: str, indent: str) -> str:
         if self._uses[reference] > 1 or reference == "#" or reference in self._named:
             return self._name(reference)
         self._uses[reference] += 1  # in case it leads back to itself
-        return self._shape(self._target(reference), path, indent)
+        return self._notation(self._target(reference), path, indent)
 
     def _name(self, reference: str) -> str:
         if reference != "#" and reference not in self._named:

@@ -4,10 +4,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchmill.protocol import SAMPLING_FIELDS, ChatRequest, Refusal
-from batchmill_workers.engines import EngineInfo, NotQuick, Sampling, TopPDecay, in_a_hurry
+from batchmill_workers.engines import EngineInfo, Sampling, TopPDecay
+from batchmill_workers.limits import NotQuick, in_a_hurry
 from batchmill_workers.model import Model, Tokenizer
+from batchmill_workers.prompt.clashes import check_clashes, check_logits_size, has_controls
 from batchmill_workers.prompt.closed_sets import ClosedFields, asks_for_labels, closed_fields
-from batchmill_workers.prompt.controls import check_controls, check_logits_size, has_controls
 from batchmill_workers.prompt.drafts import RowDraft, draft_for
 from batchmill_workers.prompt.grammar import (
     Closing,
@@ -19,7 +20,7 @@ from batchmill_workers.prompt.grammar import (
 )
 from batchmill_workers.prompt.images import decode
 from batchmill_workers.prompt.instruction import instruction_for
-from batchmill_workers.prompt.matrices import check_tuned_length, table_for
+from batchmill_workers.prompt.matrices import check_tuned_length, virtual_tokens_for
 from batchmill_workers.prompt.rendering import TurnStart, render, turn_start_of
 from batchmill_workers.prompt.shortening import shortened, truncated
 
@@ -46,10 +47,10 @@ class Plan(Struct, frozen=True):
     limited_by_context: bool  # whether `max_model_len` comes before the row's own limit
     images: list[tuple[int, str]] = []  # where each starts in the prompt, and its digest
     guided: bool = False  # whether a grammar governs the turn's delimiters
+    shortened: bool = False  # whether some of the row's input was cut
     closing: Closing | None = None  # for a thinking budget
     draft: RowDraft | None = None
     closed: ClosedFields | None = None  # for confidence
-    shortened: bool = False  # whether some of the row's input was cut
 
 
 def plan_for(
@@ -81,16 +82,16 @@ def _plan(
     if images := request.images:
         _check_images(info, list(images))
     check_structure(request)
-    table = table_for(request, info, adapter)
-    context = info.max_model_len - (0 if table is None else len(table))
+    virtual = virtual_tokens_for(request, info, adapter)
+    context = info.max_model_len - (0 if virtual is None else len(virtual))
     if (limit := request.token_limit) is None:
         limit = _COMPLETION_TOKENS if request.is_completion else info.defaults.get("max_tokens")
     elif limit == 0:
         limit = 1  # the least that an engine writes; the token is then dropped
     prompt, start, is_cut = _fitted(model, tokenizer, request, info, context, limit)
     structure = structure_for(model, request, start)
-    if table is not None:
-        check_tuned_length(request, table, len(prompt))
+    if virtual is not None:
+        check_tuned_length(request, virtual, len(prompt))
 
     seen = None
     if images and info.vision:
@@ -101,7 +102,7 @@ def _plan(
     if room < max(1, request.min_tokens):
         wanted = f" and `min_tokens` is {request.min_tokens}" if room > 0 else ""
         pictured = " with its images" if images else ""
-        tuned = "" if table is None else f" after {len(table)} of prompt tuning"
+        tuned = "" if virtual is None else f" after {len(virtual)} of prompt tuning"
         size = f"{len(prompt)} tokens{pictured}{tuned}{wanted}"
         raise _too_long(request, size, info.max_model_len)
     if request.echo:
@@ -130,11 +131,11 @@ def _plan(
         structure=structure,
         logprobs=request.top_logprobs if request.logprobs else None,
         prompt_logprobs=scored,
-        adapter=None if adapter in info.tables else adapter,
+        adapter=None if adapter in info.virtual_tokens else adapter,
         media=seen.media if seen else None,
         allowed=request.allowed_token_ids,
         ngram=request.no_repeat_ngram_size,
-        table=table,
+        virtual_tokens=virtual,
         cache_salt=request.cache_salt,
         **settings,
     )
@@ -142,8 +143,7 @@ def _plan(
         sampling = info.admit(sampling, grammar_field(request))
     guided = "structural_tag" in (structure or ())
     limited, places = not limit or limit > room, seen.images if seen else []
-    plan = Plan(request, prompt, start.reasoning_open, sampling, limited, places, guided)
-    plan = replace(plan, shortened=True) if is_cut else plan
+    plan = Plan(request, prompt, start.reasoning_open, sampling, limited, places, guided, is_cut)
     return _with_controls(model, tokenizer, info, plan, start) if has_controls(request) else plan
 
 
@@ -167,7 +167,7 @@ def _with_controls(
     model: Model, tokenizer: Tokenizer, info: EngineInfo, plan: Plan, start: TurnStart
 ) -> Plan:
     request, sampling = plan.request, plan.sampling
-    check_controls(request, info, sampling)
+    check_clashes(request, info, sampling)
     check_logits_size(request, info.vocab_size, len(plan.prompt), sampling.max_tokens)
     if request.top_p_decay < 1 and sampling.temperature > 0:
         decay = TopPDecay(request.top_p_decay, request.top_p_min, _reset_ids(request))

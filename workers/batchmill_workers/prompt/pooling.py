@@ -17,12 +17,7 @@ from batchmill.protocol import (
 from batchmill_workers.engines import EngineInfo, PoolerInput
 from batchmill_workers.profile import PoolingProfile
 from batchmill_workers.prompt.plan import MAX_TOKENIZED_CHARACTERS
-from batchmill_workers.prompt.shortening import (
-    longest_span,
-    most_that_fits,
-    nothing_to_shorten,
-    with_spans_cut,
-)
+from batchmill_workers.prompt.shortening import most_of_spans, with_spans_cut
 
 MAX_ROW_TOKENS = 1 << 20
 _MAX_TOKEN_LENGTH = 64  # in characters, on average; only so much of a long text is tokenized
@@ -143,9 +138,7 @@ class PoolingPlanner:
 
         if (size := tokens_with(len(given))) is not None and size <= room:
             return given
-        if (kept := most_that_fits(tokens_with, longest_span(spans), room)) is None:
-            raise nothing_to_shorten(spans, room)
-        return with_spans_cut(given, spans, index, kept)
+        return with_spans_cut(given, spans, index, most_of_spans(tokens_with, spans, room))
 
     def _single(self, given: str | list[int], prefix: str, room: int) -> _Tokens:
         if isinstance(given, list):

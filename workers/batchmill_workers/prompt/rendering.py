@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.protocol import ChatRequest, Refusal, Tool, excerpt
-from batchmill_workers.engines import Budget, OverBudget
+from batchmill_workers.limits import Budget, OverBudget
 from batchmill_workers.model import Model
 from batchmill_workers.profile import ChatTemplate, TemplateRefused, Turn, in_parts, opens_reasoning
 from batchmill_workers.prompt.history import turns_of

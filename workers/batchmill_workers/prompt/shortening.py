@@ -44,17 +44,19 @@ def with_spans_cut(text: str, spans: Sequence[TextSpan], index: int, kept: int) 
     return "".join([*pieces, text[at:]])
 
 
-def longest_span(spans: Sequence[TextSpan]) -> int:
-    return max((end - start for _, start, end in spans), default=0)
-
-
-def nothing_to_shorten(spans: Sequence[TextSpan], room: int) -> Refusal:
+def most_of_spans(
+    tokens_with: Callable[[int], int | None], spans: Sequence[TextSpan], room: int
+) -> int:
+    """How many characters of each span can stay. Raises `Refusal` if not even one can."""
+    longest = max((end - start for _, start, end in spans), default=0)
+    if (kept := most_that_fits(tokens_with, longest, room)) is not None:
+        return kept
     cause = (
         f"even without the column to `shorten`, it has over the {room} tokens that fit"
         if spans
         else "the column to `shorten` is no text here, or the template does not print it whole"
     )
-    return Refusal(
+    raise Refusal(
         f"the prompt is too long, and {cause}", param="shorten", code="context_length_exceeded"
     )
 
@@ -70,10 +72,7 @@ def shortened(request: ChatRequest, room: int, measure: Measure) -> ChatRequest:
             messages[index] = replace(messages[index], content=content)
         return replace(request, messages=messages)
 
-    kept = most_that_fits(lambda kept: measure(keeping(kept)), longest_span(spans), room)
-    if kept is None:
-        raise nothing_to_shorten(spans, room)
-    return keeping(kept)
+    return keeping(most_of_spans(lambda kept: measure(keeping(kept)), spans, room))
 
 
 def truncated(request: ChatRequest, room: int, measure: Measure) -> ChatRequest | None:

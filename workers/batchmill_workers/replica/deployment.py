@@ -13,6 +13,7 @@ from ray import serve
 from batchmill.config import ModelConfig, configure_logging, redis_url
 from batchmill.protocol import BatchmillError, QueueUnavailable, ServiceError
 from batchmill.store import Connection, Parcel, fleet
+from batchmill_workers.profile import locate, revision_of
 from batchmill_workers.replica.worker import HEARTBEAT_SECONDS, Worker
 from batchmill_workers.respond import Responder
 from batchmill_workers.service_id import service_id
@@ -48,6 +49,10 @@ async def _reporting_load(connection: Connection, info: fleet.ReplicaInfo) -> As
         raise
 
 
+def _revision_of(config: ModelConfig) -> str:
+    return revision_of(locate(config.source, config.engine.get("revision")))
+
+
 class ModelReplica:
     _worker: Worker | None = None
 
@@ -62,6 +67,8 @@ class ModelReplica:
         async with _reporting_load(connection, info):
             start = pkgutil.resolve_name(responder) if responder else Responder.start
             self._responder: Responder = await start(model, config)
+            if not responder:
+                info = replace(info, weights=await asyncio.to_thread(_revision_of, config))
         gc.freeze()  # or each full collection would walk through all that vLLM has imported
         self._worker = Worker(connection, self._responder, info, config.stall_seconds)
         log.info("replica_ready", model=model, replica=self._id)

@@ -10,7 +10,7 @@ from functools import partial
 import structlog
 
 from batchmill.store import Connection, Lease, Write, Written, deltas, is_outage
-from batchmill_workers.engines import NotQuick, quickly
+from batchmill_workers.limits import NotQuick, quickly
 from batchmill_workers.respond import LiveAnswer
 
 INLINE_TOKENS = 2000  # below this, the trip to a thread costs more than the work

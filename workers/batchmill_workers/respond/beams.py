@@ -71,7 +71,7 @@ class BeamSearch:
     def _barred(self, written: list[int]) -> set[int]:
         sampling = self._plan.sampling
         barred = set(sampling.stop_token_ids if len(written) < sampling.min_tokens else ())
-        barred.update(ids[-1] for ids in sampling.banned if _ends_with(written, ids[:-1]))
+        barred.update(end for *lead, end in sampling.banned if _last(written, len(lead)) == lead)
         if size := sampling.ngram:
             recent = _last(self._plan.prompt, size - 1) + written
             barred.update(self._followers.get(_key(_last(recent, size - 1)), ()))
@@ -127,10 +127,6 @@ class BeamSearch:
 
     def _score(self, total: float, length: int) -> float:
         return float(total / length**self._request.length_penalty)
-
-
-def _ends_with(ids: list[int], ending: list[int]) -> bool:
-    return not ending or ids[-len(ending) :] == ending
 
 
 def _last(ids: list[int], count: int) -> list[int]:

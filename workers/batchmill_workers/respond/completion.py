@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from batchmill.protocol import ChatRequest, Completion, RawChoice, Usage, echo_of, lowest_confidence
 from batchmill.store import Opened
-from batchmill_workers.engines import Budget
 from batchmill_workers.finish import Finished, finish, finishing_budget
+from batchmill_workers.limits import Budget
 from batchmill_workers.model import Model, Tokenizer
 from batchmill_workers.prompt import Plan, call_id, closed_names
 from batchmill_workers.respond import logprobs
 from batchmill_workers.respond.generation import Generation
+from batchmill_workers.respond.stop_checker import floor_of
 from batchmill_workers.text import unescape
 from batchmill_workers.toolcalls import Call
 
@@ -56,12 +57,6 @@ def calls_of(
         )
         written.append({"id": own_id, "type": "function", "function": function})
     return written
-
-
-def floor_of(tokenizer: Tokenizer, plan: Plan, said: list[int]) -> int:
-    """The characters of the first `min_tokens`."""
-    least = said[: plan.request.min_tokens]
-    return len(tokenizer.decode_escaped(least, plan.guided)[0]) if least else 0
 
 
 def _usage_object(usage: Usage, details: dict[str, int]) -> dict[str, Any]:
@@ -109,7 +104,7 @@ def completion_of(
 
     # Later choices find the prompt that the first one cached, but it is counted only once.
     cached = min(generation.cached_tokens for generation in generations.values())
-    usage, details = _usage(raw, len(plan.prompt) + plan.sampling.virtual_tokens, cached), {}
+    usage, details = _usage(raw, len(plan.prompt) + plan.sampling.num_virtual_tokens, cached), {}
     if discarded := sum(generation.discarded for generation in generations.values()):
         usage += Usage(completion_tokens=discarded)
     if plan.draft:

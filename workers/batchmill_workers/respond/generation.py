@@ -1,14 +1,12 @@
 """Runs a row's choices in the engine, in the way that its controls ask for."""
 
-import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from batchmill.protocol import PackedMatrix, Refusal
-from batchmill.store import MAX_SEATS
 from batchmill_workers.engines import Candidates, Engine, Output, unfinished
 from batchmill_workers.model import Model, Tokenizer
 from batchmill_workers.prompt import Plan
@@ -17,7 +15,7 @@ from batchmill_workers.respond.confidence import ConfidenceMeter
 from batchmill_workers.respond.drafting import Drafting
 from batchmill_workers.respond.logits import context_logits, generation_logits
 from batchmill_workers.respond.stop_checker import StopChecker
-from batchmill_workers.respond.tasks import side_by_side
+from batchmill_workers.respond.tasks import in_seats
 from batchmill_workers.respond.thinking import within_budget
 
 
@@ -50,23 +48,15 @@ async def generate(
 
     A beam search has no choices to `watch` before its end, and tells `spent` its tokens instead.
     """
-    found: dict[int, Generation] = {}
-    waiting, request = iter(indexes), plan.request
+    request = plan.request
 
-    async def fill_a_seat() -> None:
-        for index in waiting:
-            found[index] = await _generate_choice(
-                engine, model, tokenizer, plan, index, index == indexes[0], watch
-            )
+    def choice(index: int) -> Awaitable[Generation]:
+        return _generate_choice(engine, model, tokenizer, plan, index, index == indexes[0], watch)
 
     if request.beam_width > 1:
         found = await _search(engine, plan, StopChecker(model, tokenizer, plan), spent)
-    elif len(indexes) == 1:
-        await asyncio.sleep(0)  # as a task would, or it passes the choices of the row before
-        await fill_a_seat()
     else:
-        await side_by_side(fill_a_seat() for _ in indexes[:MAX_SEATS])
-        found = {index: found[index] for index in indexes}
+        found = dict(zip(indexes, await in_seats(choice, indexes), strict=True))
     if request.return_context_logits:
         found[indexes[0]].context_logits = await context_logits(engine, plan)
     for each in found.values() if request.return_generation_logits else ():
@@ -120,7 +110,7 @@ async def _generate_choice(
     async with contextlib.aclosing(outputs):
         async for output in outputs:
             if is_first:  # later ones may be of a sequence that finds this one's tokens cached
-                most = len(plan.prompt) + sampling.virtual_tokens
+                most = len(plan.prompt) + sampling.num_virtual_tokens
                 result.cached_tokens, is_first = min(output.cached_tokens, most), False
             result.token_ids += output.token_ids
             result.logprobs += output.logprobs

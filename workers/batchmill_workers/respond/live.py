@@ -9,8 +9,9 @@ from batchmill.store import Opened, Written
 from batchmill_workers.finish import Settled, settled
 from batchmill_workers.model import Model, Tokenizer
 from batchmill_workers.prompt import Plan
-from batchmill_workers.respond.completion import calls_of, floor_of, prompt_text
+from batchmill_workers.respond.completion import calls_of, prompt_text
 from batchmill_workers.respond.generation import Generation
+from batchmill_workers.respond.stop_checker import floor_of
 
 
 class _Source(Struct, frozen=True):
@@ -50,7 +51,7 @@ class LiveAnswer:
         assert self._source
         written = sum(len(each.token_ids) for each in self._generations.values())
         plan = self._source.plan
-        read = len(plan.prompt) + plan.sampling.virtual_tokens
+        read = len(plan.prompt) + plan.sampling.num_virtual_tokens
         return Usage(read, completion_tokens=written + self._searched)
 
     def unread(self) -> dict[int, list[int]]:

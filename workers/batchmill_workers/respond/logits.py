@@ -1,12 +1,9 @@
 """A row's raw logits. The engine gives those after a prompt, so each position is a prompt."""
 
-from collections.abc import Iterable
-
 from batchmill.protocol import PackedMatrix
-from batchmill.store import MAX_SEATS
 from batchmill_workers.engines import Engine, Sampling, next_token
 from batchmill_workers.prompt import Plan
-from batchmill_workers.respond.tasks import side_by_side
+from batchmill_workers.respond.tasks import in_seats
 
 
 async def context_logits(engine: Engine, plan: Plan) -> PackedMatrix:
@@ -20,7 +17,7 @@ async def generation_logits(engine: Engine, plan: Plan, written: list[int]) -> P
     return await _after(engine, plan, plan.prompt + written, range(start, start + len(written)))
 
 
-async def _after(engine: Engine, plan: Plan, ids: list[int], ends: Iterable[int]) -> PackedMatrix:
+async def _after(engine: Engine, plan: Plan, ids: list[int], ends: range) -> PackedMatrix:
     own = plan.sampling
     bare = Sampling(  # with nothing that changes logits before they are read
         max_tokens=1,
@@ -29,17 +26,14 @@ async def _after(engine: Engine, plan: Plan, ids: list[int], ends: Iterable[int]
         adapter=own.adapter,
         media=own.media,
         urgent=own.urgent,
-        table=own.table,
+        virtual_tokens=own.virtual_tokens,
         cache_salt=own.cache_salt,
         logits=True,
     )
-    rows: dict[int, bytes] = dict.fromkeys(ends, b"")
-    waiting = iter(rows)
 
-    async def fill_a_seat() -> None:
-        for end in waiting:
-            sampling = bare.after(max(end - len(plan.prompt), 0), 1)
-            rows[end] = (await next_token(engine, ids[:end], sampling)).logits
+    async def logits_at(end: int) -> bytes:
+        sampling = bare.after(max(end - len(plan.prompt), 0), 1)
+        return (await next_token(engine, ids[:end], sampling)).logits
 
-    await side_by_side(fill_a_seat() for _ in range(MAX_SEATS))
-    return PackedMatrix((len(rows), engine.info.vocab_size), "float32", b"".join(rows.values()))
+    rows = await in_seats(logits_at, ends)
+    return PackedMatrix((len(rows), engine.info.vocab_size), "float32", b"".join(rows))

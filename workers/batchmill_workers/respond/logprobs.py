@@ -1,4 +1,4 @@
-"""Writes log probabilities in the shapes of OpenAI's two APIs and of vLLM."""
+"""Writes log probabilities in the forms of OpenAI's two APIs and of vLLM."""
 
 import codecs
 from typing import Any
@@ -53,7 +53,7 @@ def for_text(
 
 
 def for_prompt(tokenizer: Tokenizer, positions: list[Candidates]) -> list[Any]:
-    """In vLLM's shape. Nothing predicts the first token."""
+    """In vLLM's form. Nothing predicts the first token."""
     return [None] + [
         {
             token: {

@@ -1,6 +1,5 @@
-"""Runs a row for embeddings or rerank, and writes its result."""
+"""Writes the result of a row for embeddings or rerank."""
 
-import asyncio
 import secrets
 import time
 from typing import Any
@@ -9,28 +8,10 @@ import msgspec
 import numpy as np
 
 from batchmill.protocol import Completion, EmbeddingRequest, Refusal, RerankRequest, Usage, Vectors
-from batchmill.store import MAX_SEATS
 from batchmill_workers.engines import Pooled, Pooler
 from batchmill_workers.prompt import PoolingPlan
-from batchmill_workers.respond.tasks import side_by_side
 
 _FLOAT32 = "<f4"
-
-
-async def pool(pooler: Pooler, plan: PoolingPlan, urgent: bool) -> list[Pooled]:
-    found: dict[int, Pooled] = {}
-    waiting = enumerate(plan.inputs)
-
-    async def fill_a_seat() -> None:
-        for index, given in waiting:
-            found[index] = await pooler.run(given, urgent)
-
-    if len(plan.inputs) == 1:
-        await asyncio.sleep(0)  # as a task would, or it passes the inputs of the row before
-        await fill_a_seat()
-    else:
-        await side_by_side(fill_a_seat() for _ in plan.inputs[:MAX_SEATS])
-    return [found[index] for index in range(len(found))]
 
 
 def pooled_completion(

@@ -12,32 +12,18 @@ import structlog
 from msgspec import json, structs
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import (
-    ChatRequest,
-    Completion,
-    Refusal,
-    Row,
-    is_pooling,
-    overlay,
-    pooling_request_of,
-    request_of,
-)
+from batchmill.protocol import ChatRequest, Completion, Refusal, Row, overlay, request_of
 from batchmill.store import Opened
-from batchmill_workers.engines import Engine, EngineFactory, NotQuick, quickly, vllm_engine
+from batchmill_workers.engines import Engine, EngineFactory, vllm_engine
+from batchmill_workers.limits import NotQuick, quickly
 from batchmill_workers.model import Model, Tokenizer, fingerprint_of, load_model
-from batchmill_workers.prompt import (
-    Plan,
-    PoolingPlan,
-    PoolingPlanner,
-    is_greedy_by_default,
-    plan_for,
-    wrong_model,
-)
+from batchmill_workers.prompt import Plan, Planner, PoolingPlan, is_greedy_by_default
 from batchmill_workers.respond.completion import completion_of, opened_for, with_earlier_choices
 from batchmill_workers.respond.generation import Generation, generate
 from batchmill_workers.respond.live import LiveAnswer
 from batchmill_workers.respond.planning_queue import PlanningQueue
-from batchmill_workers.respond.pooling import pool, pooled_completion
+from batchmill_workers.respond.pooling import pooled_completion
+from batchmill_workers.respond.tasks import in_seats
 
 log = structlog.get_logger()
 
@@ -59,9 +45,7 @@ class Responder:
         self._model = model
         self._tokenizer = Tokenizer(model, engine.info.tokenizer)
         self._fingerprint = fingerprint_of(config, model, engine.info)
-        self._pooling = engine.info.pooler and PoolingPlanner(
-            model.pooling, engine.info, config.accept_token_ids
-        )
+        self._planner = Planner(config, model, self._tokenizer, engine.info)
         self._planning = PlanningQueue()
         self._finishing = ThreadPoolExecutor(_FINISHING_THREADS, "finishing")
         # However many rows are slow to plan or to finish, they take one thread between them.
@@ -99,7 +83,7 @@ class Responder:
             return is_greedy_by_default(self._model, request_of(row, self._config.defaults))
 
         fields = (row.body, row.changes, self._config_defaults)
-        if any(map(_STRUCTURE.search, fields)) and not is_pooling(row.body):
+        if any(map(_STRUCTURE.search, fields)) and row.kind == "generation":
             with contextlib.suppress(Refusal, RecursionError):  # planning will say so
                 if await self._in_turn(is_greedy, in_thread=True, urgent=True):
                     return self.defaults | {"temperature": 0}
@@ -112,13 +96,11 @@ class Responder:
 
         An `urgent` row goes ahead of those that wait. Each `owner` has its own prefix cache.
         """
-        if self._pooling or is_pooling(row.body):
-            return await self._pool(row, urgent, owner)
-        plan = await self._plan(row, urgent)
+        plan = await self._plan(row, urgent, owner)
+        if isinstance(plan, PoolingPlan):
+            return await self._pool(plan, urgent)
         opened = opened_for(plan.request, self._fingerprint)
-        salt = _salt(owner, plan.request.cache_salt)
-        sampling = structs.replace(plan.sampling, urgent=urgent, cache_salt=salt)
-        plan = structs.replace(plan, sampling=sampling)
+        plan = structs.replace(plan, sampling=structs.replace(plan.sampling, urgent=urgent))
         if live:
             live.begin(self._model, self._tokenizer, plan, opened)
         redo = () if plan.request.beam_width > 1 else row.redo  # beams rank against each other
@@ -137,34 +119,25 @@ class Responder:
             threads.shutdown(wait=False, cancel_futures=True)
         await self.engine.close()
 
-    async def _pool(self, row: Row, urgent: bool, owner: str) -> Completion:
-        planner, pooler = self._pooling, self.engine.info.pooler
-        if not (planner and pooler and is_pooling(row.body)):
-            raise wrong_model(self.engine.info)
+    async def _pool(self, plan: PoolingPlan, urgent: bool) -> Completion:
+        pooler = self.engine.info.pooler
+        assert pooler
+        outputs = await in_seats(lambda given: pooler.run(given, urgent), plan.inputs)
+        return pooled_completion(pooler, plan, outputs, self._name, self._fingerprint)
 
-        def plan() -> PoolingPlan:
-            request = pooling_request_of(row, self._config.defaults)
-            request = structs.replace(request, cache_salt=_salt(owner, request.cache_salt))
-            return planner.plan(request, self._config.adapter_for(request.model))
-
-        in_thread = len(row.body) + len(row.changes) > _INLINE_BYTES
-        planned = await self._in_turn(plan, in_thread, urgent)
-        outputs = await pool(pooler, planned, urgent)
-        return pooled_completion(pooler, planned, outputs, self._name, self._fingerprint)
-
-    async def _plan(self, row: Row, urgent: bool) -> Plan:
+    async def _plan(self, row: Row, urgent: bool, owner: str) -> Plan | PoolingPlan:
         """A large row is decoded in the thread that plans it."""
-        defaults, size = self._config.defaults, len(row.body) + len(row.changes)
-        small = request_of(row, defaults) if size <= _INLINE_BYTES else None
+        planner, size = self._planner, len(row.body) + len(row.changes)
+        small = planner.request_of(row) if size <= _INLINE_BYTES else None
 
-        def plan() -> Plan:
-            request = small or request_of(row, defaults)
-            if request.model is None:
-                request = structs.replace(request, model=self._name)
-            adapter = self._config.adapter_for(request.model)
-            return plan_for(self._model, self._tokenizer, self.engine.info, request, adapter)
+        def plan() -> Plan | PoolingPlan:
+            request = small or planner.request_of(row)
+            name = self._name if request.model is None else request.model
+            salt = _salt(owner, request.cache_salt)
+            return planner.plan_request(structs.replace(request, model=name, cache_salt=salt))
 
-        return await self._in_turn(plan, small is None or _is_slow_to_plan(small), urgent)
+        is_slow = small is None or (isinstance(small, ChatRequest) and _is_slow_to_plan(small))
+        return await self._in_turn(plan, is_slow, urgent)
 
     async def _in_turn(self, plan: Callable[[], T], in_thread: bool, urgent: bool) -> T:
         with contextlib.suppress(NotQuick):

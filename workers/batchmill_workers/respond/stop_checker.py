@@ -11,6 +11,12 @@ _LOOP_CHECK_TOKENS = 32
 _LOOP_WINDOW_TOKENS = 4096
 
 
+def floor_of(tokenizer: Tokenizer, plan: Plan, said: list[int]) -> int:
+    """The characters of the first `min_tokens`."""
+    least = said[: plan.request.min_tokens]
+    return len(tokenizer.decode_escaped(least, plan.guided)[0]) if least else 0
+
+
 class StopChecker:
     """Reads along with one generation. Where it stops does not depend on how the tokens arrive."""
 
@@ -53,9 +59,7 @@ class StopChecker:
             return False
         profile = self._model.profile
         text, _ = self._tokenizer.decode_escaped(ids, self._plan.guided)
-        floor = len(
-            self._tokenizer.decode_escaped(ids[: self._request.min_tokens], self._plan.guided)[0]
-        )
+        floor = floor_of(self._tokenizer, self._plan, ids)
         if any(end in text[floor:] for end in self._ends):
             return True
         spans = spans_of(profile, self._request, text, self._plan.reasoning_open)

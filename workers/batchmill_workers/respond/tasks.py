@@ -1,9 +1,12 @@
 """Running a row's sequences at the same time."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
+from batchmill.store import MAX_SEATS
+
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -17,3 +20,19 @@ async def side_by_side(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+async def in_seats(run: Callable[[S], Awaitable[T]], items: Sequence[S]) -> list[T]:
+    """Run each item, `MAX_SEATS` of them side by side. The results are in the items' order."""
+    if len(items) == 1:
+        await asyncio.sleep(0)  # as a task would, or it passes the sequences of the row before
+        return [await run(items[0])]
+    found: dict[int, T] = {}
+    waiting = enumerate(items)
+
+    async def fill_a_seat() -> None:
+        for place, item in waiting:
+            found[place] = await run(item)
+
+    await side_by_side(fill_a_seat() for _ in items[:MAX_SEATS])
+    return [found[place] for place in range(len(items))]

@@ -5,14 +5,14 @@ from .markers import (
     CHANNEL,
     CONSTRAIN,
     END,
+    MARKER,
     MESSAGE,
     RECIPIENT,
-    SHAPE,
     START,
     closer_among,
     is_html,
     opens_answer,
 )
 from .repetition import is_looping
-from .sanitizing import sanitize, settled_clean, without_controls
+from .sanitizing import sanitize, settled_clean, without_control_codes
 from .spelling import ESCAPE, PIECE, Spellings, map_strings, unescape

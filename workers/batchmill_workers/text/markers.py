@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from batchmill_workers.text.spelling import Spellings
 
 # A word in angle brackets or triangles, or in square brackets with bars or in capitals.
-SHAPE = re.compile(
+MARKER = re.compile(
     r"<[^<>\s]{1,60}>|◁[^▷\s]{1,40}▷"
     r"|\[/?[A-Z][A-Z_]{1,40}\]|\[(?:BEGIN|END) [A-Z ]{1,40}\]|\[\|\w{1,40}\|\]"
 )
@@ -37,11 +37,11 @@ _ANSWER_WORDS = (r"(?:final_)?(?:answer|response)",)
 
 
 class Markers:
-    """Picks the markers out of rendered text: added tokens, and whatever has their shape."""
+    """Picks the markers out of rendered text: added tokens, and whatever looks like one."""
 
     def __init__(self, added: set[str], special: set[str]) -> None:
-        tokens = Spellings(text for text in added if text in special or SHAPE.fullmatch(text))
-        self._pattern = re.compile(f"{tokens.pattern.pattern}|{SHAPE.pattern}")
+        tokens = Spellings(text for text in added if text in special or MARKER.fullmatch(text))
+        self._pattern = re.compile(f"{tokens.pattern.pattern}|{MARKER.pattern}")
 
     def within(self, text: str) -> list[str]:
         return [marker for marker in self._pattern.findall(text) if marker.strip()]
@@ -98,7 +98,7 @@ def _named(spellings: Iterable[str], words: tuple[str, ...]) -> list[str]:
         .replace("▁", "_")
         .replace(" ", "_")
         for text in sorted(spellings)
-        if SHAPE.fullmatch(text) and "/" not in text and (text[1] == "|" or text[-2] != "|")
+        if MARKER.fullmatch(text) and "/" not in text and (text[1] == "|" or text[-2] != "|")
     }
     patterns = [re.compile(rf"(?:{_EDGE}_(?:of_)?)?(?:{word})(?:_{_EDGE})?") for word in words]
     return [text for pattern in patterns for text, name in names.items() if pattern.fullmatch(name)]

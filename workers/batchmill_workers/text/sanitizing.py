@@ -5,7 +5,7 @@ import re
 from batchmill_workers.text.spelling import Spellings
 
 # No part of a sequence can hold the start of another, so one pass is linear and final.
-_CONTROLS = re.compile(
+_CONTROL_CODES = re.compile(
     r"""
     (?=[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]) (?:
       (?:\x1b\[ | \x9b(?=[0-9?])) [0-?]*+ [ -/]*+ (?:[@-~]|\Z)           # colours, the cursor
@@ -27,13 +27,13 @@ _UNFINISHED = re.compile(
 )
 
 
-def without_controls(text: str) -> str:
-    """Drop ANSI sequences, lone surrogates, DEL, and C0 and C1 controls but tab, CR and LF."""
-    return text if text.isprintable() else _CONTROLS.sub("", text)
+def without_control_codes(text: str) -> str:
+    """Drop ANSI sequences, lone surrogates, DEL, and C0 and C1 codes but tab, CR and LF."""
+    return text if text.isprintable() else _CONTROL_CODES.sub("", text)
 
 
 def sanitize(text: str, special: Spellings) -> str:
-    text = without_controls(text)
+    text = without_control_codes(text)
     cleaned, removed = special.pattern.subn("", text)
     if removed and special.pattern.search(cleaned):
         return _without_nested(cleaned, special)

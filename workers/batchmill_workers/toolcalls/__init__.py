@@ -1,5 +1,5 @@
 """Each format of tool calls, and detecting which one a model has."""
 
-from .calls import Block, Call, ToolFormat, WritesCalls, as_arguments, repeats_a_key
+from .calls import Block, Call, ToolFormat, WritesCalls, as_arguments, finite, repeats_a_key
 from .detection import find_tool_format
 from .json_calls import FORCED_CALLS, FORCED_START

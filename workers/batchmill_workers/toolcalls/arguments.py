@@ -9,7 +9,7 @@ from typing import Any
 
 from batchmill.protocol import SchemaWalk
 from batchmill_workers.toolcalls.calls import DECODER, as_arguments, object_of
-from batchmill_workers.toolcalls.shapes import SLOT_KEY, TaggedArguments, pattern_of, unnamed
+from batchmill_workers.toolcalls.learn_format import SLOT_KEY, TaggedArguments, pattern_of, unnamed
 
 Arguments = dict[str, Any]
 

@@ -1,11 +1,12 @@
 """Tool calls, and what every format of them can do."""
 
 import json
+import math
 from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from batchmill.protocol import Function
+from batchmill.protocol import Function, excerpt
 
 # Each failed attempt may read to the end of the text, so their number is bounded.
 MAX_FAILURES = 64
@@ -62,17 +63,15 @@ def repeats_a_key(value: Any) -> bool:
     return isinstance(value, Repeating) or any(map(repeats_a_key, inner))
 
 
-def _refuse_constant(name: str) -> Any:
-    raise ValueError(f"{name} is not JSON")
-
-
-def _finite(text: str) -> float:
-    return float(text) if abs(float(text)) != float("inf") else _refuse_constant(text)
+def finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{excerpt(text)} is not a finite number")
+    return number
 
 
 # Not strict, because models put raw line breaks inside strings.
 DECODER = json.JSONDecoder(
-    strict=False, parse_constant=_refuse_constant, parse_float=_finite, object_pairs_hook=object_of
+    strict=False, parse_constant=finite, parse_float=finite, object_pairs_hook=object_of
 )
 
 

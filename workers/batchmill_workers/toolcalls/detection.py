@@ -20,8 +20,8 @@ from batchmill_workers.text import Spellings
 from batchmill_workers.toolcalls.calls import Call, ToolFormat, as_arguments
 from batchmill_workers.toolcalls.channel_calls import ChannelFormat
 from batchmill_workers.toolcalls.json_calls import JsonFormat
-from batchmill_workers.toolcalls.shaped_calls import ShapedFormat
-from batchmill_workers.toolcalls.shapes import shape_of
+from batchmill_workers.toolcalls.learn_format import learn_syntax
+from batchmill_workers.toolcalls.learned_calls import LearnedFormat
 from batchmill_workers.toolcalls.vllm_calls import ParsedFormat, python_calls
 
 _CALL = Call(FUNCTION, ARGUMENTS)
@@ -60,18 +60,14 @@ def find_tool_format(
     if sample:
         if fits(own):
             return own
-        shape = shape_of(samples) if evidence != "the config" else None
-        shaped = shape and ShapedFormat(shape, markers, pair)
-        # Some templates write a Python call without its quotes or commas, and models write them.
-        if (
-            shape
-            and shaped
-            and (
-                shape.arguments == "python"
-                or (fits(shaped) and _returns(profile, shaped, two or sample))
-            )
-        ):
-            return shaped
+        if evidence != "the config" and (syntax := learn_syntax(samples)):
+            learned = LearnedFormat(syntax, markers, pair)
+            # Some templates write a Python call without its quotes or commas, and models
+            # write them.
+            if syntax.arguments == "python":
+                return learned
+            if fits(learned) and _returns(profile, learned, two or sample):
+                return learned
         found = [f for f in _parsed_formats(pair, token_ids, sample) if fits(f)]
         # The best also reads two calls, and then has a grammar for calls that it can read.
         found.sort(key=lambda f: (not _returns(profile, f, two), not f.has_grammar))

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from batchmill.protocol import Function
 from batchmill_workers.profile import FUNCTION, TOOLS, DelimiterPair
-from batchmill_workers.text import SHAPE, Spellings, closer_among
+from batchmill_workers.text import MARKER, Spellings, closer_among
 from batchmill_workers.toolcalls.calls import MAX_FAILURES, Block, Call, as_arguments
 from batchmill_workers.toolcalls.json_calls import JsonFormat
 
@@ -53,8 +53,8 @@ class ParsedFormat:
             )  # not a marker, but every call starts so
         self._markup = _words(f"{sample} {_TYPE_WORDS}") if sample else None
         self._inner: tuple[str, str] | None = None  # what encloses one call within a section
-        if self._pair and (first := SHAPE.match(sample.partition(self._pair.open)[2])):
-            closer = closer_among(first[0], SHAPE.findall(sample))
+        if self._pair and (first := MARKER.match(sample.partition(self._pair.open)[2])):
+            closer = closer_among(first[0], MARKER.findall(sample))
             self._inner = (first[0], closer) if closer and "call" in closer.lower() else None
 
     def read(self, answer: str, tools: list[Function], cut: bool) -> list[Block]:
@@ -142,7 +142,7 @@ class ParsedFormat:
         """Whether a block lacks nothing but its closing delimiter."""
         close = self._pair.close if self._pair else None
         body = self._sample.rpartition(close or "\0")[0].rstrip()
-        last = SHAPE.findall(body)[-1:]
+        last = MARKER.findall(body)[-1:]
         ending = last[0] if last and body.endswith(last[0]) else body[-1:]
         return text[-200:].rstrip().endswith(ending)
 

@@ -31,10 +31,10 @@ local function is_sealed(batch, parcel)
 end
 
 -- An open parcel's records from one place up to another, or until they have this many bytes.
-local function staged_records(batch, parcel, from, to, room)
+local function committed_records(batch, parcel, from, to, room)
   local records, bytes = {}, 0
   while from + #records < to and bytes < room do
-    records[#records + 1] = redis.call('LINDEX', staged_key(batch, parcel), from + #records)
+    records[#records + 1] = redis.call('LINDEX', committed_key(batch, parcel), from + #records)
     bytes = bytes + #records[#records]
   end
   return records, bytes
@@ -49,6 +49,19 @@ local function rows_left(fields)
 end
 
 local function count_undone(done) return select(2, done:gsub('0', '')) end
+
+local function count_done(done) return select(2, done:gsub('1', '')) end
+
+local function list_batch(batch, owner)
+  redis.call('ZADD', LISTED, 0, batch)
+  redis.call('ZADD', owned_key(owner), 0, batch)
+end
+
+local function unlist_batch(batch, owner, key)
+  redis.call('ZREM', LISTED, batch)
+  redis.call('ZREM', owned_key(owner), batch)
+  if key then redis.call('HDEL', KEYED, length_prefixed(owner) .. key) end
+end
 
 local function rows_done(batch)
   local succeeded, failed = unpack(redis.call('HMGET', batch_key(batch), 'succeeded', 'failed'))

@@ -6,8 +6,8 @@ local MAX_FACETS = 500 -- beyond so many, further labels and error codes are lef
 
 local function facet_field(facet, group) return 'facet:' .. group .. ':' .. facet end
 
--- changes: a list of {parcel, facets (name -> rows gained)}; tokens: the completion tokens gained
-local function index_facets(batch, changes, tokens)
+-- changes: a list of {parcel, facets (name -> rows gained)}
+local function index_facets(batch, changes)
   local stored = redis.call('HGET', parcels_key(batch), 'facets')
   if not stored then return end
   local index, strings = cjson.decode(stored), {}
@@ -28,22 +28,12 @@ local function index_facets(batch, changes, tokens)
       end
     end
   end
-  index.tokens = index.tokens + (tokens or 0)
   for field, bytes in pairs(strings) do redis.call('HSET', parcels_key(batch), field, bytes) end
   redis.call('HSET', parcels_key(batch), 'facets', cjson.encode(index))
 end
 
--- Nil if a release that keeps no index has stored any of the batch; the counters then disagree.
-local function sound_index(batch)
+-- Nil if damage has cost the batch its index, or it was stored without one.
+local function index_of(batch)
   local stored = redis.call('HGET', parcels_key(batch), 'facets')
-  if not stored then return nil end
-  local index, fields = cjson.decode(stored), read_hash(batch_key(batch))
-  local left = tonumber(fields.total)
-  for _, outcome in ipairs({'succeeded', 'failed'}) do
-    local rows = (fields[outcome] or 0) + (fields['redo:' .. outcome] or 0)
-    if rows ~= (index.rows['state:' .. outcome] or 0) then return nil end
-    left = left - rows
-  end
-  local agrees = left == (index.rows['state:unfinished'] or 0) and index.tokens == tonumber(fields.completion_tokens or 0)
-  return agrees and index or nil
+  return stored and cjson.decode(stored) or nil
 end

@@ -7,6 +7,8 @@ local args = cjson.decode(ARGV[1])
 local stored_format = tonumber(redis.call('GET', FORMAT))
 if stored_format and stored_format > args.format then
   return redis.error_reply('NEWER_FORMAT ' .. stored_format)
+elseif stored_format and stored_format < args.format and not args.migrating then
+  return redis.error_reply('OLDER_FORMAT')
 end
 
 -- A validator passes its token to every script, so one that was replaced can change nothing.

@@ -1,16 +1,16 @@
--- Every key that Batchmill keeps in Redis. A change that an earlier release cannot work beside
--- needs a new format version.
+-- Every key that Batchmill keeps in Redis. A change to what they hold needs a new format version,
+-- and a step in `migrate.lua`.
 
 -- Owners and model names are users' text; a length in front keeps ("a:b", "c") from ("a", "b:c").
 local function length_prefixed(text) return #text .. ':' .. text end
 
 local FORMAT = 'batchmill:format'     -- string: the version of this layout and of the records
-local LISTED = 'batchmill:batches'    -- zset: batch -> when it was published
-local INDEXED = 'batchmill:indexed'   -- string: the batches published before this are in their owners' indexes
+local LISTED = 'batchmill:batches'    -- zset in the order of ids: the listed batches
 local EXPIRY = 'batchmill:expiry'     -- zset: batch -> when the sweep deletes it
 local DEADLINES = 'batchmill:deadlines' -- zset: running batch -> when it expires
 local ENDED = 'batchmill:ended'       -- zset: listed batch -> when it ended
 local POSTPONED = 'batchmill:postponed' -- zset: batch -> when to try its storage again
+local RETRYING = 'batchmill:retrying' -- zset: batch -> when the lease on its retry ends
 local STORAGE = 'batchmill:storage'   -- string: the id of the storage for new batches, if any
 local STORAGES = 'batchmill:storages' -- hash: a storage's id -> its URL
 local KEYED = 'batchmill:keys'        -- hash: owner and key -> batch
@@ -32,13 +32,18 @@ local DIRECT = 1000001
 -- Rows and records are stored packed, or as a reference to an object in the batch's storage.
 -- hash: state, settings and counters; "left:NAME" counts a model's rows without a result, and
 -- "has_ids" is set if its rows' ids were stored apart. "uploader" is its owner from the start, and a
--- draft has "options". A streamed answer has "writer" (a lease's token) and "unbilled" (JSON).
+-- staged batch has "options". "open" is set while it takes more parcels. "setup:MARK:NAME" says how
+-- a model was set up when it took rows. A retry that is choosing its rows is in "retry_order" (JSON),
+-- with "retry_id", "retry" (its lease's token) and "retry_next" (a parcel). A
+-- streamed answer has "writer" (a lease's token) and "unbilled" (JSON).
 local function batch_key(batch) return 'batchmill:batch:' .. batch end
 -- zset in the order of ids: an owner's listed batches
 local function owned_key(owner) return 'batchmill:owned:' .. owner end
 -- hash: parcel -> its rows; "parcel:name" -> its model's name; "parcel:seats" -> the seats that
 -- its rows take on average, if not one; "parcel:reopened" -> the place in the sealed list where a
--- retry last put it; while it is reopened, "parcel:done" -> a 0 or 1 for each row; and "ids:GROUP"
+-- retry last put it; while it is reopened, "parcel:done" -> as in its work key, and "parcel:names" ->
+-- JSON of the model names that it has yet to be queued for; "parcel:writer" -> the token of the call
+-- that appended it; and "ids:GROUP"
 -- -> the places and ids of the rows in a group of parcels. The rest can be done without: "facets"
 -- -> JSON of the rows that have each facet; "facet:GROUP:NAME" -> a byte for each parcel of a group,
 -- which counts its rows of that facet; "history" -> JSON of marks of progress, and "history:due"
@@ -51,12 +56,13 @@ local function sealed_key(batch) return 'batchmill:sealed:' .. batch end
 local function todo_key(batch, name) return 'batchmill:todo:' .. batch .. ':' .. name end
 -- set: parcels that have been claimed and are not sealed
 local function open_key(batch) return 'batchmill:open:' .. batch end
--- hash for an open parcel: name, done (a 0 or 1 for each row), attempts, token, replica,
+-- hash for an open parcel: name, done (for each row 1 if it has a result, 0 if it is to run, or from
+-- 2 up the place of its model in "parcel:names"), attempts, token, replica,
 -- suspects and running (JSON: slot -> a suspicion), losses (leases that ran out) with a
 -- "lost:TOKEN" for each, and unsealed if its records are too large to seal
 local function work_key(batch, parcel) return 'batchmill:work:' .. batch .. ':' .. parcel end
 -- list for an open parcel: its records so far
-local function staged_key(batch, parcel) return 'batchmill:staged:' .. batch .. ':' .. parcel end
+local function committed_key(batch, parcel) return 'batchmill:staged:' .. batch .. ':' .. parcel end
 -- list for a streamed answer: what has been written of it
 local function deltas_key(batch) return 'batchmill:deltas:' .. batch end
 -- hash: "batch:parcel" -> its owner, for the direct answers that a replica holds
@@ -93,7 +99,6 @@ local FILE_EXPIRY = 'batchmill:file-expiry'     -- zset: file -> when the sweep 
 local FILE_AGES = 'batchmill:file-ages'         -- zset: file -> when it was uploaded or last used
 local VALIDATING = 'batchmill:validating'       -- zset: ticket -> when its validator's lease ends
 local TICKET_AGES = 'batchmill:ticket-ages'     -- zset: ticket with no batch to come -> since when
-local TICKET_KEYS = 'batchmill:ticket-keys'     -- hash: owner and idempotency key -> ticket
 -- hash: state (uploading, ready or deleting), storage, readers (tickets that are validating it),
 -- uploader, and once ready, owner, filename, bytes, chunks, created and optionally expires
 local function file_key(file) return 'batchmill:file:' .. file end
@@ -108,5 +113,3 @@ local function files_key(owner) return 'batchmill:files:' .. owner end
 -- request; opaque), created, expires, and optionally key, keep_ms, token (its validator's), ended,
 -- tries, errors (of the last try; opaque) and final (a retired batch's fields, as JSON)
 local function ticket_key(batch) return 'batchmill:ticket:' .. batch end
--- zset in the order of ids
-local function tickets_key(owner) return 'batchmill:tickets:' .. owner end

@@ -41,7 +41,17 @@ end
 local function close_parcel(batch, parcel)
   drop_lease(batch, parcel)
   redis.call('SREM', open_key(batch), parcel)
-  redis.call('UNLINK', work_key(batch, parcel), staged_key(batch, parcel))
+  redis.call('UNLINK', work_key(batch, parcel), committed_key(batch, parcel))
+end
+
+-- After retries, a parcel's rows can be for several models. It goes to one after another.
+local function turn_to_next_model(batch, parcel, done)
+  local names = cjson.decode(redis.call('HGET', parcels_key(batch), parcel .. ':names'))
+  table.remove(names, 1)
+  done = done:gsub('[^01]', function(place) return place == '2' and '0' or string.char(place:byte() - 1) end)
+  redis.call('HSET', parcels_key(batch), parcel .. ':names', cjson.encode(names))
+  redis.call('HSET', work_key(batch, parcel), 'name', names[1], 'done', done)
+  return names[1]
 end
 
 -- End a lease and put its parcel at the front of its batch. A parcel whose rows are all done
@@ -51,6 +61,7 @@ local function requeue(batch, parcel)
   local state, paused = unpack(redis.call('HMGET', batch_key(batch), 'state', 'paused'))
   if not is_published(state) then return end
   local name, done = unpack(redis.call('HMGET', work_key(batch, parcel), 'name', 'done'))
+  if count_undone(done) == 0 and count_done(done) < #done then name = turn_to_next_model(batch, parcel, done) end
   redis.call('LPUSH', todo_key(batch, name), parcel .. ':' .. #done)
   if (state == 'running' or state == 'completed') and not paused then enqueue(batch, name) end
 end

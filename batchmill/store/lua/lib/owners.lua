@@ -26,14 +26,6 @@ local function add_bytes(owner, id, bytes)
   set_holding('bytes', owner, id, math.max(0, (redis.call('HGET', holdings_key('bytes', owner), id) or 0) + bytes))
 end
 
--- Earlier releases end and delete batches and files, and leave their holdings behind.
-local function drop_stale_holdings(kind, owner)
-  for _, id in ipairs(redis.call('HRANDFIELD', holdings_key(kind, owner), 500)) do
-    local state = state_of(id) or redis.call('HGET', file_key(id), 'state')
-    if id ~= '' and (not state or (kind == 'rows' and state ~= 'running')) then set_holding(kind, owner, id, 0) end
-  end
-end
-
 -- Each of the next four gives the error for a script to return, or nil.
 local function quota_error(quota, owner, amount)
   local limit = limits_of(owner)[quota]
@@ -44,10 +36,8 @@ end
 
 local function holding_error(kind, owner, more)
   local quota = kind == 'rows' and 'max_pending_rows' or 'max_stored_bytes'
-  local function look() return quota_error(quota, owner, (redis.call('HGET', holdings_key(kind, owner), '') or 0) + more) end
-  if not (limits_of(owner)[quota] and look()) then return nil end
-  drop_stale_holdings(kind, owner)
-  return look()
+  if not limits_of(owner)[quota] then return nil end
+  return quota_error(quota, owner, (redis.call('HGET', holdings_key(kind, owner), '') or 0) + more)
 end
 
 local function tokens_error(owner)

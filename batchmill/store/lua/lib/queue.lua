@@ -57,7 +57,6 @@ end
 local function set_aside(batch, why)
   withdraw(batch)
   redis.call('HSET', batch_key(batch), 'paused', why)
-  redis.call('HSETNX', batch_key(batch), 'restarts', 0) -- earlier releases read it at any pause
   if why == 'tokens' then redis.call('ZADD', OUT_OF_TOKENS, (today + 1) * 86400000, batch) end
 end
 
@@ -72,11 +71,17 @@ local function unpause(batch)
   admit(batch)
 end
 
+local function drop_retry(batch)
+  redis.call('HDEL', batch_key(batch), 'retry', 'retry_id', 'retry_order', 'retry_next', 'retry_cause', 'reopened')
+  redis.call('ZREM', RETRYING, batch)
+end
+
 local function finish(batch, state)
   withdraw(batch)
   set_holding('rows', redis.call('HGET', batch_key(batch), 'owner'), batch, 0)
   redis.call('HSET', batch_key(batch), 'state', state, 'finished', now)
-  redis.call('HDEL', batch_key(batch), 'paused', 'retry', 'reopened')
+  redis.call('HDEL', batch_key(batch), 'paused', 'open')
+  drop_retry(batch)
   for _, index in ipairs({DEADLINES, POSTPONED, OUT_OF_TOKENS}) do redis.call('ZREM', index, batch) end
   local keep_ms = redis.call('HGET', batch_key(batch), 'keep_ms')
   redis.call('ZADD', keep_ms and EXPIRY or ENDED, now + (keep_ms or 0), batch)
@@ -92,15 +97,38 @@ end
 -- Admit a batch, or complete it if it has nothing to do. Its rate is measured from here.
 local function start_running(batch)
   redis.call('HSET', batch_key(batch), 'state', 'running', 'settled', rows_done(batch), 'queued', now)
-  redis.call('HDEL', batch_key(batch), 'paused', 'retry', 'reopened', 'restarts', 'started',
-    'finished', 'mark_at', 'mark_rows', 'window_at', 'window_rows')
+  redis.call('HDEL', batch_key(batch), 'paused', 'restarts', 'started', 'finished', 'mark_at',
+    'mark_rows', 'window_at', 'window_rows')
+  drop_retry(batch)
   admit(batch)
-  local owner, total = unpack(redis.call('HMGET', batch_key(batch), 'owner', 'total'))
+  local owner, total, open = unpack(redis.call('HMGET', batch_key(batch), 'owner', 'total', 'open'))
   set_holding('rows', owner, batch, total - rows_done(batch))
-  if rows_done(batch) == tonumber(total) then finish(batch, 'completed') end
+  if rows_done(batch) == tonumber(total) and not open then finish(batch, 'completed') end
 end
 
 -- The highest priority at which batches wait for a model name.
 local function top_priority(name)
   return redis.call('ZRANGE', priorities_key(name), DIRECT - 1, '-inf', 'BYSCORE', 'REV', 'LIMIT', 0, 1)[1]
+end
+
+-- about: {parcel, rows, and optionally name, seats, facets, and counts if its results are known}
+local function add_parcel(batch, about, rows, records)
+  local parcel = about.parcel
+  redis.call('HSET', parcels_key(batch), parcel, rows)
+  redis.call('HINCRBY', batch_key(batch), 'parcels', 1)
+  redis.call('HINCRBY', batch_key(batch), 'total', about.rows)
+  if about.name then redis.call('HSET', parcels_key(batch), parcel .. ':name', about.name) end
+  if about.seats then redis.call('HSET', parcels_key(batch), parcel .. ':seats', about.seats) end
+  if about.facets then
+    if parcel == 0 then redis.call('HSET', parcels_key(batch), 'facets', '{"rows":{},"size":0}') end
+    index_facets(batch, {about})
+  end
+  if about.counts then
+    redis.call('HSET', results_key(batch), parcel, records)
+    redis.call('RPUSH', sealed_key(batch), parcel)
+    for counter, count in pairs(about.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
+  else
+    redis.call('RPUSH', todo_key(batch, about.name), parcel .. ':' .. about.rows)
+    redis.call('HINCRBY', batch_key(batch), 'left:' .. about.name, about.rows)
+  end
 end

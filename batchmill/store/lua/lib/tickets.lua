@@ -8,7 +8,7 @@ local function stop_validating(batch)
   redis.call('HDEL', ticket_key(batch), 'token')
   redis.call('HINCRBY', file_key(redis.call('HGET', ticket_key(batch), 'file')),
     'readers', -1)
-  if state_of(batch) == 'draft' then redis.call('ZADD', EXPIRY, now, batch) end
+  if state_of(batch) == 'staged' then redis.call('ZADD', EXPIRY, now, batch) end
 end
 
 local function end_ticket(batch, state)
@@ -21,8 +21,7 @@ local function drop_ticket(batch)
   local owner, its_key = unpack(redis.call('HMGET', ticket_key(batch), 'owner', 'key'))
   if not owner then return end
   stop_validating(batch)
-  if its_key then redis.call('HDEL', TICKET_KEYS, length_prefixed(owner) .. its_key) end
-  redis.call('ZREM', tickets_key(owner), batch)
+  unlist_batch(batch, owner, its_key)
   redis.call('ZREM', TICKET_AGES, batch)
   redis.call('UNLINK', ticket_key(batch))
 end

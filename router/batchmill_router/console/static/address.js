@@ -16,13 +16,12 @@ export function changed(query, changes) {
   return result;
 }
 
-export function link(path, query = {}, changes = {}) {
-  const base = query instanceof URLSearchParams ? query : changed("", query);
-  const text = String(changed(base, changes));
+export function link(path, query = {}) {
+  const text = String(query instanceof URLSearchParams ? query : changed("", query));
   return `#${path}${text && `?${text}`}`;
 }
 
-export const linkHere = (changes) => link(here().path, here().query, changes);
+export const linkHere = (changes) => link(here().path, changed(here().query, changes));
 
 /** Changes the address with no new step in the history, as when the reader types. */
 export const remember = (changes) => history.replaceState(history.state, "", linkHere(changes));

@@ -2,7 +2,7 @@
 
 import { h, isObject } from "./dom.js";
 import { button, checkbox, field, select, textarea } from "./parts.js";
-import { FormError, objectIn, overridesIn, settingsFields } from "./settings.js";
+import { FormError, objectIn, overridesIn, settingsFields, systemField } from "./settings.js";
 
 const USES = [
   ["prompt", "Write a prompt for each record"],
@@ -63,13 +63,7 @@ export function batchForm({ file, records: { columns, data }, models, values }) 
         { role: "group", "aria-label": "Put a column in the prompt" },
         columns.map((c) => button(c, () => insert(c))),
       ),
-      only(
-        "prompt",
-        field(
-          "System message",
-          textarea("system", values.get("system"), { rows: 2, placeholder: "None" }),
-        ),
-      ),
+      only("prompt", systemField(values)),
       field(
         "Name the rows by",
         chosen("id_column", [["", "Their number"], ...columns.map((c) => [c, c])]),
@@ -116,11 +110,6 @@ export function batchForm({ file, records: { columns, data }, models, values }) 
   showWhatApplies();
   return form;
 }
-
-export const FIELDS =
-  "use prompt system id_column shorten answers choices schema confidence model max_tokens temperature more name".split(
-    " ",
-  );
 
 /** What to check, or to create a batch from. It is null while there is no prompt. */
 export function rowsBody(values, file, encoding) {

@@ -1,5 +1,14 @@
 // One batch: how far it is, what its answers add up to, and its rows.
 
+import {
+  actionsOn,
+  countsOf,
+  downloadMenu,
+  hasEnded,
+  nameOf,
+  progressBar,
+  validationErrors,
+} from "./actions.js";
 import { batchPath, link } from "./address.js";
 import { get } from "./api.js";
 import { countCards, lengthsCard, linkTo } from "./counts.js";
@@ -9,15 +18,6 @@ import { IDLE_POLL_SECONDS, live, POLL_SECONDS } from "./live.js";
 import { card, facts, heading, notice, stat, stateTag } from "./parts.js";
 import { steps } from "./plots.js";
 import { rowsSection } from "./rows.js";
-import {
-  countsOf,
-  downloadMenu,
-  hasEnded,
-  nameOf,
-  progressBar,
-  steering,
-  validationErrors,
-} from "./steering.js";
 
 export function batchView({ me, ids: [id], signal }) {
   document.title = "Batch · Batchmill";
@@ -56,7 +56,7 @@ function drawn(summary, me, onChange) {
   const { state, has_rows: hasRows } = batch.batchmill;
   const actions = !me.viewing && [
     hasRows && hasEnded(batch) && downloadMenu(batch),
-    steering(batch, onChange),
+    actionsOn(batch, onChange),
   ];
   return [
     heading(nameOf(batch), actions),
@@ -69,7 +69,7 @@ function drawn(summary, me, onChange) {
 }
 
 function about(batch) {
-  const { models = [], owner, priority, key } = batch.batchmill;
+  const { models, owner, priority, key } = batch.batchmill;
   return facts([
     ["Model", models.join(", ")],
     ["Owner", owner],

@@ -1,12 +1,12 @@
 // The list of batches.
 
+import { actionsOn, countsOf, hasEnded, nameOf, progressBar } from "./actions.js";
 import { batchPath, here, link, linkHere, remember } from "./address.js";
 import { get } from "./api.js";
 import { debounced, h } from "./dom.js";
 import { counted, duration, moment, percent, short, whole } from "./format.js";
 import { live, POLL_SECONDS } from "./live.js";
 import { empty, heading, menu, select, stateTag, table } from "./parts.js";
-import { countsOf, hasEnded, nameOf, progressBar, steering } from "./steering.js";
 import { STATES } from "./words.js";
 
 const PAGE = 25;
@@ -74,7 +74,7 @@ function filters(me, signal, onChange) {
 
 function listed(batches, onChange) {
   const row = (batch) => {
-    const { state, waiting, seconds_left: left, models = [], owner } = batch.batchmill;
+    const { state, waiting, seconds_left: left, models, owner } = batch.batchmill;
     const { total, done, failed } = countsOf(batch);
     const { usage } = batch;
     const split =
@@ -105,7 +105,7 @@ function listed(batches, onChange) {
       usage && h("span", { title: split }, short(usage.total_tokens)),
       models.join(", "),
       owner,
-      menu("⋯", steering(batch, onChange), `Actions for ${nameOf(batch)}`),
+      menu("⋯", actionsOn(batch, onChange), `Actions for ${nameOf(batch)}`),
     ];
   };
   return table("Batches", COLUMNS, batches.map(row));

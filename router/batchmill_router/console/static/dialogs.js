@@ -6,10 +6,10 @@ import { button, notice } from "./parts.js";
 const TOAST_SECONDS = 6;
 
 /** `act` takes the form's data. If it fails, the dialog stays and says why. */
-export function ask({ title, body, verb, act, isLoss = false, dismiss = "Go back" }) {
+export function ask({ title, body, verb, act, isLoss = false }) {
   const problem = h("div");
   const submit = h(isLoss ? "button.danger" : "button.primary", verb);
-  const back = button(dismiss, () => dialog.close(), { autofocus: isLoss });
+  const back = button("Go back", () => dialog.close(), { autofocus: isLoss });
 
   async function onsubmit(event) {
     event.preventDefault();

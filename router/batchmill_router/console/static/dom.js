@@ -1,7 +1,7 @@
 // Making and updating elements. A string is only ever a text node or an attribute's value, and
 // the page's policy forbids every way of turning one into markup.
 
-const SVG = new Set(["svg", "path", "rect", "line", "svg:title"]);
+const SVG = new Set(["svg", "path", "rect", "svg:title"]);
 const handlersOf = new WeakMap();
 
 /** `h("a.button", { href, onclick }, "Text", child)`. What is null or false is left out. */

@@ -13,8 +13,8 @@ export function percent(share) {
   return share > 0 && share < 0.01 ? "<1%" : `${Math.floor(share * 100 + 1e-9)}%`;
 }
 
-export function counted(number, one, many = `${one}s`) {
-  return `${whole(number)} ${number === 1 ? one : many}`;
+export function counted(number, noun) {
+  return `${whole(number)} ${number === 1 ? noun : `${noun}s`}`;
 }
 
 export function duration(seconds) {

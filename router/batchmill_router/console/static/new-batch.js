@@ -2,7 +2,7 @@
 
 import { batchPath, here, link, remember } from "./address.js";
 import { get, post } from "./api.js";
-import { batchForm, FIELDS, rowsBody } from "./batch-form.js";
+import { batchForm, rowsBody } from "./batch-form.js";
 import { debounced, h, patch } from "./dom.js";
 import { filePicker } from "./file-picker.js";
 import { counted, size } from "./format.js";
@@ -108,8 +108,8 @@ function editor({ file, encoding, records, models, signal }) {
   });
 
   function keep() {
-    const values = new FormData(form);
-    remember(Object.fromEntries(FIELDS.map((name) => [name, values.get(name)])));
+    const values = new FormData(form); // it leaves out a box that is not ticked
+    remember({ ...Object.fromEntries(values), confidence: values.get("confidence") });
   }
 
   function onEdit() {

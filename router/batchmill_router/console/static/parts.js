@@ -3,6 +3,14 @@
 import { h } from "./dom.js";
 import { STATES } from "./words.js";
 
+const TONES = {
+  completed: "good",
+  running: "info",
+  paused: "warn",
+  expired: "warn",
+  failed: "bad",
+};
+
 export function heading(title, ...actions) {
   document.title = `${title} · Batchmill`;
   return h(".heading", h("h1", { tabindex: -1 }, title), h(".actions", actions));
@@ -10,12 +18,7 @@ export function heading(title, ...actions) {
 
 export const loading = (text = "Loading…") => h("p.loading", { role: "status" }, text);
 
-export const empty = (title, ...body) =>
-  h(
-    ".empty",
-    h("h2", title),
-    body.map((b) => h("p", b)),
-  );
+export const empty = (title, advice) => h(".empty", h("h2", title), advice && h("p", advice));
 
 /** `tone` is "info", "warn" or "bad". */
 export function notice(tone, title, ...body) {
@@ -33,7 +36,7 @@ export const card = (title, ...body) =>
 
 export const tag = (tone, text, title) => h(`span.tag.${tone}`, { title }, text);
 
-export const stateTag = (state) => h("span.tag.state", { "data-state": state }, STATES.get(state));
+export const stateTag = (state) => tag(TONES[state] ?? "idle", STATES.get(state));
 
 export const button = (text, onclick, more = {}) =>
   h("button", { type: "button", "data-key": text, onclick, ...more }, text);

@@ -7,7 +7,7 @@ import { counted } from "./format.js";
 import { live } from "./live.js";
 import { answer } from "./messages.js";
 import { button, card, empty, field, heading, loading, notice, textarea } from "./parts.js";
-import { overridesIn, settingsFields } from "./settings.js";
+import { overridesIn, settingsFields, systemField } from "./settings.js";
 import { facetName } from "./words.js";
 
 export function playgroundView({ signal }) {
@@ -74,10 +74,7 @@ function playground(models, signal) {
     "form.card",
     { onsubmit, onkeydown, oninput },
     field("Message", textarea("message", query.get("message"), { rows: 6, required: true })),
-    field(
-      "System message",
-      textarea("system", query.get("system"), { rows: 2, placeholder: "None" }),
-    ),
+    systemField(query),
     settingsFields(models, query),
     h(".actions", h("button.primary", "Send"), stop, h("small", "Ctrl+Enter sends too.")),
   );

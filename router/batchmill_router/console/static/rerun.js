@@ -1,5 +1,6 @@
 // Running the filtered rows again, with other settings.
 
+import { hasEnded, nameOf } from "./actions.js";
 import { batchPath } from "./address.js";
 import { get, post } from "./api.js";
 import { ask, reporting, toast } from "./dialogs.js";
@@ -7,7 +8,6 @@ import { h } from "./dom.js";
 import { counted } from "./format.js";
 import { button, notice } from "./parts.js";
 import { overridesIn, settingsFields } from "./settings.js";
-import { hasEnded, nameOf } from "./steering.js";
 import { facetName, flagWords, splitFacet } from "./words.js";
 
 const NOTHING_TO_RUN =
@@ -33,7 +33,7 @@ export function rerunButton(summary, filter, onRerun) {
 }
 
 function askToRerun({ batch, facets, complete }, { where, text }, models, onRerun) {
-  const { unfinished, last_retry: last } = batch.batchmill;
+  const { unfinished } = batch.batchmill;
   const isCounted = complete && !text && where.length < 2;
   const rows = where.length ? (facets[where[0]] ?? 0) : batch.request_counts.total;
   const conditions = [...where.map(facetName), ...(text ? [`Containing “${text}”`] : [])];
@@ -55,7 +55,7 @@ function askToRerun({ batch, facets, complete }, { where, text }, models, onReru
           `The batch's ${counted(unfinished, "unfinished row")} will run too, with these settings.`,
         ),
       settingsFields(models, new Map(), {
-        unset: last?.model ? `${last.model}, as in an earlier rerun` : "As before",
+        unset: "As before",
         placeholder: "As before",
       }),
     ],
@@ -64,7 +64,8 @@ function askToRerun({ batch, facets, complete }, { where, text }, models, onReru
       const changes = { overrides: overridesIn(form), model: form.get("model") || null };
       const after = await post(`${batchPath(batch.id)}/retry`, { where, text, ...changes });
       const reopened = after.batchmill.last_retry.rows;
-      if (reopened) toast(`Rerunning ${counted(reopened, "row")}.`);
+      if (after.batchmill.retrying) toast("The rerun is choosing its rows.");
+      else if (reopened) toast(`Rerunning ${counted(reopened, "row")}.`);
       else toast(NOTHING_TO_RUN, "bad");
       await onRerun();
     },

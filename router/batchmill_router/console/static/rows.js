@@ -1,5 +1,6 @@
 // A batch's rows, filtered and paged by the service.
 
+import { countsOf, hasEnded } from "./actions.js";
 import { batchPath, here, link, linkHere, remember } from "./address.js";
 import { get } from "./api.js";
 import { debounced, h, patch } from "./dom.js";
@@ -7,7 +8,6 @@ import { percent, whole } from "./format.js";
 import { live } from "./live.js";
 import { button, empty, table, tag } from "./parts.js";
 import { rerunButton } from "./rerun.js";
-import { countsOf, hasEnded } from "./steering.js";
 import { facetName, flagWords } from "./words.js";
 
 const PAGE = 50;
@@ -74,9 +74,7 @@ export function rowsSection({ id, me, signal, onRerun }) {
     const mayGrow = !after && filterHere().text && !hasEnded(summary.batch);
     const pageLink = (text, href) => h("a.button", { href, "data-key": text }, text);
     return [
-      rows.length
-        ? rowsTable(id, rows, here().query)
-        : empty(isLater ? "No more rows match" : "No row matches"),
+      rows.length ? rowsTable(id, rows) : empty(isLater ? "No more rows match" : "No row matches"),
       h(
         "nav.pager",
         { "aria-label": "Pages of rows" },
@@ -152,10 +150,10 @@ export function rowsSection({ id, me, signal, onRerun }) {
   return { element, follow, onQuery };
 }
 
-export function rowsTable(id, rows, query = {}) {
+export function rowsTable(id, rows) {
   const cells = (row) => [
     row.id,
-    h("a", { href: link(`${batchPath(id)}/rows/${row.id}`, query) }, nameOfRow(row)),
+    h("a", { href: link(`${batchPath(id)}/rows/${row.id}`, here().query) }, nameOfRow(row)),
     h(".clamp", { dir: "auto" }, row.asked),
     [h(".clamp", { dir: "auto" }, row.error?.message ?? row.answer), h(".tags", tagsOf(row))],
     row.usage && whole(row.usage.completion_tokens),
@@ -165,15 +163,13 @@ export function rowsTable(id, rows, query = {}) {
 
 export const nameOfRow = (row) => (row.custom_id.trim() ? row.custom_id : `Line ${row.line}`);
 
-const flagTags = (flags) => flags.map((flag) => tag("warn", ...flagWords(flag)));
-
 function tagsOf(row) {
   return [
     row.state === "unfinished" && tag("idle", "Unfinished"),
     row.awaits_retry && tag("idle", "Rerun not finished"),
     row.retry_error && tag("bad", "Rerun failed", row.retry_error.message),
     row.error && tag("bad", facetName(`error:${row.error.code}`)),
-    flagTags(row.flags),
+    row.flags.map((flag) => tag("warn", ...flagWords(flag))),
     row.confidence !== null && tag("idle", `${percent(row.confidence)} sure`),
   ];
 }

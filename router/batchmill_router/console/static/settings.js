@@ -26,6 +26,12 @@ export function settingsFields(models, values, { unset, placeholder = "Default" 
   ];
 }
 
+export const systemField = (values) =>
+  field(
+    "System message",
+    textarea("system", values.get("system"), { rows: 2, placeholder: "None" }),
+  );
+
 export class FormError extends Error {}
 
 export function objectIn(text, what) {

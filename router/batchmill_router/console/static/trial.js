@@ -1,11 +1,11 @@
 // A trial: a batch of a file's first rows, which goes when the next one or the real one starts.
 
-import { batchPath, here } from "./address.js";
+import { countsOf, hasEnded, validationErrors } from "./actions.js";
+import { batchPath } from "./address.js";
 import { get, remove } from "./api.js";
 import { live } from "./live.js";
 import { loading, notice } from "./parts.js";
 import { findRows, rowsTable } from "./rows.js";
-import { countsOf, hasEnded, validationErrors } from "./steering.js";
 
 const ROWS = 10;
 const KEEP_SECONDS = 3600;
@@ -40,7 +40,7 @@ export function trialResults(id, signal) {
       return [
         !hasEnded(batch) && loading(`Trying: ${progress}…`),
         validationErrors(batch),
-        rows && rowsTable(id, rows, here().query),
+        rows && rowsTable(id, rows),
         !rows && batch.usage && notice("info", "The trial's answers are no longer kept"),
       ];
     },

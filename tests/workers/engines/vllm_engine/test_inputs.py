@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-async def test_sequences_with_tables_go_in_turn_while_their_vectors_fit():
+async def test_sequences_with_virtual_tokens_go_in_turn_while_their_vectors_fit():
     from batchmill_workers.engines.vllm_engine.inputs import VectorRoom
 
     room, inside, seen = VectorRoom(10), [], []

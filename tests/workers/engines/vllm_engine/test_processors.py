@@ -7,7 +7,11 @@ import pytest
 
 from batchmill.config import ModelConfig
 from batchmill_workers.engines import Sampling, TopPDecay, vllm_engine
-from batchmill_workers.engines.vllm_engine.controls import LogitsFile, arguments_for, processors_for
+from batchmill_workers.engines.vllm_engine.sampler_args import (
+    LogitsFile,
+    arguments_for,
+    processors_for,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +107,7 @@ def row_for(sampling, prompt, output, file=""):
     )
     return (
         MsgpackDecoder(SamplingParams).decode(sent),
-        [0] * sampling.virtual_tokens + prompt,
+        [0] * sampling.num_virtual_tokens + prompt,
         output,
     )
 
@@ -147,7 +151,7 @@ def random_sequence(draw):
         min_p=draw.choice([0.0, 0.1]),
         ngram=draw.choice([0, 0, 1, 2, 3, 5, 45]),
         decay=draw.choice([None, decay]),
-        table=draw.choice([None, [[0.0]] * 3]),
+        virtual_tokens=draw.choice([None, [[0.0]] * 3]),
         written=draw.choice([0, len(prompt) - 1]),
     )
     return sampling, prompt, output

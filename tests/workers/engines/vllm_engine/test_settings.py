@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from batchmill.config.model import ModelConfig
 from batchmill.protocol.errors import ServiceError
 from batchmill_workers.engines import vllm_engine
-from batchmill_workers.engines.vllm_engine.controls import lacking, processors_for
+from batchmill_workers.engines.vllm_engine.sampler_args import lacking, processors_for
 from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
 from tests.support import scripted_model
 from tests.support.models import OWN

@@ -8,7 +8,7 @@ from PIL import Image
 
 from batchmill.config.model import ModelConfig
 from batchmill.protocol.errors import Refusal
-from batchmill.protocol.request import parse_request
+from batchmill.protocol.requests.request import parse_request
 from batchmill_workers.model.loading import load_model
 from batchmill_workers.model.tokenizer import Tokenizer
 from batchmill_workers.prompt.plan import plan_for

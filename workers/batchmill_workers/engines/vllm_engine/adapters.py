@@ -1,4 +1,4 @@
-"""Tells a config's LoRA adapters from those of prompt tuning, and reads the latter's tables."""
+"""Tells a config's LoRA adapters from those of prompt tuning, and reads the latter's vectors."""
 
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ _FILE, _TENSOR = "adapter_model.safetensors", "prompt_embeddings"
 
 
 def read_adapters(config: ModelConfig, weights: bool) -> tuple[dict[str, Path], dict[str, Any]]:
-    """By name, the LoRA folders and the tables. Without `weights`, no LoRA's are fetched."""
-    folders, tables = {}, {}
+    """By name, LoRA folders and virtual tokens. Without `weights`, no LoRA's are fetched."""
+    folders, virtual_tokens = {}, {}
     for name, source in config.adapters.items():
         try:
             folder = locate(source, weights=weights)
@@ -25,17 +25,17 @@ def read_adapters(config: ModelConfig, weights: bool) -> tuple[dict[str, Path], 
                 raise
             continue  # rows can be checked on another machine than the model's
         if read_json(folder / "adapter_config.json").get("peft_type") in _OF_PROMPTS:
-            tables[name] = _table(name, locate(source, weights=True) / _FILE)
+            virtual_tokens[name] = _virtual_tokens(name, locate(source, weights=True) / _FILE)
         else:
             folders[name] = folder
-    return folders, tables
+    return folders, virtual_tokens
 
 
-def _table(name: str, file: Path) -> Any:
+def _virtual_tokens(name: str, file: Path) -> Any:
     try:
         with safe_open(file, "pt") as tensors:
-            table = tensors.get_tensor(_TENSOR)
+            vectors = tensors.get_tensor(_TENSOR)
     except (OSError, SafetensorError) as error:
         problem = f"{file.name} must hold `{_TENSOR}` ({error})"
         raise ServiceError(f"the adapter {name} cannot load: {problem}") from None
-    return table.float().reshape(-1, table.shape[-1]).numpy()
+    return vectors.float().reshape(-1, vectors.shape[-1]).numpy()

@@ -9,6 +9,7 @@ import threading
 from typing import Any
 
 import xgrammar
+from cachetools import FIFOCache
 from msgspec.structs import replace
 from vllm import envs
 from vllm.exceptions import VLLMClientError
@@ -16,12 +17,10 @@ from vllm.sampling_params import SamplingParams, check_json_nesting
 from vllm.v1.structured_output.utils import choice_as_grammar, grammar_is_likely_lark
 
 from batchmill.protocol import Refusal
-from batchmill_workers.engines.budget import Budget, OverBudget
-from batchmill_workers.engines.child import Child
 from batchmill_workers.engines.engine import Sampling
-from batchmill_workers.engines.verdicts import Verdicts
 from batchmill_workers.engines.vllm_engine.compiler import TrialCompiler
 from batchmill_workers.engines.vllm_engine.launch import one_line
+from batchmill_workers.limits import Budget, Child, OverBudget, Verdicts
 
 # With less, a schema of some dozens of strings, each with a `maxLength` of its own, is refused.
 GRAMMAR_SECONDS = 10.0
@@ -29,7 +28,7 @@ MAX_RULES_CHARACTERS = 1 << 24  # of the rules that a row's schemas become
 KEPT_CHARACTERS = 1 << 25  # of the latest grammars that were tried
 _OVERHEAD = 256  # what keeping one costs, in characters
 
-# vLLM's GPU sampler has tables of these sizes, and dies on a request that overflows one.
+# vLLM's GPU sampler has buffers of these sizes, and dies on a request that overflows one.
 _MAX_BIASES = _MAX_ALLOWED = 1024
 _MAX_STOP_IDS = 127  # it adds the tokenizer's EOS
 
@@ -42,12 +41,13 @@ class Admission:
         self.tries_grammars = structured_outputs.backend == "xgrammar" and not model.is_diffusion
         size, spaced = model.get_vocab_size(), not structured_outputs.disable_any_whitespace
         self._compiler = Child(TrialCompiler, lambda: (_vocabulary(tokenizer, size), spaced))
-        self._tried = _RecentGrammars()
+        self._tried = FIFOCache[bytes, str](KEPT_CHARACTERS, lambda kept: len(kept) + _OVERHEAD)
+        self._tried_lock = threading.Lock()
         self._verdicts = Verdicts()
 
     def __call__(self, sampling: Sampling, param: str) -> Sampling:
         """See `EngineInfo.admit`."""
-        _check_tables(sampling)
+        _check_sizes(sampling)
         if sampling.logprobs or sampling.prompt_logprobs:
             try:
                 asked = {"logprobs": sampling.logprobs, "prompt_logprobs": sampling.prompt_logprobs}
@@ -58,10 +58,15 @@ class Admission:
             return sampling
         field, text = _as_text(sampling.structure)
         verdict = self._verdicts.on(key := f"{field} {text}")
-        if (grammar := self._tried.get(key)) is None and verdict.problem is None:
+        digest = hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+        with self._tried_lock:
+            grammar = self._tried.get(digest)
+        if grammar is None and verdict.problem is None:
             with verdict.noting_slowness():
                 grammar, verdict.problem = self._try(field, text)
-            self._tried.put(key, grammar)
+            if grammar:
+                with self._tried_lock:
+                    self._tried[digest] = grammar
         if verdict.problem or not grammar:
             raise Refusal(f"the grammar for `{param}` {verdict.problem}", param=param)
         return replace(sampling, structure={"grammar" if field == "json" else field: grammar})
@@ -90,30 +95,6 @@ class Admission:
         return (None, f"does not compile: {cause}") if cause else (grammar, None)
 
 
-class _RecentGrammars:
-    """Threads can share it."""
-
-    def __init__(self) -> None:
-        self._by_digest: dict[bytes, str] = {}
-        self._size = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: str) -> str | None:
-        return self._by_digest.get(_digest(key))
-
-    def put(self, key: str, grammar: str | None) -> None:
-        with self._lock:
-            if grammar and (digest := _digest(key)) not in self._by_digest:
-                self._by_digest[digest] = grammar
-                self._size += len(grammar) + _OVERHEAD
-            while self._size > KEPT_CHARACTERS:
-                self._size -= len(self._by_digest.pop(next(iter(self._by_digest)))) + _OVERHEAD
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
-
-
 def _vocabulary(tokenizer: Any, size: int) -> list[bytes]:
     try:
         tokens = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=size).decoded_vocab
@@ -122,7 +103,7 @@ def _vocabulary(tokenizer: Any, size: int) -> list[bytes]:
     return list(tokens)
 
 
-def _check_tables(sampling: Sampling) -> None:
+def _check_sizes(sampling: Sampling) -> None:
     if len(sampling.logit_bias) > _MAX_BIASES:
         raise Refusal(f"`logit_bias` has more than {_MAX_BIASES} tokens", param="logit_bias")
     if len(sampling.allowed or ()) > _MAX_ALLOWED:

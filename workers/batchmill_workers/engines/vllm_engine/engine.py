@@ -30,10 +30,10 @@ from batchmill_workers.engines.engine import (
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
-from batchmill_workers.engines.vllm_engine.controls import LogitsFile, arguments_for, lacking
 from batchmill_workers.engines.vllm_engine.inputs import VectorRoom, input_of, pooling_input_of
 from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
 from batchmill_workers.engines.vllm_engine.pooling import pooler_of, pooling_parameters
+from batchmill_workers.engines.vllm_engine.sampler_args import LogitsFile, arguments_for, lacking
 from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
 from batchmill_workers.engines.vllm_engine.vision import vision_of
 
@@ -44,7 +44,7 @@ class VllmEngine:
         llm: Any,
         config: ModelConfig,
         adapters: dict[str, Any],
-        tables: dict[str, Any],
+        virtual_tokens: dict[str, Any],
         counter: StepCounter,
     ) -> None:
         self._counter = counter
@@ -75,14 +75,14 @@ class VllmEngine:
             vision=vision_of(llm.renderer),
             admit=self._admission,
             hidden_size=model.get_inputs_embeds_size(),
-            tables=tables,
+            virtual_tokens=virtual_tokens,
             lacks=lacking(config, bool(llm.vllm_config.speculative_config)),
             pooler=pooler_of(model, self._pool),
         )
 
     @classmethod
     async def start(cls, config: ModelConfig) -> Self:
-        folders, tables = await asyncio.to_thread(read_adapters, config, weights=True)
+        folders, virtual_tokens = await asyncio.to_thread(read_adapters, config, weights=True)
         adapters = {
             name: LoRARequest(name, number, str(folder))
             for number, (name, folder) in enumerate(folders.items(), start=1)
@@ -90,9 +90,9 @@ class VllmEngine:
         counter = StepCounter()
         launched = replace(config, controls=[*config.controls, "prompt_embedding_table"])
         llm = await asyncio.to_thread(
-            launch, launched if tables else config, list(folders.values()), counter
+            launch, launched if virtual_tokens else config, list(folders.values()), counter
         )
-        engine = cls(llm, config, adapters, tables, counter)
+        engine = cls(llm, config, adapters, virtual_tokens, counter)
         for name, adapter in adapters.items():
             # An adapter that first failed to load for a row would take the engine with it.
             try:
@@ -117,12 +117,14 @@ class VllmEngine:
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         outputs = self._outputs(prompt, sampling)
-        return outputs if sampling.table is None else self._in_room(outputs, prompt, sampling)
+        return (
+            outputs if sampling.virtual_tokens is None else self._in_room(outputs, prompt, sampling)
+        )
 
     async def _in_room(
         self, outputs: AsyncGenerator[Output, None], prompt: list[int], sampling: Sampling
     ) -> AsyncGenerator[Output, None]:
-        numbers = (sampling.virtual_tokens + len(prompt)) * self.info.hidden_size
+        numbers = (sampling.num_virtual_tokens + len(prompt)) * self.info.hidden_size
         async with self._room.taken(numbers), contextlib.aclosing(outputs):
             async for output in outputs:
                 yield output
@@ -147,7 +149,7 @@ class VllmEngine:
     ) -> AsyncGenerator[Output, None]:
         """vLLM scores nothing that it takes from its cache, which seldom reaches into the tail."""
         tail = prompt[-sampling.scored_tail :]
-        untouched = len(prompt) + sampling.virtual_tokens - len(tail)
+        untouched = len(prompt) + sampling.num_virtual_tokens - len(tail)
         for cached in (True, False):
             async with contextlib.aclosing(self._generate(prompt, sampling, "", cached)) as outputs:
                 found = [output async for output in outputs]
@@ -229,7 +231,7 @@ class VllmEngine:
         if scored and sampling.scored_tail:
             scored = scored[-sampling.scored_tail :]
         elif scored:
-            scored = scored[1 + sampling.virtual_tokens :]
+            scored = scored[1 + sampling.num_virtual_tokens :]
         return Output(
             list(sequence.token_ids),
             sequence.finish_reason,

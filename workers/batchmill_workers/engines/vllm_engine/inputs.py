@@ -13,7 +13,7 @@ from batchmill_workers.engines.engine import MAX_VECTOR_NUMBERS, PoolerInput, Sa
 
 
 class VectorRoom:
-    """Lets sequences that have a table into the engine in turn, while their vectors fit."""
+    """Lets sequences with virtual tokens into the engine in turn, while their vectors fit."""
 
     def __init__(self, numbers: int = MAX_VECTOR_NUMBERS) -> None:
         self._size = self._free = numbers
@@ -38,29 +38,29 @@ class VectorRoom:
 def input_of(prompt: list[int], sampling: Sampling, dtype: torch.dtype) -> Any:
     if sampling.media:
         found = sampling.media | {"prompt_token_ids": prompt}
-    elif sampling.table is not None:
-        found = _with_table(prompt, sampling.table, dtype)
+    elif sampling.virtual_tokens is not None:
+        found = _with_virtual_tokens(prompt, sampling.virtual_tokens, dtype)
     else:
         found = tokens_input(prompt)
-    return _salted(found, sampling.cache_salt, sampling.virtual_tokens)
+    return _salted(found, sampling.cache_salt, sampling.num_virtual_tokens)
 
 
 def pooling_input_of(given: PoolerInput) -> Any:
     return _salted(tokens_input(given.ids), given.cache_salt, 0)
 
 
-def _salted(found: Any, salt: str | None, virtual_tokens: int) -> Any:
-    if salt or virtual_tokens:
-        # vLLM hashes a table's vectors into its blocks, but not where the table ends.
-        found["cache_salt"] = hashlib.sha256(f"{virtual_tokens} {salt or ''}".encode()).hexdigest()
+def _salted(found: Any, salt: str | None, virtual: int) -> Any:
+    if salt or virtual:
+        # vLLM hashes virtual tokens into its blocks, but not where they end.
+        found["cache_salt"] = hashlib.sha256(f"{virtual} {salt or ''}".encode()).hexdigest()
     return found
 
 
-def _with_table(prompt: list[int], table: Any, dtype: torch.dtype) -> Any:
+def _with_virtual_tokens(prompt: list[int], virtual_tokens: Any, dtype: torch.dtype) -> Any:
     """vLLM wants a vector and an id for every position, and reads one of the two."""
-    virtual, width = table.shape
+    virtual, width = virtual_tokens.shape
     vectors = torch.zeros(virtual + len(prompt), width, dtype=dtype)
-    vectors[:virtual] = torch.tensor(table)
+    vectors[:virtual] = torch.tensor(virtual_tokens)
     return embeds_input(
         vectors,
         prompt_token_ids=prompt[:1] * virtual + prompt,

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,15 @@ from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.ompmultiprocessing import OMPProcessManager
+from vllm.utils.system_utils import set_env_var
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
-from batchmill_workers.engines.vllm_engine.controls import processors_for
 from batchmill_workers.engines.vllm_engine.pooling import check_runner
+from batchmill_workers.engines.vllm_engine.sampler_args import processors_for
 from batchmill_workers.engines.vllm_engine.seats import seats_that_would_load
 
 _RECORD = "\x1e"
@@ -165,18 +165,12 @@ def _first_logged(errors: Path) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _cpu_in_one_process() -> Iterator[None]:
+def _cpu_in_one_process() -> Any:
     """Keep the model in the engine's process. A separate CPU worker imports vLLM all over again."""
     name = "VLLM_ENABLE_V1_MULTIPROCESSING"
     if not current_platform.is_cpu() or name in os.environ:
-        yield
-        return
-    os.environ[name] = "0"
-    try:
-        yield
-    finally:
-        del os.environ[name]
+        return contextlib.nullcontext()
+    return set_env_var(name, "0")
 
 
 def _cpu_threads(settings: Any) -> Any:

@@ -8,9 +8,9 @@ from batchmill_workers.engines.engine import EngineDead, EngineInfo, Pooled, Poo
 from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
-from batchmill_workers.engines.vllm_engine.controls import lacking
 from batchmill_workers.engines.vllm_engine.launch import one_line
 from batchmill_workers.engines.vllm_engine.pooling import check_runner, pooler_of
+from batchmill_workers.engines.vllm_engine.sampler_args import lacking
 from batchmill_workers.engines.vllm_engine.vision import vision_without_weights
 
 
@@ -35,7 +35,7 @@ def info_without_weights(config: ModelConfig) -> EngineInfo:
         vision=vision,
         admit=Admission(model, arguments.structured_outputs_config, tokenizer),
         hidden_size=model.get_inputs_embeds_size(),
-        tables=read_adapters(config, weights=False)[1],
+        virtual_tokens=read_adapters(config, weights=False)[1],
         lacks=lacking(config),
         pooler=pooler_of(model, _no_weights),
     )

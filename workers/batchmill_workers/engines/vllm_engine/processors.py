@@ -1,4 +1,4 @@
-"""Logits processors that hand `steered` the batch of each of vLLM's runners.
+"""Logits processors that hand `apply_rules` the batch of each of vLLM's runners.
 
 vLLM loads them in its sampler's process. It uses the V1 runner on a CPU, and mostly V2 on a GPU.
 """
@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from vllm.v1.sample import logits_processor as v1
 from vllm.v1.worker.gpu.sample.logits_processor import interface as v2
 
-from batchmill_workers.engines.vllm_engine.controls import Steering, steering_of
-from batchmill_workers.engines.vllm_engine.steering import on_device, steered
+from batchmill_workers.engines.vllm_engine.logit_rules import apply_rules, on_device
+from batchmill_workers.engines.vllm_engine.sampler_args import LogitRules, rules_of
 
 # vLLM has set no GPU memory aside for this work, which takes several copies of its rows' logits.
 _ROWS_AT_ONCE = 64
@@ -28,10 +28,10 @@ class V2Processor(v2.LogitsProcessor):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._states = req_states
-        self._wanted: dict[int, Steering | None] = {}  # by slot
+        self._wanted: dict[int, LogitRules | None] = {}  # by slot
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._wanted[req_idx] = steering_of(sampling_params)
+        self._wanted[req_idx] = rules_of(sampling_params)
         return self._wanted[req_idx] is not None
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
@@ -49,14 +49,14 @@ class V2Processor(v2.LogitsProcessor):  # type: ignore[misc]
 class _V1Processor(v1.LogitsProcessor):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         # By row. vLLM goes on adding to the list of output tokens.
-        self._rows: dict[int, tuple[Steering, Tensor, list[int]]] = {}
+        self._rows: dict[int, tuple[LogitRules, Tensor, list[int]]] = {}
 
     @abstractmethod
-    def own_part(self, steering: Steering) -> Steering | None: ...
+    def own_part(self, rules: LogitRules) -> LogitRules | None: ...
 
     def update_state(self, batch_update: Any) -> None:
         def new_state(parameters: Any, prompt: list[int], output: list[int]) -> Any:
-            own = (steering := steering_of(parameters)) and self.own_part(steering)
+            own = (rules := rules_of(parameters)) and self.own_part(rules)
             return own and (own, torch.tensor(prompt), output)
 
         v1.process_dict_updates(self._rows, batch_update, new_state)
@@ -78,23 +78,23 @@ class V1BeforeTemperature(_V1Processor):
     def is_argmax_invariant(self) -> bool:
         return False
 
-    def own_part(self, steering: Steering) -> Steering | None:
-        return replace(steering, nucleus=None) if steering.ngram or steering.logits_file else None
+    def own_part(self, rules: LogitRules) -> LogitRules | None:
+        return replace(rules, nucleus=None) if rules.ngram or rules.logits_file else None
 
 
 class V1AfterTemperature(_V1Processor):
     def is_argmax_invariant(self) -> bool:
         return True
 
-    def own_part(self, steering: Steering) -> Steering | None:
-        if steering.nucleus is None:
+    def own_part(self, rules: LogitRules) -> LogitRules | None:
+        if rules.nucleus is None:
             return None
-        return replace(steering, ngram=0, nucleus=replace(steering.nucleus, temperature=1.0))
+        return replace(rules, ngram=0, nucleus=replace(rules.nucleus, temperature=1.0))
 
 
 def _apply(
     logits: Tensor,
-    wanted: dict[int, Steering],
+    wanted: dict[int, LogitRules],
     sequences: Callable[[list[int]], tuple[Tensor, list[int]]],
 ) -> Tensor:
     """`sequences` gives the tokens of some rows so far, and their lengths."""
@@ -104,7 +104,7 @@ def _apply(
     others = [row for row, each in wanted.items() if not each.logits_file]
     for start in range(0, len(others), _ROWS_AT_ONCE):
         at = on_device(rows := others[start : start + _ROWS_AT_ONCE], logits)
-        logits[at] = steered(logits[at], *sequences(rows), [wanted[row] for row in rows])
+        logits[at] = apply_rules(logits[at], *sequences(rows), [wanted[row] for row in rows])
     return logits
 
 

@@ -20,7 +20,7 @@ from batchmill.protocol import Function, ServiceError, excerpt
 from batchmill_workers.engines import tags
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.profile import TOOLS, DelimiterPair
-from batchmill_workers.text import SHAPE
+from batchmill_workers.text import MARKER
 
 log = structlog.get_logger()
 
@@ -84,7 +84,7 @@ def tool_parsers(
     """The named parsers, or all, as far as they accept this model's tokens."""
     known = ToolParserManager.list_registered()
     delimiters = [pair.open, pair.close] if pair else []
-    tokenizer = _stand_in({*token_ids, *SHAPE.findall(sample), *filter(None, delimiters)})
+    tokenizer = _stand_in({*token_ids, *MARKER.findall(sample), *filter(None, delimiters)})
     for name in names or known:
         if name not in known:
             choices = ", ".join(["json", *known])

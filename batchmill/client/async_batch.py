@@ -1,0 +1,265 @@
+"""A handle on a batch. `Batch` runs this same code for programs without an event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+from os import PathLike, fspath
+from typing import Any
+
+from msgspec import msgpack
+
+from batchmill.client.export import Export, Exported, Facets, Wait
+from batchmill.client.loop_thread import in_own_thread
+from batchmill.client.mapping import TableJob
+from batchmill.follow import (
+    CHOOSING,
+    BatchWaiter,
+    Pages,
+    Rendered,
+    Rendering,
+    Reparse,
+    Status,
+    as_committed,
+    as_sealed,
+    check_measured,
+    in_input_order,
+)
+from batchmill.inputs import AnswerColumns, columns_in
+from batchmill.outputs import (
+    ResultWriter,
+    TableForm,
+    check_writable,
+    is_table,
+    output_path,
+    packed_lines,
+)
+from batchmill.processes import ProcessPool
+from batchmill.protocol import (
+    AnswerType,
+    BatchNotFound,
+    Result,
+    RowFilter,
+    StoredResult,
+    WrongState,
+    check_priority,
+    result_of,
+)
+from batchmill.store import RetryOrder, Verification
+from batchmill.submit import checked_overrides
+from batchmill.transport import Transport
+
+POLL_SECONDS = 0.2
+
+_decode = msgpack.Decoder(StoredResult).decode
+
+
+class AsyncBatch:
+    """A handle on a batch. It holds no state, so any process can make one from the id."""
+
+    def __init__(
+        self, transport: Transport, waiter: BatchWaiter, id: str, judge: AnswerType | None = None
+    ) -> None:
+        self._transport = transport
+        self._waiter = waiter
+        self._judge = judge
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"AsyncBatch({self.id!r})"
+
+    async def status(self) -> Status:
+        return await self._transport.status(self.id)
+
+    async def wait(self, timeout: float | None = None) -> Status:
+        """Wait until the batch has ended. A TimeoutError leaves it running."""
+        give_up = None if timeout is None else time.monotonic() + timeout
+        while True:  # a retry can start it again between its end and the next look
+            with self._waiter.expect(self.id) as ended:
+                status = await self.status()
+                if status.done:
+                    return status
+                left = None if give_up is None else give_up - time.monotonic()
+                if left is not None and left <= 0:
+                    why = f": {status.waiting}" if status.waiting else ""
+                    raise TimeoutError(f"{self.id} did not finish in {timeout} s{why}")
+                await asyncio.wait([ended], timeout=left)
+            if ended.done() and (error := ended.result()):
+                raise error
+
+    def results(
+        self,
+        *,
+        wait: bool = True,
+        where: Facets = None,
+        text: str | None = None,
+        confidence_below: float | None = None,
+    ) -> AsyncIterator[Result]:
+        """As `Batch.results`."""
+        wanted = RowFilter.of(where, text, confidence_below)
+        return _results(self._ordered(wait, wanted), self._judge)
+
+    async def write(
+        self,
+        path: str | PathLike[str],
+        *,
+        wait: Wait = True,
+        where: Facets = None,
+        text: str | None = None,
+        confidence_below: float | None = None,
+        raw: bool = False,
+        live: bool = False,
+        on_rows: Callable[[int], object] | None = None,
+        writer: str | None = None,
+        reparse: Reparse | None = None,
+    ) -> Exported:
+        """As `Batch.write`. It writes on a thread, which calls `wait` and `on_rows`."""
+        export = Export.among(locals())
+        with ProcessPool() as pool:
+            file, pages = await self._to_write(export, pool)
+            return await in_own_thread(partial(export.write, file, pool), pages)
+
+    async def summary(self) -> dict[str, int]:
+        """How many rows have each facet, such as `flag:truncated` or `label:answer=spam`."""
+        if not await self._has_rows(wait=False):
+            return {}
+        return (await self._transport.summary(self.id)).facets
+
+    async def verify(self) -> Verification:
+        """Read all that is stored of the batch, and find what is damaged."""
+        return await self._transport.verify(self.id)
+
+    def as_completed(self) -> AsyncIterator[Result]:
+        """A result for every row, as they finish."""
+        return _results(self._pages(wait=True), self._judge)
+
+    async def cancel(self) -> Status:
+        """Stop the batch. Finished rows keep their results; the rest get `batch_cancelled`."""
+        await self._transport.cancel(self.id)
+        return await self.status()
+
+    async def pause(self) -> Status:
+        """Start no more rows until `resume`. Those that have begun finish."""
+        await self._transport.pause(self.id, True)
+        return await self.status()
+
+    async def resume(self) -> Status:
+        await self._transport.pause(self.id, False)
+        return await self.status()
+
+    async def set_priority(self, priority: int) -> Status:
+        check_priority(priority)
+        await self._transport.prioritize(self.id, priority)
+        return await self.status()
+
+    async def retry(
+        self,
+        *,
+        where: Facets = None,
+        text: str | None = None,
+        flags: Sequence[str] = (),
+        overrides: Mapping[str, Any] | None = None,
+        confidence_below: float | None = None,
+        model: str | None = None,
+    ) -> Status:
+        """Rerun the failed rows, or else those that `results` would give for the same options.
+
+        With `flags` or `confidence_below`, only the choices that have one of the flags or a lower
+        confidence run. Rows that never finished run too, so this also resumes a paused, cancelled
+        or expired batch. `overrides` and `model` stay with the rows that run, and with no others.
+        """
+        wanted = RowFilter.of(where, text, confidence_below, flags)
+        await self._transport.retry(
+            self.id, RetryOrder(wanted, checked_overrides(overrides, model))
+        )
+        while (status := await self.status()).waiting == CHOOSING:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
+        return status
+
+    async def delete(self) -> None:
+        """Stop the batch and remove it with its results. Its tokens stay in the ledger."""
+        await self.status()
+        await self._transport.delete(self.id)
+
+    async def _columns(self) -> AnswerColumns:
+        return columns_in(await self._transport.labels(self.id))
+
+    async def _beside(self, job: TableJob) -> Any:
+        status, columns = await self.status(), await self._columns()
+        form = TableForm(columns, typed=True, with_input=False, judge=self._judge)
+        with ProcessPool() as pool:
+            pages = self._pages(True, Rendering(partial(packed_lines, form)), pool)
+            return await job.joined(status, form, pages, pool)
+
+    async def _taken_up(self) -> Status:
+        """A batch that `map` finds again by its key may have been stopped."""
+        status = await self.status()
+        return await self.retry() if status.cancelled or status.state == "paused" else status
+
+    async def _to_write(self, export: Export, pool: ProcessPool) -> tuple[ResultWriter, Pages]:
+        wanted = RowFilter.of(export.where, export.text, export.confidence_below)
+        check_writable(path := output_path(fspath(export.path)))
+        has_rows = await self._has_rows(wait := bool(export.wait))  # its columns are known then
+        check_measured(await self.status(), wanted)
+        file = ResultWriter(path, await self._columns(), export.raw, self._judge)
+        rendering = Rendering(file.render, wanted, export.reparse)
+        if export.live and not is_table(path):
+            return file, self._pages(wait, rendering, pool)
+        if callable(export.wait) and has_rows:
+            pages = as_sealed(self._transport.parcels(self.id), rendering, self._for_judging(pool))
+        else:
+            pages = self._pages(wait, rendering, pool)
+        return file, self._in_order(pages, wanted)
+
+    async def _ordered(self, wait: bool, wanted: RowFilter | None) -> Pages:
+        if wanted is None:
+            pages = in_input_order(self._pages(wait))
+        else:
+            pages = self._in_order(self._pages(wait, Rendering(msgpack.encode, wanted)), wanted)
+        async with aclosing(pages):
+            async for page in pages:
+                yield [_decode(each.data) for each in page if each.data] if wanted else page
+
+    async def _in_order(self, pages: Pages, wanted: RowFilter | None) -> Pages:
+        async with aclosing(in_input_order(pages, Rendered)) as ordered:
+            async for page in ordered:
+                yield page
+        if wanted:
+            check_measured(await self.status(), wanted)
+
+    def _for_judging(self, pool: ProcessPool | None) -> ProcessPool:
+        """The user's class, and what its validators rely on, are only in this process."""
+        return ProcessPool(0) if self._judge or not pool else pool
+
+    async def _pages(
+        self, wait: bool, rendering: Rendering | None = None, pool: ProcessPool | None = None
+    ) -> Pages:
+        source, waiter = self._transport.parcels(self.id), self._waiter if wait else None
+        pool = self._for_judging(pool)
+        for is_last_try in (False, True):
+            try:
+                async with aclosing(as_committed(source, waiter, rendering, pool)) as pages:
+                    async for page in pages:
+                        yield page
+                return
+            except BatchNotFound:
+                if is_last_try:
+                    raise
+            if not await self._has_rows(wait):
+                return
+
+    async def _has_rows(self, wait: bool) -> bool:
+        """A batch that is made from an uploaded file has none until that has been validated."""
+        while (status := await self.status()).state == "validating" and wait:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
+        if status.total and not status.has_rows:
+            raise WrongState(f"{self.id} has no rows: they were deleted")
+        return status.has_rows
+
+
+async def _results(pages: Pages, judge: AnswerType | None) -> AsyncIterator[Result]:
+    async with aclosing(pages):
+        async for page in pages:
+            for record in page:
+                yield result_of(record, judge)

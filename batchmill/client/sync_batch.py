@@ -1,0 +1,86 @@
+"""The blocking handle on a batch: `AsyncBatch`, run on its client's thread."""
+
+from collections.abc import Callable, Iterator
+from os import PathLike
+
+from batchmill.client.async_batch import AsyncBatch
+from batchmill.client.export import Export, Exported, Facets, Wait
+from batchmill.client.loop_thread import Blocking, LoopThread, blocking
+from batchmill.follow import Pages, Reparse
+from batchmill.processes import ProcessPool
+from batchmill.protocol import Result, RowFilter, result_of
+
+
+class Batch(Blocking):
+    """A handle on a batch. It holds no state, so any process can make one from the id."""
+
+    _inner: AsyncBatch
+
+    def __init__(self, thread: LoopThread, batch: AsyncBatch) -> None:
+        super().__init__(thread, batch)
+        self.id = batch.id
+
+    def __repr__(self) -> str:
+        return f"Batch({self.id!r})"
+
+    status = blocking(AsyncBatch.status)
+    wait = blocking(AsyncBatch.wait)
+    summary = blocking(AsyncBatch.summary)
+    verify = blocking(AsyncBatch.verify)
+    cancel = blocking(AsyncBatch.cancel)
+    pause = blocking(AsyncBatch.pause)
+    resume = blocking(AsyncBatch.resume)
+    set_priority = blocking(AsyncBatch.set_priority)
+    retry = blocking(AsyncBatch.retry)
+    delete = blocking(AsyncBatch.delete)
+
+    def results(
+        self,
+        *,
+        wait: bool = True,
+        where: Facets = None,
+        text: str | None = None,
+        confidence_below: float | None = None,
+    ) -> Iterator[Result]:
+        """A result for every row, in input order. With `wait=False`, only those so far.
+
+        The other options narrow that to the rows that have every facet in `where`, that have the
+        `text` in their request or result, and that have a field whose confidence is lower.
+        """
+        wanted = RowFilter.of(where, text, confidence_below)
+        return self._results(self._inner._ordered(wait, wanted))
+
+    def write(
+        self,
+        path: str | PathLike[str],
+        *,
+        wait: Wait = True,
+        where: Facets = None,
+        text: str | None = None,
+        confidence_below: float | None = None,
+        raw: bool = False,
+        live: bool = False,
+        on_rows: Callable[[int], object] | None = None,
+        writer: str | None = None,
+        reparse: Reparse | None = None,
+    ) -> Exported:
+        """Write what `results` gives to a .jsonl, .csv, .tsv or .parquet file, whole or not at all.
+
+        `raw` adds each choice's raw text. With `live`, JSON lines are written as they finish.
+        `on_rows` is told how many more have been written. A function as `wait` does the waiting,
+        a moment at each call. A `writer` that gives its name takes over the unfinished file that
+        it left when it was killed. `reparse` is given each stored result, and may replace it.
+        """
+        export = Export.among(locals())
+        with ProcessPool() as pool:
+            file, pages = self._thread.run(self._inner._to_write(export, pool))
+            return export.write(file, pool, self._thread.iterate(pages))
+
+    def as_completed(self) -> Iterator[Result]:
+        """A result for every row, as they finish."""
+        return self._results(self._inner._pages(wait=True))
+
+    def _results(self, pages: Pages) -> Iterator[Result]:
+        for page in self._thread.iterate(pages):
+            for record in page:
+                yield result_of(record, self._inner._judge)

@@ -1,0 +1,1 @@
+"""What a row can ask for, and checking that."""

@@ -1,0 +1,1 @@
+"""What a result looks like to its reader."""

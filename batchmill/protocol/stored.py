@@ -1,0 +1,125 @@
+"""What is stored for a row and for its result.
+
+These structs are the stored format, as MessagePack maps. A new field needs a default; any other
+change needs a new `store.connection.FORMAT` and a migration. They never form a cycle, and the
+garbage collector would take longer over them than decoding does.
+"""
+
+import operator
+import secrets
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from batchmill.protocol.errors import Refusal
+
+RowKind = Literal["generation", "embedding", "rerank"]
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """Token counts. Cached tokens are part of the prompt's, reasoning of the completion's."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.sub, astuple(self), astuple(other)))
+
+
+class RawChoice(Struct, frozen=True, gc=False):
+    """One choice as the engine gave it, before stopping, parsing and sanitizing."""
+
+    token_ids: list[int]
+    text: str  # the tokens spelled out, for clients, which have no tokenizer
+    ended_by: str  # "stop", "length" (max_tokens), "context" (max_model_len) or "repetition"
+    reasoning_open: bool = False  # whether the prompt ended inside reasoning
+    reasoning_tokens: int = 0
+
+
+class Vectors(Struct, frozen=True, gc=False):
+    each: list[bytes]  # little-endian float32
+    as_base64: bool = False
+
+
+class Completion(Struct, frozen=True, omit_defaults=True, gc=False):
+    body: bytes  # the endpoint's object as JSON, but for `vectors`; of a response, the chat's
+    usage: Usage
+    flags: tuple[str, ...] = ()  # the sorted union over the choices
+    raw: tuple[RawChoice, ...] = ()
+    fingerprint: str = ""
+    kept: Usage = Usage()  # the part of `usage` that came from earlier attempts
+    shared: bool = False  # whether it is a copy of the answer to an identical row
+    vectors: Vectors | None = None
+    echo: bytes = b""  # for /v1/responses: the fields that repeat the request's, as JSON
+    confidence: float | None = None  # the lowest of any field of any choice
+    closed: tuple[str, ...] = ()  # the answer's fields that have a closed set of values
+
+    @property
+    def size(self) -> int:
+        vectors = sum(map(len, self.vectors.each)) if self.vectors else 0
+        return len(self.body) + len(self.echo) + vectors
+
+
+class RowError(Struct, frozen=True, gc=False):
+    """Why a row has no completion. `status_code` is None if the row never ran."""
+
+    code: str
+    message: str
+    param: str | None = None
+    status_code: int | None = None
+
+
+class StoredResult(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A row's one result: either `completion` or `error`."""
+
+    id: str
+    index: int
+    line: int
+    custom_id: str
+    metadata: bytes
+    attempts: int
+    completion: Completion | None = None
+    error: RowError | None = None
+    retry_error: RowError | None = None  # why a retry left `completion` as it was
+    file: str = ""  # as in the row
+    exact: bytes = b""  # as in the row
+
+
+class Row(Struct, frozen=True, omit_defaults=True, gc=False):
+    index: int  # position in the batch, from 0 and without gaps
+    line: int  # position in the input, from 1; blank lines count
+    custom_id: str
+    body: bytes  # the request as JSON; empty if the row was refused at submit
+    metadata: bytes = b"null"  # JSON, byte for byte as it came
+    changes: bytes = b"{}"  # the fields that retries have set, as JSON
+    earlier: StoredResult | None = None  # the result that a retry replaces
+    redo: tuple[int, ...] = ()  # the choices of `earlier` to run again; none means all
+    file: str = ""  # the shard that it came from, if the input had several
+    repeated: bool = False  # whether it may share an answer with a row that has the same body
+    streamed: bool = False  # whether its caller reads the answer while it is written
+    exact: bytes = b""  # JSON, of the columns whose values `metadata` holds only in part
+    kind: RowKind = "generation"
+
+
+def place(file: str, line: int) -> str:
+    return f"{file}, line {line}" if file else f"line {line}"
+
+
+def record_for(row: Row, outcome: Completion | Refusal, attempts: int) -> StoredResult:
+    attempts += row.earlier.attempts if row.earlier else 0
+    origin = (row.index, row.line, row.custom_id, row.metadata)
+    record = StoredResult(secrets.token_hex(12), *origin, attempts, file=row.file, exact=row.exact)
+    if isinstance(outcome, Completion):
+        return replace(record, completion=outcome)
+    error = RowError(
+        outcome.code, f"{place(row.file, row.line)}: {outcome}", outcome.param, outcome.status
+    )
+    if row.earlier and (before := row.earlier.completion):
+        return replace(record, completion=replace(before, kept=before.usage), retry_error=error)
+    return replace(record, error=error)

@@ -1,0 +1,19 @@
+"""Who is serving, how fast, and how much each owner has used and may use."""
+
+from .members import (
+    ALIVE_SECONDS,
+    FAILURE_SHOWN_SECONDS,
+    LOADING_SHOWN_SECONDS,
+    Fleet,
+    ReplicaInfo,
+    ServiceInfo,
+    autoscaler_id,
+    heartbeat,
+    model_for,
+    note_scaling,
+    read,
+    refuse_model,
+    register,
+    scaling_notes,
+    setup_marks,
+)

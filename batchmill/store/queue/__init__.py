@@ -1,0 +1,1 @@
+"""Batches and their parcels: staging, leasing, reading and retrying them."""

@@ -1,0 +1,189 @@
+"""Reopening a batch so that chosen rows run again.
+
+A retry is stored before any row is touched, and carried out under a lease. If its caller dies or
+fails part of the way, a router or the next retry finishes it.
+"""
+
+import logging
+import secrets
+from collections import Counter
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchmill.protocol import (
+    FAILED,
+    QueueUnavailable,
+    Row,
+    RowFilter,
+    StoredResult,
+    Usage,
+    WrongState,
+    overlay,
+)
+from batchmill.store import counters
+from batchmill.store.connection import Connection, milliseconds, renewing
+from batchmill.store.packed import pack
+from batchmill.store.queue import batches, damage
+from batchmill.store.queue.parcels import StoredParcel, all_parcels
+from batchmill.store.queue.seats import mean_seats
+from batchmill.store.storage import ObjectStore
+
+LEASE_SECONDS = 15.0
+ONLY_FAILED = RowFilter(flags=(FAILED,))
+
+_log = logging.getLogger("batchmill")
+
+Pair = tuple[Row, StoredResult | None]
+
+
+class RetryOrder(Struct, frozen=True):
+    """This is stored, so a new field needs a default."""
+
+    rows: RowFilter | None = None  # that run again, besides those that never finished
+    changes: dict[str, Any] = {}  # request fields, which stay with the rows that are given them
+
+
+class _Named(Struct):
+    model: str | None = None
+
+
+def model_of(row: Row, queued_as: str) -> str:
+    """The name of a row's model, given its parcel's."""
+    return msgspec.json.decode(row.changes, type=_Named).model or queued_as
+
+
+async def retry(
+    connection: Connection, batch: str, order: RetryOrder, id: str | None = None
+) -> None:
+    """Of several calls with the same `id`, only one takes effect."""
+    token = secrets.token_hex(12)
+    outcome = await connection.run(
+        "retry_begin",
+        msgspec.json.encode(order),
+        batch=batch,
+        id=id or token,
+        is_plain=order == RetryOrder(ONLY_FAILED),
+        token=token,
+        lease_ms=milliseconds(LEASE_SECONDS),
+    )
+    if outcome is None:
+        raise batches.not_found(batch)
+    if outcome == b"running":
+        raise WrongState(f"{batch} is still running; wait for its end, or cancel it first")
+    await _HeldRetry(connection, batch, token).carry_out()
+
+
+async def finish_abandoned(connection: Connection) -> str | None:
+    """Carry out one retry whose lease has run out, and return its batch's id."""
+    token = secrets.token_hex(12)
+    found = await connection.run("retry_claim", token=token, lease_ms=milliseconds(LEASE_SECONDS))
+    if found is None:
+        return None
+    await _HeldRetry(connection, batch := str(found.decode()), token).carry_out()
+    return batch
+
+
+class _HeldRetry:
+    def __init__(self, connection: Connection, batch: str, token: str) -> None:
+        self._connection = connection
+        self._batch = batch
+        self._token = token
+
+    async def carry_out(self) -> None:
+        """It ends early if the batch is cancelled, or another process takes the retry over."""
+        if not (stored := await self._renew()):
+            return
+        encoded, start, paused, storage = stored
+        order = msgspec.json.decode(encoded, type=RetryOrder)
+        if order.rows == ONLY_FAILED and paused in (b"restarts", b"storage"):
+            order = replace(order, rows=None)  # resuming is all that was asked for
+        try:
+            with renewing(self._renew, LEASE_SECONDS):
+                await self._reopen_all(order, start, ObjectStore(storage.decode(), self._batch))
+        except QueueUnavailable as error:
+            is_kept = await self._run("retry_end", cause=str(error))
+            await batches.describe_one(self._connection, self._batch)  # it may have been deleted
+            if is_kept:
+                error.args = (f"{error}; the retry is stored, and goes on once that is mended",)
+            raise
+        await self._run("retry_end", model=order.changes.get("model"))
+
+    async def _reopen_all(self, order: RetryOrder, start: int, objects: ObjectStore) -> None:
+        recounted = False
+        async for parcel in all_parcels(self._connection, self._batch, not order.rows, start):
+            if not recounted and (parcel.damage or any(map(damage.is_lost, parcel.records))):
+                await self._recount()
+                recounted = True
+            if parcel.name is None:
+                continue
+            after = [_reopened(*pair, order, parcel.name) for pair in parcel.rows]
+            if after == parcel.rows:
+                continue
+            if "rows" in parcel.damage:
+                _log.warning(
+                    f"{self._batch} has damaged rows, which cannot run again; submit them anew"
+                )
+            elif not await self._reopen(objects, parcel, after):
+                return
+
+    async def _recount(self) -> None:
+        """The counters still hold what lost results added, and nothing says how much that was."""
+        tokens = Usage.__struct_fields__
+        counts = Counter(dict.fromkeys(("succeeded", *tokens), 0))
+        async for parcel in all_parcels(self._connection, self._batch):
+            counts.update(counters.count_stored(parcel.rows))
+        await self._run("recount", counts=counts, tokens=tokens)
+
+    async def _reopen(self, objects: ObjectStore, parcel: StoredParcel, after: list[Pair]) -> bool:
+        """False if the lease is gone."""
+
+        def models(pairs: list[Pair]) -> list[str | None]:
+            return [None if record else model_of(row, parcel.name or "") for row, record in pairs]
+
+        kept = [record for _, record in after if record]
+        taken = counters.count(record for _, record in parcel.rows if record) - counters.count(kept)
+        left = Counter(filter(None, waiting := models(after)))
+        names = list(left)
+        marks = {None: "1"} | {n: chr(ord("1") + at) if at else "0" for at, n in enumerate(names)}
+        left.subtract(filter(None, models(parcel.rows)))
+        outcome = await self._run(
+            "reopen",
+            await objects.put(f"rows-{parcel.number}", pack([row for row, _ in after])),
+            await objects.put(f"results-{parcel.number}", pack(kept)),
+            parcel=parcel.number,
+            done="".join(marks[name] for name in waiting),
+            names=names,
+            left=left,
+            succeeded=taken["succeeded"],
+            failed=taken["failed"],
+            seats=mean_seats([row for row, record in after if not record]),
+        )
+        if outcome < 0:
+            await objects.purge()  # the batch was deleted, perhaps before the objects were written
+            raise batches.not_found(self._batch)
+        return bool(outcome)
+
+    async def _renew(self) -> Any:
+        return await self._run("retry_renew", lease_ms=milliseconds(LEASE_SECONDS))
+
+    async def _run(self, script: str, *payloads: bytes, **named: Any) -> Any:
+        lease = {"batch": self._batch, "token": self._token}
+        return await self._connection.run(script, *payloads, **lease, **named)
+
+
+def _reopened(row: Row, record: StoredResult | None, order: RetryOrder, queued_as: str) -> Pair:
+    changes = msgspec.json.decode(row.changes)
+    if record:
+        if not (order.rows and order.rows.matches(row, record)):
+            return row, record
+        row = replace(row, earlier=record, redo=order.rows.choices_in(record))
+        # In format 1, a retry on another model moved the whole parcel there.
+        own = msgspec.json.decode(row.body or b"{}", type=_Named).model
+        if own not in (None, queued_as):
+            changes = {"model": own} | changes
+    redo = row.redo if order.changes.keys().isdisjoint(("n", "model")) else ()
+    merged = msgspec.json.encode(overlay(changes, order.changes))
+    return replace(row, changes=merged, redo=redo), None

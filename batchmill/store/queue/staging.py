@@ -1,0 +1,274 @@
+"""Staging a batch, parcel by parcel, and then publishing it all at once."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchmill.protocol import KeyConflict, QueueOptions, QueueUnavailable, Row, StoredResult
+from batchmill.store import counters, fleet
+from batchmill.store.connection import Connection, milliseconds
+from batchmill.store.packed import pack
+from batchmill.store.queue import batches, damage, facets
+from batchmill.store.queue.seats import mean_seats
+from batchmill.store.queue.state import BatchState
+from batchmill.store.storage import ObjectStore
+
+# A staged batch that gets no parcel for this long is taken to have lost its client.
+STAGED_SECONDS = 6 * 3600
+# How long a batch of each kind outlives its end, if its caller has died.
+KEEP_SECONDS = {"listed": None, "single": 600, "direct": 30, "streamed": 30}
+UPLOADS_AT_ONCE = 16  # an object store takes tens of milliseconds for each
+UPLOAD_BYTES = 32 << 20  # of those that are under way
+
+
+class Opening(Struct, frozen=True):
+    """What a submit must know before it reads its rows."""
+
+    names: dict[str, str]  # each name that rows may use -> the model that it means
+    keyed: tuple[str, str] | None  # the id and digest of the batch that has its key
+
+
+class StagedState(Struct, frozen=True):
+    """A staged batch as a process finds it that did not start it."""
+
+    owner: str
+    options: QueueOptions | None  # None once it is published
+    parcels: int
+    rows: int
+    storage: str
+    digest: str
+    id_groups: int
+
+
+class Staging(ABC):
+    """Numbers the parcels, and keeps their ids. Nothing else sees them until `publish`."""
+
+    id: str
+
+    def __init__(self, options: QueueOptions) -> None:
+        self._options = options
+        self._ids: list[list[Row]] = []  # of the latest parcels
+        self._parcels = 0
+
+    @abstractmethod
+    async def open(self) -> Opening:
+        """Raises `QuotaExceeded` if a new batch would be refused whatever its size."""
+
+    async def add(self, name: str | None, rows: list[Row], records: list[StoredResult]) -> None:
+        """Add a parcel for the model called `name`, or with no name, of rows that can never run.
+
+        If `records` are given they are its results, and they do not enter the ledger.
+        """
+        await self.put_parcel(self._parcels, name, rows, records)
+        self._parcels += 1
+        if self._options.kind == "listed":  # the caller of a single job knows its row
+            self._ids.append([*map(damage.id_of, rows)])
+        if len(self._ids) == damage.PARCELS_PER_IDS:
+            self._put_latest_ids()
+
+    async def publish(self, digest: str, labels: dict[str, str] | None = None) -> tuple[str, str]:
+        """Return the id and digest of this batch, or of an earlier one that has its key.
+
+        `labels` are those that are known only once every row has been read.
+        """
+        self._put_latest_ids()
+        return await self.publish_parcels(self._parcels, digest, labels or {})
+
+    @abstractmethod
+    async def put_parcel(
+        self, number: int, name: str | None, rows: list[Row], records: list[StoredResult]
+    ) -> None: ...
+
+    @abstractmethod
+    def put_ids(self, group: int, ids: list[list[Row]]) -> None: ...
+
+    @abstractmethod
+    async def publish_parcels(
+        self, count: int, digest: str, labels: dict[str, str]
+    ) -> tuple[str, str]: ...
+
+    @abstractmethod
+    async def discard(self) -> None: ...
+
+    def _put_latest_ids(self) -> None:
+        if self._ids:
+            self.put_ids((self._parcels - 1) // damage.PARCELS_PER_IDS, self._ids)
+            self._ids = []
+
+
+class _ObjectWrite(Struct, frozen=True):
+    """Objects on their way to the storage, and the script that then tells Redis of them."""
+
+    held: asyncio.Future[list[bytes]]
+    size: int
+    script: str
+    about: dict[str, Any]
+
+
+class StagedBatch(Staging):
+    def __init__(
+        self,
+        connection: Connection,
+        options: QueueOptions,
+        storage: str | None = None,
+        idle_seconds: float | None = None,
+        id: str | None = None,
+        is_open: bool = False,
+    ) -> None:
+        """With `is_open` it takes more parcels once it is published; see `appending`.
+
+        `storage` is that of a batch which has been started already.
+        """
+        super().__init__(options)
+        self.id = id or batches.new_id()
+        self._is_open = is_open
+        self._is_counted = options.kind in ("listed", "single")  # among its owner's stored bytes
+        self._connection = connection
+        self._idle_ms = milliseconds(idle_seconds or STAGED_SECONDS)
+        self._objects = None if storage is None else ObjectStore(storage, self.id, is_new=True)
+        self._uploads: deque[_ObjectWrite] = deque()
+
+    async def open(self) -> Opening:
+        connection, options = self._connection, self._options
+        serving = await fleet.read(connection)
+        if options.key and (
+            keyed := await batches.with_key(connection, options.owner, options.key)
+        ):
+            check_setups(keyed, serving)
+            return Opening(serving.names, (keyed.id, keyed.digest * keyed.has_rows))
+        if options.kind == "listed":
+            await connection.run("admission", owner=options.owner, priority=options.priority)
+        return Opening(serving.names, None)
+
+    async def start(self) -> None:
+        storage = await self._connection.run(
+            "stage_open",
+            msgspec.json.encode(self._options),
+            batch=self.id,
+            owner=self._options.owner,
+            idle_ms=self._idle_ms,
+            counted=self._is_counted,
+            inline=self._options.kind != "listed",
+        )
+        self._objects = ObjectStore(storage.decode(), self.id, is_new=True)
+
+    async def put_parcel(
+        self, number: int, name: str | None, rows: list[Row], records: list[StoredResult]
+    ) -> None:
+        if self._objects is None:
+            await self.start()
+        if self._options.kind == "streamed":
+            rows = [replace(row, streamed=True) for row in rows]
+        packed = {f"rows-{number}": pack(rows)}
+        about: dict[str, Any] = {"parcel": number, "rows": len(rows), "name": name}
+        if self._is_counted:
+            about["bytes"] = sum(map(bytes_in, rows)) + sum(map(counters.bytes_of, records))
+        if self._options.kind == "listed":
+            about["facets"] = facets.at_first(len(rows), records)
+        if records:
+            packed[f"results-{number}"] = pack(records)
+            about["counts"] = counters.count(records)
+        else:
+            about["seats"] = mean_seats(rows)
+        self._upload("stage", packed, idle_ms=self._idle_ms, **about)
+        await self.stage(leaving=UPLOADS_AT_ONCE)
+
+    def put_ids(self, group: int, ids: list[list[Row]]) -> None:
+        first = group * damage.PARCELS_PER_IDS
+        packed = pack(ids)
+        self._upload(
+            "stage_ids", {f"ids-{group}": packed}, group=group, first=first, bytes=len(packed)
+        )
+
+    async def publish_parcels(
+        self, count: int, digest: str, labels: dict[str, str]
+    ) -> tuple[str, str]:
+        if self._objects is None:
+            await self.start()
+        await self.stage(leaving=0)
+        options = self._options
+        reply = await self._connection.run(
+            "publish",
+            batch=self.id,
+            parcels=count,
+            owner=options.owner,
+            kind=options.kind,
+            priority=options.priority,
+            open=self._is_open,
+            key=options.key,
+            deadline_ms=milliseconds(options.deadline),
+            keep_ms=milliseconds(KEEP_SECONDS[options.kind]),
+            labels=msgspec.json.encode(options.labels | labels).decode(),
+            bytes=self._is_counted * sum(len(k) + len(v) for k, v in labels.items()),
+            digest=digest,
+        )
+        if reply is None:
+            raise staging_lost()
+        return reply[0].decode(), reply[1].decode()
+
+    async def discard(self) -> None:
+        if self._objects:
+            await self.settle()
+            await batches.delete(self._connection, self.id, only="staged")
+
+    async def stage(self, leaving: int) -> None:
+        """Tell Redis of what has been put, but for the latest few."""
+        while len(self._uploads) > leaving or sum(u.size for u in self._uploads) > UPLOAD_BYTES:
+            upload = self._uploads.popleft()
+            held = await upload.held
+            if not await self._connection.run(upload.script, *held, batch=self.id, **upload.about):
+                raise staging_lost()
+
+    async def settle(self) -> None:
+        """Wait for the objects that are being written, so that none appears after a delete."""
+        await asyncio.gather(*(upload.held for upload in self._uploads), return_exceptions=True)
+
+    def _upload(self, script: str, packed: dict[str, bytes], **about: Any) -> None:
+        assert self._objects
+        held = asyncio.gather(*map(self._objects.put, packed, packed.values()))
+        self._uploads.append(_ObjectWrite(held, sum(map(len, packed.values())), script, about))
+
+
+def check_setups(keyed: BatchState, serving: fleet.Fleet) -> None:
+    """A key must not give the answers of a model that its name no longer means."""
+    if serving.names and keyed.setups and all(n not in serving.names for _, n in keyed.setups):
+        raise _changed(keyed, f"the service stopped having the model {keyed.setups[0][1]!r}")
+    for mark, name in keyed.setups:
+        kind = mark.partition("=")[0]
+        now = [each for each in serving.setup_of(name) if each.startswith(f"{kind}=")]
+        if now and mark not in now:
+            raise _changed(keyed, f"the {kind} of the model {name!r} changed")
+
+
+def _changed(keyed: BatchState, what: str) -> KeyConflict:
+    return KeyConflict(
+        f"the key {keyed.key!r} belongs to {keyed.id}, which ran before {what}; use another key, "
+        "or delete that batch"
+    )
+
+
+def bytes_in(row: Row) -> int:
+    """What a row counts for in its owner's stored bytes."""
+    return len(row.body) + len(row.metadata) + len(row.exact) + len(row.custom_id) + len(row.file)
+
+
+async def describe_staged(connection: Connection, batch: str) -> StagedState | None:
+    if not (reply := await connection.run("stage_describe", batch=batch)):
+        return None
+    state, owner, options, parcels, rows, storage, digest, groups = reply
+    decoded = msgspec.json.decode(options, type=QueueOptions) if state == b"staged" else None
+    return StagedState(
+        owner.decode(), decoded, parcels, rows, storage.decode(), digest.decode(), groups
+    )
+
+
+def staging_lost() -> QueueUnavailable:
+    return QueueUnavailable(
+        "Redis no longer has the rows uploaded so far, because it restarted or the upload "
+        "stalled for too long; nothing was queued, so submit again"
+    )

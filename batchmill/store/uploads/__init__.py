@@ -1,0 +1,1 @@
+"""Uploaded files, and the tickets by which they become batches."""

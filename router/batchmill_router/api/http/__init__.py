@@ -1,0 +1,1 @@
+"""Bodies, replies, errors and keys, whatever the route."""

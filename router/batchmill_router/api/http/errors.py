@@ -1,0 +1,117 @@
+"""Every failure, in the shape of OpenAI's errors."""
+
+import re
+from importlib.metadata import version
+
+import structlog
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from batchmill.protocol import (
+    BatchmillError,
+    BatchNotFound,
+    InvalidInput,
+    KeyConflict,
+    QueueUnavailable,
+    QuotaExceeded,
+    ServiceError,
+    UnknownModel,
+    WrongState,
+)
+from batchmill.store import FORMAT, DamagedFile, NoSuchFile, StaleCursor, needs_a_person
+
+log = structlog.get_logger()
+
+_NO_RETRY = {"x-should-retry": "false"}  # OpenAI's SDKs and our client would otherwise try again
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    409: _NO_RETRY,
+    413: {"connection": "close"},  # or the client would send the rest before it looked
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+
+def no_batch(batch: str) -> ApiError:
+    return ApiError(404, f"there is no batch {batch!r}", code="not_found")
+
+
+def explained(request: Request, error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case BatchNotFound():
+            return no_batch(request.path_params.get("id", ""))
+        case NoSuchFile():
+            return ApiError(404, str(error), code="not_found")
+        case DamagedFile():
+            return ApiError(500, str(error), code="file_damaged")
+        case KeyConflict():
+            return ApiError(409, str(error), code="idempotency_key_reused")
+        case QuotaExceeded():
+            return ApiError(429, str(error), code="quota_exceeded")
+        case ServiceError():
+            return ApiError(502, str(error), code="answer_failed")
+        case StaleCursor():
+            return ApiError(409, str(error), param="after", code="stale_cursor")
+        case UnknownModel():
+            return ApiError(404, str(error), param="model", code="model_not_found")
+        case WrongState():
+            return ApiError(409, str(error), code="wrong_state")
+        case InvalidInput():
+            return ApiError(400, str(error))
+        case QueueUnavailable():
+            log.warning("queue_unavailable", cause=str(error))
+            return ApiError(503, str(error), code="queue_unavailable")
+        case RequestValidationError():
+            name, cause = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
+            return ApiError(400, f"`{name}`: {cause}", param=name)
+        case HTTPException() if other := _other_release(request.url.path):
+            return other
+        case HTTPException():
+            return ApiError(
+                error.status_code,
+                f"there is no {request.method} {request.url.path}; /openapi.json lists the routes",
+                code="unknown_url",
+            )
+        case ClientDisconnect():
+            return ApiError(400, "the request was cut short")
+    log.error("request_failed", path=request.url.path, exc_info=error)
+    return ApiError(500, "the service failed; its log has the cause")
+
+
+def _other_release(path: str) -> ApiError | None:
+    if not (found := re.match(r"/v1/queue/([0-9]{0,6})", path)) or found[1] == str(FORMAT):
+        return None
+    older = "the service" if int(found[1] or 1) > FORMAT else "this client"
+    problem = f"the service runs Batchmill {version('batchmill')}, and this client another release"
+    return ApiError(400, f"{problem}; upgrade {older}", code="other_release")
+
+
+def error_object(error: ApiError) -> dict[str, object]:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    about = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": about}
+
+
+async def _respond(request: Request, raised: Exception) -> JSONResponse:
+    error = explained(request, raised)
+    headers = _NO_RETRY if needs_a_person(raised) else _HEADERS.get(error.status)
+    return JSONResponse(error_object(error), error.status, headers)
+
+
+def answer_failures(app: FastAPI) -> None:
+    expected = (ApiError, BatchmillError, RequestValidationError, HTTPException, ClientDisconnect)
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, _respond)

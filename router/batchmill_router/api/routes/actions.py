@@ -1,0 +1,94 @@
+"""What can be done to a batch. OpenAI's API has only `cancel`. The client and console use all."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+from fastapi import APIRouter, Request
+from msgspec import Struct
+
+from batchmill.protocol import RowFilter, WrongState
+from batchmill.store import RetryOrder, batches
+from batchmill.transport import wire
+from batchmill_router.api.dependencies import OWN_ORIGIN, ApiState, State, Visible, Who
+from batchmill_router.api.http.bodies import json_body
+from batchmill_router.api.http.specification import takes_json
+from batchmill_router.api.objects import Object
+from batchmill_router.api.routes.batches import object_of
+
+PATIENCE_SECONDS = 30  # proxies close a connection that is silent for a minute
+
+routes = APIRouter(prefix="/v1/batches")
+
+
+class PriorityBody(Struct, frozen=True, forbid_unknown_fields=True):
+    priority: int
+
+
+class RetryBody(Struct, frozen=True, forbid_unknown_fields=True):
+    where: list[str] | None = None
+    text: str | None = None
+    flags: list[str] = []
+    confidence_below: float | None = None
+    overrides: dict[str, Any] = {}
+    model: str | None = None
+    id: wire.Short | None = None  # of several calls with the same one, only one takes effect
+
+
+@routes.post("/{id}/cancel")
+async def cancel(batch: Visible, state: State) -> Object:
+    await state.queue.cancel(batch.id)
+    now = await _object(state, batch.id)
+    if now["status"] != "cancelled":
+        raise WrongState(f"{batch.id} cannot be cancelled: its status is {now['status']}")
+    return now
+
+
+@routes.post("/{id}/retry", openapi_extra=takes_json(RetryBody))
+async def retry(batch: Visible, request: Request, state: State) -> Object:
+    asked = await json_body(request, RetryBody)
+    wanted = RowFilter.of(asked.where, asked.text, asked.confidence_below, asked.flags)
+    changes = asked.overrides | ({"model": asked.model} if asked.model else {})
+    order = RetryOrder(wanted, changes)
+    await _for_a_while(
+        state.background.run(state.background.queue.retry(batch.id, order, asked.id))
+    )
+    return await _object(state, batch.id)
+
+
+@routes.post("/{id}/pause", dependencies=[OWN_ORIGIN])
+async def pause(batch: Visible, state: State) -> Object:
+    await state.queue.pause(batch.id, True)
+    return await _object(state, batch.id)
+
+
+@routes.post("/{id}/resume", dependencies=[OWN_ORIGIN])
+async def resume(batch: Visible, state: State) -> Object:
+    await state.queue.pause(batch.id, False)
+    return await _object(state, batch.id)
+
+
+@routes.post("/{id}/priority", dependencies=[OWN_ORIGIN], openapi_extra=takes_json(PriorityBody))
+async def prioritize(batch: Visible, request: Request, state: State, who: Who) -> Object:
+    asked = await json_body(request, PriorityBody)
+    await state.queue.prioritize(batch.id, asked.priority, limited=not who.is_admin)
+    return await _object(state, batch.id)
+
+
+@routes.delete("/{id}", dependencies=[OWN_ORIGIN])
+async def delete(batch: Visible, state: State) -> Object:
+    """Remove the batch with its rows and results. Its tokens stay in the usage."""
+    await _for_a_while(state.background.run(state.background.queue.delete(batch.id)))
+    return {"id": batch.id, "object": "batch", "deleted": True}
+
+
+async def _object(state: ApiState, id: str) -> Object:
+    return await object_of(state, await batches.describe_one(state.connection, id))
+
+
+async def _for_a_while(work: Awaitable[None]) -> None:
+    """The work is stored as it begins, so it goes on without its caller."""
+    working = asyncio.ensure_future(work)
+    working.add_done_callback(lambda task: task.cancelled() or task.exception())  # no log
+    if (await asyncio.wait([working], timeout=PATIENCE_SECONDS))[0]:
+        working.result()

@@ -1,0 +1,121 @@
+// What can be read off a batch's object, and what can be done to the batch.
+
+import { batchPath } from "./address.js";
+import { blobOf, post, remove } from "./api.js";
+import { ask, reporting, toast } from "./dialogs.js";
+import { h } from "./dom.js";
+import { counted, whole } from "./format.js";
+import { button, field, menu, notice } from "./parts.js";
+import { bar } from "./plots.js";
+
+const FORMATS = { jsonl: "JSONL", csv: "CSV", parquet: "Parquet" };
+
+export const nameOf = (batch) =>
+  batch.metadata?.name || batch.batchmill.name || batch.batchmill.key || batch.id;
+
+export const hasEnded = (batch) =>
+  ["completed", "cancelled", "expired", "failed"].includes(batch.batchmill.state);
+
+/** OpenAI's counts take the rows that a cancel left for failed. */
+export function countsOf(batch) {
+  const { total, completed } = batch.request_counts;
+  const done = total - (batch.batchmill.unfinished ?? 0);
+  return { total, done, succeeded: completed, failed: done - completed };
+}
+
+export function progressBar(batch) {
+  const { total, done, succeeded, failed } = countsOf(batch);
+  const label = `${whole(done)} of ${counted(total, "row")} done, ${whole(failed)} failed`;
+  return bar(
+    [
+      ["good", succeeded],
+      ["bad", failed],
+    ],
+    total,
+    label,
+  );
+}
+
+export function validationErrors({ errors }) {
+  const cause = ({ line, message }) => (line ? `Line ${line}: ${message}` : message);
+  return errors && notice("bad", "The file did not become a batch", ...errors.data.map(cause));
+}
+
+/** The buttons that suit its state. `onChange` is told whether the batch is gone. */
+export function actionsOn(batch, onChange) {
+  const { state, priority } = batch.batchmill;
+  const [path, name] = [batchPath(batch.id), nameOf(batch)];
+  const isQueued = ["queued", "running", "paused"].includes(state);
+
+  async function apply(action, body) {
+    await post(`${path}/${action}`, body);
+    await onChange(false);
+  }
+
+  const prioritize = () =>
+    ask({
+      title: "Change the priority",
+      body: field(
+        "Priority",
+        h("input", { type: "number", name: "priority", value: priority, required: true }),
+        "Batches with a higher priority go first.",
+      ),
+      verb: "Change",
+      act: (form) => apply("priority", { priority: Number(form.get("priority")) }),
+    });
+
+  const cancel = () =>
+    ask({
+      title: "Cancel this batch?",
+      body: [h("p.subject", name), h("p", "Finished rows are kept. Work on the others is lost.")],
+      verb: "Cancel the batch",
+      isLoss: true,
+      act: () => apply("cancel"),
+    });
+
+  const erase = () =>
+    ask({
+      title: "Delete this batch?",
+      body: [h("p.subject", name), h("p", "Its rows and answers go for good.")],
+      verb: "Delete the batch",
+      isLoss: true,
+      async act() {
+        await remove(path);
+        toast(`Deleted ${name}`);
+        await onChange(true);
+      },
+    });
+
+  const [verb, action] = state === "paused" ? ["Resume", "resume"] : ["Pause", "pause"];
+  return [
+    isQueued &&
+      button(
+        verb,
+        reporting(() => apply(action)),
+        { "data-key": "pause" },
+      ),
+    isQueued && button("Priority…", prioritize),
+    !hasEnded(batch) && button("Cancel…", cancel),
+    button("Delete…", erase),
+  ];
+}
+
+export function downloadMenu(batch) {
+  async function download(format) {
+    const note = toast(`Fetching the results as ${FORMATS[format]}…`, "busy");
+    try {
+      const href = URL.createObjectURL(await blobOf(`${batchPath(batch.id)}/content`, { format }));
+      h("a", { href, download: `${batch.id}.${format}` }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60_000);
+    } finally {
+      note.remove();
+    }
+  }
+
+  const item = ([format, title]) =>
+    button(
+      title,
+      reporting(() => download(format)),
+    );
+  return menu("Download", Object.entries(FORMATS).map(item));
+}
