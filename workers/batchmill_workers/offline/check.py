@@ -120,7 +120,7 @@ class InputCheck:
         found.longest_prompt = max(found.longest_prompt, *sizes)
 
     def _count(self, plan: Plan) -> None:
-        found, size = self._report, len(plan.prompt) + plan.sampling.num_virtual_tokens
+        found, size = self._report, plan.prompt_tokens
         found.prompt_tokens += size
         found.longest_prompt = max(found.longest_prompt, size)
         sequences = max(plan.request.n, plan.request.beam_width)

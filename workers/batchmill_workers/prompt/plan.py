@@ -52,6 +52,11 @@ class Plan(Struct, frozen=True):
     draft: RowDraft | None = None
     closed: ClosedFields | None = None  # for confidence
 
+    @property
+    def prompt_tokens(self) -> int:
+        """What the model reads before it writes, virtual tokens included."""
+        return len(self.prompt) + self.sampling.num_virtual_tokens
+
 
 def plan_for(
     model: Model, tokenizer: Tokenizer, info: EngineInfo, request: ChatRequest, adapter: str | None

@@ -39,6 +39,6 @@ class Planner:
         """What the model reads, or of several inputs the first, and the tokens of all."""
         if isinstance(plan, Plan):
             text = unescape(self.tokenizer.decode_escaped(plan.prompt)[0])
-            return text, len(plan.prompt) + plan.sampling.num_virtual_tokens
+            return text, plan.prompt_tokens
         assert self._pooling
         return self._pooling.text_of(plan.inputs[0]), sum(len(given.ids) for given in plan.inputs)

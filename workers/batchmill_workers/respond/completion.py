@@ -104,7 +104,7 @@ def completion_of(
 
     # Later choices find the prompt that the first one cached, but it is counted only once.
     cached = min(generation.cached_tokens for generation in generations.values())
-    usage, details = _usage(raw, len(plan.prompt) + plan.sampling.num_virtual_tokens, cached), {}
+    usage, details = _usage(raw, plan.prompt_tokens, cached), {}
     if discarded := sum(generation.discarded for generation in generations.values()):
         usage += Usage(completion_tokens=discarded)
     if plan.draft:

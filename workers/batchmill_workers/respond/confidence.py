@@ -129,7 +129,7 @@ class ConfidenceMeter:
         values, plan, info = step.values, self._plan, self._engine.info
         spelled, ids = values.spelled(text), [*step.ids, token]
         possible = values.starting_with(spelled)
-        length = plan.sampling.num_virtual_tokens + len(plan.prompt) + len(ids)
+        length = plan.prompt_tokens + len(ids)
         if (
             weight < WORTH_FOLLOWING
             or self._followed == MAX_FOLLOWED

@@ -110,7 +110,7 @@ async def _generate_choice(
     async with contextlib.aclosing(outputs):
         async for output in outputs:
             if is_first:  # later ones may be of a sequence that finds this one's tokens cached
-                most = len(plan.prompt) + sampling.num_virtual_tokens
+                most = plan.prompt_tokens
                 result.cached_tokens, is_first = min(output.cached_tokens, most), False
             result.token_ids += output.token_ids
             result.logprobs += output.logprobs

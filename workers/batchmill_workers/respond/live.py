@@ -50,8 +50,7 @@ class LiveAnswer:
     def used(self) -> Usage:
         assert self._source
         written = sum(len(each.token_ids) for each in self._generations.values())
-        plan = self._source.plan
-        read = len(plan.prompt) + plan.sampling.num_virtual_tokens
+        read = self._source.plan.prompt_tokens
         return Usage(read, completion_tokens=written + self._searched)
 
     def unread(self) -> dict[int, list[int]]:
