@@ -327,7 +327,7 @@ class Reader:
 
 
 def paths_in(source: object) -> list[str]:
-    """None if it holds rows. A text in a list is a line of JSON, so several files are `Path`s."""
+    """Empty if it holds rows. A text in a list is a line of JSON, so several files are `Path`s."""
     if isinstance(source, str | os.PathLike):
         return [os.fspath(source)]
     are_paths = isinstance(source, list | tuple) and all(isinstance(s, os.PathLike) for s in source)

@@ -124,7 +124,7 @@ class TableBuilder:
     def _own_kinds(self) -> dict[Key, Kind]:
         seen = {name for origin, name in self._kinds if origin == OWN}
         columns = self._form.columns
-        # The oldest stored batches do not say what its rows are for.
+        # The oldest stored batches do not say what their rows are for.
         is_pooled = not (columns.embeds or columns.reranks) and not seen.isdisjoint(_OF_POOLING)
         names = OWN_KINDS.keys() - {*OPTIONAL, *_OF_TEXT, *_OF_POOLING, "raw"}
         if "content" in seen or (columns.generates and not is_pooled):

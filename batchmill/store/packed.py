@@ -14,7 +14,7 @@ from batchmill.protocol import BatchmillError, Row, StoredResult
 
 # A committed record's last field: the MessagePack for the key "crc", and the start of four bytes.
 _CRC_FIELD = b"\xa3crc\xc4\x04"
-# Its rows have no `kind`, and the migration leaves the storage as it is.
+# Rows of format 1 have no `kind`, and the migration leaves the storage as it is.
 _KINDS_IN_FORMAT_1 = {b'{"input":[': "embedding", b'{"documents":[': "rerank"}
 _POOLING_STARTS = tuple(_KINDS_IN_FORMAT_1)
 _CHANGED = "is cut short or has changed"

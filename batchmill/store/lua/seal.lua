@@ -2,7 +2,7 @@
 -- Replace a full parcel's committed records with one compressed object, and end its lease.
 --
 -- args: batch, parcel, token, records (how many the payload holds)
--- payload: the records; or nothing, to leave as they are what is too large for one value
+-- payload: the records; or nothing if they are too large for one value, which leaves them as they are
 -- returns: 1 if it is sealed; 0 if the lease is gone or the payload is not the whole parcel;
 --          -1 if the batch is gone
 
