@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from inspect import Signature, signature
@@ -22,7 +23,6 @@ from batchmill.protocol import (
     FAILED,
     FLAGS,
     InputRow,
-    InvalidInput,
     ReadOptions,
     Refusal,
     RowFilter,
@@ -43,27 +43,19 @@ def _among(*known: str) -> Callable[[list[str] | None], list[str]]:
     return check
 
 
-def _threshold(value: float | None) -> float | None:
+@contextmanager
+def _as_usage(option: str | None = None) -> Iterator[None]:
+    """A mistake in an option gets the command's usage, and its exit code."""
     try:
-        RowFilter(confidence_below=value)
-    except InvalidInput as error:
-        raise typer.BadParameter(str(error)) from None
-    return value
+        yield
+    except (ValueError, Refusal) as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
 
 
-def _facets(values: list[str] | None) -> list[str] | None:
-    try:
-        RowFilter.of(values)
-    except InvalidInput as error:
-        raise typer.BadParameter(str(error)) from None
-    return values or None
-
-
-def _output(name: str) -> Path:
-    try:
-        return output_path(name)
-    except InvalidInput as error:
-        raise typer.BadParameter(str(error)) from None
+def _of_filter(option: typer.CallbackParam, value: Any) -> Any:
+    with _as_usage():
+        RowFilter.of(**{str(option.name): value})
+    return None if value == [] else value
 
 
 flags_or_failed = _among(*FLAGS, FAILED)
@@ -100,7 +92,7 @@ Output = Annotated[
         "--output",
         "-o",
         metavar="FILE",
-        parser=_output,
+        parser=_as_usage()(output_path),
         help="A .jsonl, .csv, .tsv or .parquet file; - prints.",
     ),
 ]
@@ -118,13 +110,13 @@ Wait = Annotated[bool, Option("--wait", help="Show progress until it ends.")]
 Raw = Annotated[bool, Option("--raw", help="Add each choice's raw text.")]
 ConfidenceBelow = Annotated[
     float | None,
-    Option(metavar="P", callback=_threshold, help="Take the rows with a confidence below this."),
+    Option(metavar="P", callback=_of_filter, help="Take the rows with a confidence below this."),
 ]
 Where = Annotated[
     list[str] | None,
     Option(
         metavar="FACET",
-        callback=_facets,
+        callback=_of_filter,
         help="Take the rows that have this, such as flag:truncated or label:answer=spam.",
     ),
 ]
@@ -252,18 +244,14 @@ def overrides_from(
             overrides[name] = msgspec.json.decode(text)
         except msgspec.DecodeError:
             overrides[name] = text
-    try:
+    with _as_usage("--set"):
         check_fields(overrides)
-    except Refusal as refusal:
-        raise typer.BadParameter(str(refusal), param_hint="--set") from None
     return with_schema(overrides, schema, show_schema=show_schema)
 
 
 def deadline_from(text: str | None) -> float | None:
-    try:
+    with _as_usage("--deadline"):
         return None if text is None else seconds_in(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--deadline") from None
 
 
 def engine_args_from(text: str | None) -> dict[str, Any]:

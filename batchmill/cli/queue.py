@@ -2,7 +2,8 @@
 
 import time
 from datetime import datetime, timedelta
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -161,12 +162,8 @@ def results(
             progress.tell(
                 f"the batch has no rows: {before.error}", "batch_failed", cause=before.error
             )
-        wanted: dict[str, Any] = {
-            "where": where,
-            "text": text,
-            "confidence_below": confidence_below,
-        }
-        progress.write(batch, output, wait=follow, live=follow, raw=raw, **wanted)
+        write = partial(progress.write, batch, output, wait=follow, live=follow, raw=raw)
+        write(where=where, text=text, confidence_below=confidence_below)
         if follow:
             raise options.exit_for(batch.status(), None)
     if not before.done:

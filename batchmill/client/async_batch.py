@@ -22,7 +22,6 @@ from batchmill.follow import (
     Reparse,
     Status,
     as_committed,
-    as_sealed,
     check_measured,
     in_input_order,
 )
@@ -122,7 +121,7 @@ class AsyncBatch:
 
     async def summary(self) -> dict[str, int]:
         """How many rows have each facet, such as `flag:truncated` or `label:answer=spam`."""
-        if not await self._has_rows(wait=False):
+        if not (await self._validated(wait=False)).has_rows:
             return {}
         return (await self._transport.summary(self.id)).facets
 
@@ -200,16 +199,12 @@ class AsyncBatch:
     async def _to_write(self, export: Export, pool: ProcessPool) -> tuple[ResultWriter, Pages]:
         wanted = RowFilter.of(export.where, export.text, export.confidence_below)
         check_writable(path := output_path(fspath(export.path)))
-        has_rows = await self._has_rows(wait := bool(export.wait))  # its columns are known then
-        check_measured(await self.status(), wanted)
+        check_measured(await self._validated(wait := bool(export.wait)), wanted)
         file = ResultWriter(path, await self._columns(), export.raw, self._judge)
         rendering = Rendering(file.render, wanted, export.reparse)
         if export.live and not is_table(path):
             return file, self._pages(wait, rendering, pool)
-        if callable(export.wait) and has_rows:
-            pages = as_sealed(self._transport.parcels(self.id), rendering, self._for_judging(pool))
-        else:
-            pages = self._pages(wait, rendering, pool)
+        pages = self._pages(wait, rendering, pool, when_sealed=callable(export.wait))
         return file, self._in_order(pages, wanted)
 
     async def _ordered(self, wait: bool, wanted: RowFilter | None) -> Pages:
@@ -228,34 +223,35 @@ class AsyncBatch:
         if wanted:
             check_measured(await self.status(), wanted)
 
-    def _for_judging(self, pool: ProcessPool | None) -> ProcessPool:
-        """The user's class, and what its validators rely on, are only in this process."""
-        return ProcessPool(0) if self._judge or not pool else pool
-
     async def _pages(
-        self, wait: bool, rendering: Rendering | None = None, pool: ProcessPool | None = None
+        self,
+        wait: bool,
+        rendering: Rendering | None = None,
+        pool: ProcessPool | None = None,
+        when_sealed: bool = False,
     ) -> Pages:
         source, waiter = self._transport.parcels(self.id), self._waiter if wait else None
-        pool = self._for_judging(pool)
+        # The user's class, and what its validators rely on, are only in this process.
+        how = (rendering, None if self._judge else pool, when_sealed)
         for is_last_try in (False, True):
             try:
-                async with aclosing(as_committed(source, waiter, rendering, pool)) as pages:
+                async with aclosing(as_committed(source, waiter, *how)) as pages:
                     async for page in pages:
                         yield page
                 return
             except BatchNotFound:
                 if is_last_try:
                     raise
-            if not await self._has_rows(wait):
+            if not (await self._validated(wait)).has_rows:
                 return
 
-    async def _has_rows(self, wait: bool) -> bool:
-        """A batch that is made from an uploaded file has none until that has been validated."""
+    async def _validated(self, wait: bool) -> Status:
+        """A batch that is made from an uploaded file has no rows or columns until then."""
         while (status := await self.status()).state == "validating" and wait:  # noqa: ASYNC110
             await asyncio.sleep(POLL_SECONDS)
         if status.total and not status.has_rows:
             raise WrongState(f"{self.id} has no rows: they were deleted")
-        return status.has_rows
+        return status
 
 
 async def _results(pages: Pages, judge: AnswerType | None) -> AsyncIterator[Result]:

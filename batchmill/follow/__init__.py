@@ -7,6 +7,6 @@ from .listing import BatchFilter, find_batches
 from .pages import ResultPage
 from .rendering import Rendered, Rendering, Reparse
 from .status import CHOOSING, NO_FLEET, USER_PAUSE, State, Status, check_measured, status_of
-from .streams import Pages, as_committed, as_sealed
+from .streams import Pages, as_committed
 from .summary import Summary, count_by_reading, summary_of
 from .waiter import BatchWaiter, Ends

@@ -19,7 +19,6 @@ from batchmill.store import (
     StaleCursor,
     Step,
     damage,
-    unpacked_parcels,
 )
 
 POLL_SECONDS = 0.2
@@ -124,15 +123,17 @@ class ResultStream:
         )
         while numbers := list(islice(wanted, PARCELS_PER_READ)):
             skip = {n: count for n in numbers if (count := seen.pop(n, 0)) and not with_rows}
-            page = []
-            async for parcel in unpacked_parcels(self._source, numbers, with_rows, skip):
-                found = parcel.final_records(batch, step.state) if is_rest else parcel.records
-                new = self._not_given([*filter(None, found)], step.total)
-                page += formed(new, self._rendering, parcel)
-                if is_open:
-                    seen[parcel.number] = skip.get(parcel.number, 0) + len(parcel.records)
-            if page:
-                yield page
+            async for fetched in self._source.fetch(numbers, with_rows, skip):
+                page = []
+                for each in fetched:
+                    parcel = each.unpacked() or await self._source.salvage(each.held.number)
+                    found = parcel.final_records(batch, step.state) if is_rest else parcel.records
+                    new = self._not_given([*filter(None, found)], step.total)
+                    page += formed(new, self._rendering, parcel)
+                    if is_open:
+                        seen[parcel.number] = skip.get(parcel.number, 0) + len(parcel.records)
+                if page:
+                    yield page
 
     def _unfound(self, total: int) -> list[Any]:
         """Errors for the next rows that damage has left with no record that says whose it is."""
@@ -158,29 +159,23 @@ async def as_committed(
     waiter: BatchWaiter | None,
     rendering: Rendering | None = None,
     pool: ProcessPool | None = None,
+    when_sealed: bool = False,
 ) -> Pages:
-    """Follow the batch to its end, or without a `waiter`, give only the results so far."""
+    """Follow the batch to its end, or without a `waiter`, give only the results so far.
+
+    `when_sealed` costs the least, since it reads each parcel once. An empty page then says that
+    there is no more for now, and the caller does the waiting.
+    """
     with closing(ResultStream(source, rendering, pool)) as stream:
         while True:
-            async for page in stream.catch_up():
+            async for page in stream.catch_up(with_open=not when_sealed):
                 yield page
             if stream.complete or waiter is None:
                 return
+            if when_sealed:
+                yield []
+                continue
             with waiter.expect(source.batch) as ended:
                 await asyncio.wait([ended], timeout=POLL_SECONDS)
             if ended.done() and (error := ended.result()):
                 raise error
-
-
-async def as_sealed(source: ParcelSource, rendering: Rendering, pool: ProcessPool) -> Pages:
-    """Follow the batch to its end at the least cost, which is to read each parcel once.
-
-    An empty page says that there is no more for now. The caller should then wait a while.
-    """
-    with closing(ResultStream(source, rendering, pool)) as stream:
-        while True:
-            async for page in stream.catch_up(with_open=False):
-                yield page
-            if stream.complete:
-                return
-            yield []

@@ -1,6 +1,7 @@
 """What a batch's answers add up to: its rows by facet, and its throughput."""
 
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from itertools import pairwise
 
 from msgspec import Struct
@@ -23,14 +24,16 @@ class Summary(Struct, frozen=True):
     throughput: list[Pace] = []
 
 
-def summary_of(
-    batch: BatchState, counts: facets.FacetCounts, read: Counter[str] | None = None
+async def summary_of(
+    connection: Connection, batch: BatchState, recount: Callable[[], Awaitable[Counter[str] | None]]
 ) -> Summary:
-    """`read` is from `count_by_reading`, for a batch that has no index."""
+    """`recount` runs `count_by_reading`, for an ended batch that has no index, or gives up."""
+    counts = await facets.counts(connection, batch.id)
+    read = await recount() if counts.rows is None and not batch.is_active else None
     rows = counts.rows or read or _counted_anyway(batch)
     complete = bool(read or (counts.rows and not counts.is_full))
     found = {facet: count for facet, count in sorted(rows.items()) if count}
-    return Summary(found, complete, _throughput(batch, counts.history.marks))
+    return Summary(found, complete, _throughput(batch, counts.marks))
 
 
 async def count_by_reading(connection: Connection, batch: str, turn: Turn) -> Counter[str]:

@@ -19,34 +19,42 @@ def excerpt(text: str, limit: int = QUOTED_CHARACTERS) -> str:
 
 
 class BatchmillError(Exception):
-    """The base of every error that Batchmill raises."""
+    """The base of every error that Batchmill raises. With a `status`, the HTTP API reports it."""
+
+    status = 0
+    code: str | None = None
+    param: str | None = None
+
+    def __init_subclass__(cls, **reported: object) -> None:
+        for name, value in reported.items():
+            setattr(cls, name, value)
 
 
-class InvalidInput(BatchmillError, ValueError):
+class InvalidInput(BatchmillError, ValueError, status=400):
     """A file, an argument or a config is wrong, or a strict submit met a bad row."""
 
 
-class UnknownModel(InvalidInput):
+class UnknownModel(InvalidInput, status=404, code="model_not_found", param="model"):
     """The running service has no model or alias of this name."""
 
 
-class WrongState(InvalidInput):
+class WrongState(InvalidInput, status=409, code="wrong_state"):
     """The batch cannot do this now, as when one that is running is to be retried."""
 
 
-class KeyConflict(BatchmillError):
+class KeyConflict(BatchmillError, status=409, code="idempotency_key_reused"):
     """The owner has already used this key for other rows, options or another model."""
 
 
-class BatchNotFound(BatchmillError, LookupError):
+class BatchNotFound(BatchmillError, LookupError, status=404, code="not_found"):
     """No batch has this id."""
 
 
-class QueueUnavailable(BatchmillError, ConnectionError):
+class QueueUnavailable(BatchmillError, ConnectionError, status=503, code="queue_unavailable"):
     """The queue cannot be reached or used."""
 
 
-class QuotaExceeded(BatchmillError):
+class QuotaExceeded(BatchmillError, status=429, code="quota_exceeded"):
     """The owner would pass a limit that the service's `owners` set."""
 
 
@@ -54,7 +62,7 @@ def over_quota(quota: str, amount: int = 0, limit: int = 0) -> QuotaExceeded:
     return QuotaExceeded(_QUOTAS[quota].format(amount, limit))
 
 
-class ServiceError(BatchmillError):
+class ServiceError(BatchmillError, status=502, code="answer_failed"):
     """A service could not start or has stopped, as when its model does not load."""
 
 

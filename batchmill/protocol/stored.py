@@ -7,7 +7,8 @@ garbage collector would take longer over them than decoding does.
 
 import operator
 import secrets
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -106,6 +107,10 @@ class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     exact: bytes = b""  # JSON, of the columns whose values `metadata` holds only in part
     kind: RowKind = "generation"
 
+    def result(self, id: str, attempts: int = 0, **outcome: Any) -> StoredResult:
+        origin = (self.index, self.line, self.custom_id, self.metadata)
+        return StoredResult(id, *origin, attempts, file=self.file, exact=self.exact, **outcome)
+
 
 def place(file: str, line: int) -> str:
     return f"{file}, line {line}" if file else f"line {line}"
@@ -113,13 +118,12 @@ def place(file: str, line: int) -> str:
 
 def record_for(row: Row, outcome: Completion | Refusal, attempts: int) -> StoredResult:
     attempts += row.earlier.attempts if row.earlier else 0
-    origin = (row.index, row.line, row.custom_id, row.metadata)
-    record = StoredResult(secrets.token_hex(12), *origin, attempts, file=row.file, exact=row.exact)
+    result = partial(row.result, secrets.token_hex(12), attempts)
     if isinstance(outcome, Completion):
-        return replace(record, completion=outcome)
+        return result(completion=outcome)
     error = RowError(
         outcome.code, f"{place(row.file, row.line)}: {outcome}", outcome.param, outcome.status
     )
     if row.earlier and (before := row.earlier.completion):
-        return replace(record, completion=replace(before, kept=before.usage), retry_error=error)
-    return replace(record, error=error)
+        return result(completion=replace(before, kept=before.usage), retry_error=error)
+    return result(error=error)

@@ -192,12 +192,10 @@ class Connection:
         """Log how this Redis is set up to lose rows."""
         warn = partial(structlog.get_logger().warning, "redis_can_lose_rows")
         try:
-            info = await self._redis.info()
-        except exceptions.RedisError as error:
+            for problem, remedy in unsafe_settings(await self.info()):
+                warn(advice=f"{problem}; {remedy}")
+        except QueueUnavailable as error:
             warn(advice=f"cannot check Redis's eviction policy and persistence: {error}")
-            return
-        for problem, remedy in unsafe_settings(info):
-            warn(advice=f"{problem}; {remedy}")
 
     async def info(self) -> dict[str, Any]:
         try:

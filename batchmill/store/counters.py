@@ -78,6 +78,11 @@ def with_prefix(counters: Mapping[str, str], kind: str) -> dict[str, int]:
     }
 
 
+def bytes_in(row: Row) -> int:
+    """What a row counts for in its owner's stored bytes."""
+    return len(row.body) + len(row.metadata) + len(row.exact) + len(row.custom_id) + len(row.file)
+
+
 def bytes_of(record: StoredResult | None) -> int:
     """What a result counts for in its owner's stored bytes."""
     if record and record.error:

@@ -23,7 +23,6 @@ from batchmill.protocol import (
     Row,
     RowOptions,
     StoredResult,
-    UnknownModel,
     check_fields,
     place,
     record_for,
@@ -92,9 +91,7 @@ class Submission:
     async def __aenter__(self) -> "Submission":
         opening = await self._staged.open()
         self._known, self._keyed = opening.names, opening.keyed
-        model = self._overrides.get("model")
-        if model and self._known and model not in self._known:
-            raise UnknownModel(str(fleet.refuse_model(model, self._known)))
+        fleet.check_model(self._overrides.get("model"), self._known)
         return self
 
     async def __aexit__(self, *exception: object) -> None:

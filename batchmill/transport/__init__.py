@@ -2,6 +2,5 @@
 
 from . import wire
 from .answers import Piece
-from .choice import transport_for
-from .interface import Transport
+from .choice import Transport, transport_for
 from .over_redis import RedisTransport

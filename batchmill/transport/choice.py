@@ -1,11 +1,16 @@
-"""Which transport a URL stands for."""
+"""Which transport a URL stands for. Both have the same methods, and raise the same errors."""
 
 import os
+from typing import TYPE_CHECKING, TypeAlias
 
 from batchmill.config import KEY_VARIABLE, is_http, queue_url
 from batchmill.store import Connection
-from batchmill.transport.interface import Transport
 from batchmill.transport.over_redis import RedisTransport
+
+if TYPE_CHECKING:
+    from batchmill.transport.over_http import HttpTransport
+
+Transport: TypeAlias = "RedisTransport | HttpTransport"
 
 
 def transport_for(url: str | None, api_key: str | None = None) -> Transport:

@@ -29,6 +29,7 @@ from batchmill.transport.wire import MSGPACK, Failure, StreamLine
 RECONNECT_SECONDS = 120  # a cluster takes about a minute to replace the pod that the API is on
 REPLY_SECONDS = 60
 CALLS_AT_ONCE = 16  # streams are not counted
+_AS_RAISED = (BatchNotFound, KeyConflict, QuotaExceeded, UnknownModel, WrongState)
 
 T = TypeVar("T")
 
@@ -145,18 +146,13 @@ class HttpSession:
 
     def _exception(self, failure: Failure) -> BatchmillError:
         message = failure.message
+        for kind in _AS_RAISED:
+            if failure.code == kind.code:
+                return kind(message)
         match failure.code:
-            case "not_found":
-                return BatchNotFound(message)
-            case "wrong_state":
-                return WrongState(message)
-            case "idempotency_key_reused":
-                return KeyConflict(message)
             case "other_release":
                 return QueueRefused(message)
-            case "model_not_found":
-                return UnknownModel(message)
-            case "quota_exceeded" | "too_many_requests":
+            case "too_many_requests":
                 return QuotaExceeded(message)
             case "invalid_api_key" if not self._has_key:
                 return QueueRefused(f"{self.address} needs a key; set {KEY_VARIABLE}")
@@ -165,8 +161,6 @@ class HttpSession:
                     f"{self.address} has no route for this; check the URL, or upgrade the service"
                     " to this client's release"
                 )
-            case "answer_failed":
-                return ServiceError(message)
         if failure.status in (401, 403):
             return QueueRefused(f"{self.address} refused the key: {message}")
         if failure.status in (408, 503):

@@ -7,13 +7,12 @@ from typing import Any
 import msgspec
 
 from batchmill.protocol import BatchmillError, BatchNotFound, QueueOptions, Row, StoredResult
-from batchmill.store import Opening, Staging, compress, staging_lost
+from batchmill.store import Opening, Staging, bytes_in, compress, staging_lost
 from batchmill.transport import wire
 from batchmill.transport.http_session import HttpSession
+from batchmill.transport.wire import Published
 
 PART_BYTES = 2 << 20  # before compression, after which a part fits a proxy's usual limit of 1 MB
-
-Published = tuple[str, str] | None
 
 
 class HttpStagedBatch(Staging):
@@ -23,7 +22,7 @@ class HttpStagedBatch(Staging):
         super().__init__(options)
         self.id = ""  # the service chooses it, before the first part
         self._session = session
-        self._part = wire.StagedPart(0, [], [])
+        self._part = wire.StagedPart(0, [], {})
         self._size = 0
         self._sending: asyncio.Task[Published] | None = None
 
@@ -35,30 +34,12 @@ class HttpStagedBatch(Staging):
     ) -> None:
         if self._size >= PART_BYTES or len(self._part.parcels) == wire.PART_PARCELS:
             await self._send_part()
-        sent = [
-            wire.SentRow(
-                r.index,
-                r.line,
-                r.custom_id,
-                r.body,
-                r.metadata,
-                r.file,
-                r.repeated,
-                r.exact,
-                r.kind,
-            )
-            for r in rows
-        ]
-        self._part.parcels.append(
-            wire.SentParcel(name, sent, [r.error for r in records if r.error])
-        )
-        self._size += sum(
-            [len(r.body) + len(r.metadata) + len(r.exact) + len(r.custom_id) for r in rows]
-        )
+        errors = [result.error for result in records if result.error]
+        self._part.parcels.append(wire.SentParcel(name, rows, errors))
+        self._size += sum(map(bytes_in, rows))
 
     def put_ids(self, group: int, ids: list[list[Row]]) -> None:
-        sent = [[(r.index, r.line, r.custom_id, r.file) for r in rows] for rows in ids]
-        self._part.ids.append(wire.SentIds(group, sent))
+        self._part.ids[group] = ids
 
     async def publish_parcels(
         self, count: int, digest: str, labels: dict[str, str]
@@ -78,7 +59,7 @@ class HttpStagedBatch(Staging):
 
     async def _send_part(self) -> asyncio.Task[Published]:
         part = self._part
-        self._part, self._size = wire.StagedPart(part.first + len(part.parcels), [], []), 0
+        self._part, self._size = wire.StagedPart(part.first + len(part.parcels), [], {}), 0
         packed = compress(msgspec.msgpack.encode(part), 1)
         self.id = self.id or await self._session.call(
             "POST", f"{wire.QUEUE}/staged", str, self._options

@@ -69,8 +69,8 @@ class HttpParcels:
         left, path = list(numbers), _path(self.batch, "parcels")
         while left:
             wanted = wire.ParcelsWanted(left[:PARCELS_PER_READ], with_rows, dict(seen))
-            fetched = await self._session.call("POST", path, wire.FetchedParcels, wanted)
-            del left[: len(fetched)]
+            fetched = await self._session.call("POST", path, list[FetchedParcel], wanted)
+            del left[: len(fetched)]  # a large reply has only the first of them
             yield fetched
 
     async def salvage(self, number: int) -> StoredParcel:
@@ -148,6 +148,7 @@ class HttpTransport:
         await self._act(batch, "priority", {"priority": priority})
 
     async def retry(self, batch: str, order: RetryOrder) -> None:
+        """It may return while the retry is still choosing its rows."""
         await self.status(batch)  # an older service is told here to upgrade
         wanted = asdict(order.rows) if order.rows else {}
         await self._act(

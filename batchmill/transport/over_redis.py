@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from datetime import date
+from functools import partial
 from typing import Any
 
 from batchmill.follow import (
@@ -17,7 +18,7 @@ from batchmill.follow import (
     status_of,
     summary_of,
 )
-from batchmill.protocol import QueueOptions, UnknownModel, check_priority, overlay
+from batchmill.protocol import QueueOptions, overlay
 from batchmill.store import (
     Connection,
     LedgerEntry,
@@ -26,7 +27,6 @@ from batchmill.store import (
     StoredParcels,
     Verification,
     batches,
-    facets,
     fleet,
     ledger,
     retries,
@@ -52,6 +52,7 @@ class RedisTransport:
     def answer(
         self, request: Mapping[str, Any] | str, owner: str, streamed: bool
     ) -> AsyncGenerator[Piece, None]:
+        """Run one row ahead of the batches. Closing the generator stops it."""
         return self._answers.ask(request, owner, streamed)
 
     async def statuses(self, wanted: BatchFilter) -> AsyncIterator[Status]:
@@ -78,7 +79,6 @@ class RedisTransport:
         await batches.pause(self.connection, batch, paused)
 
     async def prioritize(self, batch: str, priority: int, limited: bool = False) -> None:
-        check_priority(priority)
         await batches.prioritize(self.connection, batch, priority, limited)
 
     async def retry(self, batch: str, order: RetryOrder, id: str | None = None) -> None:
@@ -86,25 +86,21 @@ class RedisTransport:
         changes = overlay({}, checked_overrides(order.changes))
         found = (await batches.describe_one(self.connection, batch)).with_rows()
         serving = await fleet.read(self.connection)
-        if (model := changes.get("model")) and serving.names and model not in serving.names:
-            raise UnknownModel(str(fleet.refuse_model(model, serving.names)))
+        fleet.check_model(changes.get("model"), serving.names)
         check_measured(status_of(found, serving), order.rows)
         order = RetryOrder(order.rows or retries.ONLY_FAILED, changes)
         await retries.retry(self.connection, batch, order, id)
 
     async def summary(self, batch: str) -> Summary:
         found = (await batches.describe_one(self.connection, batch)).with_rows()
-        counts = await facets.counts(self.connection, batch)
-        if counts.rows is not None or found.is_active:
-            return summary_of(found, counts)
-        return summary_of(
-            found, counts, await count_by_reading(self.connection, batch, nullcontext)
-        )
+        recount = partial(count_by_reading, self.connection, batch, nullcontext)
+        return await summary_of(self.connection, found, recount)
 
     async def verify(self, batch: str) -> Verification:
         return await verify(self.connection, batch)
 
     async def delete(self, batch: str) -> None:
+        """A batch that does not exist is no error."""
         await batches.delete(self.connection, batch)
 
     async def usage(

@@ -4,8 +4,8 @@ from typing import Annotated, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
-from batchmill.protocol import RowError, RowKind
-from batchmill.store import FORMAT, PARCELS_PER_READ, Count, FetchedParcel, damage
+from batchmill.protocol import Row, RowError
+from batchmill.store import FORMAT, PARCELS_PER_READ, Count
 from batchmill.submit import PARCEL_ROWS
 
 T = TypeVar("T")
@@ -18,35 +18,15 @@ MAX_IDS = 2000  # in one question about which batches are running
 
 Short = Annotated[str, Meta(max_length=4096)]
 Label = Annotated[str, Meta(max_length=16 << 20)]
-SentId = tuple[Count, Count, Annotated[str, Meta(max_length=damage.MAX_ID_CHARACTERS)], Short]
-
-
-class SentRow(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    index: Count
-    line: Count
-    custom_id: str
-    body: bytes
-    metadata: bytes
-    file: Short
-    repeated: bool
-    exact: bytes = b""
-    kind: RowKind = "generation"
+Published = tuple[str, str] | None  # after the last part, the batch's id and digest
 
 
 class SentParcel(Struct, frozen=True, array_like=True):
     """Its rows have either a model's name, or each its error."""
 
     name: Short | None
-    rows: Annotated[list[SentRow], Meta(min_length=1, max_length=PARCEL_ROWS)]
+    rows: Annotated[list[Row], Meta(min_length=1, max_length=PARCEL_ROWS)]
     errors: Annotated[list[RowError], Meta(max_length=PARCEL_ROWS)]
-
-
-class SentIds(Struct, frozen=True, array_like=True):
-    group: Count
-    parcels: Annotated[
-        list[Annotated[list[SentId], Meta(max_length=PARCEL_ROWS)]],
-        Meta(max_length=damage.PARCELS_PER_IDS),
-    ]
 
 
 class StagedPart(Struct, frozen=True):
@@ -54,7 +34,7 @@ class StagedPart(Struct, frozen=True):
 
     first: Count  # the number of its first parcel
     parcels: Annotated[list[SentParcel], Meta(max_length=PART_PARCELS)]
-    ids: Annotated[list[SentIds], Meta(max_length=PART_PARCELS // damage.PARCELS_PER_IDS + 2)]
+    ids: dict[Count, list[list[Row]]]  # by their group of parcels
     digest: Short | None = None  # in the last, which publishes the batch
     labels: Annotated[dict[Short, Label], Meta(max_length=16)] = {}  # in the last
 
@@ -63,9 +43,6 @@ class ParcelsWanted(Struct, frozen=True):
     numbers: Annotated[list[Count], Meta(min_length=1, max_length=PARCELS_PER_READ)]
     with_rows: bool = True
     seen: dict[Count, Count] = {}
-
-
-FetchedParcels = list[FetchedParcel]  # the first of those that were wanted, in their order
 
 
 class Failure(Struct, frozen=True):

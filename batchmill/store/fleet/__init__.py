@@ -8,6 +8,7 @@ from .members import (
     ReplicaInfo,
     ServiceInfo,
     autoscaler_id,
+    check_model,
     heartbeat,
     model_for,
     note_scaling,

@@ -7,7 +7,7 @@ import msgspec
 import structlog
 from msgspec import Struct, field
 
-from batchmill.protocol import QueueUnavailable, Refusal
+from batchmill.protocol import QueueUnavailable, Refusal, UnknownModel
 from batchmill.store.connection import Connection, QueueRefused, milliseconds
 
 ALIVE_SECONDS = 15
@@ -137,6 +137,11 @@ def model_for(name: str | None, known: dict[str, str]) -> str | Refusal:
     return Refusal(
         "the row names no `model`; add one, or give one for the whole batch", param="model"
     )
+
+
+def check_model(name: str | None, known: dict[str, str]) -> None:
+    if name and isinstance(refusal := model_for(name, known), Refusal):
+        raise UnknownModel(str(refusal))
 
 
 def refuse_model(name: str, known: dict[str, str]) -> Refusal:

@@ -4,8 +4,9 @@
 -- Direct answers come first and need no room, up to each owner's share of the engine.
 --
 -- args: names (a model's name and aliases), replica, capacity (in seats), concurrency (the seats that
---       its engine runs at once), setup (marks of how the model is set up), token, lease_ms, and if the model has other replicas: share (this
---       one's part of their capacity) and full_load (the seats that keep its engine full)
+--       its engine runs at once), setup (marks of how the model is set up), token, lease_ms, and if
+--       the model has other replicas: share (this one's part of their capacity) and full_load (the
+--       seats that keep its engine full)
 -- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage, direct, owner},
 --          the seats that the replica now holds, 1 if other parcels wait, 1 if direct answers do}
 

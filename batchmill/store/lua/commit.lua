@@ -14,8 +14,7 @@ local FIRST_STEP_MS, MAX_MARKS = 4000, 120
 
 -- Two marks of progress, a window apart, let a reader work out the recent rate.
 local function mark_progress(batch, done)
-  local started, settled, at, rows =
-    unpack(redis.call('HMGET', batch_key(batch), 'started', 'settled', 'mark_at', 'mark_rows'))
+  local started, settled, at, rows = fields_of(batch, 'started', 'settled', 'mark_at', 'mark_rows')
   if not started or now - (at or started) < RATE_WINDOW_MS then return end
   redis.call('HSET', batch_key(batch), 'window_at', at or started, 'window_rows', rows or settled,
     'mark_at', now, 'mark_rows', done)
@@ -23,8 +22,8 @@ end
 
 -- Marks for a plot of the latest run. When there are too many, every other one goes.
 local function extend_history(batch, done, tokens_before)
-  local started, settled, kept, replaced = unpack(redis.call('HMGET', batch_key(batch),
-    'started', 'settled', 'completion_tokens', 'replaced:completion_tokens'))
+  local started, settled, kept, replaced =
+    fields_of(batch, 'started', 'settled', 'completion_tokens', 'replaced:completion_tokens')
   local due, of_run = (redis.call('HGET', parcels_key(batch), 'history:due') or ''):match('(%d+):(%d+)')
   if not started or (of_run == started and now < tonumber(due)) then return end
   local history = {step = FIRST_STEP_MS, marks = {{tonumber(started), tonumber(settled), tokens_before}}}
@@ -41,7 +40,7 @@ end
 
 local stale, place = {}, 0
 for _, its in ipairs(args.batches) do
-  local state, retry = unpack(redis.call('HMGET', batch_key(its.batch), 'state', 'retry'))
+  local state, retry = fields_of(its.batch, 'state', 'retry')
   for _, group in ipairs(its.parcels) do
     local token, done, name, replica =
       unpack(redis.call('HMGET', work_key(its.batch, group.parcel), 'token', 'done', 'name', 'replica'))
@@ -70,11 +69,11 @@ for _, its in ipairs(args.batches) do
     redis.call('HSET', work_key(batch, group.parcel), 'done', group.done)
     redis.call('HSET', held_key(replica), batch .. ':' .. group.parcel, count_undone(group.done))
   end
-  local kept, replaced = unpack(redis.call('HMGET', batch_key(batch), 'completion_tokens', 'replaced:completion_tokens'))
+  local kept, replaced = fields_of(batch, 'completion_tokens', 'replaced:completion_tokens')
   for counter, count in pairs(its.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
 
   local owner, priority, total, paused, uploader, open =
-    unpack(redis.call('HMGET', batch_key(batch), 'owner', 'priority', 'total', 'paused', 'uploader', 'open'))
+    fields_of(batch, 'owner', 'priority', 'total', 'paused', 'uploader', 'open')
   local is_direct = tonumber(priority) == DIRECT
   was_direct = was_direct or is_direct
   for name, rows in pairs(by_name) do

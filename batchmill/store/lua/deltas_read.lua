@@ -6,7 +6,7 @@
 --          a replica holds it; the next writes}; nil if there is no such batch
 
 local batch = args.batch
-local state, paused, writer = unpack(redis.call('HMGET', batch_key(batch), 'state', 'paused', 'writer'))
+local state, paused, writer = fields_of(batch, 'state', 'paused', 'writer')
 if not is_published(state) then return nil end
 
 redis.call('ZADD', state == 'running' and DEADLINES or EXPIRY, now + args.alive_ms, batch)

@@ -9,7 +9,7 @@
 local kept = {}
 for i, write in ipairs(args.writes) do
   local batch = write.batch
-  local state, writer = unpack(redis.call('HMGET', batch_key(batch), 'state', 'writer'))
+  local state, writer = fields_of(batch, 'state', 'writer')
   kept[i] = state == 'running' and holds_lease(write) and 1 or 0
   if kept[i] == 1 and (writer or write.token) == write.token then
     redis.call('HSET', batch_key(batch), 'unbilled', cjson.encode({model = args.model, used = write.used}))

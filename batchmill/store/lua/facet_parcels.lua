@@ -7,7 +7,7 @@
 local MAX_GROUPS = 128
 
 local batch = args.batch
-local state, parcels = unpack(redis.call('HMGET', batch_key(batch), 'state', 'parcels'))
+local state, parcels = fields_of(batch, 'state', 'parcels')
 if not is_published(state) then return nil end
 parcels = tonumber(parcels)
 

@@ -1,18 +1,20 @@
 #!lua flags=allow-oom
 -- Turn an upload into a file that its owner can see.
 --
--- args: file, owner, filename, bytes (as text), chunks, and optionally keep_ms, and order (the
---       chunks' names, if it came in parts)
+-- args: file, filename, bytes (as text), order (its chunks' names), and optionally keep_ms
 -- returns: the file's fields, as JSON; nil if the upload has expired or lost a chunk
 
-local file = file_key(args.file)
-local state = redis.call('HGET', file, 'state')
-if state == 'uploading' and (args.order or redis.call('HLEN', chunks_key(args.file)) == args.chunks) then
-  for i, name in ipairs(args.order or {}) do redis.call('HSET', chunks_key(args.file), 'at:' .. i - 1, name) end
+local file, chunks = file_key(args.file), chunks_key(args.file)
+local state, owner = unpack(redis.call('HMGET', file, 'state', 'uploader'))
+if state == 'uploading' then
+  for _, name in ipairs(args.order) do
+    if redis.call('HEXISTS', chunks, name) == 0 then return nil end
+  end
+  for i, name in ipairs(args.order) do redis.call('HSET', chunks, 'at:' .. i - 1, name) end
   redis.call('UNLINK', parts_key(args.file))
-  redis.call('HSET', file, 'state', 'ready', 'owner', args.owner, 'filename', args.filename,
-    'bytes', args.bytes, 'chunks', args.chunks, 'created', now)
-  redis.call('ZADD', files_key(args.owner), 0, args.file)
+  redis.call('HSET', file, 'state', 'ready', 'owner', owner, 'filename', args.filename,
+    'bytes', args.bytes, 'chunks', #args.order, 'created', now)
+  redis.call('ZADD', files_key(owner), 0, args.file)
   redis.call('ZADD', FILE_AGES, now, args.file)
   redis.call('ZREM', FILE_EXPIRY, args.file)
   if args.keep_ms then

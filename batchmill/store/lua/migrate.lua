@@ -47,7 +47,7 @@ end
 
 -- Not every retry noted where it listed a parcel again.
 function steps.sealed(batch, cursor)
-  local retries, noted = unpack(redis.call('HMGET', batch_key(batch), 'retries', 'noted_retries'))
+  local retries, noted = fields_of(batch, 'retries', 'noted_retries')
   if retries == noted then return end
   local parcels = redis.call('LRANGE', sealed_key(batch), cursor, cursor + args.count - 1)
   for i, parcel in ipairs(parcels) do

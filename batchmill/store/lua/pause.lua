@@ -6,7 +6,7 @@
 
 local batch = args.batch
 enforce_deadline(batch)
-local state, paused, retry = unpack(redis.call('HMGET', batch_key(batch), 'state', 'paused', 'retry'))
+local state, paused, retry = fields_of(batch, 'state', 'paused', 'retry')
 if not is_published(state) then return ticket_state(batch) end
 if state ~= 'running' or retry then return retry and 'retry' or state end
 

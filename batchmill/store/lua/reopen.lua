@@ -8,7 +8,7 @@
 -- payloads: the rows, and the records that are kept
 -- returns: 1; 0 if the retry's lease is gone; -1 if the batch is gone
 local batch, parcel = args.batch, args.parcel
-local state, retry, next_parcel = unpack(redis.call('HMGET', batch_key(batch), 'state', 'retry', 'retry_next'))
+local state, retry, next_parcel = fields_of(batch, 'state', 'retry', 'retry_next')
 if not is_published(state) then return -1 end
 if state ~= 'running' or retry ~= args.token then return 0 end
 if parcel < tonumber(next_parcel or 0) then return 1 end

@@ -10,8 +10,7 @@
 local MAX_FIELDS = 256 -- no client of ours names so many models
 
 if redis.call('HEXISTS', parcels_key(args.batch), args.parcel) == 1 then return 1 end
-local state, owner, parcels, waiting =
-  unpack(redis.call('HMGET', batch_key(args.batch), 'state', 'uploader', 'parcels', 'to_run'))
+local state, owner, parcels, waiting = fields_of(args.batch, 'state', 'uploader', 'parcels', 'to_run')
 if state ~= 'staged' or tonumber(parcels or 0) ~= args.parcel then return 0 end
 local is_new_name = args.name and redis.call('HEXISTS', batch_key(args.batch), 'left:' .. args.name) == 0
 if is_new_name and redis.call('HLEN', batch_key(args.batch)) > MAX_FIELDS then return 0 end

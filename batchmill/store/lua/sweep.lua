@@ -30,7 +30,7 @@ for _, batch in ipairs(redis.call('ZRANGE', DEADLINES, '-inf', now, 'BYSCORE', '
 end
 
 for _, batch in ipairs(redis.call('ZRANGE', POSTPONED, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_IDS)) do
-  local paused, retry = unpack(redis.call('HMGET', batch_key(batch), 'paused', 'retry'))
+  local paused, retry = fields_of(batch, 'paused', 'retry')
   if not retry then redis.call('ZREM', POSTPONED, batch) end
   if paused == 'storage' and not retry then
     redis.call('HDEL', batch_key(batch), 'paused')
@@ -39,7 +39,7 @@ for _, batch in ipairs(redis.call('ZRANGE', POSTPONED, '-inf', now, 'BYSCORE', '
 end
 
 for _, batch in ipairs(redis.call('ZRANGE', OUT_OF_TOKENS, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_IDS)) do
-  local paused, retry = unpack(redis.call('HMGET', batch_key(batch), 'paused', 'retry'))
+  local paused, retry = fields_of(batch, 'paused', 'retry')
   if not retry then redis.call('ZREM', OUT_OF_TOKENS, batch) end
   if paused == 'tokens' and not retry then unpause(batch) end
 end

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from batchmill.protocol import QueueOptions, Row, WrongState
 from batchmill.store.connection import Connection
+from batchmill.store.counters import bytes_in
 from batchmill.store.packed import pack
 from batchmill.store.queue import batches, facets
 from batchmill.store.queue.seats import mean_seats
-from batchmill.store.queue.staging import StagedBatch, bytes_in, describe_staged
+from batchmill.store.queue.staging import StagedBatch, describe_staged
 from batchmill.store.storage import ObjectStore
 
 RETRY_POLL_SECONDS = 0.2

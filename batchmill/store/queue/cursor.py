@@ -8,7 +8,7 @@ from batchmill.protocol import InvalidInput
 from batchmill.store.queue.sources import Count, ParcelSource, Place
 
 
-class StaleCursor(InvalidInput):
+class StaleCursor(InvalidInput, status=409, code="stale_cursor", param="after"):
     pass
 
 

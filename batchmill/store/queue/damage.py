@@ -59,6 +59,4 @@ def is_lost(record: StoredResult | None, *codes: str) -> bool:
 def _record(batch: str, row: Row, code: str, cause: str) -> StoredResult:
     where = place(row.file, row.line) if row.line else "a row whose line and id are lost"
     id = batch.removeprefix("batch_") + (f"{row.index:x}" if row.line else row.custom_id)
-    error = RowError(code, f"{where}: {cause}", status_code=500)
-    origin = (row.index, row.line, row.custom_id, row.metadata)
-    return StoredResult(id, *origin, 0, error=error, file=row.file, exact=row.exact)
+    return row.result(id, error=RowError(code, f"{where}: {cause}", status_code=500))

@@ -10,19 +10,13 @@ from batchmill.protocol import UNFINISHED, StoredResult, facets_of
 from batchmill.store.connection import Connection
 from batchmill.store.queue import batches
 
-Mark = tuple[int, int, int]  # milliseconds, and by then the rows done and the tokens written
-
-
-class History(Struct, frozen=True):
-    """How a batch's latest run has gone. A retry starts another."""
-
-    marks: list[Mark] = []
+Mark = Sequence[int]  # milliseconds, and by then the rows done and the tokens written
 
 
 class FacetCounts(Struct, frozen=True):
     rows: dict[str, int] | None  # None if the batch has no index
     is_full: bool  # whether some labels or error codes were left out
-    history: History
+    marks: list[Mark]  # of its latest run; a retry starts another
 
 
 def gained(results: Iterable[tuple[StoredResult, StoredResult | None]]) -> dict[str, int]:
@@ -48,7 +42,7 @@ async def counts(connection: Connection, batch: str) -> FacetCounts:
     return FacetCounts(
         msgspec.json.decode(rows, type=dict[str, int]) if rows else None,
         bool(is_full),
-        msgspec.json.decode(history or b"{}", type=History),
+        msgspec.json.decode(history)["marks"] if history else [],
     )
 
 

@@ -38,10 +38,7 @@ class StoredParcel(Struct, frozen=True):
         for row, record in self.rows:
             if record is None and state in NEVER_RAN:
                 id = f"{batch.removeprefix('batch_')}{row.index:x}"
-                place = (row.index, row.line, row.custom_id, row.metadata)
-                record = row.earlier or StoredResult(
-                    id, *place, 0, error=NEVER_RAN[state], file=row.file, exact=row.exact
-                )
+                record = row.earlier or row.result(id, error=NEVER_RAN[state])
             yield record
 
 
@@ -88,27 +85,21 @@ async def all_parcels(
     connection: Connection, batch: str, skip_sealed: bool = False, start: int = 0
 ) -> AsyncIterator[StoredParcel]:
     numbers = range(start, (await batches.describe_rows(connection, batch)).parcels)
-    async for parcel in read_parcels(connection, batch, numbers, skip_sealed=skip_sealed):
+    async for parcel in read_parcels(connection, batch, numbers, skip_sealed):
         yield parcel
 
 
 async def read_parcel(
     connection: Connection, batch: str, number: int, with_rows: bool = True
 ) -> StoredParcel:
-    (parcel,) = [parcel async for parcel in read_parcels(connection, batch, [number], with_rows)]
-    return parcel
+    ((fetched,),) = [each async for each in fetch_parcels(connection, batch, [number], with_rows)]
+    return fetched.unpacked() or await salvage_parcel(connection, batch, number)
 
 
 async def read_parcels(
-    connection: Connection,
-    batch: str,
-    numbers: Iterable[int],
-    with_rows: bool = True,
-    seen: Mapping[int, int] = {},
-    skip_sealed: bool = False,
+    connection: Connection, batch: str, numbers: Iterable[int], skip_sealed: bool = False
 ) -> AsyncIterator[StoredParcel]:
-    """Of a parcel that is open, the first `seen` records are left out."""
-    async for fetched in fetch_parcels(connection, batch, numbers, with_rows, seen, skip_sealed):
+    async for fetched in fetch_parcels(connection, batch, numbers, skip_sealed=skip_sealed):
         for each in fetched:
             yield each.unpacked() or await salvage_parcel(connection, batch, each.held.number)
 
@@ -121,7 +112,7 @@ async def fetch_parcels(
     seen: Mapping[int, int] = {},
     skip_sealed: bool = False,
 ) -> AsyncIterator[list[FetchedParcel]]:
-    """The part of `read_parcels` that waits, without the part that computes."""
+    """It waits, and computes nothing. Of an open parcel, the first `seen` results are left out."""
     options = {"with_rows": with_rows, "skip_sealed": skip_sealed, "seen": seen}
     wanted, start = list(numbers), 0
     while page := wanted[start : start + PARCELS_PER_READ]:

@@ -71,11 +71,3 @@ class StoredParcels:
 
     async def salvage(self, number: int) -> StoredParcel:
         return await salvage_parcel(self._connection, self.batch, number)
-
-
-async def unpacked_parcels(
-    source: ParcelSource, numbers: Sequence[int], with_rows: bool, seen: Mapping[int, int]
-) -> AsyncIterator[StoredParcel]:
-    async for fetched in source.fetch(numbers, with_rows, seen):
-        for each in fetched:
-            yield each.unpacked() or await source.salvage(each.held.number)

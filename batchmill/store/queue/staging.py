@@ -167,7 +167,7 @@ class StagedBatch(Staging):
         packed = {f"rows-{number}": pack(rows)}
         about: dict[str, Any] = {"parcel": number, "rows": len(rows), "name": name}
         if self._is_counted:
-            about["bytes"] = sum(map(bytes_in, rows)) + sum(map(counters.bytes_of, records))
+            about["bytes"] = sum([*map(counters.bytes_in, rows), *map(counters.bytes_of, records)])
         if self._options.kind == "listed":
             about["facets"] = facets.at_first(len(rows), records)
         if records:
@@ -250,11 +250,6 @@ def _changed(keyed: BatchState, what: str) -> KeyConflict:
         f"the key {keyed.key!r} belongs to {keyed.id}, which ran before {what}; use another key, "
         "or delete that batch"
     )
-
-
-def bytes_in(row: Row) -> int:
-    """What a row counts for in its owner's stored bytes."""
-    return len(row.body) + len(row.metadata) + len(row.exact) + len(row.custom_id) + len(row.file)
 
 
 async def describe_staged(connection: Connection, batch: str) -> StagedState | None:

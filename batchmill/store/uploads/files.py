@@ -19,13 +19,21 @@ CHUNK_BYTES = 4 << 20
 IDLE_SECONDS = 3600
 
 
-class NoSuchFile(BatchmillError, LookupError):
+class NoSuchFile(BatchmillError, LookupError, status=404, code="not_found"):
     def __init__(self, file: str) -> None:
         super().__init__(f"there is no file {file!r}; it may have expired or been deleted")
 
 
-class DamagedFile(BatchmillError):
+class DamagedFile(BatchmillError, status=500, code="file_damaged"):
     pass
+
+
+class Declared(Struct, frozen=True):
+    """What the file is to be. This is stored, so a new field needs a default."""
+
+    filename: str
+    bytes: int
+    keep_seconds: int | None = None
 
 
 class StoredFile(Struct, frozen=True):
@@ -101,26 +109,29 @@ class Upload(ChunkWriter):
 
     _finished = False
 
-    async def finish(self, filename: str, keep_seconds: float | None) -> StoredFile:
-        reply = await self._connection.run(
-            "file_finish",
-            file=self.id,
-            owner=self._owner,
-            filename=filename,
-            chunks=await self.store_rest(),
-            bytes=str(self.size),
-            keep_ms=milliseconds(keep_seconds),
-        )
-        if reply is None:
+    async def finish(self, filename: str, keep_seconds: int | None) -> StoredFile:
+        order = list(map(str, range(await self.store_rest())))
+        declared = Declared(filename, self.size, keep_seconds)
+        if not (stored := await finish(self._connection, self.id, declared, order)):
             raise upload_lost()
         self._finished = True
-        return msgspec.json.decode(reply, type=StoredFile, strict=False)
+        return stored
 
     async def _clean_up(self) -> None:
         await super()._clean_up()
         if not self._finished:
             with suppress(QueueUnavailable):  # then the upload expires by itself
                 await delete(self._connection, self.id)
+
+
+async def finish(
+    connection: Connection, file: str, declared: Declared, order: list[str]
+) -> StoredFile | None:
+    """`order` has its chunks' names. None if the upload has expired, or lost one of them."""
+    about = {"filename": declared.filename, "bytes": str(declared.bytes), "order": order}
+    keep_ms = milliseconds(declared.keep_seconds)
+    reply = await connection.run("file_finish", file=file, keep_ms=keep_ms, **about)
+    return msgspec.json.decode(reply or b"null", type=StoredFile | None, strict=False)
 
 
 def usual_limit(storage: str | None) -> int:

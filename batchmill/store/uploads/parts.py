@@ -6,17 +6,10 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from batchmill.store.connection import Connection, milliseconds
+from batchmill.store.connection import Connection
 from batchmill.store.queue import batches
 from batchmill.store.uploads import files
-
-
-class Declared(Struct, frozen=True):
-    """What the file is to be. This is stored, so a new field needs a default."""
-
-    filename: str
-    bytes: int
-    keep_seconds: int | None = None
+from batchmill.store.uploads.files import Declared
 
 
 class StoredPart(Struct, frozen=True, array_like=True):
@@ -28,7 +21,6 @@ class PartedFile(Struct, frozen=True):
     """Times are milliseconds on Redis's clock."""
 
     file: str
-    owner: str
     declared: Declared
     parts: dict[str, StoredPart]
     received: int  # bytes, in whole parts or not
@@ -70,25 +62,4 @@ async def describe(connection: Connection, owner: str, file: str) -> PartedFile 
         for part, about in zip(flat[::2], flat[1::2], strict=True)
     }
     declared = msgspec.json.decode(declared, type=Declared)
-    return PartedFile(
-        file, owner, declared, parts, int(received), state == b"ready", int(opened), now
-    )
-
-
-async def complete(
-    connection: Connection, upload: PartedFile, parts: Sequence[str]
-) -> files.StoredFile:
-    order = [] if upload.is_complete else upload.chunks_of(parts)
-    reply = await connection.run(
-        "file_finish",
-        file=upload.file,
-        owner=upload.owner,
-        filename=upload.declared.filename,
-        bytes=str(upload.declared.bytes),
-        chunks=len(order),
-        order=order,
-        keep_ms=milliseconds(upload.declared.keep_seconds),
-    )
-    if reply is None:
-        raise files.NoSuchFile(upload.file)
-    return msgspec.json.decode(reply, type=files.StoredFile, strict=False)
+    return PartedFile(file, declared, parts, int(received), state == b"ready", int(opened), now)

@@ -28,13 +28,7 @@ from batchmill_router.api.routes import rows as row_routes
 from batchmill_router.api.routes import staging as staging_routes
 from batchmill_router.api.routes import uploads as upload_routes
 from batchmill_router.console import page_routes
-from batchmill_router.intake import (
-    Background,
-    PreflightProcess,
-    Recounts,
-    ResultFileSizes,
-    Validator,
-)
+from batchmill_router.intake import Background, Validator
 
 RECONNECT_SECONDS = 10  # for Redis to come back, before a request gets a 503
 READY_SECONDS = 2
@@ -70,20 +64,13 @@ async def specification(request: Request) -> Object:
 
 @models.get("")
 async def list_models(state: State) -> Object:
-    return {"object": "list", "data": [_model(name) for name in await _names(state)]}
+    return {"object": "list", "data": [_model(name) for name in await state.names()]}
 
 
 @models.get("/{name:path}")
 async def retrieve_model(name: str, state: State) -> Object:
-    if name not in (names := await _names(state)):
-        refusal = fleet.refuse_model(name, names)
-        raise ApiError(refusal.status, str(refusal), param=refusal.param, code=refusal.code)
+    fleet.check_model(name, await state.names())
     return _model(name)
-
-
-async def _names(state: ApiState) -> dict[str, str]:
-    """Other services on the same queue run this one's batches too."""
-    return state.config.names | (await fleet.read(state.connection)).names
 
 
 def _model(name: str) -> Object:
@@ -97,19 +84,15 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         queue = RedisTransport(Connection(redis, RECONNECT_SECONDS))
         background = Background(Connection(redis, RECONNECT_SECONDS))
-        sizes = ResultFileSizes(background)
         validator = Validator(background.connection, background.turns, http.max_upload_bytes)
         validating = asyncio.create_task(background.run(validator.run()))
-        recounts, preflight = Recounts(background), PreflightProcess()
-        app.state.api = ApiState(
-            config, http, keys, queue, background, validator, validating, sizes, recounts, preflight
-        )
+        app.state.api = ApiState(config, http, keys, queue, background, validator, validating)
         try:
             yield
         finally:
             validating.cancel()
             await asyncio.wait([validating])
-            await background.run(preflight.close())
+            await background.run(app.state.api.preflight.close())
             await background.close()
             await queue.close()
 

@@ -10,18 +10,12 @@ from fastapi import Depends, Request
 
 from batchmill.config import HttpConfig, ServiceConfig
 from batchmill.protocol import DEFAULT_OWNER
-from batchmill.store import BatchState, Connection, batches
+from batchmill.store import BatchState, Connection, batches, fleet
 from batchmill.transport import RedisTransport
 from batchmill_router.api.http.errors import ApiError, no_batch
 from batchmill_router.api.http.keys import KEYS_VARIABLE, Keys, KeysUnreadable
 from batchmill_router.console import is_from_elsewhere, may_be_rebound, names_loopback
-from batchmill_router.intake import (
-    Background,
-    PreflightProcess,
-    Recounts,
-    ResultFileSizes,
-    Validator,
-)
+from batchmill_router.intake import Background, PreflightProcess, Validator
 
 PARTS_AT_ONCE = 4  # that are held in memory for one owner
 
@@ -35,9 +29,9 @@ class ApiState:
     background: Background
     validator: Validator
     validating: asyncio.Task[None]
-    sizes: ResultFileSizes
-    recounts: Recounts
-    preflight: PreflightProcess  # on the background's loop
+    preflight: PreflightProcess = field(
+        default_factory=PreflightProcess
+    )  # on the background's loop
     answering: Counter[str] = field(default_factory=Counter)  # each owner's open direct answers
     answering_bytes: Counter[str] = field(default_factory=Counter)
     uploading: defaultdict[str, asyncio.Semaphore] = field(
@@ -47,6 +41,10 @@ class ApiState:
     @property
     def connection(self) -> Connection:
         return self.queue.connection
+
+    async def names(self) -> dict[str, str]:
+        """Other services on the same queue run this one's batches too."""
+        return self.config.names | (await fleet.read(self.connection)).names
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,5 @@ from . import result_files
 from .background import Background
 from .preflight import PreflightProcess, RenderedRow, error_of
 from .reading import FEW_ROWS, MAX_CHILD_BYTES, rows_of
-from .recounts import Recounts
-from .result_files import Format, ResultFile, ResultFileSizes, files_of
+from .result_files import Format, ResultFile, files_of
 from .validation import Validator

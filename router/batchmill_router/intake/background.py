@@ -5,9 +5,9 @@ That runs on a thread with an event loop of its own, so the API's loop only ever
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from batchmill.client import LoopThread
 from batchmill.store import Connection
@@ -16,6 +16,7 @@ from batchmill.transport import RedisTransport
 T = TypeVar("T")
 
 CHILDREN, BRIEF_CHILDREN = 3, 2  # that read tables at once; each may take 2 GiB
+REMEMBERED = 64  # pieces of shared work, for each owner
 
 
 class Turns:
@@ -54,10 +55,33 @@ class Background:
         self.queue = RedisTransport(connection)
         self.turns = Turns()
         self._thread = LoopThread()
+        self._shared: defaultdict[str, dict[Hashable, asyncio.Task[Any]]] = defaultdict(dict)
 
     async def run(self, work: Awaitable[T]) -> T:
         """Cancelling this cancels the work."""
         return await asyncio.wrap_future(self._thread.start(work))
+
+    async def in_turn(self, owner: str, work: Callable[[], Awaitable[T]]) -> T:
+        async def step() -> T:
+            async with self.turns.of(owner):
+                return await work()
+
+        return await self.run(step())
+
+    async def shared(
+        self, owner: str, key: Hashable, work: Callable[[], Awaitable[T]], patience: float = 1
+    ) -> T | None:
+        """None while the work is under way. It goes on, for the next who asks with its key."""
+        if key not in (tasks := self._shared[owner]):
+            if len(tasks) == REMEMBERED:
+                tasks.pop(next(iter(tasks))).cancel()
+            tasks[key] = asyncio.create_task(self.run(work()))
+        task: asyncio.Task[T] = tasks[key]
+        if not (await asyncio.wait([task], timeout=patience))[0] or task.cancelled():
+            return None
+        if task.exception():
+            tasks.pop(key, None)
+        return task.result()
 
     async def iterate(self, pieces: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
         try:

@@ -30,10 +30,6 @@ FEW_ROWS = 100  # someone waits for so few, so they do not queue behind whole fi
 _MORE = b""  # the child asks with this for the file's next bytes
 
 
-def reader_for(options: ReadOptions) -> Reader:
-    return Reader(options, tell=lambda note: None, interface=Interface.HTTP)
-
-
 async def rows_of(
     connection: Connection,
     turns: Turns,
@@ -106,8 +102,8 @@ def serve(link: Link) -> None:
         return bytes(link.recv())
 
     try:
-        size = 0
-        for chunk in chunks_of(reader_for(options).read([file_from(name, more)])):
+        size, reader = 0, Reader(options, tell=lambda note: None, interface=Interface.HTTP)
+        for chunk in chunks_of(reader.read([file_from(name, more)])):
             link.send_bytes(packed := dumps(chunk))
             if max_bytes and (size := size + len(packed)) > max_bytes:
                 raise InvalidInput(f"the file's rows come to over {max_bytes:,} bytes; split it")

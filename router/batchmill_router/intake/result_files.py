@@ -4,7 +4,7 @@ import asyncio
 import io
 import re
 import tempfile
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from batchmill.store import BatchState, Connection, NoSuchFile, StoredFile, batc
 from batchmill_router.intake.background import Background
 
 Kind = Literal["output", "error", "all"]  # OpenAI has the first two
-Format = Literal["csv", "tsv", "parquet"]
+Format = Literal["jsonl", "csv", "tsv", "parquet"]
 
 PIECE_BYTES = 1 << 20
 _ID = re.compile(r"file-[0-9a-f]{13}-([0-9a-f]+)-(output|error)")
@@ -73,13 +73,18 @@ def _kept_by(batch: BatchState) -> list[ResultFile]:
     return [f for f in files_of(batch) if batch.has_rows and f.kind not in batch.deleted_files]
 
 
-async def content(background: Background, file: ResultFile) -> AsyncGenerator[bytes, None]:
+def content(background: Background, file: ResultFile, format: Format) -> AsyncIterator[bytes]:
+    pieces = _lines(background, file) if format == "jsonl" else _table(background, file, format)
+    return background.iterate(pieces)
+
+
+async def _lines(background: Background, file: ResultFile) -> AsyncGenerator[bytes, None]:
     async with aclosing(_rendered(background, file, output_line)) as pages:
         async for page in pages:
             yield b"".join(page)
 
 
-async def as_table(
+async def _table(
     background: Background, file: ResultFile, format: Format
 ) -> AsyncGenerator[bytes, None]:
     """Its columns are known only after the last row, so it is written to scratch disk first."""
@@ -130,34 +135,21 @@ async def delete(connection: Connection, file: ResultFile) -> None:
     await batches.note_result_files(connection, file.batch, deleted=file.kind, kinds=kinds)
 
 
-class ResultFileSizes:
-    """Measures a batch's files when they are first asked about, and stores the answer."""
+async def describe(background: Background, file: ResultFile) -> StoredFile:
+    """A batch's files are measured when they are first asked about."""
+    batch, finished, sizes = file.batch, file.finished, file.batch.file_sizes
+    measure = partial(_measure, background, file)
+    while not sizes:
+        sizes = await background.shared(batch.owner, ("sizes", batch.id, finished), measure) or {}
+    expires = None if batch.keep_ms is None else finished + batch.keep_ms
+    return StoredFile(f"{batch.id}_{file.kind}.jsonl", sizes[file.kind], finished, expires)
 
-    def __init__(self, background: Background) -> None:
-        self._background = background
-        self._measuring: dict[tuple[str, int], asyncio.Task[dict[Kind, int]]] = {}
 
-    async def describe(self, file: ResultFile) -> StoredFile:
-        batch, finished = file.batch, file.finished
-        size = batch.file_sizes.get(file.kind)
-        if size is None:
-            key = (file.batch.id, file.finished)
-            if key not in self._measuring:
-                self._measuring[key] = asyncio.create_task(
-                    self._background.run(self._measure(file))
-                )
-                self._measuring[key].add_done_callback(lambda _: self._measuring.pop(key))
-            # A client that gives up on a huge batch finds the work done when it asks again.
-            size = (await asyncio.shield(self._measuring[key]))[file.kind]
-        expires = None if batch.keep_ms is None else finished + batch.keep_ms
-        return StoredFile(f"{file.batch.id}_{file.kind}.jsonl", size, finished, expires)
-
-    async def _measure(self, file: ResultFile) -> dict[Kind, int]:
-        sizes: dict[Kind, int] = {"output": 0, "error": 0}
-        kind_of = _kinds(file.batch)
-        async for page in _records(self._background, file):
-            for record in page:
-                sizes[kind_of(record)] += len(output_line(record))
-        encoded = msgspec.json.encode(sizes).decode()
-        await batches.note_result_files(self._background.connection, file.batch, sizes=encoded)
-        return sizes
+async def _measure(background: Background, file: ResultFile) -> dict[str, int]:
+    sizes, kind_of = {"output": 0, "error": 0}, _kinds(file.batch)
+    async for page in _records(background, file):
+        for record in page:
+            sizes[kind_of(record)] += len(output_line(record))
+    encoded = msgspec.json.encode(sizes).decode()
+    await batches.note_result_files(background.connection, file.batch, sizes=encoded)
+    return sizes

@@ -19,7 +19,6 @@ from batchmill.protocol import (
     QueueOptions,
     QueueUnavailable,
     QuotaExceeded,
-    UnknownModel,
 )
 from batchmill.store import (
     Connection,
@@ -108,14 +107,8 @@ class Validator:
         fenced = self._connection.fenced(lease.batch, lease.token)
         try:
             return await submit(fenced, lease, self._turns, self._max_bytes), 1
-        except QuotaExceeded as error:
-            return [InputFileError("quota_exceeded", str(error))], 1
-        except UnknownModel as error:
-            return [InputFileError("model_not_found", str(error), "model")], 1
-        except InvalidInput as error:
-            return [InputFileError("invalid_file", str(error))], 1
-        except DamagedFile as error:
-            return [InputFileError("file_damaged", str(error))], 1
+        except (InvalidInput, QuotaExceeded, DamagedFile) as error:
+            return [InputFileError(error.code or "invalid_file", str(error), error.param)], 1
         except QueueUnavailable as error:
             log.warning("validation_interrupted", batch=lease.batch, cause=str(error))
             return [InputFileError("queue_unavailable", str(error))], MAX_TRIES

@@ -10,6 +10,8 @@ local function read_hash(name)
   return fields
 end
 
+local function fields_of(batch, ...) return unpack(redis.call('HMGET', batch_key(batch), ...)) end
+
 local function state_of(batch) return redis.call('HGET', batch_key(batch), 'state') end
 
 local function is_published(state)
@@ -26,7 +28,7 @@ local function is_sealed(batch, parcel)
   if redis.call('HEXISTS', results_key(batch), parcel) == 1 then return true end
   if redis.call('EXISTS', work_key(batch, parcel)) == 1 then return false end
   -- In a batch that has completed, its results have gone missing.
-  local state, retry, before = unpack(redis.call('HMGET', batch_key(batch), 'state', 'retry', 'before'))
+  local state, retry, before = fields_of(batch, 'state', 'retry', 'before')
   return state == 'completed' or (retry and before == 'completed')
 end
 
@@ -64,6 +66,6 @@ local function unlist_batch(batch, owner, key)
 end
 
 local function rows_done(batch)
-  local succeeded, failed = unpack(redis.call('HMGET', batch_key(batch), 'succeeded', 'failed'))
+  local succeeded, failed = fields_of(batch, 'succeeded', 'failed')
   return (succeeded or 0) + (failed or 0)
 end

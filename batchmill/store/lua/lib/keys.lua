@@ -104,8 +104,8 @@ local TICKET_AGES = 'batchmill:ticket-ages'     -- zset: ticket with no batch to
 local function file_key(file) return 'batchmill:file:' .. file end
 -- hash: a part -> JSON, while a file that has "declared" and "opened" is uploaded in parts
 local function parts_key(file) return 'batchmill:parts:' .. file end
--- hash: a chunk's name -> its bytes, packed, or a reference. The name is its number, unless the
--- file came in parts: then "at:NUMBER" -> the name.
+-- hash: a chunk's name -> its bytes, packed, or a reference; and "at:NUMBER" -> the name of the
+-- file's chunk of that number, without which the name is the number
 local function chunks_key(file) return 'batchmill:chunks:' .. file end
 -- zset in the order of ids: the files that are ready
 local function files_key(owner) return 'batchmill:files:' .. owner end

@@ -58,7 +58,7 @@ end
 -- goes back too, because its next holder seals it.
 local function requeue(batch, parcel)
   drop_lease(batch, parcel)
-  local state, paused = unpack(redis.call('HMGET', batch_key(batch), 'state', 'paused'))
+  local state, paused = fields_of(batch, 'state', 'paused')
   if not is_published(state) then return end
   local name, done = unpack(redis.call('HMGET', work_key(batch, parcel), 'name', 'done'))
   if count_undone(done) == 0 and count_done(done) < #done then name = turn_to_next_model(batch, parcel, done) end

@@ -13,7 +13,7 @@ local function wake_routers(replica) redis.pcall('PUBLISH', 'batchmill:wake', re
 local function publish_end(batch) redis.pcall('PUBLISH', 'batchmill:ended', batch) end
 
 local function enqueue(batch, name)
-  local owner, priority = unpack(redis.call('HMGET', batch_key(batch), 'owner', 'priority'))
+  local owner, priority = fields_of(batch, 'owner', 'priority')
   -- A newcomer starts level with the least served owner: no wait, and no credit for idle time.
   local least = redis.call('ZRANGE', owners_key(name, priority), 0, 0, 'WITHSCORES')[2]
   redis.call('ZADD', priorities_key(name), priority, priority)
@@ -22,7 +22,7 @@ local function enqueue(batch, name)
 end
 
 local function dequeue(batch, name)
-  local owner, priority = unpack(redis.call('HMGET', batch_key(batch), 'owner', 'priority'))
+  local owner, priority = fields_of(batch, 'owner', 'priority')
   redis.call('ZREM', turns_key(name, priority, owner), batch)
   if redis.call('EXISTS', turns_key(name, priority, owner)) == 1 then return end
   redis.call('ZREM', owners_key(name, priority), owner)
@@ -101,7 +101,7 @@ local function start_running(batch)
     'mark_rows', 'window_at', 'window_rows')
   drop_retry(batch)
   admit(batch)
-  local owner, total, open = unpack(redis.call('HMGET', batch_key(batch), 'owner', 'total', 'open'))
+  local owner, total, open = fields_of(batch, 'owner', 'total', 'open')
   set_holding('rows', owner, batch, total - rows_done(batch))
   if rows_done(batch) == tonumber(total) and not open then finish(batch, 'completed') end
 end

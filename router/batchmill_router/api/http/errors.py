@@ -10,18 +10,8 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from batchmill.protocol import (
-    BatchmillError,
-    BatchNotFound,
-    InvalidInput,
-    KeyConflict,
-    QueueUnavailable,
-    QuotaExceeded,
-    ServiceError,
-    UnknownModel,
-    WrongState,
-)
-from batchmill.store import FORMAT, DamagedFile, NoSuchFile, StaleCursor, needs_a_person
+from batchmill.protocol import BatchmillError, BatchNotFound, QueueUnavailable
+from batchmill.store import FORMAT, needs_a_person
 
 log = structlog.get_logger()
 
@@ -53,27 +43,10 @@ def explained(request: Request, error: Exception) -> ApiError:
             return error
         case BatchNotFound():
             return no_batch(request.path_params.get("id", ""))
-        case NoSuchFile():
-            return ApiError(404, str(error), code="not_found")
-        case DamagedFile():
-            return ApiError(500, str(error), code="file_damaged")
-        case KeyConflict():
-            return ApiError(409, str(error), code="idempotency_key_reused")
-        case QuotaExceeded():
-            return ApiError(429, str(error), code="quota_exceeded")
-        case ServiceError():
-            return ApiError(502, str(error), code="answer_failed")
-        case StaleCursor():
-            return ApiError(409, str(error), param="after", code="stale_cursor")
-        case UnknownModel():
-            return ApiError(404, str(error), param="model", code="model_not_found")
-        case WrongState():
-            return ApiError(409, str(error), code="wrong_state")
-        case InvalidInput():
-            return ApiError(400, str(error))
-        case QueueUnavailable():
-            log.warning("queue_unavailable", cause=str(error))
-            return ApiError(503, str(error), code="queue_unavailable")
+        case BatchmillError() if error.status:
+            if isinstance(error, QueueUnavailable):
+                log.warning("queue_unavailable", cause=str(error))
+            return ApiError(error.status, str(error), param=error.param, code=error.code)
         case RequestValidationError():
             name, cause = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
             return ApiError(400, f"`{name}`: {cause}", param=name)

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from msgspec import Struct
 
-from batchmill.protocol import RowFilter, WrongState
+from batchmill.protocol import Priority, RowFilter, WrongState
 from batchmill.store import RetryOrder, batches
 from batchmill.transport import wire
 from batchmill_router.api.dependencies import OWN_ORIGIN, ApiState, State, Visible, Who
@@ -22,7 +22,7 @@ routes = APIRouter(prefix="/v1/batches")
 
 
 class PriorityBody(Struct, frozen=True, forbid_unknown_fields=True):
-    priority: int
+    priority: Priority
 
 
 class RetryBody(Struct, frozen=True, forbid_unknown_fields=True):

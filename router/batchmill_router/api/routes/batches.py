@@ -32,6 +32,7 @@ from batchmill.submit import overrides_of
 from batchmill_router.api.dependencies import ApiState, State, Visible, Who
 from batchmill_router.api.http.bodies import json_body
 from batchmill_router.api.http.errors import ApiError
+from batchmill_router.api.http.replies import json_reply
 from batchmill_router.api.http.specification import takes_json
 from batchmill_router.api.objects import Object, batch_object, list_object
 from batchmill_router.api.routes.files import ExpiresAfter
@@ -136,25 +137,17 @@ async def results(
     if batch.state != "validating":
         check_measured(status_of(batch.with_rows(), NO_FLEET), wanted)
 
-    async def reply() -> bytes:
+    async def reply() -> Response:
         page = ResultPage(state.background.connection, cursor, limit)
-        async with state.background.turns.of(who.name):
-            if batch.has_rows:
-                await page.fill()
-            return _page_object(page, cursor, wanted or RowFilter())
+        if batch.has_rows:
+            await page.fill()
+        kept = (each for each in page.records if not wanted or wanted.matches(None, each))
+        encoded = base64.urlsafe_b64encode(msgspec.msgpack.encode(cursor)).decode().rstrip("=")
+        data = [Raw(output_line(each).rstrip()) for each in kept]
+        place = {"cursor": encoded, "has_more": page.full and not page.done, "done": page.done}
+        return json_reply({"object": "list", "data": data, **place})
 
-    return Response(await state.background.run(reply()), media_type="application/json")
-
-
-def _page_object(page: ResultPage, cursor: Cursor, wanted: RowFilter) -> bytes:
-    reply = {
-        "object": "list",
-        "data": [Raw(output_line(r).rstrip()) for r in page.records if wanted.matches(None, r)],
-        "cursor": base64.urlsafe_b64encode(msgspec.msgpack.encode(cursor)).decode().rstrip("="),
-        "has_more": page.full and not page.done,
-        "done": page.done,
-    }
-    return msgspec.json.encode(reply)
+    return await state.background.in_turn(who.name, reply)
 
 
 def _cursor(batch: str, after: str | None) -> Cursor:

@@ -43,7 +43,7 @@ async def check(request: Request, state: State, owner: Owner) -> Response:
     """The first rows that this would create: each prompt with its tokens, or why it fails."""
     asked = await json_body(request, RowsBody)
     overrides = overrides_of(asked)
-    names = state.config.names | (await fleet.read(state.connection)).names
+    names = await state.names()
 
     async def reply() -> Response:
         async with state.background.turns.for_preflight(owner):

@@ -104,17 +104,12 @@ async def retrieve(id: str, state: State, who: Who) -> Object:
 
 
 @routes.get("/{id}/content")
-async def download(id: str, state: State, who: Who, format: Format | None = None) -> Response:
+async def download(id: str, state: State, who: Who, format: Format = "jsonl") -> Response:
     """With `format`, a file of results comes as a table."""
-    file, background = await _find(state, who, id), state.background
+    file = await _find(state, who, id)
     if isinstance(file, ResultFile):  # it has no stated length, which damage could change
-        pieces = (
-            result_files.as_table(background, file, format)
-            if format
-            else result_files.content(background, file)
-        )
-        return await download_reply(background.iterate(pieces))
-    if format:
+        return await download_reply(result_files.content(state.background, file, format))
+    if format != "jsonl":
         raise ApiError(400, "only a batch's results can come as a table", param="format")
     return await download_reply(files.content(state.connection, id), file.bytes)
 
@@ -138,5 +133,5 @@ async def _find(state: ApiState, who: Caller, id: str) -> StoredFile | ResultFil
 
 async def _object(state: ApiState, id: str, file: StoredFile | ResultFile) -> Object:
     if isinstance(file, ResultFile):
-        return file_object(id, await state.sizes.describe(file), RESULTS)
+        return file_object(id, await result_files.describe(state.background, file), RESULTS)
     return file_object(id, file, UPLOADED)

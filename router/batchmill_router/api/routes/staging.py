@@ -1,9 +1,12 @@
 """The batches that the client stages. It has checked its rows, but is not trusted."""
 
 import secrets
+from functools import partial
+from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
 from batchmill.protocol import (
     MAX_ROW_CHARACTERS,
@@ -21,6 +24,7 @@ from batchmill.store import (
     StagedBatch,
     StagedState,
     batches,
+    damage,
     decompress,
     describe_staged,
     seats_of,
@@ -37,13 +41,14 @@ IDLE_SECONDS = 1800
 
 routes = APIRouter(prefix=f"/v1/{wire.QUEUE}", include_in_schema=False)
 
+_UNTRIED: dict[str, Any] = {"changes": b"{}", "earlier": None, "redo": (), "streamed": False}
 _decode_part = msgspec.msgpack.Decoder(wire.StagedPart).decode
 
 
 @routes.post("/openings")
 async def opening(request: Request, state: State, who: Who) -> Response:
     found = await state.queue.stage(await _options(request, who)).open()
-    return json_reply(msgspec.structs.replace(found, names=state.config.names | found.names))
+    return json_reply(replace(found, names=state.config.names | found.names))
 
 
 @routes.post("/staged")
@@ -55,22 +60,11 @@ async def start(request: Request, state: State, who: Who) -> Response:
 
 @routes.post("/staged/{id}/parts")
 async def add_part(id: str, request: Request, state: State, who: Who) -> Response:
-    background = state.background
-
-    async def store(packed: bytes) -> tuple[str, str] | None:
-        async with background.turns.of(who.name):
-            found = await _find(background.connection, who, id)
-            if found.options is None:  # the reply to its last part was lost
-                return id, found.digest
-            return await _store(
-                StagedBatch(background.connection, found.options, found.storage, IDLE_SECONDS, id),
-                found,
-                packed,
-            )
-
     await _find(state.connection, who, id)
     async with state.uploading[who.name]:
-        return json_reply(await background.run(store(await raw_body(request, MAX_PART_BYTES))))
+        packed = await raw_body(request, MAX_PART_BYTES)
+        store = partial(_store, state.background.connection, who, id, packed)
+        return json_reply(await state.background.in_turn(who.name, store))
 
 
 @routes.delete("/staged/{id}")
@@ -84,7 +78,7 @@ async def _options(request: Request, who: Caller) -> QueueOptions:
     asked = await json_body(request, QueueOptions)
     if asked.kind not in ("listed", "single"):
         raise ApiError(400, "a direct answer has a route of its own")
-    return msgspec.structs.replace(asked, owner=who.acting_for(asked.owner))
+    return replace(asked, owner=who.acting_for(asked.owner))
 
 
 async def _find(connection: Connection, who: Caller, id: str) -> StagedState:
@@ -93,8 +87,11 @@ async def _find(connection: Connection, who: Caller, id: str) -> StagedState:
     raise no_batch(id)
 
 
-async def _store(staged: StagedBatch, found: StagedState, packed: bytes) -> tuple[str, str] | None:
-    assert found.options
+async def _store(connection: Connection, who: Caller, id: str, packed: bytes) -> wire.Published:
+    found = await _find(connection, who, id)
+    if found.options is None:  # the reply to its last part was lost
+        return id, found.digest
+    staged = StagedBatch(connection, found.options, found.storage, IDLE_SECONDS, id)
     try:
         part = _decode_part(decompress(packed, MAX_PART_BYTES))
     except (Damaged, ValueError) as error:
@@ -108,9 +105,9 @@ async def _store(staged: StagedBatch, found: StagedState, packed: bytes) -> tupl
     try:
         for number, parcel in enumerate(new, start=found.parcels):
             await staged.put_parcel(number, parcel.name, *_checked(parcel))
-        for ids in (each for each in part.ids if each.group >= found.id_groups):
-            named = [[Row(*id[:3], b"", file=id[3]) for id in each] for each in ids.parcels]
-            staged.put_ids(ids.group, named)
+        for group, ids in part.ids.items():
+            if group >= found.id_groups:
+                staged.put_ids(group, [[*map(damage.id_of, rows)] for rows in ids])
         await staged.stage(leaving=0)
     finally:
         await staged.settle()
@@ -124,36 +121,20 @@ def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[StoredResult]]:
     if len(parcel.errors) != (0 if parcel.name else len(parcel.rows)):
         raise ApiError(400, "a parcel has either a model, or an error for each row")
     rows = []
-    for index, line, id, body, metadata, file, repeated, exact, kind in map(
-        msgspec.structs.astuple, parcel.rows
-    ):
+    for row in parcel.rows:
         try:
-            if metadata != b"null":
-                check_json(metadata.decode())
-                msgspec.json.decode(metadata)
-                metadata = metadata.translate(None, b"\r\n")
-            if exact:
-                check_json(exact.decode())
-                msgspec.json.decode(exact, type=dict[str, object])
-            if parcel.name:
-                check_json(body.decode())
-                body = msgspec.json.encode(msgspec.json.decode(body))  # as seats are counted from
-            rows.append(
-                Row(
-                    index,
-                    line,
-                    id,
-                    body,
-                    metadata,
-                    file=file,
-                    repeated=repeated,
-                    exact=exact,
-                    kind=kind,
-                )
-            )
+            check_json(row.metadata.decode())
+            msgspec.json.decode(row.metadata)
+            if row.exact:
+                check_json(row.exact.decode())
+                msgspec.json.decode(row.exact, type=dict[str, object])
+            if parcel.name:  # seats are counted from its usual spelling
+                check_json(row.body.decode())
+                row = replace(row, body=msgspec.json.encode(msgspec.json.decode(row.body)))
+            rows.append(replace(row, metadata=row.metadata.translate(None, b"\r\n"), **_UNTRIED))
             seats_of(rows[-1])
         except (Refusal, ValueError) as error:
-            raise ApiError(400, f"line {line}: {error}") from None
+            raise ApiError(400, f"line {row.line}: {error}") from None
     return rows, list(map(_refused, rows, parcel.errors))
 
 
@@ -161,7 +142,4 @@ def _refused(row: Row, sent: RowError) -> StoredResult:
     status = min(max(sent.status_code or 400, 400), 499)
     param = sent.param and excerpt(sent.param, 1000)
     error = RowError(excerpt(sent.code), excerpt(sent.message, 8000), param, status)
-    place = (row.index, row.line, row.custom_id, row.metadata)
-    return StoredResult(
-        secrets.token_hex(12), *place, 0, error=error, file=row.file, exact=row.exact
-    )
+    return row.result(secrets.token_hex(12), error=error)

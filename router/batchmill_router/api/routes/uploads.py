@@ -41,7 +41,7 @@ async def create_upload(request: Request, state: State, owner: Owner) -> Object:
     check_purpose(asked.purpose)
     check_size(state, await storage_in_use(state.connection), asked.bytes)
     keep = asked.expires_after.seconds if asked.expires_after else None
-    declared = parts.Declared(asked.filename, asked.bytes, keep)
+    declared = files.Declared(asked.filename, asked.bytes, keep)
     return _object(await parts.start(state.connection, owner, declared), "pending")
 
 
@@ -72,9 +72,12 @@ async def add_upload_part(id: str, request: Request, state: State, owner: Owner)
 async def complete_upload(id: str, request: Request, state: State, owner: Owner) -> Object:
     upload = await _find(state, owner, id)
     asked = await json_body(request, CompleteUploadBody)
+    order = []
     if not upload.is_complete:
         await _check_parts(state, upload, asked)
-    stored = await parts.complete(state.connection, upload, asked.part_ids)
+        order = upload.chunks_of(asked.part_ids)
+    if not (stored := await files.finish(state.connection, upload.file, upload.declared, order)):
+        raise NoSuchFile(id)
     return _object(upload, "completed") | {"file": file_object(upload.file, stored, UPLOADED)}
 
 
