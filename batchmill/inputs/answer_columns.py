@@ -16,7 +16,7 @@ FIELDS_LABEL = "fields"  # what the oldest stored batches have instead: each nam
 # A column's type: the name of a plain one, [the items' type], or {a field: its type}. None is open.
 Kind = str | list[Any] | dict[str, Any] | None
 
-_PLAIN = ("string", "integer", "number", "boolean")
+_PLAIN = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _FORMATS = ("date", "date-time")
 _MAX_TYPES = 2000  # those beyond are text
 
@@ -68,7 +68,7 @@ def columns_in(labels: Mapping[str, Any]) -> AnswerColumns:
         columns = msgspec.json.decode(labels.get(COLUMNS_LABEL, "{}"), type=AnswerColumns)
         return replace(columns, input_types=types_in(labels))
     fields = msgspec.json.decode(labels[FIELDS_LABEL], type=dict[str, str])
-    kinds: dict[str, Kind] = {name: k if k in _PLAIN else None for name, k in fields.items()}
+    kinds: dict[str, Kind] = {n: k if k in _PLAIN.values() else None for n, k in fields.items()}
     return AnswerColumns(kinds or {WHOLE_ANSWER: None}, in_object=bool(fields))
 
 
@@ -96,20 +96,14 @@ class _Types:
             return [self.of({"anyOf": items}, within) if items else None]
         if name == "object" and not self._walk.has_other_fields(node):
             return {key: self.of(field, within) for key, field in self._walk.fields(node).items()}
-        return name if name in (*_PLAIN, *_FORMATS) else None
+        return name if name in (*_PLAIN.values(), *_FORMATS) else None
 
 
 def _type_names(part: dict[str, Any]) -> list[str]:
     if (given := part.get("type")) is None:
         values = part["enum"] if isinstance(part.get("enum"), list) else [part.get("const")]
-        plain = {
-            str: "string",
-            int: "integer",
-            float: "number",
-            bool: "boolean",
-            type(None): "null",
-        }
-        return ["object"] if "properties" in part else [plain.get(type(v), "") for v in values]
+        names = [_PLAIN.get(type(value), "") for value in values if value is not None]
+        return ["object"] if "properties" in part else names
     text = str(part["format"]) if part.get("format") in _FORMATS else "string"
     return [
         text if n == "string" else str(n) for n in (given if isinstance(given, list) else [given])

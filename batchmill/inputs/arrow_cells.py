@@ -39,25 +39,22 @@ def forms_of(array: Any) -> Forms:
         )
     if types.is_map(kind):
         plain, exact = forms_of(array.cast(pyarrow.list_(kind.field(0))))
-        return _each(plain, _mapping), _each(exact, lambda pairs: [[*p.values()] for p in pairs])
+        exact = cells.each(exact, lambda pairs: [[*pair.values()] for pair in pairs])
+        return cells.each(plain, _mapping), exact
     if is_list(kind):
         ends = [0, *accumulate(size or 0 for size in array.value_lengths().to_pylist())]
         items = [forms_of(array.flatten())]
         return _joined(array, items, lambda at, parts: parts[0][ends[at] : ends[at + 1]])
     if types.is_temporal(kind) and not types.is_interval(kind):
         counts = array.view(f"int{kind.bit_width}").to_pylist()
-        return _times(array, counts), _each(counts, nanoseconds_in(kind).__mul__)
+        return _times(array, counts), cells.each(counts, nanoseconds_in(kind).__mul__)
     if types.is_floating(kind):
         return _floats(array)
     values = array.to_pylist()
     if is_binary(kind):
-        return cells.plain(values), _each(values, _exact_bytes)
+        return cells.plain(values), cells.each(values, _exact_bytes)
     is_json = types.is_integer(kind) or types.is_boolean(kind) or is_text(kind)
     return (plain := values if is_json else cells.plain(values)), plain
-
-
-def _each(values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
-    return [None if value is None else convert(value) for value in values]
 
 
 def _joined(array: Any, parts: list[Forms], cell: Callable[[int, list[list[Any]]], Any]) -> Forms:
@@ -76,7 +73,7 @@ def _mapping(pairs: list[dict[str, Any]]) -> dict[str, Any]:
 def _of_extension(array: Any, stored: list[Any]) -> list[Any]:
     name = array.type.extension_name
     if name == "arrow.json":
-        return _each(stored, _decoded)
+        return cells.each(stored, _decoded)
     if name in PANDAS_TYPES:
         values = array.type.to_pandas_dtype().__from_arrow__(array)
         return [
@@ -95,14 +92,14 @@ def _decoded(text: str) -> Any:
 def _floats(array: Any) -> Forms:
     values = shown = array.cast("float64").to_pylist()
     if types.is_float16(array.type):
-        shown = _each(values, _shortest_half)
+        shown = cells.each(values, _shortest_half)
     elif types.is_float32(array.type):  # or else 0.1 would read as 0.10000000149011612
         short = array.cast("string").cast("float64")
         shown = short.to_pylist()
         values = shown if short.cast("float32").equals(array) else values
     if all(map(math.isfinite, filter(None, shown))):
         return shown, shown if types.is_float16(array.type) else values
-    return cells.plain(shown), _each(values, lambda x: x if math.isfinite(x) else str(x))
+    return cells.plain(shown), cells.each(values, lambda x: x if math.isfinite(x) else str(x))
 
 
 def _shortest_half(value: float) -> float:
@@ -129,7 +126,7 @@ def _times(array: Any, counts: list[int | None]) -> list[Any]:
             if types.is_timestamp(kind)
             else (pyarrow.duration if types.is_duration(kind) else pyarrow.time64)("us")
         )
-        array = pyarrow.array(_each(counts, lambda count: count // 1000), kind)
+        array = pyarrow.array(cells.each(counts, lambda count: count // 1000), kind)
     texts = []
     for scalar, count, more in zip(array, counts, digits, strict=True):
         try:

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -84,6 +84,10 @@ def _of_numpy(value: Any) -> Any:
         if coarser == value and not isinstance(coarser.tolist(), int)
         else str(value)
     )
+
+
+def each(cells: Iterable[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    return [None if cell is None else convert(cell) for cell in cells]
 
 
 def text_of(cell: object) -> str:

@@ -121,17 +121,14 @@ def _common(one: Any, other: Any) -> Any:
 
     if one.equals(other := other.with_name(one.name), check_metadata=True):
         return one
-    if any(UNTYPED in (each.metadata or ()) for each in (one, other)) or not _are_alike(
-        one.type, other.type
-    ):
-        return field_for(one.name, None)
-    if pyarrow.types.is_dictionary(one.type) and pyarrow.types.is_dictionary(other.type):
-        return _common_dictionary(one, other)
-    try:
-        schemas = [pyarrow.schema([one]), pyarrow.schema([other])]
-        return pyarrow.unify_schemas(schemas, promote_options="permissive")[0]
-    except pyarrow.ArrowException:
-        return field_for(one.name, None)
+    are_typed = all(UNTYPED not in (each.metadata or ()) for each in (one, other))
+    if are_typed and _are_alike(one.type, other.type):
+        if pyarrow.types.is_dictionary(one.type) and pyarrow.types.is_dictionary(other.type):
+            return _common_dictionary(one, other)
+        with suppress(pyarrow.ArrowException):
+            schemas = [pyarrow.schema([one]), pyarrow.schema([other])]
+            return pyarrow.unify_schemas(schemas, promote_options="permissive")[0]
+    return field_for(one.name, None)
 
 
 def _common_dictionary(one: Any, other: Any) -> Any:

@@ -53,14 +53,13 @@ class Frame(Protocol):
 
 def frame_of(source: object) -> Frame | None:
     """None if it is no table. Raises `InvalidInput` for one that cannot be read as it is."""
-    if isinstance(source, Iterator) and not hasattr(source, "schema"):
+    is_stream = isinstance(source, Iterator) and not hasattr(source, "schema")
+    if is_stream or isinstance(source, list | tuple):
         return None
     if (datasets := sys.modules.get("datasets")) and isinstance(
         source, getattr(datasets, "Dataset", ())
     ):
         return None if _is_transformed(source) else _DatasetFrame(source)
-    if isinstance(source, list | tuple):
-        return None
     if isinstance(source, getattr(sys.modules.get("pandas"), "DataFrame", ())):
         return _PandasFrame(source)
     if isinstance(source, getattr(sys.modules.get("pyarrow"), "Table", ())):

@@ -233,16 +233,17 @@ class Reader:
             yield from self._table(file, lines_of(pieces))
             return
         values = values_of(pieces) if _spans_lines(file.extension, start) else lines_of(pieces)
+        numbered: Iterator[tuple[int, str]] = (v for v in enumerate(values, 1) if v[1].strip())
         if self._prompter and start[0] == "{":
-            values = unless_columns(values, file.extension)
-        for line, text in enumerate(values, start=1):
+            numbered = unless_columns(numbered, file.extension)
+        for line, text in numbered:
             if line == 1 and not self._prompter and _is_record(text):
                 advice = f"for records, give {self._option('prompt')}"
                 self._tell(f"{file.name} does not start with a request; {advice}")
             if is_undecoded(text):
                 refusal = Refusal(self._not_encoded, code="invalid_json_line")
                 yield InputRow("{}", line, refusal=refusal)
-            elif text.strip():
+            else:
                 yield InputRow(text, line)
 
     def _table(self, file: InputFile, lines: Iterator[str]) -> Iterator[InputRow]:
@@ -341,14 +342,12 @@ def values_in(address: str) -> Iterator[tuple[int, dict[str, Any]]]:
         with closing(reader._items_in(file)) as items:
             for item in items:
                 try:
-                    if item.refusal:
-                        raise item.refusal
                     if isinstance(item.value, str):  # a result can be larger than a row may be
-                        record = msgspec.json.decode(item.value, type=dict[str, Any])
+                        record, refusal = msgspec.json.decode(item.value, type=dict[str, Any]), None
                     else:
                         record, _, refusal = record_in(item.value, None)
-                        if refusal:
-                            raise refusal
+                    if refusal := item.refusal or refusal:
+                        raise refusal
                 except (Refusal, ValueError, RecursionError) as error:
                     raise InvalidInput(
                         f"cannot read {file.name}: line {item.line}: {error}"

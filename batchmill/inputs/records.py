@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from itertools import chain, repeat
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -60,21 +60,15 @@ def _read(value: object) -> tuple[dict[str, Any], bytes]:
     return record, text.encode()
 
 
-def unless_columns(values: Iterator[str], extension: str) -> Iterator[str]:
-    """The values, unless the only one is a whole table, as pandas writes it by default."""
-    blank_lines = 0
-    while (first := next(values, "")).isspace():
-        blank_lines += 1
-    yield from repeat("", blank_lines)
-    blank_lines = 0
-    while (second := next(values, "")).isspace():
-        blank_lines += 1
-    if not second and _is_columns(first, extension):
+def unless_columns(values: Iterator[tuple[int, str]], extension: str) -> Iterator[tuple[int, str]]:
+    """The numbered values, unless the only one is a whole table, as pandas writes it by default."""
+    first = list(islice(values, 2))
+    if len(first) == 1 and _is_columns(first[0][1], extension):
         raise ValueError(
             "it is one object of whole columns, not a record for each row; in pandas, write it "
             'with to_json(orient="records"); if it is one record, put it in [ ] in a .json file'
         )
-    yield from chain([first], repeat("", blank_lines), [second], values)
+    return chain(first, values)
 
 
 def _is_columns(text: str, extension: str) -> bool:

@@ -4,16 +4,17 @@ import base64
 import operator
 from collections.abc import Callable
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import pyarrow
 from pyarrow import types
 
-from batchmill.inputs import is_binary, is_list, nanoseconds_in
+from batchmill.inputs import cells, is_binary, is_list, nanoseconds_in
 
 
 def array_of(exact: list[Any], kind: Any) -> Any:
-    array = pyarrow.array(_each(exact, _restorer(bare := _bare(kind))), bare)
+    array = pyarrow.array(cells.each(exact, _restorer(bare := _bare(kind))), bare)
     return array if bare == kind else array.cast(kind)
 
 
@@ -34,10 +35,6 @@ def with_parts(kind: Any, change: Callable[[Any], Any]) -> Any:
     return kind
 
 
-def _each(values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
-    return [None if value is None else convert(value) for value in values]
-
-
 def _bare(kind: Any) -> Any:
     """What Python's values can be put into, and then be cast to the type."""
     if isinstance(kind, pyarrow.BaseExtensionType):
@@ -55,8 +52,7 @@ def _restorer(kind: Any) -> Callable[[Any], Any]:
         of_key, of_value = _restorer(kind.key_type), _restorer(kind.item_type)
         return lambda pairs: [(of_key(k), None if v is None else of_value(v)) for k, v in pairs]
     if is_list(kind):
-        of_item = _restorer(kind.value_type)
-        return lambda items: _each(items, of_item)
+        return partial(cells.each, convert=_restorer(kind.value_type))
     if types.is_temporal(kind):
         return nanoseconds_in(kind).__rfloordiv__
     if is_binary(kind):

@@ -1,9 +1,10 @@
 """A table in Arrow's types: in memory, or as Parquet, a row group at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
+from batchmill.inputs import cells
 from batchmill.outputs.kinds import arrow_type, converter
 from batchmill.outputs.lines import INPUT
 from batchmill.outputs.table import Table, TableLayout
@@ -65,19 +66,16 @@ def _parts(
     names = _typed_names(table.layout)
     for columns in pool.map(partial(_columns, table.layout), table.pages()):
         arrays = [
-            typed.array(own, list(cells)) if typed and own is not None else cells
-            for own, cells in zip(names, columns, strict=True)
+            typed.array(own, column) if typed and own is not None else column
+            for own, column in zip(names, columns, strict=True)
         ]
         yield pyarrow.table(arrays, schema=schema)
 
 
-def _columns(layout: TableLayout, page: list[bytes]) -> list[Iterable[Any]]:
+def _columns(layout: TableLayout, page: list[bytes]) -> list[list[Any]]:
     columns = zip(*layout.lines(page), strict=True)
+    kinds = zip(_typed_names(layout), layout.columns.values(), strict=True)
     return [
-        cells
-        if own is not None or kind in ("integer", "boolean")
-        else list(map(converter(kind), cells))
-        for own, kind, cells in zip(
-            _typed_names(layout), layout.columns.values(), columns, strict=True
-        )
+        cells.each(column, converter(kind)) if own is None else list(column)
+        for (own, kind), column in zip(kinds, columns, strict=True)
     ]

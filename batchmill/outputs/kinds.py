@@ -98,25 +98,16 @@ def arrow_type(kind: Kind) -> Any:
 
 
 def converter(kind: Kind) -> Callable[[Any], Any]:
-    """What makes a cell fit its `arrow_type`."""
-    return partial(_unless_null, _converter(kind))
-
-
-def _converter(kind: Kind) -> Callable[[Any], Any]:
+    """What makes a cell that is not null fit its `arrow_type`."""
     if isinstance(kind, list):
-        of_item = converter(kind[0])
-        return lambda items: list(map(of_item, items))
+        return partial(cells.each, convert=converter(kind[0]))
     if isinstance(kind, dict):
         of_field = {name: converter(each) for name, each in kind.items()}
         if not of_field:
             return cells.text_of
-        return lambda fields: {name: of_field[name](each) for name, each in fields.items()}
+        return lambda fields: {n: of_field[n](v) for n, v in fields.items() if v is not None}
     if kind and kind.startswith(VECTOR):
         return numbers_in
     if kind in _ARROW:
         return float if kind == "number" else lambda cell: cell
     return _TIMES.get(kind or "", cells.text_of)
-
-
-def _unless_null(convert: Callable[[Any], Any], cell: Any) -> Any:
-    return None if cell is None else convert(cell)
