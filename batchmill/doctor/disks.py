@@ -1,7 +1,6 @@
 """Whether the folders that Batchmill writes to have room."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -53,13 +52,12 @@ def read_disk(folder: Path) -> Disk:
 
 def check_disks(uses: Iterable[DiskUse]) -> list[Finding]:
     """One finding for each disk, since the folders on it share its room."""
-    by_disk: dict[tuple[int, bool], list[DiskUse]] = defaultdict(list)
-    disks = {}
+    by_disk: dict[tuple[int, bool], tuple[Disk, list[DiskUse]]] = {}
     for use in uses:
         disk = read_disk(use.folder)
-        disks[disk.device, disk.writable] = disk
-        by_disk[disk.device, disk.writable].append(use)
-    return [judge_disk(disks[key], sharing) for key, sharing in by_disk.items()]
+        _, sharing = by_disk.setdefault((disk.device, disk.writable), (disk, []))
+        sharing.append(use)
+    return [judge_disk(disk, sharing) for disk, sharing in by_disk.values()]
 
 
 def judge_disk(disk: Disk, uses: Sequence[DiskUse]) -> Finding:

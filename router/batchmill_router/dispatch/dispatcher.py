@@ -58,7 +58,7 @@ class Dispatcher:
                 tasks.create_task(self._connection.listen("wake", self._wake))
                 tasks.create_task(_repeat(lambda: self._look(tasks), POLL_SECONDS))
                 tasks.create_task(_repeat(self._sweep, 1))
-                tasks.create_task(_repeat(self._delete_due, 1))
+                tasks.create_task(_repeat(lambda: delete_due(self._connection, self._retention), 1))
                 tasks.create_task(_repeat(self._finish_retries, 1))
                 await asyncio.sleep(GRACE_SECONDS)
                 await _repeat(self._refuse_unknown_names, 1)
@@ -128,9 +128,6 @@ class Dispatcher:
     async def _sweep(self) -> None:
         if expired := await leases.sweep(self._connection):
             log.warning("leases_expired", parcels=expired)
-
-    async def _delete_due(self) -> None:
-        await delete_due(self._connection, self._retention)
 
     async def _finish_retries(self) -> None:
         try:

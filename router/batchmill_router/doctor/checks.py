@@ -113,9 +113,8 @@ def _check_driver(torch_cuda: str) -> tuple[Finding, list[Gpu] | None]:
 
 
 def _check_compiler(on_cpu: bool) -> Finding:
-    found = compiler.read_compiler(os.environ, on_cpu)
-    has_built = not (on_cpu or found.works) and compiler.triton_has_built(os.environ)
-    return compiler.judge_compiler(found, on_cpu, has_built)
+    has_built = not on_cpu and compiler.triton_has_built(os.environ)
+    return compiler.judge_compiler(compiler.read_compiler(os.environ, on_cpu), on_cpu, has_built)
 
 
 def _check_disks(models: Models, state_dir: Path, on_cpu: bool) -> list[Finding]:

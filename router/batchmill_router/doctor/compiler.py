@@ -21,10 +21,6 @@ class Compiler(Struct, frozen=True):
     has_headers: bool
     error: str  # why it cannot compile a file that includes Python.h, if it was found
 
-    @property
-    def works(self) -> bool:
-        return self.path is not None and not self.error
-
 
 def read_compiler(environment: Mapping[str, str], on_cpu: bool) -> Compiler:
     """Looks where Triton and torch do. Both take the variable as one word, with no options."""

@@ -59,16 +59,15 @@ def judge_gpus(
         else:
             message = f"{gpu} is left out, because vLLM wants {share:.0%} of its memory"
             yield Finding("gpu", "warning", message, _to_use(gpu), figures)
+    usable = gpus if all_sleep(models, scales) else free
     if not gpus:
         remedy = f"check {VISIBLE_VARIABLE}, and in a container, that it was given the GPUs"
         yield Finding("gpu", "failed", "the driver shows no GPU", remedy)
-    elif not free and not all_sleep(models, scales):
+    elif not usable:
         yield Finding("gpu", "failed", "every GPU is busy", "free one, as above")
     elif models:
         try:
-            limits_on_machine(
-                models, len(gpus if all_sleep(models, scales) else free), scales=scales
-            )
+            limits_on_machine(models, len(usable), scales=scales)
         except ServiceError as error:
             remedy = "lower the parallel sizes or `replicas.min`"
             yield failure_of("gpu", error, f"free the busy GPUs, or {remedy}" if busy else remedy)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from batchmill.doctor import Finding
-from batchmill.protocol import EMBEDDINGS_URL, RERANK_URL, Result
+from batchmill.protocol import EMBEDDINGS_URL, RERANK_URL, Result, excerpt
 
 ANSWER_TOKENS = 2048  # a model may reason first
 SPEED_TOKENS = 64
@@ -101,8 +101,7 @@ def _failure(check: str, result: Result) -> Finding | None:
 
 
 def _said(result: Result) -> str:
-    text = " ".join((result.content or "").split())
-    return repr(text if len(text) <= 60 else f"{text[:60]}…")
+    return repr(excerpt(" ".join((result.content or "").split()), 60))
 
 
 def _cut(check: str, result: Result) -> Finding:

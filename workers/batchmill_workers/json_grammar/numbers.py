@@ -62,12 +62,9 @@ def number_rule(
         return _integers(first, last)
 
     # A fraction can be -0.0, which is not below 0.
-    negative = magnitudes(high and -high, low and -low, with_zero=not whole and _is_below(low))
+    with_zero = not whole and (low is None or low.value < 0)
+    negative = magnitudes(high and -high, low and -low, with_zero)
     return either([magnitudes(low, high, with_zero=True), series('"-"', negative)])
-
-
-def _is_below(low: Bound | None) -> bool:
-    return low is None or low.value < 0
 
 
 def _above(bound: Bound, step: Fraction | int) -> int:

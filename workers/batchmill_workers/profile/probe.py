@@ -84,12 +84,12 @@ class Probe:
         self._template = template
         self.dialect = Dialect()
         asking = [_turn("user", QUESTION)]
-        if QUESTION not in self._render(asking, generate=True):
+        if QUESTION not in self._render(asking):
             self.dialect = Dialect(parts=True)
-        self.prompt = self._render(asking, generate=True)
+        self.prompt = self._render(asking)
         # Templates that know no parts fail on them, skip them, or print them the way Python does.
         shown = _turn("user", QUESTION) | {"content": [IMAGE, {"type": "text", "text": QUESTION}]}
-        pictured = self._render([shown], generate=True)
+        pictured = self._render([shown])
         self.pictured = pictured if QUESTION in pictured and "'type'" not in pictured else ""
         self.answer = self._reply(_turn("assistant", ANSWER))
         if self.prompt and not self.answer:
@@ -97,26 +97,26 @@ class Probe:
             self.answer = self._reply(_turn("assistant", ANSWER))
         self.tools_prompt = self._find_tools()
         self.call = self._find_call()
-        self.two_calls = self._reply(self._calling(2), TOOL) if self.call else ""
-        self.empty_call = self._reply(self._calling(arguments={}), TOOL) if self.call else ""
-        self.escaped_call = self._reply(self._calling(arguments={KEY: f"{VALUE} <"}), TOOL)
-        self.call_after_text = self._reply(self._calling() | {"content": ANSWER}, TOOL)
+        self.two_calls = self._reply(self._calling(2)) if self.call else ""
+        self.empty_call = self._reply(self._calling(arguments={})) if self.call else ""
+        self.escaped_call = self._reply(self._calling(arguments={KEY: f"{VALUE} <"}))
+        self.call_after_text = self._reply(self._calling() | {"content": ANSWER})
         self.ids = [call["id"] for call in self._calling(2)["tool_calls"]]
 
         thinking = dict.fromkeys(THOUGHT_KEYS, THOUGHT)
         self.thought = self._after_question(_turn("assistant", ANSWER) | thinking)
         if self.call and THOUGHT not in self.thought:
-            self.thought = self._after_question(self._calling() | thinking, TOOL)
-        self.reasoned_call = self._reply(self._calling() | thinking, TOOL) if self.call else ""
-        both = self._reply(self._calling() | thinking | {"content": ANSWER}, TOOL)
+            self.thought = self._after_question(self._calling() | thinking)
+        self.reasoned_call = self._reply(self._calling() | thinking) if self.call else ""
+        both = self._reply(self._calling() | thinking | {"content": ANSWER})
 
         chat = [*asking, _turn("assistant", ANSWER), *asking]
-        self.chat = self._render(chat, generate=True)
-        system = self._render([_turn("system", SYSTEM), *chat], generate=True)
-        later = self._render([*chat[:2], _turn("system", SYSTEM), *asking], generate=True)
+        self.chat = self._render(chat)
+        system = self._render([_turn("system", SYSTEM), *chat])
+        later = self._render([*chat[:2], _turn("system", SYSTEM), *asking])
         result = _turn("tool", RESULT) | {"tool_call_id": self._calling()["tool_calls"][0]["id"]}
         unnamed, named = (
-            self._render([*asking, self._calling(), turn], TOOL, generate=True)
+            self._render([*asking, self._calling(), turn], tools=True)
             for turn in (result, result | {"name": FUNCTION})
         )
         self.tool_round = named.partition(QUESTION)[2]
@@ -138,16 +138,14 @@ class Probe:
 
     def _find_tools(self) -> str:
         asking = [_turn("user", QUESTION)]
-        if FUNCTION in (prompt := self._render(asking, TOOL, generate=True)):
+        if FUNCTION in (prompt := self._render(asking, tools=True)):
             self.dialect = structs.replace(self.dialect, tools_in="argument")
             return prompt
-        if FUNCTION in (
-            prompt := self._render([_turn("system", ""), *asking], TOOL, generate=True)
-        ):
+        if FUNCTION in (prompt := self._render([_turn("system", ""), *asking], tools=True)):
             self.dialect = structs.replace(self.dialect, tools_in="argument and system")
             return prompt
         system = _turn("system", SYSTEM) | {"tools": json.dumps([TOOL])}
-        if FUNCTION in (prompt := self._render([system, *asking], generate=True)):
+        if FUNCTION in (prompt := self._render([system, *asking])):
             self.dialect = structs.replace(self.dialect, tools_in="system")
             return prompt
         return ""
@@ -158,14 +156,10 @@ class Probe:
             self.dialect = structs.replace(
                 before, writes_calls=True, ids=ids, arguments_as_text=as_text, no_content=empty
             )
-            call = self._reply(self._calling(), TOOL)
+            call = self._reply(self._calling())
             # A template that expects text prints a mapping the way Python does.
-            if (
-                FUNCTION in call
-                and VALUE in call
-                and repr(ARGUMENTS) not in call
-                and '\\"' not in call
-            ):
+            is_garbled = repr(ARGUMENTS) in call or '\\"' in call
+            if FUNCTION in call and VALUE in call and not is_garbled:
                 return call
         self.dialect = before
         return ""
@@ -182,25 +176,23 @@ class Probe:
         ]
         return {"role": "assistant", "content": dialect.no_content, "tool_calls": calls}
 
-    def _reply(self, reply: Turn, tool: dict[str, Any] | None = None) -> str:
+    def _reply(self, reply: Turn) -> str:
         """What a final assistant message adds to the prompt that asked for it."""
-        prompt = self._render([_turn("user", QUESTION)], tool, generate=True)
-        return unshared(prompt.rpartition(QUESTION)[2], self._after_question(reply, tool))[1]
+        prompt = self._render([_turn("user", QUESTION)], tools="tool_calls" in reply)
+        return unshared(prompt.rpartition(QUESTION)[2], self._after_question(reply))[1]
 
-    def _after_question(self, reply: Turn, tool: dict[str, Any] | None = None) -> str:
-        whole = self._render([_turn("user", QUESTION), reply], tool, generate=False)
-        return whole.rpartition(QUESTION)[2]
+    def _after_question(self, reply: Turn) -> str:
+        turns, tools = [_turn("user", QUESTION), reply], "tool_calls" in reply
+        return self._render(turns, tools, generate=False).rpartition(QUESTION)[2]
 
-    def _render(
-        self, turns: list[Turn], tool: dict[str, Any] | None = None, *, generate: bool
-    ) -> str:
+    def _render(self, turns: list[Turn], tools: bool = False, *, generate: bool = True) -> str:
         if self.dialect.needs_thought:
             none = dict.fromkeys(THOUGHT_KEYS, "")
             turns = [none | turn if turn["role"] == "assistant" else turn for turn in turns]
         if self.dialect.parts:
             turns = [in_parts(turn) for turn in turns]
         try:
-            return self._template.render(turns, [tool] if tool else None, generate=generate)
+            return self._template.render(turns, [TOOL] if tools else None, generate=generate)
         except TemplateRefused:
             return ""
 

@@ -53,12 +53,8 @@ def derive_profile(
     files: ModelFiles, probe: Probe | None, finder: DelimiterFinder | None, config: ProfileConfig
 ) -> Profile:
     eos, spelled = _declared_eos(files)
-    reserved = {
-        token_id: role
-        for role in ("pad", "bos")
-        for token_id in _role_ids(files, role)
-        if token_id is not None
-    } | dict.fromkeys(eos, "eos")
+    reserved = {token_id: role for role in ("pad", "bos") for token_id in _role_ids(files, role)}
+    reserved |= dict.fromkeys(eos, "eos")
     if finder:
         for text, origin in ((finder.turn_end, "a turn"), (finder.call_end, "a tool call")):
             if text and text not in spelled["the template's end of a turn"]:
@@ -131,10 +127,10 @@ def _declared_eos(files: ModelFiles) -> tuple[dict[int, list[str]], dict[str, li
     return eos, spelled
 
 
-def _role_ids(files: ModelFiles, role: str) -> list[int | None]:
-    text = files.named.get(f"{role}_token")
-    named = files.token_ids().get(text) if text else None
-    return [named, *(token_id for token_id, _ in files.declared(f"{role}_token_id", warn=False))]
+def _role_ids(files: ModelFiles, role: str) -> list[int]:
+    text, known = files.named.get(f"{role}_token"), files.token_ids()
+    declared = [token_id for token_id, _ in files.declared(f"{role}_token_id", warn=False)]
+    return [known[text], *declared] if text in known else declared
 
 
 def _settle_eos(
