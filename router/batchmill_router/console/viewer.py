@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from batchmill.follow import MAX_PAGE_ROWS, PAGE_ROWS, Summary
@@ -57,17 +57,15 @@ def _guarded(answer: Callable[[Request], object]) -> Callable[[Request], Respons
             found = answer(request)
         except InvalidInput as error:
             return _failure(400, str(error))
-        return _failure(404, "the file has no such row or batch") if found is None else _json(found)
+        if found is None:
+            return _failure(404, "the file has no such row or batch")
+        return Response(msgspec.json.encode(found), media_type="application/json")
 
     return endpoint
 
 
-def _json(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
-
-
 def _failure(status: int, message: str) -> Response:
-    return _json({"error": {"message": message}}, status)
+    return JSONResponse({"error": {"message": message}}, status)
 
 
 def _batch_object(index: OutputIndex, name: str) -> dict[str, object]:

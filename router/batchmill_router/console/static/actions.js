@@ -2,7 +2,7 @@
 
 import { batchPath } from "./address.js";
 import { blobOf, post, remove } from "./api.js";
-import { ask, reporting, toast } from "./dialogs.js";
+import { ask, toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { counted, whole } from "./format.js";
 import { button, field, menu, notice } from "./parts.js";
@@ -88,12 +88,7 @@ export function actionsOn(batch, onChange) {
 
   const [verb, action] = state === "paused" ? ["Resume", "resume"] : ["Pause", "pause"];
   return [
-    isQueued &&
-      button(
-        verb,
-        reporting(() => apply(action)),
-        { "data-key": "pause" },
-      ),
+    isQueued && button(verb, () => apply(action), { "data-key": "pause" }),
     isQueued && button("Priority…", prioritize),
     !hasEnded(batch) && button("Cancel…", cancel),
     button("Delete…", erase),
@@ -112,10 +107,6 @@ export function downloadMenu(batch) {
     }
   }
 
-  const item = ([format, title]) =>
-    button(
-      title,
-      reporting(() => download(format)),
-    );
+  const item = ([format, title]) => button(title, () => download(format));
   return menu("Download", Object.entries(FORMATS).map(item));
 }

@@ -1,10 +1,11 @@
 // The frame: who is signed in, and which view the address names.
 
 import { batchPath, here, link } from "./address.js";
-import { get, storedKey, storeKey } from "./api.js";
+import { ApiError, get, storedKey, storeKey } from "./api.js";
 import { batchView } from "./batch.js";
 import { batchesView } from "./batches.js";
-import { h, patch } from "./dom.js";
+import { toast } from "./dialogs.js";
+import { h, latest, patch } from "./dom.js";
 import { fleetView } from "./fleet.js";
 import { failure } from "./live.js";
 import { newBatchView } from "./new-batch.js";
@@ -35,7 +36,8 @@ const SECTIONS = [
 
 const main = document.getElementById("view");
 let me = null;
-let current = { leave: new AbortController() };
+let current = {};
+const nextView = latest();
 
 async function start() {
   try {
@@ -58,10 +60,8 @@ function route() {
 
 function show(view, path, ids) {
   const isFirst = !current.nodes;
-  current.leave.abort();
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
-  const leave = new AbortController();
-  current = { path, leave, ...view({ me, ids, signal: leave.signal }) };
+  current = { path, ...view({ me, ids, signal: nextView() }) };
   main.replaceChildren(...current.nodes.filter(Boolean));
   patch(document.getElementById("top"), frame(path));
   scrollTo(0, 0);
@@ -110,6 +110,12 @@ function closeMenus(event) {
 main.tabIndex = -1;
 for (const type of ["click", "focusin", "keydown"]) addEventListener(type, closeMenus);
 addEventListener("hashchange", route);
+// A button's action need not catch a refusal, or the end of its view.
+addEventListener("unhandledrejection", (event) => {
+  if (event.reason instanceof ApiError) toast(event.reason.message, "bad");
+  else if (event.reason.name !== "AbortError") return;
+  event.preventDefault();
+});
 addEventListener("signedout", () => {
   if (storedKey()) signOut("The service no longer accepts your key.");
   else if (me || !main.querySelector(".sign-in")) signOut();

@@ -77,6 +77,7 @@ function listed(batches, onChange) {
     const { state, waiting, seconds_left: left, models, owner } = batch.batchmill;
     const { total, done, failed } = countsOf(batch);
     const { usage } = batch;
+    const failures = link(batchPath(batch.id), { where: "state:failed" });
     const split =
       usage && `${whole(usage.input_tokens)} read, ${whole(usage.output_tokens)} written`;
     return [
@@ -89,15 +90,7 @@ function listed(batches, onChange) {
       total > 0 && [
         progressBar(batch),
         h("small", `${percent(done / total)} of ${counted(total, "row")}`),
-        failed > 0 &&
-          h(
-            "small.bad",
-            h(
-              "a",
-              { href: link(batchPath(batch.id), { where: "state:failed" }) },
-              `${whole(failed)} failed`,
-            ),
-          ),
+        failed > 0 && h("small.bad", h("a", { href: failures }, `${whole(failed)} failed`)),
       ],
       left
         ? duration(left)

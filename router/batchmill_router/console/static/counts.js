@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { counted, whole } from "./format.js";
 import { card } from "./parts.js";
 import { bar, columns } from "./plots.js";
-import { facetName, flagWords, splitFacet, splitLabel } from "./words.js";
+import { facetName, flagWords, splitFacet } from "./words.js";
 
 const SHOWN = 6; // counts in a card; the rest fold away
 const MIN_BARS = 6;
@@ -22,14 +22,10 @@ export function linkTo(facet) {
   return { href, onclick };
 }
 
-function ofKind(facets, wanted) {
-  const all = Object.entries(facets).map(([facet, rows]) => ({
-    facet,
-    rows,
-    ...splitFacet(facet),
-  }));
-  return all.filter(({ kind }) => kind === wanted);
-}
+const ofKind = (facets, wanted) =>
+  Object.entries(facets)
+    .map(([facet, rows]) => ({ facet, rows, ...splitFacet(facet) }))
+    .filter(({ kind }) => kind === wanted);
 
 export function lengthsCard(facets) {
   const starts = ofKind(facets, "tokens").map(({ name }) => Number(name));
@@ -55,16 +51,13 @@ export function lengthsCard(facets) {
 export function countCards({ facets, batch }) {
   const { total } = batch.request_counts;
   const mostFirst = (counts) => counts.toSorted((a, b) => b.rows - a.rows);
-  const labels = ofKind(facets, "label").map((count) => ({ ...count, ...splitLabel(count.name) }));
+  const labels = Map.groupBy(ofKind(facets, "label"), ({ field }) => `Label: ${field}`);
   const groups = [
     ["Rows", mostFirst(ofKind(facets, "state"))],
     ["Flags", mostFirst(ofKind(facets, "flag")), "No answer is flagged."],
     ["Errors", mostFirst(ofKind(facets, "error"))],
     ["Finish reasons", mostFirst(ofKind(facets, "finish"))],
-    ...[...Map.groupBy(labels, ({ field }) => field)].map(([f, its]) => [
-      `Label: ${f}`,
-      mostFirst(its),
-    ]),
+    ...[...labels].map(([title, its]) => [title, mostFirst(its)]),
     ["Confidence", ofKind(facets, "confidence")],
   ];
   const group = ([title, counts, ifNone]) =>

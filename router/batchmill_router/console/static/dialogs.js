@@ -1,7 +1,7 @@
 // Asking before something is done, and saying what was.
 
 import { h, patch } from "./dom.js";
-import { button, notice } from "./parts.js";
+import { button, problemWith } from "./parts.js";
 
 const TOAST_SECONDS = 6;
 
@@ -18,7 +18,7 @@ export function ask({ title, body, verb, act, isLoss = false }) {
       await act(new FormData(event.target));
       dialog.close();
     } catch (error) {
-      if (dialog.open) patch(problem, notice("bad", "That did not work", error.message));
+      if (dialog.open) patch(problem, problemWith(error));
       else toast(error.message, "bad");
     }
     submit.disabled = false;
@@ -41,5 +41,3 @@ export function toast(text, tone = "done") {
   if (tone === "done") setTimeout(() => element.remove(), TOAST_SECONDS * 1000);
   return element;
 }
-
-export const reporting = (action) => () => action().catch((error) => toast(error.message, "bad"));

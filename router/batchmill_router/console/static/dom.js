@@ -63,6 +63,16 @@ function update(old, fresh) {
   return old;
 }
 
+/** Each call of what this gives ends the signal that the call before gave. So does `outer`. */
+export function latest(...outer) {
+  let controller;
+  return () => {
+    controller?.abort();
+    controller = new AbortController();
+    return AbortSignal.any([...outer, controller.signal]);
+  };
+}
+
 export function debounced(action, signal, milliseconds = 300) {
   let timer;
   return () => {

@@ -1,7 +1,7 @@
 // Taking a file that is dropped or chosen, and uploading it.
 
 import { upload } from "./api.js";
-import { h, patch } from "./dom.js";
+import { h, latest, patch } from "./dom.js";
 import { percent } from "./format.js";
 import { notice } from "./parts.js";
 import { bar } from "./plots.js";
@@ -11,15 +11,13 @@ const KEEP_SECONDS = 86_400; // a batch does not need its file once that has bee
 /** A file can be dropped anywhere on the page. `onUploaded` takes its object. */
 export function filePicker(signal, onUploaded) {
   const status = h(".stack");
-  let sending = new AbortController();
+  const nextUpload = latest(signal);
 
   async function take(files) {
     if (files.length > 1) return patch(status, notice("bad", "A batch is made from one file"));
     const [file] = files;
     if (!file) return;
-    sending.abort();
-    sending = new AbortController();
-    const its = AbortSignal.any([signal, sending.signal]);
+    const its = nextUpload();
     const show = (share) =>
       patch(
         status,

@@ -1,7 +1,7 @@
 // A part of the page that loads its data, says so, shows a failure, and keeps itself fresh.
 
 import { ApiError } from "./api.js";
-import { h, patch } from "./dom.js";
+import { h, latest, patch } from "./dom.js";
 import { button, empty, loading, notice } from "./parts.js";
 
 export const POLL_SECONDS = 3;
@@ -13,16 +13,14 @@ export const IDLE_POLL_SECONDS = 20;
  */
 export function live({ signal, load, draw, every = () => null, waiting }) {
   const element = h(".live");
-  let attempt = new AbortController();
+  const nextAttempt = latest(signal);
   let timer = null;
   let shown = null; // holds the value that was last drawn
   let isDue = false;
 
   async function refresh() {
     clearTimeout(timer);
-    attempt.abort();
-    attempt = new AbortController();
-    const its = AbortSignal.any([signal, attempt.signal]);
+    const its = nextAttempt();
     if (its.aborted) return;
     let seconds;
     try {

@@ -3,11 +3,11 @@
 import { batchPath, here, link, remember } from "./address.js";
 import { get, post } from "./api.js";
 import { batchForm, rowsBody } from "./batch-form.js";
-import { debounced, h, patch } from "./dom.js";
+import { debounced, h, latest, patch } from "./dom.js";
 import { filePicker } from "./file-picker.js";
 import { counted, size } from "./format.js";
 import { live } from "./live.js";
-import { button, card, field, heading, loading, notice } from "./parts.js";
+import { button, card, field, heading, loading, notice, problemWith } from "./parts.js";
 import { checkedRows, recordsTable } from "./preview.js";
 import { FormError } from "./settings.js";
 import { removeTrial, trialFields, trialResults } from "./trial.js";
@@ -16,18 +16,14 @@ const WINDOW = "365d"; // the longest; a batch from the command line has no dead
 
 export function newBatchView({ signal }) {
   const [about, rest] = [h(".stack"), h(".stack")];
-  let editing = new AbortController();
+  const nextFile = latest(signal);
 
   /** For the file that the address names. */
   function open() {
-    editing.abort();
-    editing = new AbortController();
-    const its = AbortSignal.any([signal, editing.signal]);
+    const its = nextFile();
     const { query } = here();
-    const [path, encoding] = [
-      `/files/${encodeURIComponent(query.get("file"))}`,
-      query.get("encoding"),
-    ];
+    const path = `/files/${encodeURIComponent(query.get("file"))}`;
+    const encoding = query.get("encoding");
     rest.replaceChildren();
     if (!query.has("file")) return;
     const sample = live({
@@ -84,7 +80,7 @@ function editor({ file, encoding, records, models, signal }) {
   const body = () => rowsBody(new FormData(form), file, encoding);
   const [problem, trial, place] = [h("div"), h("div"), { at: 0 }];
   const outdated = h("div");
-  let trying = new AbortController();
+  const nextTrial = latest(signal);
   let results = null;
 
   const check = live({
@@ -137,15 +133,14 @@ function editor({ file, encoding, records, models, signal }) {
 
   function dropTrial() {
     const id = here().query.get("trial");
-    trying.abort();
+    nextTrial();
     remember({ trial: null });
     if (id) removeTrial(id);
   }
 
   function showTrial() {
     const id = here().query.get("trial");
-    trying = new AbortController();
-    results = id && trialResults(id, AbortSignal.any([signal, trying.signal]));
+    results = id && trialResults(id, nextTrial());
     if (results) trial.replaceChildren(results.element);
     patch(outdated);
   }
@@ -155,7 +150,7 @@ function editor({ file, encoding, records, models, signal }) {
     patch(problem, loading("Checking the rows…"));
     await action().then(
       () => patch(problem),
-      (error) => patch(problem, notice("bad", "That did not work", error.message)),
+      (error) => patch(problem, problemWith(error)),
     );
     for (const each of buttons) each.disabled = false;
     if (document.activeElement === document.body) event.target.focus({ preventScroll: true });

@@ -31,6 +31,8 @@ export function notice(tone, title, ...body) {
   );
 }
 
+export const problemWith = (error) => notice("bad", "That did not work", error.message);
+
 export const card = (title, ...body) =>
   h("section.card", { "data-key": title }, h("h2", title), body);
 
@@ -75,25 +77,14 @@ export function menu(label, items, name = label) {
   );
 }
 
-/** A column is its title, and "number" or a class of its own. At a phone's width rows are cards. */
-export function table(caption, columns, rows) {
+/** A column is its title, and "number" or a class of its own. A row starts with its key. */
+export function table(caption, columns, rows, style = "list") {
+  const head = ([title, kind]) => h("th", { scope: "col", class: kind }, title);
   const cell = (content, at) =>
     h("td", { class: columns[at][1], "data-title": columns[at][0] }, content);
-  return h(
-    "table.list",
-    { "aria-label": caption },
-    h(
-      "thead",
-      h(
-        "tr",
-        columns.map(([title, kind]) => h("th", { scope: "col", class: kind }, title)),
-      ),
-    ),
-    h(
-      "tbody",
-      rows.map(([key, ...cells]) => h("tr", { "data-key": key }, cells.map(cell))),
-    ),
-  );
+  const row = ([key, ...cells]) => h("tr", { "data-key": key }, cells.map(cell));
+  const parts = [h("thead", h("tr", columns.map(head))), h("tbody", rows.map(row))];
+  return h("table", { class: style, "aria-label": caption }, parts);
 }
 
 let fields = 0;

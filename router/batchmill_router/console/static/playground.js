@@ -2,11 +2,11 @@
 
 import { here, remember } from "./address.js";
 import { get, stream } from "./api.js";
-import { debounced, h, patch } from "./dom.js";
+import { debounced, h, latest, patch } from "./dom.js";
 import { counted } from "./format.js";
 import { live } from "./live.js";
 import { answer } from "./messages.js";
-import { button, card, empty, field, heading, loading, notice, textarea } from "./parts.js";
+import { button, card, empty, field, heading, loading, problemWith, textarea } from "./parts.js";
 import { overridesIn, settingsFields, systemField } from "./settings.js";
 import { facetName } from "./words.js";
 
@@ -22,47 +22,31 @@ export function playgroundView({ signal }) {
 function playground(models, signal) {
   const { query } = here();
   const output = h(".stack", h("p.quiet", "The answer appears here as it is written."));
-  const stop = button("Stop", () => asking.abort(), { hidden: true });
-  let asking = new AbortController();
+  const nextAnswer = latest(signal);
+  const stop = button("Stop", nextAnswer, { hidden: true });
+  const note = (text) => h("small", { role: "status" }, text);
+  let shown = null;
 
   async function onsubmit(event) {
     event.preventDefault();
-    asking.abort();
-    asking = new AbortController();
-    const mine = asking;
     const choice = { content: "", reasoning: "", tool_calls: [], flags: [] };
-    const show = (last) => mine === asking && patch(output, answer(choice), last);
-    stop.hidden = false;
+    const show = (last) => choice === shown && patch(output, answer(choice), last);
+    [shown, stop.hidden] = [choice, false];
     try {
-      const request = requestIn(new FormData(form));
+      const chunks = stream("/chat/completions", requestIn(new FormData(form)), nextAnswer());
       show(loading("Waiting for the model…"));
       let usage;
-      for await (const chunk of stream(
-        "/chat/completions",
-        request,
-        AbortSignal.any([signal, mine.signal]),
-      )) {
+      for await (const chunk of chunks) {
         for (const each of chunk.choices.filter(({ index }) => index === 0)) take(choice, each);
         usage = chunk.usage ?? usage;
         show(loading("Writing…"));
       }
       const tokens = `${counted(usage.prompt_tokens, "token")} read, ${usage.completion_tokens} written`;
-      show(
-        h(
-          "small",
-          { role: "status" },
-          `${facetName(`finish:${choice.finish_reason}`)} · ${tokens}`,
-        ),
-      );
+      show(note(`${facetName(`finish:${choice.finish_reason}`)} · ${tokens}`));
     } catch (error) {
-      const isStopped = error.name === "AbortError";
-      show(
-        isStopped
-          ? h("small", { role: "status" }, "Stopped")
-          : notice("bad", "That did not work", error.message),
-      );
+      show(error.name === "AbortError" ? note("Stopped") : problemWith(error));
     }
-    if (mine === asking) stop.hidden = true;
+    if (choice === shown) stop.hidden = true;
   }
 
   function onkeydown(event) {

@@ -2,33 +2,16 @@
 
 import { h } from "./dom.js";
 import { asText, counted, cut, whole } from "./format.js";
-import { button, code, notice, stat } from "./parts.js";
+import { button, code, notice, stat, table } from "./parts.js";
 
 const RECORDS_SHOWN = 5;
 const ERRORS_SHOWN = 3;
 
 export function recordsTable({ columns, data }) {
-  const cell = (value) => h("td", { dir: "auto" }, value === null ? "" : cut(asText(value), 120));
-  const record = (each) =>
-    h(
-      "tr",
-      columns.map((name) => cell(Object.hasOwn(each, name) ? each[name] : null)),
-    );
-  return h(
-    ".sheet",
-    { tabindex: 0, role: "region", "aria-label": "The file's first records" },
-    h(
-      "table",
-      h(
-        "thead",
-        h(
-          "tr",
-          columns.map((name) => h("th", { scope: "col" }, name)),
-        ),
-      ),
-      h("tbody", data.slice(0, RECORDS_SHOWN).map(record)),
-    ),
-  );
+  const cell = (value) => value !== null && h("bdi", cut(asText(value), 120));
+  const record = (each, at) => [at, ...columns.map((c) => Object.hasOwn(each, c) && cell(each[c]))];
+  const [heads, rows] = [columns.map((name) => [name]), data.slice(0, RECORDS_SHOWN).map(record)];
+  return h(".sheet", { tabindex: 0 }, table("The file's first records", heads, rows, null));
 }
 
 /** `place.at` is the row that is shown, which stays the same as the prompt is edited. */

@@ -3,7 +3,7 @@
 import { hasEnded, nameOf } from "./actions.js";
 import { batchPath } from "./address.js";
 import { get, post } from "./api.js";
-import { ask, reporting, toast } from "./dialogs.js";
+import { ask, toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { counted } from "./format.js";
 import { button, notice } from "./parts.js";
@@ -28,7 +28,7 @@ export function rerunButton(summary, filter, onRerun) {
 
   return [
     !isReady && h("small", "To rerun rows, pause the batch or wait for its end."),
-    button(label, reporting(open), { disabled: !isReady, "data-key": "rerun" }),
+    button(label, open, { disabled: !isReady, "data-key": "rerun" }),
   ];
 }
 
@@ -54,10 +54,7 @@ function askToRerun({ batch, facets, complete }, { where, text }, models, onReru
           "warn",
           `The batch's ${counted(unfinished, "unfinished row")} will run too, with these settings.`,
         ),
-      settingsFields(models, new Map(), {
-        unset: "As before",
-        placeholder: "As before",
-      }),
+      settingsFields(models, new Map(), { unset: "As before", placeholder: "As before" }),
     ],
     verb: "Rerun",
     async act(form) {

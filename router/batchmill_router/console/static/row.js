@@ -2,7 +2,7 @@
 
 import { batchPath, here, link } from "./address.js";
 import { get } from "./api.js";
-import { reporting, toast } from "./dialogs.js";
+import { toast } from "./dialogs.js";
 import { h, isObject } from "./dom.js";
 import { asText, counted, short, whole } from "./format.js";
 import { live, POLL_SECONDS } from "./live.js";
@@ -28,7 +28,7 @@ export function rowView({ ids: [batch, id], signal }) {
   const row = live({
     signal,
     load: (its) => get(`${path}/rows/${id}`, {}, its),
-    draw: (found) => [heading(nameOfRow(found), button("Next row", reporting(next))), drawn(found)],
+    draw: (found) => [heading(nameOfRow(found), button("Next row", next)), drawn(found)],
     every: (found) => (found.state === "unfinished" || found.awaits_retry) && 2 * POLL_SECONDS,
   });
   if (isNext) row.first.then(() => row.element.querySelector(".heading button")?.focus());

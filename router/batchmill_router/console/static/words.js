@@ -74,19 +74,12 @@ const spelledOut = (code) => code.replaceAll("_", " ").replace(/^./, (c) => c.to
 
 export const flagWords = (flag) => FLAGS.get(flag) ?? [spelledOut(flag), "", ""];
 
-/** "label:mood=glad" has the kind "label" and the name "mood=glad". */
-export function splitFacet(facet) {
-  const [, kind, name] = facet.match(/^([^:]*):?(.*)$/s);
-  return { kind, name };
-}
-
-export function splitLabel(name) {
-  const [, field, value] = name.match(/^([^=]*)=?(.*)$/s);
-  return { field, value };
-}
+/** "label:mood=glad" has the kind "label", the name "mood=glad", a field and a value. */
+export const splitFacet = (facet) =>
+  facet.match(/^(?<kind>[^:]*):?(?<name>(?<field>[^=]*)(?:=(?<value>.*))?)$/s).groups;
 
 export function facetName(facet) {
-  const { kind, name } = splitFacet(facet);
+  const { kind, name, field, value } = splitFacet(facet);
   const number = Number(name);
   switch (kind) {
     case "flag":
@@ -97,7 +90,7 @@ export function facetName(facet) {
     case "confidence":
       return `${whole(number * 100)}–${whole(number * 100 + 10)}% sure`;
     case "label":
-      return `${splitLabel(name).field}: ${splitLabel(name).value}`;
+      return `${field}: ${value}`;
     default:
       return NAMES.get(facet) ?? spelledOut(name || facet);
   }
