@@ -1,6 +1,5 @@
 """The commands that work on a queue: they need only the light client."""
 
-import time
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Annotated
@@ -156,19 +155,17 @@ def results(
     check_writable(output)
     with Client(url) as client:
         batch = client.batch(id)
-        while (before := batch.status()).state == "validating" and follow:
-            time.sleep(progress.REFRESH_SECONDS)
-        if before.error:
-            progress.tell(
-                f"the batch has no rows: {before.error}", "batch_failed", cause=before.error
-            )
+        before = batch.status()
         write = partial(progress.write, batch, output, wait=follow, live=follow, raw=raw)
         write(where=where, text=text, confidence_below=confidence_below)
-        if follow:
-            raise options.exit_for(batch.status(), None)
-    if not before.done:
-        note = f"the batch has not ended: {before.pending:,} of {before.total:,} rows are pending"
-        progress.tell(note, "results_incomplete", pending=before.pending, total=before.total)
+        now = batch.status() if follow else before
+    if now.error:
+        progress.tell(f"the batch has no rows: {now.error}", "batch_failed", cause=now.error)
+    if follow:
+        raise options.exit_for(now, None)
+    if not now.done:
+        note = f"the batch has not ended: {now.pending:,} of {now.total:,} rows are pending"
+        progress.tell(note, "results_incomplete", pending=now.pending, total=now.total)
 
 
 def cancel(id: BatchId, url: Url = None, as_json: AsJson = False) -> None:

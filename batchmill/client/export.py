@@ -23,15 +23,15 @@ class Export(Options, frozen=True, kw_only=True):
     """The arguments of `Batch.write`."""
 
     path: str | PathLike[str]
-    wait: Wait
-    where: Facets
-    text: str | None
-    confidence_below: float | None
-    raw: bool
-    live: bool
-    on_rows: Callable[[int], object] | None
-    writer: str | None
-    reparse: Reparse | None
+    wait: Wait = True
+    where: Facets = None
+    text: str | None = None
+    confidence_below: float | None = None
+    raw: bool = False
+    live: bool = False
+    on_rows: Callable[[int], object] | None = None
+    writer: str | None = None
+    reparse: Reparse | None = None
 
     def write(
         self, to: ResultWriter, pool: ProcessPool, pages: Iterable[list[Rendered]]

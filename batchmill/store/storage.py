@@ -155,7 +155,7 @@ async def write_probe(url: str) -> ObjectStore:
 
 async def storage_in_use(connection: Connection) -> str | None:
     """Where new batches on this queue go, unless they stay in Redis."""
-    url = await connection.run("storage_in_use")
+    url = await connection.run("storage", peek=True)
     return url.decode() if url else None
 
 

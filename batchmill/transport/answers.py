@@ -36,6 +36,7 @@ from batchmill.store import (
     deltas,
     fleet,
     read_parcel,
+    renewing,
 )
 from batchmill.submit import Submission
 
@@ -76,16 +77,17 @@ class Answers:
         )
         submission = Submission(partial(StagedBatch, connection), BatchSpec(RowOptions(), options))
         self._woken[batch := submission.id] = asyncio.Event()
-        keeping = asyncio.create_task(self._keep_alive(batch))
+        # For a reader that is slow to take its next piece.
+        keep_alive = partial(deltas.read, connection, batch, 0, ALIVE_SECONDS, count=0)
         try:
-            async with submission:
-                await submission.add([request])
-                await submission.publish()
-            async for piece in self._follow(batch, streamed):
-                yield piece
+            with renewing(keep_alive, ALIVE_SECONDS):
+                async with submission:
+                    await submission.add([request])
+                    await submission.publish()
+                async for piece in self._follow(batch, streamed):
+                    yield piece
         finally:
             del self._woken[batch]
-            keeping.cancel()
             self._deleting.add(deleting := asyncio.create_task(self._delete(batch)))
             deleting.add_done_callback(self._deleting.discard)
 
@@ -130,13 +132,6 @@ class Answers:
     def _wake(self, batch: str) -> None:
         if woken := self._woken.get(batch):
             woken.set()
-
-    async def _keep_alive(self, batch: str) -> None:
-        """For a reader that is slow to take its next piece."""
-        while True:
-            await asyncio.sleep(ALIVE_SECONDS / 3)
-            with suppress(BatchmillError):
-                await deltas.read(self._connection, batch, 0, ALIVE_SECONDS, count=0)
 
     async def _delete(self, batch: str) -> None:
         with suppress(QueueUnavailable):  # then it expires by itself

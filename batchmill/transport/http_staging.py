@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -35,11 +35,11 @@ class HttpStagedBatch(Staging):
         if self._size >= PART_BYTES or len(self._part.parcels) == wire.PART_PARCELS:
             await self._send_part()
         errors = [result.error for result in records if result.error]
-        self._part.parcels.append(wire.SentParcel(name, rows, errors))
+        self._part.parcels.append(wire.SentParcel(name, cast(wire.Rows, rows), errors))
         self._size += sum(map(bytes_in, rows))
 
     def put_ids(self, group: int, ids: list[list[Row]]) -> None:
-        self._part.ids[group] = ids
+        self._part.ids[group] = cast(wire.Ids, ids)
 
     async def publish_parcels(
         self, count: int, digest: str, labels: dict[str, str]

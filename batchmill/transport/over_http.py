@@ -175,9 +175,8 @@ class HttpTransport:
         return (await self._session.call("GET", "fleet", _Listing[ModelReport])).data
 
     async def models(self) -> list[str]:
-        return [
-            each.id for each in (await self._session.call("GET", "models", _Listing[_Served])).data
-        ]
+        served = await self._session.call("GET", "models", _Listing[_Served])
+        return [each.id for each in served.data]
 
     async def close(self) -> None:
         await self._session.close()

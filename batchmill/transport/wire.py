@@ -5,7 +5,7 @@ from typing import Annotated, Generic, TypeVar
 from msgspec import Meta, Struct
 
 from batchmill.protocol import Row, RowError
-from batchmill.store import FORMAT, PARCELS_PER_READ, Count
+from batchmill.store import FORMAT, PARCELS_PER_READ, Count, damage
 from batchmill.submit import PARCEL_ROWS
 
 T = TypeVar("T")
@@ -21,11 +21,22 @@ Label = Annotated[str, Meta(max_length=16 << 20)]
 Published = tuple[str, str] | None  # after the last part, the batch's id and digest
 
 
+class SentRow(Row, frozen=True):
+    """What only a retry gives a row is refused before it is decoded, as it could be of any size."""
+
+    earlier: None = None
+    redo: tuple[()] = ()
+
+
+Rows = Annotated[list[SentRow], Meta(min_length=1, max_length=PARCEL_ROWS)]
+Ids = Annotated[list[Rows], Meta(max_length=damage.PARCELS_PER_IDS)]
+
+
 class SentParcel(Struct, frozen=True, array_like=True):
     """Its rows have either a model's name, or each its error."""
 
     name: Short | None
-    rows: Annotated[list[Row], Meta(min_length=1, max_length=PARCEL_ROWS)]
+    rows: Rows
     errors: Annotated[list[RowError], Meta(max_length=PARCEL_ROWS)]
 
 
@@ -34,7 +45,7 @@ class StagedPart(Struct, frozen=True):
 
     first: Count  # the number of its first parcel
     parcels: Annotated[list[SentParcel], Meta(max_length=PART_PARCELS)]
-    ids: dict[Count, list[list[Row]]]  # by their group of parcels
+    ids: Annotated[dict[Count, Ids], Meta(max_length=PART_PARCELS // damage.PARCELS_PER_IDS + 2)]
     digest: Short | None = None  # in the last, which publishes the batch
     labels: Annotated[dict[Short, Label], Meta(max_length=16)] = {}  # in the last
 

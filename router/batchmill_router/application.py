@@ -86,12 +86,10 @@ class Router:
             raise ServiceError(self._dispatcher.autoscaler_failure)
 
     async def __del__(self) -> None:
-        for name in ("_exporting", "_keeping"):
+        for name in ("_exporting", "_keeping", "_running"):
             if task := getattr(self, name, None):
                 task.cancel()
-        if running := getattr(self, "_running", None):
-            running.cancel()
-            await asyncio.wait([running])
+                await asyncio.wait([task])
 
 
 async def set_up_queue(

@@ -4,12 +4,7 @@
 -- args: optionally retention_ms, how long to keep a batch after its end, and a file after its use
 -- returns: {some batches and staged batches, some files and uploads}
 
-local MAX_IDS = 500
 local TICKET_MS = 30 * 86400000 -- nobody can delete a ticket that has no batch
-
-local function up_to(index, moment)
-  return redis.call('ZRANGE', index, '-inf', moment, 'BYSCORE', 'LIMIT', 0, MAX_IDS)
-end
 
 if args.retention_ms then
   for ages, expiry in pairs({[ENDED] = EXPIRY, [FILE_AGES] = FILE_EXPIRY}) do

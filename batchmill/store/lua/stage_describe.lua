@@ -1,11 +1,7 @@
 #!lua flags=no-writes
 -- args: batch
--- returns: {state, whose it is, its options or "", parcels, rows, its storage, digest or "", its
---          groups of ids}; nil if there is no such staged batch or batch
+-- returns: JSON of its fields, with the URL of its storage; nil unless it is staged or published
 
 local fields = read_hash(batch_key(args.batch))
-if not fields.uploader or not (fields.options or is_published(fields.state)) or fields.state == 'deleting' then
-  return nil
-end
-return {fields.state, fields.uploader, fields.options or '', tonumber(fields.parcels or 0),
-  tonumber(fields.total or 0), storage_of(args.batch), fields.digest or '', tonumber(fields.id_groups or 0)}
+fields.storage = storage_of(args.batch)
+return fields.uploader and (fields.state == 'staged' or is_published(fields.state)) and cjson.encode(fields)

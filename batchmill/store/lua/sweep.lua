@@ -5,8 +5,6 @@
 -- args: restarts, rows_per_restart
 -- returns: the number of leases ended
 
-local MAX_IDS = 500
-
 -- The replica may have died of one of the suspects that it had started and not finished.
 local function take_back(batch, parcel)
   local work = read_hash(work_key(batch, parcel))
@@ -25,26 +23,17 @@ local function take_back(batch, parcel)
   requeue(batch, parcel)
 end
 
-for _, batch in ipairs(redis.call('ZRANGE', DEADLINES, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_IDS)) do
-  enforce_deadline(batch)
-end
+for _, batch in ipairs(up_to(DEADLINES, now)) do enforce_deadline(batch) end
 
-for _, batch in ipairs(redis.call('ZRANGE', POSTPONED, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_IDS)) do
-  local paused, retry = fields_of(batch, 'paused', 'retry')
-  if not retry then redis.call('ZREM', POSTPONED, batch) end
-  if paused == 'storage' and not retry then
-    redis.call('HDEL', batch_key(batch), 'paused')
-    admit(batch)
+for index, cause in pairs({[POSTPONED] = 'storage', [OUT_OF_TOKENS] = 'tokens'}) do
+  for _, batch in ipairs(up_to(index, now)) do
+    local paused, retry = fields_of(batch, 'paused', 'retry')
+    if not retry then redis.call('ZREM', index, batch) end
+    if paused == cause and not retry then unpause(batch) end
   end
 end
 
-for _, batch in ipairs(redis.call('ZRANGE', OUT_OF_TOKENS, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_IDS)) do
-  local paused, retry = fields_of(batch, 'paused', 'retry')
-  if not retry then redis.call('ZREM', OUT_OF_TOKENS, batch) end
-  if paused == 'tokens' and not retry then unpause(batch) end
-end
-
-local expired = redis.call('ZRANGE', LEASES, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_IDS)
+local expired = up_to(LEASES, now)
 for _, lease in ipairs(expired) do take_back(lease:match('(.*):(%d+)')) end
 if #expired > 0 then
   redis.call('HINCRBY', TOTALS, cjson.encode({'', 'lease_expiries'}), #expired)

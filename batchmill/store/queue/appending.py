@@ -27,7 +27,7 @@ async def append(connection: Connection, batch: str, name: str, rows: Sequence[R
     if not (found := await describe_staged(connection, batch)):
         raise batches.not_found(batch)
     objects = ObjectStore(found.storage, batch, is_new=True)
-    parcel, first, writer = found.parcels, found.rows, secrets.token_hex(8)
+    parcel, first, writer = found.parcels, found.total, secrets.token_hex(8)
     while True:
         numbered = [replace(row, index=index) for index, row in enumerate(rows, start=first)]
         reply = await connection.run(

@@ -79,10 +79,10 @@ async def retry(
 async def finish_abandoned(connection: Connection) -> str | None:
     """Carry out one retry whose lease has run out, and return its batch's id."""
     token = secrets.token_hex(12)
-    found = await connection.run("retry_claim", token=token, lease_ms=milliseconds(LEASE_SECONDS))
+    found = await connection.run("retry_renew", token=token, lease_ms=milliseconds(LEASE_SECONDS))
     if found is None:
         return None
-    await _HeldRetry(connection, batch := str(found.decode()), token).carry_out()
+    await _HeldRetry(connection, batch := str(found[0].decode()), token).carry_out()
     return batch
 
 
@@ -96,7 +96,7 @@ class _HeldRetry:
         """It ends early if the batch is cancelled, or another process takes the retry over."""
         if not (stored := await self._renew()):
             return
-        encoded, start, paused, storage = stored
+        _, encoded, start, paused, storage = stored
         order = msgspec.json.decode(encoded, type=RetryOrder)
         if order.rows == ONLY_FAILED and paused in (b"restarts", b"storage"):
             order = replace(order, rows=None)  # resuming is all that was asked for

@@ -36,13 +36,13 @@ class Opening(Struct, frozen=True):
 class StagedState(Struct, frozen=True):
     """A staged batch as a process finds it that did not start it."""
 
-    owner: str
-    options: QueueOptions | None  # None once it is published
-    parcels: int
-    rows: int
+    uploader: str
     storage: str
-    digest: str
-    id_groups: int
+    options: str = ""  # as JSON, until it is published
+    parcels: int = 0
+    total: int = 0  # rows
+    digest: str = ""
+    id_groups: int = 0
 
 
 class Staging(ABC):
@@ -253,13 +253,8 @@ def _changed(keyed: BatchState, what: str) -> KeyConflict:
 
 
 async def describe_staged(connection: Connection, batch: str) -> StagedState | None:
-    if not (reply := await connection.run("stage_describe", batch=batch)):
-        return None
-    state, owner, options, parcels, rows, storage, digest, groups = reply
-    decoded = msgspec.json.decode(options, type=QueueOptions) if state == b"staged" else None
-    return StagedState(
-        owner.decode(), decoded, parcels, rows, storage.decode(), digest.decode(), groups
-    )
+    reply = await connection.run("stage_describe", batch=batch)
+    return msgspec.json.decode(reply or b"null", type=StagedState | None, strict=False)
 
 
 def staging_lost() -> QueueUnavailable:

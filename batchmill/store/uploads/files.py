@@ -63,7 +63,8 @@ class ChunkWriter:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.shield(self._clean_up())
+        with suppress(BatchmillError):  # or its object could appear after the others have gone
+            await asyncio.shield(self._writing)
 
     async def write(self, data: bytes) -> None:
         self.size += len(data)
@@ -99,10 +100,6 @@ class ChunkWriter:
         held = await ObjectStore(self.storage, self.id, is_new=True).put(f"chunk-{name}", packed)
         await self.put(held, name=name, bytes=len(chunk))
 
-    async def _clean_up(self) -> None:
-        with suppress(BatchmillError):
-            await self._writing  # or its object could appear after the others have gone
-
 
 class Upload(ChunkWriter):
     """Nobody sees it until `finish`. As a context manager, it removes one that was not finished."""
@@ -117,11 +114,11 @@ class Upload(ChunkWriter):
         self._finished = True
         return stored
 
-    async def _clean_up(self) -> None:
-        await super()._clean_up()
+    async def __aexit__(self, *exception: object) -> None:
+        await super().__aexit__(*exception)
         if not self._finished:
             with suppress(QueueUnavailable):  # then the upload expires by itself
-                await delete(self._connection, self.id)
+                await asyncio.shield(delete(self._connection, self.id))
 
 
 async def finish(

@@ -80,10 +80,9 @@ async def claim(
     return TicketLease(batch.decode(), token, owner.decode(), request)
 
 
-async def renew(connection: Connection, lease: TicketLease, lease_seconds: float) -> bool:
-    """False if the lease is gone. With 0 seconds, this hands the ticket back."""
+async def renew(connection: Connection, lease: TicketLease, lease_seconds: float) -> None:
     terms = {"token": lease.token, "lease_ms": milliseconds(lease_seconds)}
-    return bool(await connection.run("ticket_renew", batch=lease.batch, **terms))
+    await connection.run("ticket_renew", batch=lease.batch, **terms)
 
 
 async def settle(

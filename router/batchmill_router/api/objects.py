@@ -1,6 +1,5 @@
 """OpenAI's objects, made from what is stored. Its schema has no nulls, so they are left out."""
 
-from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -28,6 +27,7 @@ def file_object(id: str, file: StoredFile, purpose: str) -> Object:
 def batch_object(batch: BatchState, status: Status) -> Object:
     # A batch from the command line or Python has no file, and its rows can be for any endpoint.
     request = batch.from_file.request if batch.from_file else _NO_FILE
+    last_retry = {"rows": batch.total - batch.settled, "model": batch.retry_model or None}
     found: Object = {
         "id": batch.id,
         "object": "batch",
@@ -47,7 +47,7 @@ def batch_object(batch: BatchState, status: Status) -> Object:
             **{name: getattr(status, name) for name in _OF_STATUS},
             "name": request.name,
             "unfinished": status.pending + status.cancelled,
-            "last_retry": _last_retry(batch),
+            "last_retry": last_retry if batch.retries else None,
         },
     }
     if batch.from_file and batch.state == "validating" and not batch.from_file.errors:
@@ -73,11 +73,6 @@ def _times(batch: BatchState) -> dict[str, int]:
     return _seconds(**times)
 
 
-def _last_retry(batch: BatchState) -> Object | None:
-    about = {"rows": batch.total - batch.settled, "model": batch.retry_model or None}
-    return about if batch.retries else None
-
-
 def _usage(usage: Usage) -> Object:
     return {
         "input_tokens": usage.prompt_tokens,
@@ -90,12 +85,6 @@ def _usage(usage: Usage) -> Object:
 
 def _seconds(**milliseconds: int | None) -> dict[str, int]:
     return {name: moment // 1000 for name, moment in milliseconds.items() if moment is not None}
-
-
-def ids_after(ids: Collection[str], after: str | None, newest_first: bool = True) -> list[str]:
-    """Ids sort by age, so `after` marks a place even once its object has been deleted."""
-    later = (id for id in ids if not after or (id < after if newest_first else id > after))
-    return sorted(later, reverse=newest_first)
 
 
 def list_object(data: list[Object], has_more: bool) -> Object:

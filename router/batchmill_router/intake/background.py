@@ -97,8 +97,7 @@ class Background:
 
     async def _wind_down(self) -> None:
         """Cancelled work still has leases to hand back."""
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        if others:
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=5)
         await self.queue.close()
 

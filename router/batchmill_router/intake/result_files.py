@@ -34,15 +34,10 @@ class ResultFile(Struct, frozen=True):
     kind: Kind
 
     @property
-    def finished(self) -> int:
-        assert self.batch.finished
-        return self.batch.finished
-
-    @property
     def id(self) -> str:
         """It starts with the time, as an upload's does. A retry thus makes files with new ids."""
         batch = self.batch.id.removeprefix("batch_")
-        return f"file-{self.finished * 1000:013x}-{batch}-{self.kind}"
+        return f"file-{(self.batch.finished or 0) * 1000:013x}-{batch}-{self.kind}"
 
 
 def files_of(batch: BatchState) -> list[ResultFile]:
@@ -126,7 +121,7 @@ async def _records(background: Background, file: ResultFile) -> Pages:
                 break
             yield page
     now = await batches.describe(background.connection, [file.batch.id])
-    if not now or now[0].finished != file.finished or now[0].is_active or not now[0].has_rows:
+    if not now or now[0].finished != file.batch.finished or now[0].is_active or not now[0].has_rows:
         raise NoSuchFile(file.id)
 
 
@@ -137,7 +132,7 @@ async def delete(connection: Connection, file: ResultFile) -> None:
 
 async def describe(background: Background, file: ResultFile) -> StoredFile:
     """A batch's files are measured when they are first asked about."""
-    batch, finished, sizes = file.batch, file.finished, file.batch.file_sizes
+    batch, finished, sizes = file.batch, file.batch.finished or 0, file.batch.file_sizes
     measure = partial(_measure, background, file)
     while not sizes:
         sizes = await background.shared(batch.owner, ("sizes", batch.id, finished), measure) or {}

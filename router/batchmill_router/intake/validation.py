@@ -55,7 +55,7 @@ class Validator:
         self._connection = connection
         self._turns = turns
         self._wanted = asyncio.Event()
-        self._holding: dict[asyncio.Task[None], str] = {}  # with each one's owner
+        self._holding: list[str] = []  # the owner of each ticket
 
     async def wake(self) -> None:
         self._wanted.set()
@@ -63,26 +63,18 @@ class Validator:
     async def run(self) -> None:
         """Validate until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            while lease := await self._next_lease():
-                holding = tasks.create_task(self._hold(lease))
-                self._holding[holding] = lease.owner
-                holding.add_done_callback(self._make_room)
-
-    def _make_room(self, ended: asyncio.Task[None]) -> None:
-        del self._holding[ended]
-        self._wanted.set()
-
-    async def _next_lease(self) -> tickets.TicketLease:
-        while True:
-            self._wanted.clear()
-            if len(self._holding) < AT_ONCE and (lease := await self._claim()):
-                return lease
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await self._wanted.wait()
+            while True:
+                self._wanted.clear()
+                if len(self._holding) < AT_ONCE and (lease := await self._claim()):
+                    self._holding.append(lease.owner)
+                    tasks.create_task(self._hold(lease))
+                    continue
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL_SECONDS):
+                        await self._wanted.wait()
 
     async def _claim(self) -> tickets.TicketLease | None:
-        busy = [owner for owner, n in Counter(self._holding.values()).items() if n >= FOR_ONE_OWNER]
+        busy = [owner for owner, n in Counter(self._holding).items() if n >= FOR_ONE_OWNER]
         try:
             return await tickets.claim(self._connection, LEASE_SECONDS, busy)
         except QueueRefused:
@@ -101,6 +93,8 @@ class Validator:
                 async with asyncio.timeout(2):
                     await tickets.renew(self._connection, lease, 0)
             raise
+        self._holding.remove(lease.owner)
+        self._wanted.set()
 
     async def _attempt(self, lease: tickets.TicketLease) -> tuple[list[InputFileError], int]:
         """Any problems, and how many tries they deserve."""

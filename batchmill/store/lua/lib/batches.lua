@@ -10,6 +10,9 @@ local function read_hash(name)
   return fields
 end
 
+-- The first few ids of an index whose moments have come.
+local function up_to(index, moment) return redis.call('ZRANGE', index, '-inf', moment, 'BYSCORE', 'LIMIT', 0, 500) end
+
 local function fields_of(batch, ...) return unpack(redis.call('HMGET', batch_key(batch), ...)) end
 
 local function state_of(batch) return redis.call('HGET', batch_key(batch), 'state') end

@@ -6,11 +6,16 @@ local MAX_FACETS = 500 -- beyond so many, further labels and error codes are lef
 
 local function facet_field(facet, group) return 'facet:' .. group .. ':' .. facet end
 
+-- Nil if damage has cost the batch its index, or it was stored without one.
+local function index_of(batch)
+  local stored = redis.call('HGET', parcels_key(batch), 'facets')
+  return stored and cjson.decode(stored) or nil
+end
+
 -- changes: a list of {parcel, facets (name -> rows gained)}
 local function index_facets(batch, changes)
-  local stored = redis.call('HGET', parcels_key(batch), 'facets')
-  if not stored then return end
-  local index, strings = cjson.decode(stored), {}
+  local index, strings = index_of(batch), {}
+  if not index then return end
   for _, change in ipairs(changes) do
     local group, at = math.floor(change.parcel / FACET_GROUP), change.parcel % FACET_GROUP + 1
     for facet, rows in pairs(change.facets or {}) do
@@ -30,10 +35,4 @@ local function index_facets(batch, changes)
   end
   for field, bytes in pairs(strings) do redis.call('HSET', parcels_key(batch), field, bytes) end
   redis.call('HSET', parcels_key(batch), 'facets', cjson.encode(index))
-end
-
--- Nil if damage has cost the batch its index, or it was stored without one.
-local function index_of(batch)
-  local stored = redis.call('HGET', parcels_key(batch), 'facets')
-  return stored and cjson.decode(stored) or nil
 end

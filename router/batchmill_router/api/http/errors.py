@@ -23,14 +23,12 @@ _HEADERS = {
 }
 
 
-class ApiError(Exception):
+class ApiError(BatchmillError):
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
-        self.param = param
-        self.code = code
+        self.status, self.param, self.code = status, param, code
 
 
 def no_batch(batch: str) -> ApiError:
@@ -39,8 +37,6 @@ def no_batch(batch: str) -> ApiError:
 
 def explained(request: Request, error: Exception) -> ApiError:
     match error:
-        case ApiError():
-            return error
         case BatchNotFound():
             return no_batch(request.path_params.get("id", ""))
         case BatchmillError() if error.status:
@@ -85,6 +81,6 @@ async def _respond(request: Request, raised: Exception) -> JSONResponse:
 
 
 def answer_failures(app: FastAPI) -> None:
-    expected = (ApiError, BatchmillError, RequestValidationError, HTTPException, ClientDisconnect)
+    expected = (BatchmillError, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, Exception):
         app.add_exception_handler(kind, _respond)

@@ -50,9 +50,7 @@ async def retry(batch: Visible, request: Request, state: State) -> Object:
     wanted = RowFilter.of(asked.where, asked.text, asked.confidence_below, asked.flags)
     changes = asked.overrides | ({"model": asked.model} if asked.model else {})
     order = RetryOrder(wanted, changes)
-    await _for_a_while(
-        state.background.run(state.background.queue.retry(batch.id, order, asked.id))
-    )
+    await _for_a_while(state, state.background.queue.retry(batch.id, order, asked.id))
     return await _object(state, batch.id)
 
 
@@ -78,7 +76,7 @@ async def prioritize(batch: Visible, request: Request, state: State, who: Who) -
 @routes.delete("/{id}", dependencies=[OWN_ORIGIN])
 async def delete(batch: Visible, state: State) -> Object:
     """Remove the batch with its rows and results. Its tokens stay in the usage."""
-    await _for_a_while(state.background.run(state.background.queue.delete(batch.id)))
+    await _for_a_while(state, state.background.queue.delete(batch.id))
     return {"id": batch.id, "object": "batch", "deleted": True}
 
 
@@ -86,9 +84,9 @@ async def _object(state: ApiState, id: str) -> Object:
     return await object_of(state, await batches.describe_one(state.connection, id))
 
 
-async def _for_a_while(work: Awaitable[None]) -> None:
+async def _for_a_while(state: ApiState, work: Awaitable[None]) -> None:
     """The work is stored as it begins, so it goes on without its caller."""
-    working = asyncio.ensure_future(work)
+    working = asyncio.ensure_future(state.background.run(work))
     working.add_done_callback(lambda task: task.cancelled() or task.exception())  # no log
     if (await asyncio.wait([working], timeout=PATIENCE_SECONDS))[0]:
         working.result()

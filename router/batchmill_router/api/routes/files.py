@@ -14,7 +14,7 @@ from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.http.multipart import FIELDS, MAX_OTHER_BYTES, UploadForm
 from batchmill_router.api.http.replies import download_reply
 from batchmill_router.api.http.specification import takes_form
-from batchmill_router.api.objects import Object, file_object, ids_after, list_object
+from batchmill_router.api.objects import Object, file_object, list_object
 from batchmill_router.intake import Format, ResultFile, result_files
 
 UPLOADED, RESULTS = "batch", "batch_output"  # the purposes
@@ -76,26 +76,20 @@ async def list_files(
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
 ) -> Object:
-    connection = state.connection
-    uploads: set[str] = set()
-    results: dict[str, ResultFile] = {}
+    connection, newest_first = state.connection, order == "desc"
+    found: dict[str, StoredFile | ResultFile] = {}
     if purpose in (None, UPLOADED):
-        uploads = {
-            *await batches.ids(connection, "files", owner, after, limit + 1, order == "desc")
-        }
+        uploads = await batches.ids(connection, "files", owner, after, limit + 1, newest_first)
+        found |= await files.describe(connection, owner, uploads)
     if purpose in (None, RESULTS):
-        results = {file.id: file for file in await result_files.owned(connection, owner)}
-    ids = ids_after(uploads | results.keys(), after, order == "desc")
-    data: list[Object] = []
-    while ids and len(data) < limit:  # some may have gone by the time they are looked at
-        count = min(batches.PAGE, limit - len(data))
-        page, ids = ids[:count], ids[count:]
-        stored = await files.describe(connection, owner, page)
-        for id in page:
-            with suppress(NoSuchFile, BatchNotFound):
-                if file := stored.get(id) or results.get(id):
-                    data.append(await _object(state, id, file))
-    return list_object(data, has_more=bool(ids))
+        found |= {file.id: file for file in await result_files.owned(connection, owner)}
+    # Ids sort by age, so `after` marks a place even once its file has been deleted.
+    later = (id for id in found if not after or (id < after if newest_first else id > after))
+    ids, data = sorted(later, reverse=newest_first), []
+    for id in ids[:limit]:
+        with suppress(NoSuchFile, BatchNotFound):  # it has gone since
+            data.append(await _object(state, id, found[id]))
+    return list_object(data, has_more=len(ids) > limit)
 
 
 @routes.get("/{id}")

@@ -2,7 +2,6 @@
 
 import secrets
 from functools import partial
-from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -41,7 +40,6 @@ IDLE_SECONDS = 1800
 
 routes = APIRouter(prefix=f"/v1/{wire.QUEUE}", include_in_schema=False)
 
-_UNTRIED: dict[str, Any] = {"changes": b"{}", "earlier": None, "redo": (), "streamed": False}
 _decode_part = msgspec.msgpack.Decoder(wire.StagedPart).decode
 
 
@@ -82,16 +80,17 @@ async def _options(request: Request, who: Caller) -> QueueOptions:
 
 
 async def _find(connection: Connection, who: Caller, id: str) -> StagedState:
-    if (found := await describe_staged(connection, id)) and who.sees(found.owner):
+    if (found := await describe_staged(connection, id)) and who.sees(found.uploader):
         return found
     raise no_batch(id)
 
 
 async def _store(connection: Connection, who: Caller, id: str, packed: bytes) -> wire.Published:
     found = await _find(connection, who, id)
-    if found.options is None:  # the reply to its last part was lost
+    if not found.options:  # the reply to its last part was lost
         return id, found.digest
-    staged = StagedBatch(connection, found.options, found.storage, IDLE_SECONDS, id)
+    options = msgspec.json.decode(found.options, type=QueueOptions)
+    staged = StagedBatch(connection, options, found.storage, IDLE_SECONDS, id)
     try:
         part = _decode_part(decompress(packed, MAX_PART_BYTES))
     except (Damaged, ValueError) as error:
@@ -99,8 +98,8 @@ async def _store(connection: Connection, who: Caller, id: str, packed: bytes) ->
     if part.first > found.parcels:  # Redis has lost what came before
         raise no_batch(staged.id)
     new = part.parcels[found.parcels - part.first :]
-    rows = found.rows + sum(len(parcel.rows) for parcel in new)
-    if found.options.kind == "single" and (rows > 1 or part.ids):
+    rows = found.total + sum(len(parcel.rows) for parcel in new)
+    if options.kind == "single" and (rows > 1 or part.ids):
         raise ApiError(400, "a single job has one row")
     try:
         for number, parcel in enumerate(new, start=found.parcels):
@@ -120,7 +119,7 @@ def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[StoredResult]]:
     """Replicas judge each request again. This is for what must hold before they can."""
     if len(parcel.errors) != (0 if parcel.name else len(parcel.rows)):
         raise ApiError(400, "a parcel has either a model, or an error for each row")
-    rows = []
+    rows: list[Row] = []
     for row in parcel.rows:
         try:
             check_json(row.metadata.decode())
@@ -131,7 +130,8 @@ def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[StoredResult]]:
             if parcel.name:  # seats are counted from its usual spelling
                 check_json(row.body.decode())
                 row = replace(row, body=msgspec.json.encode(msgspec.json.decode(row.body)))
-            rows.append(replace(row, metadata=row.metadata.translate(None, b"\r\n"), **_UNTRIED))
+            metadata = row.metadata.translate(None, b"\r\n")
+            rows.append(replace(row, metadata=metadata, changes=b"{}", streamed=False))
             seats_of(rows[-1])
         except (Refusal, ValueError) as error:
             raise ApiError(400, f"line {row.line}: {error}") from None

@@ -87,8 +87,10 @@ def test_seats_are_counted_however_a_row_spells_its_choices(stage, rig):
 
 
 def test_a_sent_row_brings_no_earlier_result_and_no_changes(stage, rig):
-    earlier = Row(0, 1, "a", b"").result("forged")
-    sent = Row(0, 1, "a", BODY, changes=b'{"n": 64}', earlier=earlier, redo=(1,), streamed=True)
+    for retried in ({"earlier": Row(0, 1, "a", b"").result("forged")}, {"redo": (1,)}):
+        sent = Row(0, 1, "a", BODY, **retried)
+        assert stage()(StagedPart(0, [SentParcel("m", [sent], [])], {})).status_code == 400
+    sent = Row(0, 1, "a", BODY, changes=b'{"n": 64}', streamed=True)
     stage()(StagedPart(0, [SentParcel("m", [sent], [])], {}, "digest"))
     (claimed,) = rig.claim("replica", 1)
     assert asyncio.run(claimed.undone()) == {0: Row(0, 1, "a", BODY)}
