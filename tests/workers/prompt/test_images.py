@@ -11,7 +11,7 @@ from PIL import Image
 from batchmill.protocol.errors import Refusal
 from batchmill_workers.engines.engine import ImageProcessor, MultimodalPrompt
 from batchmill_workers.prompt import images
-from tests.support.models import AT, RED, encoded, picture, shown
+from tests.support.models import AT, RED, TIDES, encoded, picture, row_of, shown
 from tests.workers.prompt.engine_info import change_info
 
 
@@ -43,6 +43,20 @@ def sighted(parrot):
         return engine
 
     return start
+
+
+async def test_tokenizing_counts_an_images_tokens(sighted):
+    engine, body = await sighted(), {"messages": shown(picture(RED), "What?")}
+    expected = (await engine.ask(**body))["prompt_token_ids"]
+    assert engine.responder._planner.tokens_of(row_of(body)) == expected
+
+
+async def test_a_forced_tools_result_keeps_its_image_though_the_model_has_no_tools(sighted):
+    engine, forced = await sighted(), {"tools": [TIDES], "tool_choice": "required"}
+    chat = [*shown("Look."), *shown(picture(RED), "A map.", role="tool")]
+    text, _ = await engine.prompt(chat, **forced)
+    assert len(engine.images) == 1
+    assert text.index("Look.") < text.index("The function returned:") < text.index("A map.")
 
 
 async def test_a_text_model_refuses_an_image_by_name(parrot):

@@ -218,7 +218,7 @@ def _take_calls(
 ) -> str:
     """Move an answer's calls to `said`, and return the text that is left."""
     tools = request.callable_tools
-    if not tools or (tool_format := model.tool_format) is None:
+    if not tools or (tool_format := model.tool_format_for(request)) is None:
         if span.recipient:
             flags.add("invalid_tool_call")  # its header, which names the function, is lost
         return answer

@@ -68,7 +68,7 @@ def _settled_text(
         text = text[:stop]
     if not request.is_completion:
         spans = settled_spans(profile, text, spans)
-    if request.callable_tools and (tool_format := model.tool_format) and spans:
+    if request.callable_tools and (tool_format := model.tool_format_for(request)) and spans:
         last = spans[-1]
         if last.kind == "answer" and (last.end == len(text) or not profile.channels):
             answer = text[last.start : last.end]

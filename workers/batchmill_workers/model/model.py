@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from batchmill.config import ProfileConfig
-from batchmill.protocol import ServiceError
+from batchmill.protocol import ChatRequest, ServiceError
 from batchmill_workers.profile import (
     QUESTION,
     THINK,
@@ -36,7 +36,7 @@ from batchmill_workers.text import (
     Spellings,
     is_html,
 )
-from batchmill_workers.toolcalls import ToolFormat, find_tool_format
+from batchmill_workers.toolcalls import BARE_ARGUMENTS, ToolFormat, find_tool_format
 
 
 class Model:
@@ -148,6 +148,14 @@ class Model:
             return None
         known = (self.profile, self._config, self.token_ids, self.call_samples)
         return find_tool_format(*known, described, self.call_markers)
+
+    def answers_for_call(self, request: ChatRequest) -> bool:
+        """Whether it takes no tools, and gives the one call that a chat forces as a JSON answer."""
+        is_forced = request.must_call and len(request.callable_tools) == 1
+        return bool(is_forced and request.messages and self.why_no_tools())
+
+    def tool_format_for(self, request: ChatRequest) -> ToolFormat | None:
+        return BARE_ARGUMENTS if self.answers_for_call(request) else self.tool_format
 
     @property
     def describes_tools(self) -> bool:

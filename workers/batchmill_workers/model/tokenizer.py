@@ -53,6 +53,7 @@ class Tokenizer:
         whole = whole.ids if self._python is None else whole
         # What the tokenizer puts before a document, such as BOS.
         self.opening: list[int] = [*itertools.takewhile(lambda token: token not in plain, whole)]
+        self.closing: list[int] = whole[len(self.opening) + len(plain) :]  # such as BERT's [SEP]
         self.token_bytes = functools.cache(self._find_bytes)
         self._anchor = plain[-1:]
         self._anchor_length = len(self.document(self._anchor))
@@ -127,11 +128,15 @@ class Tokenizer:
 
         return text, tokens_before
 
+    def name_of(self, token: int) -> str:
+        """As the vocabulary writes it."""
+        name = self._python.convert_ids_to_tokens if self._python else self._compiled.id_to_token
+        return str(name(token) or "")
+
     def without_loose_bytes(self, ids: list[int]) -> list[int]:
         """A run of byte tokens is decoded as one, so a bad last byte would spoil all of it."""
-        name = self._python.convert_ids_to_tokens if self._python else self._compiled.id_to_token
         end = len(ids)
-        while end and _BYTE_TOKEN.fullmatch(str(name(ids[end - 1]))):
+        while end and _BYTE_TOKEN.fullmatch(self.name_of(ids[end - 1])):
             end -= 1
         return ids[:end]
 

@@ -129,10 +129,12 @@ def _turn(model: Model, request: ChatRequest) -> Format | None:
     wanted, tools = request.structure, request.callable_tools
     final = [tags.text(f"{CHANNEL}final{MESSAGE}")] if model.profile.channels else []
     answer = tags.series(*final, _answer(wanted)) if wanted else None
-    if not tools or model.tool_format is None:
+    if not tools or (tool_format := model.tool_format_for(request)) is None:
         return answer
     several = request.parallel_tool_calls and isinstance(request.tool_choice, str)
-    calls = model.tool_format.grammar(tools, several)
+    calls = tool_format.grammar(tools, several)
+    if calls and model.answers_for_call(request):
+        return tags.series(*final, calls)
     if request.must_call:
         return calls or FORCED_CALLS.grammar(tools, several)
     if answer:

@@ -11,6 +11,8 @@ from batchmill_workers.profile import IMAGE, THOUGHT_KEYS, ChatTemplate, IdStyle
 from batchmill_workers.text import Spellings, map_strings, without_control_codes
 from batchmill_workers.toolcalls import Call, WritesCalls, as_arguments
 
+Content = str | list[dict[str, str]]
+
 _ID_PATTERNS = {"long": r".+", "short": r"[A-Za-z0-9]{9}", "named": r"functions\..+:[0-9]+"}
 
 
@@ -25,12 +27,12 @@ def call_id(style: IdStyle, name: str, number: int, unique: str) -> str:
 def turns_of(model: Model, template: ChatTemplate, request: ChatRequest) -> list[Turn]:
     turns: list[Turn] = []
     made: dict[str | None, Turn] = {}  # the latest call under each of the request's ids
-    count = 0
+    count, as_answers = 0, model.answers_for_call(request)
     for index, message in enumerate(request.messages):
         role = message.role
         if role == "developer" and "developer" not in template.source:
             role = "system"
-        if model.dialect.drops:
+        if model.dialect.drops and not (as_answers and role in ("assistant", "tool")):
             _check_kept(model, message, index)
         if role == "assistant":
             turn, calls = _assistant(model, request, index, count)
@@ -39,7 +41,9 @@ def turns_of(model: Model, template: ChatTemplate, request: ChatRequest) -> list
         else:
             guard = model.not_for_users if role in ("user", "tool") else model.not_for_assistant
             turn = {"role": role, "content": _content(message, guard)}
-        if role == "tool":
+        if role == "tool" and as_answers:
+            turn = _result_from_user(model, turn, made.get(message.tool_call_id))
+        elif role == "tool":
             if call := made.get(message.tool_call_id):
                 turn |= {"tool_call_id": call["id"]}
                 if model.dialect.names_results:
@@ -49,10 +53,35 @@ def turns_of(model: Model, template: ChatTemplate, request: ChatRequest) -> list
         if message.name:
             turn["name"] = model.not_for_users.escape(message.name)
         turns.append(turn)
-    return turns
+    return _with_results_joined(request, turns) if as_answers else turns
 
 
-def _content(message: Message, guard: Spellings) -> str | list[dict[str, str]]:
+def _result_from_user(model: Model, result: Turn, call: Turn | None) -> Turn:
+    """A model that takes no tools knows no role for them."""
+    name = model.not_for_users.escape(call["function"]["name"]) if call else "The function"
+    return {"role": "user", "content": _joined([f"{name} returned:", result["content"]])}
+
+
+def _with_results_joined(request: ChatRequest, turns: list[Turn]) -> list[Turn]:
+    """Many templates refuse two messages in a row from the user."""
+    joined: list[Turn] = []
+    pairs = zip(request.messages, turns, strict=True)
+    for _, group in itertools.groupby(pairs, lambda pair: pair[1]["role"]):
+        messages, run = zip(*group, strict=True)
+        if any(message.role == "tool" for message in messages):
+            run = (run[-1] | {"content": _joined([turn["content"] for turn in run])},)
+        joined += run
+    return joined
+
+
+def _joined(contents: list[Content]) -> Content:
+    if len(texts := [each for each in contents if isinstance(each, str)]) == len(contents):
+        return "\n\n".join(texts)
+    parts = ([{"type": "text", "text": f"{c}\n\n"}] if isinstance(c, str) else c for c in contents)
+    return list(itertools.chain.from_iterable(parts))
+
+
+def _content(message: Message, guard: Spellings) -> Content:
     """Neighbouring texts are joined first, or two halves could spell a token."""
     if not isinstance(message.content, list) or not any(part.image for part in message.content):
         return guard.escape(message.text)
@@ -114,12 +143,12 @@ def _assistant(
         written.append({"id": own_id, "type": "function", "function": function})
 
     turn: Turn = {"role": "assistant", "content": content}
-    if calls and dialect.writes_calls:
+    if calls and dialect.writes_calls and not model.answers_for_call(request):
         if thought and content and not dialect.text_beside_thought:
             thought, content = f"{thought}\n{content}", ""
         turn |= {"content": content or dialect.no_content, "tool_calls": written}
-    elif calls and isinstance(model.tool_format, WritesCalls):
-        turn["content"] = "\n".join(filter(None, (content, model.tool_format.write(calls))))
+    elif calls and isinstance(tool_format := model.tool_format_for(request), WritesCalls):
+        turn["content"] = "\n".join(filter(None, (content, tool_format.write(calls))))
     elif calls:
         raise Refusal(
             f"`messages[{index}]`: the chat template drops `tool_calls`;"

@@ -6,11 +6,17 @@ A grammar alone only rules tokens out, so the model would never learn what the f
 import json
 
 from batchmill.protocol import ChatRequest, StructuredOutputs
+from batchmill_workers.engines import tags
+from batchmill_workers.model import Model
 from batchmill_workers.prompt.outline import outline_of
 
 
-def instruction_for(request: ChatRequest) -> str | None:
+def instruction_for(model: Model, request: ChatRequest) -> str | None:
     """The same for all rows that have one schema, so that they share it in the prefix cache."""
+    if request.show_schema is not False and model.answers_for_call(request):
+        (tool,) = request.callable_tools
+        purpose = ": ".join(filter(None, (tool.name, tool.description)))
+        return f"{purpose}\nAnswer {_form(StructuredOutputs(json=tags.schema_of(tool)))}"
     if not (request.shows_schema and (wanted := request.structure)) or request.must_call:
         return None
     opening = "Unless you call a tool, answer" if request.callable_tools else "Answer"

@@ -109,7 +109,7 @@ def _plan(
         pictured = " with its images" if images else ""
         tuned = "" if virtual is None else f" after {len(virtual)} of prompt tuning"
         size = f"{len(prompt)} tokens{pictured}{tuned}{wanted}"
-        raise _too_long(request, size, info.max_model_len)
+        raise _too_long(model, request, size, info.max_model_len)
     if request.echo:
         _check_echo(request, len(prompt))
     scored = request.prompt_logprobs
@@ -150,6 +150,21 @@ def _plan(
     limited, places = not limit or limit > room, seen.images if seen else []
     plan = Plan(request, prompt, start.reasoning_open, sampling, limited, places, guided, is_cut)
     return _with_controls(model, tokenizer, info, plan, start) if has_controls(request) else plan
+
+
+def prompt_for(
+    model: Model, tokenizer: Tokenizer, info: EngineInfo, request: ChatRequest
+) -> list[int]:
+    """The prompt that its plan would have, even if that does not fit. Raises `Refusal`."""
+    if request.truncate_prompt_tokens is not None or request.shorten is not None:
+        return plan_for(model, tokenizer, info, request, None).prompt
+    if request.prompt == "":
+        return tokenizer.opening * (request.add_special_tokens is not False)
+    if images := request.images:
+        _check_images(info, list(images))
+    check_structure(request)
+    prompt, _ = _prompt(model, tokenizer, replace(request, truncate_prompt_tokens=-1), info)
+    return info.vision.process(prompt, decode(images)).prompt if images and info.vision else prompt
 
 
 def is_greedy_by_default(model: Model, request: ChatRequest) -> bool:
@@ -225,7 +240,7 @@ def _fitted(
         if cut := (truncated if request.shorten is None else shortened)(whole, room, measure):
             return *_prompt(model, tokenizer, cut, info), True
         if not is_set:
-            raise _too_long(request, f"over {room} tokens even without its texts", context)
+            raise _too_long(model, request, f"over {room} tokens even without its texts", context)
     prompt, start = _prompt(model, tokenizer, request, info)
     last = _last_tokens(request, prompt, context, limit)
     return last, start, len(last) < len(prompt)
@@ -288,20 +303,24 @@ def _prompt(
         text = tokenizer.decode_escaped(prompt[-context:])[0] if model.profile.reasoning else ""
         return prompt, turn_start_of(model, text, len(text))
     if request.prompt is not None:
-        return _raw_prompt(tokenizer, request, request.prompt, info), TurnStart(begun=True)
+        return _raw_prompt(model, tokenizer, request, request.prompt, info), TurnStart(begun=True)
     text, start = render(model, request)
-    if not (prompt := _encode(tokenizer, request, text, info)):
+    if not (prompt := _encode(model, tokenizer, request, text, info)):
         raise Refusal("the chat template makes an empty prompt of `messages`", param="messages")
     return prompt, start
 
 
 def _raw_prompt(
-    tokenizer: Tokenizer, request: ChatRequest, given: str | list[int], info: EngineInfo
+    model: Model,
+    tokenizer: Tokenizer,
+    request: ChatRequest,
+    given: str | list[int],
+    info: EngineInfo,
 ) -> list[int]:
     """With no template, the row writes its own markup, so a token's spelling is that token."""
     if isinstance(given, list):
         return given
-    prompt, bos = _encode(tokenizer, request, given, info), tokenizer.opening
+    prompt, bos = _encode(model, tokenizer, request, given, info), tokenizer.opening
     if request.add_special_tokens is not False and prompt[: len(bos)] != bos:
         prompt = bos + prompt
     if not prompt:
@@ -309,11 +328,13 @@ def _raw_prompt(
     return prompt
 
 
-def _encode(tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineInfo) -> list[int]:
+def _encode(
+    model: Model, tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineInfo
+) -> list[int]:
     param, context = _prompt_field(request), info.max_model_len
     must_fit = request.truncate_prompt_tokens is None
     if must_fit and len(text) > context * _MAX_TOKEN_LENGTH:
-        raise _too_long(request, f"{len(text)} characters", context)
+        raise _too_long(model, request, f"{len(text)} characters", context)
     if len(text) > (most := max(MAX_TOKENIZED_CHARACTERS, context * MAX_CHARACTERS_PER_TOKEN)):
         message = f"the prompt is too long: it has {len(text):,} characters, and {most:,} can be"
         raise Refusal(f"{message} tokenized", param=param, code="context_length_exceeded")
@@ -326,7 +347,7 @@ def _encode(tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineI
         raise Refusal(message, param=param) from None
     is_long = must_fit and len(text) > context * _USUAL_TOKEN_LENGTH
     if is_long and tokenizer.surely_exceeds(text, context):
-        raise _too_long(request, f"{len(text)} characters", context)
+        raise _too_long(model, request, f"{len(text)} characters", context)
     prompt = tokenizer.encode(text)
     if prompt and max(prompt) >= info.vocab_size:
         token = tokenizer.decode([max(prompt)])
@@ -347,8 +368,8 @@ def _banned(tokenizer: Tokenizer, words: list[str], vocab_size: int) -> list[lis
     return [list(ids) for ids in unique if ids and max(ids) < vocab_size]
 
 
-def _too_long(request: ChatRequest, size: str, context: int) -> Refusal:
-    told = len(instruction_for(request) or "") if request.messages else 0
+def _too_long(model: Model, request: ChatRequest, size: str, context: int) -> Refusal:
+    told = len(instruction_for(model, request) or "") if request.messages else 0
     shown = f"; the schema or choices take {told:,} characters, unless `show_schema` is false"
     return Refusal(
         f"the prompt is too long: it has {size}, and the model's context (`max_model_len`)"

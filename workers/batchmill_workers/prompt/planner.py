@@ -4,7 +4,7 @@ from batchmill.config import ModelConfig
 from batchmill.protocol import ChatRequest, PoolingRequest, Row, pooling_request_of, request_of
 from batchmill_workers.engines import EngineInfo
 from batchmill_workers.model import Model, Tokenizer
-from batchmill_workers.prompt.plan import Plan, plan_for
+from batchmill_workers.prompt.plan import Plan, plan_for, prompt_for
 from batchmill_workers.prompt.pooling import PoolingPlan, PoolingPlanner, wrong_model
 from batchmill_workers.text import unescape
 
@@ -34,6 +34,15 @@ class Planner:
             return plan_for(self.model, self.tokenizer, self.info, request, adapter)
         assert self._pooling
         return self._pooling.plan(request, adapter)
+
+    def tokens_of(self, row: Row) -> list[int]:
+        """Those of a text or a chat, also if it is too long to run."""
+        request = request_of(row, {} if self._pooling else self._config.defaults)
+        if self._pooling and not request.is_completion:
+            raise wrong_model(self.info)
+        tokens = prompt_for(self.model, self.tokenizer, self.info, request)
+        is_closed = self._pooling and request.add_special_tokens is not False
+        return tokens + self.tokenizer.closing if is_closed else tokens
 
     def prompt_of(self, plan: Plan | PoolingPlan) -> tuple[str, int]:
         """What the model reads, or of several inputs the first, and the tokens of all."""

@@ -57,9 +57,11 @@ def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
             " send `prompt` for a text completion, or set `profile.chat_template`",
             param="messages",
         )
+    offered = [] if model.answers_for_call(request) else request.tools
     needs_format = request.callable_tools or model.dialect.tools_in is None
-    if request.tools and needs_format and (why := model.why_no_tools()):
-        raise Refusal(f"`tools`: {why}", param="tools", code="unsupported_parameter")
+    if offered and needs_format and (why := model.why_no_tools()):
+        message = f"`tools`: {why}; or force the call of one function with `tool_choice`"
+        raise Refusal(message, param="tools", code="unsupported_parameter")
     _check_spellings(model, request)
     variables = _variables(model, template, request)
     turns = turns_of(model, template, request)
@@ -76,14 +78,10 @@ def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
         return template.render(shown, tools, generate=generate, variables=variables)
 
     def whole(shown: list[Turn]) -> str:
-        return (
-            _with_tools(model, request.tools, partial(fill, shown))
-            if request.tools
-            else fill(shown, None)
-        )
+        return _with_tools(model, offered, partial(fill, shown)) if offered else fill(shown, None)
 
     try:
-        told = instruction_for(request)
+        told = instruction_for(model, request)
         text = _instructed(model.not_for_users.escape(told), turns, whole) if told else whole(turns)
     except TemplateRefused as error:
         message = f"the chat template refuses these messages: {excerpt(unescape(str(error)), 500)}"
