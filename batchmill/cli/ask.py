@@ -9,7 +9,7 @@ from typer import Option
 from batchmill.cli import options, progress
 from batchmill.cli.reports import print_json
 from batchmill.client import Client
-from batchmill.protocol import DEFAULT_OWNER, Delta, InvalidInput
+from batchmill.protocol import DEFAULT_OWNER, Delta, InvalidInput, RowFailed
 
 
 def ask(
@@ -36,6 +36,11 @@ def ask(
         try:
             for delta in client.stream(request, owner=owner, whole=as_json, on_wait=_tell_wait):
                 printer.show(delta)
+        except RowFailed as failed:
+            error = failed.result.error
+            if error and (error.code, error.param) == ("invalid_request", "model"):
+                raise InvalidInput(f"{failed}; give one with --model") from None
+            raise
         finally:
             printer.end_line()
     result = delta.result

@@ -1,4 +1,4 @@
-"""The commands that need a model's metadata, and no weights: `inspect` and `parse`."""
+"""The commands about models that load no weights: `models`, `inspect` and `parse`."""
 
 import contextlib
 import functools
@@ -12,12 +12,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from batchmill.cli.options import AsJson, Config
+from batchmill.cli.options import AsJson, Config, Url
+from batchmill.cli.reports import print_json
+from batchmill.client import Client
 from batchmill.config import ModelConfig, load_config
 from batchmill.protocol import BatchmillError, InvalidInput, ServiceError
 
 if TYPE_CHECKING:
     from batchmill_workers.model import Model
+
+
+def list_models(url: Url = None, as_json: AsJson = False) -> None:
+    """List the names that a service takes as a model, those of aliases and adapters included."""
+    with Client(url) as client:
+        names = sorted(client.models())
+    if not names:
+        raise ServiceError("no service is running on this queue")
+    for name in names:
+        print_json({"model": name}) if as_json else print(name)
 
 
 def inspect(
