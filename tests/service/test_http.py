@@ -6,6 +6,7 @@ import subprocess
 import sys
 from typing import Literal
 
+import httpx
 import openai
 import pydantic
 import pytest
@@ -13,7 +14,9 @@ import redis
 
 from batchmill.protocol.requests.rows import TEXT_URL
 from batchmill_router.api.pacing import WINDOW_BYTES
+from tests.service.conftest import EMBEDDER
 from tests.support.http import (
+    ADA,
     OPENING,
     batch_when,
     create,
@@ -188,3 +191,79 @@ def test_the_commands_need_only_a_url_and_a_key(service, tmp_path):
     options = ["--model", MODEL, "--set", "max_tokens=4", "--wait"]
     id = run("submit", ROOT / "examples/questions.jsonl", *options).strip()
     assert len(json_lines(run("results", id))) == json_lines(run("list", "--json"))[0]["total"]
+
+
+def test_several_prompts_get_the_answers_that_each_gets_alone(api):
+    """As LangChain's `OpenAI().batch` sends them."""
+    usual = {"frequency_penalty": 0, "presence_penalty": 0, "top_p": 1, "n": 1, "seed": None}
+    asked = usual | {"model": MODEL, "temperature": 0, "max_tokens": 4, "logprobs": None}
+    prompts = ["The capital of France is", "One, two, three,"]
+    together = api.completions.create(prompt=prompts, **asked)
+    alone = [api.completions.create(prompt=prompt, **asked) for prompt in prompts]
+    assert [c.text for c in together.choices] == [each.choices[0].text for each in alone]
+    assert together.usage.total_tokens == sum(each.usage.total_tokens for each in alone)
+
+
+def test_a_streamed_response_is_the_whole_one_and_the_sdk_parses_it(api):
+    asked = {"model": MODEL, "input": FRANCE["messages"], "temperature": 0, "text_format": Answer}
+    with api.responses.stream(**asked) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        final = stream.get_final_response()
+    assert "".join(deltas) == final.output_text == api.responses.parse(**asked).output_text
+    assert isinstance(final.output_parsed, Answer)
+
+
+def test_a_forced_tool_is_called_and_called_again_though_the_template_has_none(api):
+    """As instructor asks by default, and asks again when its validator raises."""
+    function = {"name": "Answer", "description": "A city", "parameters": Answer.model_json_schema()}
+    asked = FRANCE | {"tools": [{"type": "function", "function": function}], "max_tokens": 99}
+    asked["tool_choice"] = {"type": "function", "function": {"name": "Answer"}}
+    for _ in range(2):
+        (choice,) = api.chat.completions.create(**asked).choices
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, choice.finish_reason, choice.flags) == (
+            "Answer",
+            "tool_calls",
+            [],
+        )
+        Answer.model_validate_json(call.function.arguments)
+        result = {
+            "role": "tool",
+            "tool_call_id": call.id,
+            "name": "Answer",
+            "content": "Try again.",
+        }
+        asked["messages"] = [*asked["messages"], choice.message.model_dump(), result]
+
+
+def test_tokenize_and_detokenize_agree_with_transformers_and_run_no_row(service, client, tokenizer):
+    def post(path, **body):
+        return httpx.post(
+            service.url.replace("/v1", path), json=body, headers=ADA, timeout=300
+        ).json()
+
+    text, before = "Le moulin 水車<|im_end|>" * 200, client.usage()
+    ids = tokenizer.encode(text)
+    assert post("/tokenize", prompt=text, return_token_strs=True) == {
+        "count": len(ids),
+        "max_model_len": 1024,
+        "tokens": ids,
+        "token_strs": tokenizer.convert_ids_to_tokens(ids),
+    }
+    assert post("/detokenize", model=MODEL, tokens=ids) == {"prompt": text}
+    chat = tokenizer.apply_chat_template(
+        FRANCE["messages"], add_generation_prompt=True, tokenize=False
+    )
+    assert post("/tokenize", model="tuned", messages=FRANCE["messages"])[
+        "tokens"
+    ] == tokenizer.encode(chat)
+    assert post("/detokenize", tokens=[10**6])["error"]["param"] == "tokens"
+    assert client.usage() == before
+
+
+def test_a_model_for_embeddings_tokenizes_with_the_tokens_at_both_ends(pooling_service):
+    url, asked = pooling_service.url.replace("/v1", "/tokenize"), {"return_token_strs": True}
+    assert EMBEDDER in httpx.post(url, json={"prompt": "a"}, headers=ADA).json()["error"]["message"]
+    asked |= {"model": EMBEDDER, "prompt": "The mill"}
+    found = httpx.post(url, json=asked, headers=ADA, timeout=300).json()
+    assert found["token_strs"] == ["[CLS]", "the", "mill", "[SEP]"]

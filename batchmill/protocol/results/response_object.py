@@ -33,21 +33,34 @@ def echo_of(request: ChatRequest) -> bytes:
     return msgspec.json.encode(echo)
 
 
-def response_of(chat: dict[str, Any], echo: bytes, metadata: Any) -> dict[str, Any]:
-    (choice,), usage, unique = chat["choices"], chat["usage"], chat["id"].rpartition("-")[2]
-    status = "incomplete" if choice["finish_reason"] == "length" else "completed"
+def begun_response(chat: dict[str, Any], echo: bytes, metadata: Any) -> dict[str, Any]:
+    """With no output yet. Of the chat, it needs only `id`, `created` and `model`."""
     is_texts = isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())
-    response = {
-        "id": f"resp_{unique}",
+    return {
+        "id": f"resp_{chat['id'].rpartition('-')[2]}",
         "object": "response",
         "created_at": chat["created"],
-        "status": status,
+        "status": "in_progress",
         "error": None,
-        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "incomplete_details": None,
         "model": chat["model"],
-        "output": _items(choice, unique, status),
+        "output": [],
         **msgspec.json.decode(echo),
         "metadata": metadata if is_texts else {},
+    }
+
+
+def response_of(chat: dict[str, Any], echo: bytes, metadata: Any) -> dict[str, Any]:
+    (choice,), usage, response = (
+        chat["choices"],
+        chat["usage"],
+        begun_response(chat, echo, metadata),
+    )
+    status = "incomplete" if choice["finish_reason"] == "length" else "completed"
+    response |= {
+        "status": status,
+        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "output": _items(choice, response["id"], status),
         "usage": {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
@@ -61,19 +74,30 @@ def response_of(chat: dict[str, Any], echo: bytes, metadata: Any) -> dict[str, A
     return response | {n: v for n, v in (chat | choice).items() if n not in {*said, *response}}
 
 
-def _items(choice: dict[str, Any], unique: str, status: str) -> list[dict[str, Any]]:
+def reasoning_item(response_id: str, text: str) -> dict[str, Any]:
+    about = {"id": _item_id("rs", response_id), "type": "reasoning"}
+    return about | {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+
+
+def message_item(response_id: str, text: str, logprobs: list[Any], status: str) -> dict[str, Any]:
+    about = {"id": _item_id("msg", response_id), "type": "message", "role": "assistant"}
+    part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+    return about | {"status": status, "content": [part]}
+
+
+def _item_id(kind: str, response_id: str) -> str:
+    return kind + response_id.removeprefix("resp")
+
+
+def _items(choice: dict[str, Any], response_id: str, status: str) -> list[dict[str, Any]]:
     message, items = choice["message"], list[dict[str, Any]]()
     if message["reasoning"]:
-        thought = {"type": "reasoning_text", "text": message["reasoning"]}
-        items.append(
-            {"id": f"rs_{unique}", "type": "reasoning", "summary": [], "content": [thought]}
-        )
+        items.append(reasoning_item(response_id, message["reasoning"]))
     if message["content"] or not (items or message["tool_calls"]):
         logprobs = choice["logprobs"]["content"] if choice["logprobs"] else []
-        text = {"type": "output_text", "text": message["content"] or ""}
-        about = {"id": f"msg_{unique}", "type": "message", "role": "assistant", "status": status}
-        items.append(about | {"content": [text | {"annotations": [], "logprobs": logprobs}]})
+        items.append(message_item(response_id, message["content"] or "", logprobs, status))
     for number, call in enumerate(message["tool_calls"]):
-        about = {"id": f"fc_{unique}{number}", "type": "function_call", "call_id": call["id"]}
+        id = f"{_item_id('fc', response_id)}{number}"
+        about = {"id": id, "type": "function_call", "call_id": call["id"]}
         items.append(about | call["function"] | {"status": "completed"})
     return items

@@ -17,7 +17,7 @@ _IN_DELTAS = ("message", "text")
 _OF_EVERY_CHUNK = {"object", "choices", "usage", *Opened.__struct_fields__}
 
 
-def _event(value: object) -> bytes:
+def event_of(value: object) -> bytes:
     # Some readers also end a line at these, which JSON leaves as they are.
     text = msgspec.json.encode(value)
     for character in "\x85\u2028\u2029":
@@ -26,13 +26,12 @@ def _event(value: object) -> bytes:
 
 
 def _failure_event(error: ApiError) -> bytes:
-    return _event(error_object(error))
-
-
-EVENTS = Framing("text/event-stream", b": waiting\n\n", _failure_event, b"data: [DONE]\n\n")
+    return event_of(error_object(error))
 
 
 class Chunks:
+    framing = Framing("text/event-stream", b": waiting\n\n", _failure_event, b"data: [DONE]\n\n")
+
     def __init__(self, is_chat: bool, include_usage: bool) -> None:
         self._is_chat = is_chat
         self._include_usage = include_usage
@@ -49,7 +48,7 @@ class Chunks:
             chunks += [*self._begin(delta.index), self._chunk(self._choice(delta))]
         if piece.record and piece.record.completion:
             chunks += self._last_chunks(piece.record.completion.body)
-        return b"".join(map(_event, chunks))
+        return b"".join(map(event_of, chunks))
 
     def _begin(self, last: int) -> list[Object]:
         """OpenAI's SDK needs choices to appear in their order, and each first with nothing else."""
