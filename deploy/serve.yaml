@@ -7,6 +7,8 @@ applications:
   - name: batchmill
     import_path: batchmill_router.cluster:application
     route_prefix: /
+    runtime_env:
+      env_vars: {RAY_worker_niceness: "0"}  # or any other process on a node can starve a replica
     args:
       control_resource: batchmill-control  # a Ray resource of the nodes for the router and the API
       gpus: {gpu: 8}  # the most that it may use

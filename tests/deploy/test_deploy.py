@@ -57,5 +57,6 @@ def test_the_config_for_an_existing_cluster_is_valid():
 
     document = ServeDeploySchema.model_validate(read_yaml(ROOT / "deploy/serve.yaml"))
     (application,) = document.applications
+    assert application.runtime_env == {"env_vars": {"RAY_worker_niceness": "0"}}
     given = msgspec.convert(application.args, Arguments)
     assert given.config.http.port == document.http_options.port

@@ -13,8 +13,16 @@ from batchmill.store import Connection, ServiceInfo, fleet
 START_SECONDS = 3600
 HEARTBEAT_SECONDS = 2
 
+# What any Ray needs on a busy machine. The chart sets these too.
+BUSY_MACHINE_ENVIRONMENT = {
+    "RAY_worker_niceness": "0",  # at Ray's 15, a worker gets a thirtieth of any command's CPU time
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "600",
+}
 # Ray's deadlines find the lost nodes of a cluster. Here the launcher watches Ray's processes.
 PATIENT_RAY_ENVIRONMENT = {
+    **BUSY_MACHINE_ENVIRONMENT,
     **dict.fromkeys(
         (
             "RAY_DASHBOARD_STARTUP_TIMEOUT_S",
