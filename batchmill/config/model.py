@@ -88,7 +88,8 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     aliases: list[Name] = []
     replicas: Replicas = Replicas()
     defaults: dict[str, Any] = {}  # request fields for rows that omit them
-    # Too short replaces an engine that is only compiling; too long idles its GPUs after a hang.
+    # How long an engine may sleep with rows in it; one that computes gets four times as long. Too
+    # short replaces an engine that is only compiling; too long idles its GPUs after a hang.
     stall_seconds: Annotated[float, Meta(gt=0)] = 300
     adapters: dict[Name, Name] = {}  # LoRA or prompt tuning: the name that rows use, and its source
     controls: list[ListedControl] = []  # request fields that work only where they are listed

@@ -14,6 +14,7 @@ SCALE_DOWN_GRACE_SECONDS = fleet.LOADING_SHOWN_SECONDS + 60
 class KilledLoads:
     def __init__(self) -> None:
         self._loading: list[ReplicaInfo] = []
+        self._found: set[str] = set()
         self._targets: Mapping[str, int] = {}
         self._scaled_down_at: dict[str, float] = {}
 
@@ -25,7 +26,9 @@ class KilledLoads:
             if target < self._targets.get(model, 0):
                 self._scaled_down_at[model] = now
         present = {replica.id for replica in own}
-        gone = [replica for replica in self._loading if replica.id not in present]
+        # On a busy machine one can fall silent and come back, and must not count as many failures.
+        gone = [r for r in self._loading if r.id not in present and r.id not in self._found]
+        self._found.update(replica.id for replica in gone)
         self._loading, self._targets = [r for r in own if r.state == "loading"], targets
         cause = "was killed while it loaded, perhaps for lack of memory or disk, or with its node"
         return [

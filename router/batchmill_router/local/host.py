@@ -138,6 +138,8 @@ def watch_ray(stopping: threading.Event, report: Callable[[HostStatus], None]) -
 
 def watch(spec: HostConfig, stopping: threading.Event) -> None:
     """Raise when Redis refuses or a model no longer loads; Serve would try on."""
+    # By model and replica, since it was last ready. Reports can run out before slow loads fail.
+    failures: dict[str, dict[str, str]] = {model: {} for model in always_loaded(spec)}
     while not stopping.wait(2):
         try:
             replicas = asyncio.run(own_replicas(spec))
@@ -145,11 +147,15 @@ def watch(spec: HostConfig, stopping: threading.Event) -> None:
             if is_outage(error):
                 continue
             raise
-        for model in always_loaded(spec):
+        for model, failed in failures.items():
             own = [replica for replica in replicas if replica.model == model]
-            failures = [replica.failure for replica in own if replica.failure]
-            if len(failures) >= MAX_FAILED_RELOADS and all(r.state != "ready" for r in own):
-                raise ServiceError(failures[0])
+            for replica in own:
+                failed[replica.id] = replica.failure  # one that was taken for killed can come back
+            causes = [cause for cause in failed.values() if cause]
+            if any(replica.state == "ready" for replica in own):
+                failed.clear()
+            elif len(causes) >= MAX_FAILED_RELOADS:
+                raise ServiceError(causes[-1])
 
 
 def stop_when_told(spec: HostConfig, ready: threading.Event, stopping: threading.Event) -> None:

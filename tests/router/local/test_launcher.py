@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from batchmill.config.service import ServiceConfig
 from batchmill.protocol.errors import ServiceError
 from batchmill.store import fleet
 from batchmill_router.local.launcher import LocalRay
+from batchmill_router.local.processes import is_alive
+from batchmill_workers.replica import loading
 from tests.support import simulated
 from tests.support.cluster import eventually
 from tests.support.queue import MODEL, numbered, row, until
@@ -65,6 +68,8 @@ def test_replicas_take_their_gpus_share_the_work_and_are_replaced(
         service.wait_until_ready()
         until(lambda: len(ready()) == 3, 300)
         assert ready() == ["narrow", "narrow", "wide/model"]
+        for part in ("batchmill:model-0", "batchmill:router", "ray::ServeController"):
+            assert started_by_us(part).nice() == psutil.Process().nice()
 
         held = row(f"hold {tmp_path}/go")
         rows = [held | {"model": name} for name in ["alias", "wide/model"] for _ in range(128)]
@@ -81,18 +86,23 @@ def test_replicas_take_their_gpus_share_the_work_and_are_replaced(
     assert "send_failed" not in service.log.read_text().partition("replica_stopping")[0]
 
 
-async def unreliable(name, config):
-    """Fails to load once for each file in the folder `faults`."""
-    if fault := next(Path(config.engine["faults"]).glob(f"{name}-*"), None):  # noqa: ASYNC240
-        fault.unlink()
+def unreliable(name, config):
+    """Fails to load once for each file in the folder `faults`. For one, its engine hangs."""
+    if not (fault := next(Path(config.engine["faults"]).glob(f"{name}-*"), None)):
+        return simulated.responder(name, config)
+    fault.unlink()
+    if not fault.name.endswith("hang"):
         raise ServiceError("the hub is down")
-    return await simulated.responder(name, config)
+    loading.MIN_STALL_SECONDS, loading.WHILE_WORKING = 0, 1000
+    return asyncio.to_thread(subprocess.run, ["sleep", "987"])
 
 
 def test_two_models_wake_in_turn_on_one_gpu_and_outlast_failed_loads(client, url, tmp_path):
     for number in range(3):  # as many as make Serve give up by default
         (tmp_path / f"a-{number}").touch()
-    model = ModelConfig(MODEL, {"faults": str(tmp_path)}, replicas=Replicas(0, idle_seconds=1))
+    (tmp_path / "b-hang").touch()
+    replicas = Replicas(0, idle_seconds=1)
+    model = ModelConfig(MODEL, {"faults": str(tmp_path)}, replicas=replicas, stall_seconds=5)
     config = ServiceConfig({"a": model, "b": model}, redis=url)
     options = {"may_scale": True, "responder": f"{__name__}:unreliable", "gpus": 1}
 
@@ -106,6 +116,10 @@ def test_two_models_wake_in_turn_on_one_gpu_and_outlast_failed_loads(client, url
         batches = [client.submit(numbered(100), model=name) for name in "ab"]
         assert "waking from zero" in batches[1].status().waiting
         eventually(lambda: batches[0].status().waiting == "the hub is down")
+        engine = until(lambda: started_by_us("sleep 987"), 300)
+        eventually(lambda: "load: it made no progress" in (batches[1].status().waiting or ""))
+        assert "it made no progress" in client.fleet()[1].scaling
+        eventually(lambda: not is_alive(engine))
         assert [batch.wait(300).succeeded for batch in batches] == [100, 100]
         eventually(lambda: not up())
         assert "it has no rows" in client._thread.run(client._transport.fleet())[1].scaling

@@ -48,6 +48,14 @@ def test_a_child_that_was_killed_is_replaced(child):
     assert child.call(Budget(60), os.getpid) not in (first, os.getpid())
 
 
+def test_a_child_that_is_frozen_is_replaced(child, monkeypatch):
+    first = child.call(Budget(60), os.getpid)
+    psutil.Process(first).suspend()
+    monkeypatch.setattr("batchmill_workers.limits.child._LOOK_SECONDS", 0.1)
+    monkeypatch.setattr("batchmill_workers.limits.child._FROZEN_SECONDS", 1)
+    assert child.call(Budget(60), os.getpid) != first
+
+
 def test_a_child_that_cannot_start_blames_no_row():
     with pytest.raises(ServiceError, match="the process that checks schemas"):
         Child(operator.getitem).call(Budget(60))

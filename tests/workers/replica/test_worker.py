@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from batchmill.store import leases
 from batchmill_workers.replica import worker
+from tests.support.activity import SPIN, count_looks, running
 from tests.support.queue import numbered, row, until, use_storage
 
 
@@ -23,6 +24,22 @@ def test_a_long_row_keeps_its_lease(rig, client, raw, tmp_path):
     until(lambda: raw.zscore("batchmill:leases", f"{batch.id}:0") > deadline)
     (tmp_path / "go").touch()
     assert [r.attempts for r in batch.results()] == [1]
+
+
+@pytest.mark.slow
+def test_a_long_step_is_no_hang_but_an_engine_that_spins_is_stopped_in_the_end(
+    rig, client, monkeypatch
+):
+    id, looks = rig.add_replica(), count_looks(monkeypatch)
+    with running(SPIN):
+        batch = client.submit([row("hang")])
+        until(lambda: len(looks) > 20 or not rig.workers[id].working)  # twice `stall_seconds`
+        assert rig.workers[id].working
+        rig.engines[id].hung = False
+        assert [(r.error, r.attempts) for r in batch.results()] == [(None, 1)]
+
+        client.submit([row("hang")])
+        assert "the engine made no progress" in until(lambda: rig.workers[id].failure, 300)
 
 
 def test_rows_survive_the_death_of_an_engine(rig, client, tmp_path):

@@ -18,9 +18,11 @@ import psutil
 from batchmill.processes import ChildProcess, set_limits
 from batchmill.protocol import ServiceError, excerpt
 from batchmill_workers.limits.budget import OUT_OF_TIME, Budget, in_a_hurry, thread_seconds
+from batchmill_workers.limits.stalls import Stall
 
 MAX_CHILD_BYTES = 1 << 30  # beyond what its imports take
-_FROZEN_SECONDS = 600  # by the clock, for a child that uses no CPU time either
+_FROZEN_SECONDS = 600  # for a child that neither uses CPU time nor waits for any
+_LOOK_SECONDS = 2.0
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _ENDINGS = {  # by a fork's exit code
     errno.ENOMEM: f"needs more than {MAX_CHILD_BYTES >> 30} GiB of memory",
@@ -83,7 +85,7 @@ class _Answerer:
             try:
                 link = self._child.link if self._child else self._start()
                 link.send(call)
-                if link.poll(_FROZEN_SECONDS):
+                if _answers(link):
                     answer, answered = link.recv(), True
                     return answer
             except (EOFError, OSError):
@@ -104,6 +106,15 @@ class _Answerer:
         self._child = child = ChildProcess(serve, environment=environment, own_group=True)
         child.link.send(setup)
         return child.link
+
+
+def _answers(link: Connection) -> bool:
+    stall = Stall()
+    while stall.seconds < _FROZEN_SECONDS:
+        if link.poll(_LOOK_SECONDS):
+            return True
+        stall.extend(_LOOK_SECONDS)
+    return False
 
 
 def serve(link: Connection) -> None:

@@ -3,50 +3,21 @@
 import asyncio
 import gc
 import pkgutil
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 
 import structlog
 from msgspec.structs import replace
 from ray import serve
 
 from batchmill.config import ModelConfig, configure_logging, redis_url
-from batchmill.protocol import BatchmillError, QueueUnavailable, ServiceError
+from batchmill.protocol import ServiceError
 from batchmill.store import Connection, Parcel, fleet
 from batchmill_workers.profile import locate, revision_of
-from batchmill_workers.replica.worker import HEARTBEAT_SECONDS, Worker
+from batchmill_workers.replica.loading import reporting_load, unless_stalled
+from batchmill_workers.replica.worker import Worker
 from batchmill_workers.respond import Responder
 from batchmill_workers.service_id import service_id
 
 log = structlog.get_logger()
-
-
-@asynccontextmanager
-async def _reporting_load(connection: Connection, info: fleet.ReplicaInfo) -> AsyncIterator[None]:
-    """Let `status` say that the model is loading, and then why it failed to, if it does."""
-    ended = asyncio.Event()
-
-    async def repeat() -> None:
-        while not ended.is_set():
-            with suppress(QueueUnavailable):
-                await fleet.heartbeat(connection, info, fleet.LOADING_SHOWN_SECONDS)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(ended.wait(), HEARTBEAT_SECONDS)
-
-    await fleet.register(connection, info, fleet.LOADING_SHOWN_SECONDS)
-    repeating = asyncio.create_task(repeat())
-    try:
-        try:
-            yield
-        finally:
-            ended.set()
-            await repeating
-    except Exception as error:
-        known = isinstance(error, BatchmillError)
-        failure = str(error) if known else f"the model {info.model} did not load: {error!r}"
-        failed = replace(info, state="failed", failure=failure)
-        await fleet.heartbeat(connection, failed, fleet.FAILURE_SHOWN_SECONDS)
-        raise
 
 
 def _revision_of(config: ModelConfig) -> str:
@@ -64,9 +35,9 @@ class ModelReplica:
         self._id = serve.get_replica_context().replica_id.unique_id
         connection = Connection(redis_url(None))
         info = fleet.ReplicaInfo(self._id, service_id(), model, "loading")
-        async with _reporting_load(connection, info):
+        async with reporting_load(connection, info):
             start = pkgutil.resolve_name(responder) if responder else Responder.start
-            self._responder: Responder = await start(model, config)
+            self._responder: Responder = await unless_stalled(start(model, config), config)
             if not responder:
                 info = replace(info, weights=await asyncio.to_thread(_revision_of, config))
         gc.freeze()  # or each full collection would walk through all that vLLM has imported

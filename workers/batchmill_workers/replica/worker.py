@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -28,6 +29,7 @@ from batchmill.store import (
     seats_of,
 )
 from batchmill_workers.engines import EngineDead
+from batchmill_workers.limits import Stall
 from batchmill_workers.replica import quarantine, sharing
 from batchmill_workers.replica.committer import Committer
 from batchmill_workers.replica.stock import capacity_for, commit_size_for, full_load_for
@@ -287,15 +289,17 @@ class Worker:
 
     async def _watch_engine(self) -> None:
         """Notice an engine that has died while idle, or that has rows and takes no steps."""
-        steps, stalled = -1, 0.0
-        while stalled < self._stall_seconds:
+        steps, stall = -1, Stall()
+        thread = ThreadPoolExecutor(1, "stalls")  # the shared ones can all be held by the storage
+        while stall.seconds < self._stall_seconds:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             try:
                 self._engine.check()
             except EngineDead as death:
                 self.stop(str(death))
                 return
-            # Counting heartbeats, and not time, spares an engine that was frozen along with us.
-            stuck = self._in_engine and self._responder.steps == steps
-            steps, stalled = self._responder.steps, stalled + HEARTBEAT_SECONDS if stuck else 0
-        self.stop(f"the engine made no progress for {stalled:g} s")
+            if self._in_engine and self._responder.steps == steps:
+                await asyncio.wrap_future(thread.submit(stall.extend, HEARTBEAT_SECONDS))
+            if not self._in_engine or self._responder.steps != steps:
+                steps, stall = self._responder.steps, Stall()
+        self.stop(f"the engine made {stall}")

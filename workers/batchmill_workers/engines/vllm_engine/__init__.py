@@ -22,6 +22,9 @@ _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forking a process that has threads can deadlock
+    # These go by the clock. A replica's own watch on loads and steps allows for a busy machine.
+    "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",
 }
 if os.uname().sysname == "Linux":
     _ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"
