@@ -64,7 +64,7 @@ async def test_a_load_outlasts_another_replicas_slow_download(looks, tmp_path, f
 
 async def test_a_load_goes_on_while_its_engine_reads(looks):
     with running("exec cat > /dev/null") as engine:
-        load = repeat(lambda: engine.stdin.write(bytes(8 << 20)), looks)
+        load = repeat(lambda: engine.stdin.write(bytes(32 << 20)), looks)
         assert await loading.unless_stalled(load, CONFIG) == "loaded"
 
 

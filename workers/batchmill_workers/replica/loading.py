@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 # Less could fail a load that waits for a hub, or for a kernel that another replica compiles.
 MIN_STALL_SECONDS = 600
-PROGRESS_BYTES = 16 << 20  # more than the logs of a load that hangs come to
+PROGRESS_BYTES = 64 << 20  # a replica that does nothing writes a few kB a second
 _STDERR = 2
 
 
