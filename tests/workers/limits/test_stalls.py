@@ -3,26 +3,26 @@ import time
 
 import pytest
 
-from batchmill_workers.limits.stalls import Activity, Stall, stalled_share
+from batchmill_workers.limits.stalls import Effort, Stall, stalled_share
 from tests.support.activity import SPIN, running
 from tests.support.queue import until
 
 
 @pytest.mark.parametrize(
-    ("activity", "share"),
+    ("effort", "share"),
     [
-        (Activity(), 1),
-        (Activity(cpus=0.03, bytes_per_second=5000), 1),  # timers and logs
-        (Activity(cpus=0.002, waiting=0.9), 0.1),  # the same, on a busy machine
-        (Activity(cpus=1), 0.25),
-        (Activity(cpus=8), 0.25),  # each worker spins in a collective
-        (Activity(cpus=0.2, waiting=0.8), 0.05),
-        (Activity(cpus=0.02, bytes_per_second=50e6), 0.25),  # it is being paged in
-        (Activity(waiting=1), 0.01),
+        (Effort(), 1),
+        (Effort(cpus=0.03, bytes_per_second=5000), 1),  # timers and logs
+        (Effort(cpus=0.002, waiting=0.9), 0.1),  # the same, on a busy machine
+        (Effort(cpus=1), 0.25),
+        (Effort(cpus=8), 0.25),  # each worker spins in a collective
+        (Effort(cpus=0.2, waiting=0.8), 0.05),
+        (Effort(cpus=0.02, bytes_per_second=50e6), 0.25),  # it is being paged in
+        (Effort(waiting=1), 0.01),
     ],
 )
-def test_sleep_counts_in_full_work_for_a_quarter_and_waiting_for_a_cpu_hardly(activity, share):
-    assert stalled_share(activity) == pytest.approx(share)
+def test_sleep_counts_in_full_work_for_a_quarter_and_waiting_for_a_cpu_hardly(effort, share):
+    assert stalled_share(effort) == pytest.approx(share)
 
 
 def counted(looks):

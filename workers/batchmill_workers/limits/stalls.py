@@ -23,7 +23,7 @@ _WORKING_CPUS = 0.1
 _WORKING_BYTES_PER_SECOND = 1 << 20
 
 
-class Activity(Struct, frozen=True):
+class Effort(Struct, frozen=True):
     """What a process and its descendants did for a while."""
 
     cpus: float = 0  # how many they kept busy
@@ -31,12 +31,12 @@ class Activity(Struct, frozen=True):
     bytes_per_second: float = 0  # read, written or newly held in memory
 
 
-def stalled_share(activity: Activity) -> float:
+def stalled_share(effort: Effort) -> float:
     """How much of that while counts towards a stall."""
-    unhindered = 1 - activity.waiting
+    unhindered = 1 - effort.waiting
     working = (
-        activity.cpus > _WORKING_CPUS * unhindered
-        or activity.bytes_per_second > _WORKING_BYTES_PER_SECOND
+        effort.cpus > _WORKING_CPUS * unhindered
+        or effort.bytes_per_second > _WORKING_BYTES_PER_SECOND
     )
     return max(unhindered / (WHILE_WORKING if working else 1), 1 / AT_MOST)
 
@@ -74,14 +74,14 @@ class Stall:
             self.bytes += moved
         self._threads, self._looked = threads, now
 
-    def _since(self, elapsed: float, threads: dict[int, _Thread], moved: int) -> Activity:
+    def _since(self, elapsed: float, threads: dict[int, _Thread], moved: int) -> Effort:
         ran = waited = 0.0
         for id in threads.keys() - {threading.get_native_id()}:
             before, now = self._threads.get(id, _Thread()), threads[id]
             ran += now.ran - before.ran
             starved = now.runnable and now == before
             waited = max(waited, elapsed if starved else now.waited - before.waited)
-        return Activity(ran / elapsed, min(waited / elapsed, 1), moved / elapsed)
+        return Effort(ran / elapsed, min(waited / elapsed, 1), moved / elapsed)
 
 
 def _threads_of(processes: list[psutil.Process]) -> Iterator[tuple[int, _Thread]]:
