@@ -14,7 +14,13 @@ from typer import Option
 
 from batchmill.cli import options, progress
 from batchmill.client import without_secrets
-from batchmill.config import REDIS_VARIABLE, HttpConfig, default_state_dir, service_config
+from batchmill.config import (
+    OWNERS_FILE_VARIABLE,
+    REDIS_VARIABLE,
+    HttpConfig,
+    default_state_dir,
+    service_config,
+)
 from batchmill.local_client import require_servers
 from batchmill.protocol import InvalidInput
 
@@ -51,6 +57,8 @@ def serve(
     from batchmill.private_service import check_exposure, local_service, quick_checks
 
     check_exposure(settings)
+    if config and config.is_file():  # Ray's processes inherit this
+        os.environ.setdefault(OWNERS_FILE_VARIABLE, str(config.absolute()))
     if http:
         check_free(http)
     named = redis or os.environ.get(REDIS_VARIABLE) or settings.redis

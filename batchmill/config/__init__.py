@@ -13,6 +13,7 @@ from .addresses import (
     socket_url,
 )
 from .durations import seconds_in
+from .live_owners import OWNERS_FILE_VARIABLE, LiveOwners
 from .logs import configure_logging
 from .model import PARALLEL_SIZES, Delimiters, ModelConfig, Name, ProfileConfig
 from .owners import OwnerConfig

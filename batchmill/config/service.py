@@ -42,7 +42,7 @@ class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
     storage: Name | None = None  # a folder or an fsspec URL
     retention: str | None = None  # how long to keep a batch after its end; None: until deleted
     http: HttpConfig | None = None  # None: no HTTP API
-    owners: dict[Name, OwnerConfig] = {}  # by a key's name; `default` holds for those not listed
+    owners: dict[Name, OwnerConfig] = {}  # by a key's name; `default` has what others do not set
 
     def __post_init__(self) -> None:
         if self.retention is not None:
@@ -57,10 +57,6 @@ class ServiceConfig(Struct, frozen=True, forbid_unknown_fields=True):
                 check_fields(config.defaults)
             except Refusal as refusal:
                 raise ValueError(f"`models.{model}.defaults`: {refusal}") from None
-
-    def is_admin(self, name: str) -> bool:
-        """Unlike a quota, this never comes from `default`, which is also a key's usual name."""
-        return name in self.owners and self.owners[name].admin
 
     @property
     def names(self) -> dict[str, str]:
@@ -89,14 +85,17 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_config(path: Path) -> ServiceConfig:
+    return converted(read_yaml(path), ServiceConfig, str(path))
+
+
+def read_yaml(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            document = yaml.load(file, _Loader)
+            return yaml.load(file, _Loader)
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
     except yaml.YAMLError as error:
         raise InvalidInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    return converted(document, ServiceConfig, str(path))
 
 
 def service_config(

@@ -13,6 +13,8 @@ State = Literal[
 ]
 USER_PAUSE = "it has been paused; `batchmill resume` lets it go on"
 CHOOSING = "a retry is choosing its rows"
+PASSED = "batches of a higher priority go first"
+OUT_OF_ROOM = "its owner stores half as much again as it may; delete batches or files"
 ERRORS_SHOWN = 5
 NO_FLEET = Fleet([], [], {}, [])  # for a status that need not say why it waits
 
@@ -140,6 +142,8 @@ def _why_waiting(batch: BatchState, fleet: Fleet) -> str | None:
         return f"a replica {batch.cause}; it will try again"
     if batch.paused == "tokens":
         return str(over_quota("tokens_per_day"))
+    if batch.paused == "room":
+        return OUT_OF_ROOM
     if batch.paused == "user":
         return USER_PAUSE
     if batch.paused:
@@ -152,6 +156,10 @@ def _why_waiting(batch: BatchState, fleet: Fleet) -> str | None:
     reasons = [why for name, rows in batch.left.items() if rows and (why := _obstacle(name, fleet))]
     if reasons:
         return "; ".join(dict.fromkeys(reasons))
+    models = {fleet.names[name] for name, rows in batch.left.items() if rows}
+    levels = [level for name, level in fleet.levels.items() if fleet.names.get(name) in models]
+    if batch.is_behind_own or (batch.is_queued and any(level > batch.level for level in levels)):
+        return PASSED
     return None if batch.started else "waiting for its turn on a replica"
 
 

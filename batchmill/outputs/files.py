@@ -89,10 +89,16 @@ class ResultWriter:
     """Any process can `render` a record, in any order. `write` takes pages of what that gave."""
 
     def __init__(
-        self, path: Path, columns: AnswerColumns, raw: bool = False, judge: AnswerType | None = None
+        self,
+        path: Path,
+        columns: AnswerColumns,
+        raw: bool = False,
+        judge: AnswerType | None = None,
+        max_columns: int | None = None,
     ) -> None:
         self._path = path
-        self._form = TableForm(columns, extension_of(path.name) not in DELIMITERS, raw, judge=judge)
+        typed = extension_of(path.name) not in DELIMITERS
+        self._form = TableForm(columns, typed, raw, judge=judge, max_columns=max_columns)
         self.render: Callable[[StoredResult], bytes] = (
             partial(packed_lines, self._form) if is_table(path) else partial(output_line, raw=raw)
         )

@@ -61,6 +61,7 @@ class TableForm(Struct, frozen=True):
     raw: bool = False
     with_input: bool = True
     judge: AnswerType | None = None
+    max_columns: int | None = None
 
 
 def packed_lines(form: TableForm, record: StoredResult) -> bytes:

@@ -25,7 +25,7 @@ from batchmill.outputs.lines import (
     TableForm,
     confidence_column,
 )
-from batchmill.protocol import WHOLE_ANSWER
+from batchmill.protocol import WHOLE_ANSWER, InvalidInput
 
 Key = tuple[str, str]  # where a column comes from, and its name there
 
@@ -148,6 +148,11 @@ class TableBuilder:
         respelled = [(INPUT, *each) for each in _respelled(given, self._spellings).items()]
         for origin, name, kind in [*respelled, *(each for each in added if each[0] != INPUT)]:
             self._kinds[origin, name] = common(self._kinds.get((origin, name)), kind)
+        if (most := self._form.max_columns) and len(self._kinds) > most:
+            raise InvalidInput(
+                "the rows' metadata has so many different keys that the table would have over "
+                f"{most:,} columns; take the results as JSON lines"
+            )
 
 
 @contextmanager

@@ -57,6 +57,7 @@ class ChildProcess:
                 env={**environment, "PYTHONPATH": path},
                 process_group=0 if own_group else None,
             )
+        self.pid = self._process.pid
         self._own_group = own_group
         self._end = weakref.finalize(self, _end, self._process, own_group)
         # A slow child must not hold one of the threads that the event loop shares out.

@@ -38,6 +38,7 @@ from .requests.pooling import EmbeddingRequest, PoolingRequest, RerankRequest, c
 from .requests.providers import WRAPPERS
 from .requests.request import (
     GENERATION_NAMES,
+    MAX_CHOICES,
     SAMPLING_FIELDS,
     ChatRequest,
     StructuredOutputs,
@@ -70,7 +71,7 @@ from .results.facets import (
     facets_of,
     fields_in,
 )
-from .results.response_object import echo_of
+from .results.response_object import begun_response, echo_of, message_item, reasoning_item
 from .results.result import FLAGS, Choice, Delta, Result, RowFailed, output_line, result_of
 from .row_filter import FAILED, RowFilter, lowest_confidence
 from .spec import (

@@ -4,11 +4,12 @@ QUOTED_CHARACTERS = 100
 MAX_MESSAGE_CHARACTERS = 2000
 REFUSALS_SHOWN = 10
 _QUOTAS = {  # each takes what the amount would come to, and the limit
-    "max_priority": "the priority {0:,} is above the owner's `max_priority` of {1:,}",
     "max_pending_rows": "the owner would have at least {0:,} pending rows, and its "
     "`max_pending_rows` is {1:,}; wait for rows to finish, cancel a batch, or submit fewer",
     "max_stored_bytes": "the owner would store at least {0:,} bytes, and its `max_stored_bytes` "
     "is {1:,}; delete batches or files, or wait for an upload that broke off to expire",
+    "redis_memory": "the owner would take at least {0:,} bytes of Redis's memory, and can have "
+    "half of it, which is {1:,}; delete batches or files, or keep them in a `storage`",
     "tokens_per_day": "the owner has used its `tokens_per_day`; the count starts anew at 00:00 UTC",
 }
 
@@ -55,7 +56,7 @@ class QueueUnavailable(BatchmillError, ConnectionError, status=503, code="queue_
 
 
 class QuotaExceeded(BatchmillError, status=429, code="quota_exceeded"):
-    """The owner would pass a limit that the service's `owners` set."""
+    """The owner would pass a quota, or has too many requests open."""
 
 
 def over_quota(quota: str, amount: int = 0, limit: int = 0) -> QuotaExceeded:

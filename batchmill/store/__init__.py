@@ -11,7 +11,7 @@ from .connection import (
     unsafe_settings,
     without_secrets,
 )
-from .counters import bytes_in
+from .counters import bytes_in, bytes_of
 from .fleet import activity, ledger, owners
 from .fleet.activity import Activity, ModelSpeed
 from .fleet.ledger import GROUPINGS, LedgerEntry
@@ -32,7 +32,16 @@ from .queue.parcels import (
 from .queue.retries import RetryOrder, model_of
 from .queue.seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
 from .queue.sources import PARCELS_PER_STEP, Advance, Count, ParcelSource, Place, StoredParcels
-from .queue.staging import Opening, StagedBatch, StagedState, Staging, describe_staged, staging_lost
+from .queue.staging import (
+    Opening,
+    PackedStaging,
+    PackedStep,
+    StagedBatch,
+    StagedState,
+    Staging,
+    describe_staged,
+    staging_lost,
+)
 from .queue.state import ENDED, BatchRequest, BatchState, InputFileError
 from .queue.verification import Verification, verify
 from .retention import delete_due

@@ -69,7 +69,7 @@ class EarlierResults:
     async def load(self) -> None:
         """Stop the earlier batches and index their results."""
         async for batch in batches.listed(self._connection):
-            if RUN_LABEL not in (labels := batch.labels):
+            if RUN_LABEL not in (labels := await batches.labels(self._connection, batch.id)):
                 continue  # it was made in the run's console
             await batches.cancel(self._connection, batch.id)
             self._batches[batch.id] = batch.total

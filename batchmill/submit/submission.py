@@ -18,6 +18,7 @@ from batchmill.protocol import (
     ParsedRow,
     QueueOptions,
     QueueUnavailable,
+    QuotaExceeded,
     Refusal,
     Refusals,
     Row,
@@ -76,6 +77,8 @@ class Submission:
         self._known: dict[str, str] = {}
         self._names: set[str] = set()
         self._keyed: tuple[str, str] | None = None
+        self._max_rows: int | None = None
+        self._to_run = 0
         self._published = False
         self._refusals = Refusals()
 
@@ -90,7 +93,7 @@ class Submission:
 
     async def __aenter__(self) -> "Submission":
         opening = await self._staged.open()
-        self._known, self._keyed = opening.names, opening.keyed
+        self._known, self._keyed, self._max_rows = opening.names, opening.keyed, opening.max_rows
         fleet.check_model(self._overrides.get("model"), self._known)
         return self
 
@@ -117,6 +120,11 @@ class Submission:
             raise InvalidInput("the input has no rows")
         if self._strict and self._refusals.count:
             raise InvalidInput(f"nothing was queued: {self._refusals.among(self.rows)}")
+        if self._max_rows is not None and self._to_run > self._max_rows:
+            raise QuotaExceeded(
+                f"the batch has {self._to_run:,} rows to run, and the owner's `max_pending_rows` "
+                f"is {self._max_rows:,}, so it can never fit; split it, or ask for a higher quota"
+            )
         options, rows = self._options, self._rows.digest.hexdigest()
         digest = f"{rows} {options.priority} {options.deadline or 0:.3f} {self._dedupe}"
         if self._keyed:
@@ -164,6 +172,7 @@ class Submission:
         else:
             row, record = self._earlier(row)
             assert key
+            self._to_run += record is None
             self._packer.add(queue, row, record or key)
 
     def _queue_for(self, row: Row, name: str | None) -> str | Refusal:

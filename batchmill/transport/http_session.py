@@ -34,6 +34,10 @@ _AS_RAISED = (BatchNotFound, KeyConflict, QuotaExceeded, UnknownModel, WrongStat
 T = TypeVar("T")
 
 
+class _Busy(QuotaExceeded):
+    """The owner has too many requests open, which soon passes."""
+
+
 class _ErrorReply(Struct):
     error: Failure
 
@@ -68,7 +72,7 @@ class HttpSession:
                 async with self._calls, self._reply(method, path, body, query) as reply:
                     content = await reply.aread()
                     return self._decode(content, kind, reply.headers.get("content-type") == MSGPACK)
-            except QueueUnavailable as error:
+            except (QueueUnavailable, _Busy) as error:
                 await outage.ride_out(error, self._has_answered)
 
     async def lines(
@@ -153,7 +157,7 @@ class HttpSession:
             case "other_release":
                 return QueueRefused(message)
             case "too_many_requests":
-                return QuotaExceeded(message)
+                return _Busy(message)
             case "invalid_api_key" if not self._has_key:
                 return QueueRefused(f"{self.address} needs a key; set {KEY_VARIABLE}")
             case "unknown_url":
@@ -174,11 +178,12 @@ class _Outage:
         self._tried_at = 0.0
         self._pause = 0.05
 
-    async def ride_out(self, error: QueueUnavailable, may_wait: bool) -> None:
+    async def ride_out(self, error: BatchmillError, may_wait: bool) -> None:
         if not self._give_up or time.monotonic() - self._tried_at > 2 * REPLY_SECONDS:  # a new one
             self._give_up = time.monotonic() + RECONNECT_SECONDS
         self._tried_at = time.monotonic()
-        if not (may_wait and is_outage(error)) or time.monotonic() >= self._give_up:
+        passes = is_outage(error) or isinstance(error, _Busy)
+        if not (may_wait and passes) or time.monotonic() >= self._give_up:
             raise error
         await asyncio.sleep(self._pause)
         self._pause = min(self._pause * 2, 1)

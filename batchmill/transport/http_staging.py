@@ -38,7 +38,7 @@ class HttpStagedBatch(Staging):
         self._part.parcels.append(wire.SentParcel(name, cast(wire.Rows, rows), errors))
         self._size += sum(map(bytes_in, rows))
 
-    def put_ids(self, group: int, ids: list[list[Row]]) -> None:
+    async def put_ids(self, group: int, ids: list[list[Row]]) -> None:
         self._part.ids[group] = cast(wire.Ids, ids)
 
     async def publish_parcels(

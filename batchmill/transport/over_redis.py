@@ -37,6 +37,8 @@ from batchmill.transport.answers import Answers, Piece
 
 
 class RedisTransport:
+    """Whoever has the queue's Redis is an admin, unless a call says otherwise."""
+
     poll_seconds = 1.0
 
     def __init__(self, connection: Connection) -> None:
@@ -64,10 +66,10 @@ class RedisTransport:
         return status_of(found, await fleet.read(self.connection))
 
     async def labels(self, batch: str) -> dict[str, str]:
-        return (await batches.describe_one(self.connection, batch)).labels
+        return await batches.labels(self.connection, batch)
 
     async def running(self, ids: Sequence[str]) -> set[str]:
-        return {each.id for each in await batches.describe(self.connection, ids) if each.is_active}
+        return {each.id async for each in batches.described(self.connection, ids) if each.is_active}
 
     async def listen(self, ended: Callable[[str], None]) -> None:
         await self.connection.listen("ended", ended)
@@ -75,13 +77,15 @@ class RedisTransport:
     async def cancel(self, batch: str) -> None:
         await batches.cancel(self.connection, batch)
 
-    async def pause(self, batch: str, paused: bool) -> None:
-        await batches.pause(self.connection, batch, paused)
+    async def pause(self, batch: str, paused: bool, as_admin: bool = True) -> None:
+        await batches.pause(self.connection, batch, paused, as_admin)
 
-    async def prioritize(self, batch: str, priority: int, limited: bool = False) -> None:
-        await batches.prioritize(self.connection, batch, priority, limited)
+    async def prioritize(self, batch: str, priority: int, as_admin: bool = True) -> None:
+        await batches.prioritize(self.connection, batch, priority, as_admin)
 
-    async def retry(self, batch: str, order: RetryOrder, id: str | None = None) -> None:
+    async def retry(
+        self, batch: str, order: RetryOrder, id: str | None = None, as_admin: bool = True
+    ) -> None:
         """With no filter, the failed rows run."""
         changes = overlay({}, checked_overrides(order.changes))
         found = (await batches.describe_one(self.connection, batch)).with_rows()
@@ -89,7 +93,7 @@ class RedisTransport:
         fleet.check_model(changes.get("model"), serving.names)
         check_measured(status_of(found, serving), order.rows)
         order = RetryOrder(order.rows or retries.ONLY_FAILED, changes)
-        await retries.retry(self.connection, batch, order, id)
+        await retries.retry(self.connection, batch, order, id, as_admin)
 
     async def summary(self, batch: str) -> Summary:
         found = (await batches.describe_one(self.connection, batch)).with_rows()

@@ -47,7 +47,7 @@ class StagedPart(Struct, frozen=True):
     parcels: Annotated[list[SentParcel], Meta(max_length=PART_PARCELS)]
     ids: Annotated[dict[Count, Ids], Meta(max_length=PART_PARCELS // damage.PARCELS_PER_IDS + 2)]
     digest: Short | None = None  # in the last, which publishes the batch
-    labels: Annotated[dict[Short, Label], Meta(max_length=16)] = {}  # in the last
+    labels: Annotated[dict[Short, Label], Meta(max_length=8)] = {}  # in the last
 
 
 class ParcelsWanted(Struct, frozen=True):

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from batchmill.config import ServiceConfig, configure_logging, redis_url, seconds_in
+from batchmill.config import LiveOwners, ServiceConfig, configure_logging, redis_url, seconds_in
 from batchmill.protocol import ServiceError
 from batchmill.store import Connection, Parcel, adopt_storage, fleet, owners
 from batchmill_router import api
@@ -26,7 +26,9 @@ _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.1,
     "graceful_shutdown_timeout_s": 20,  # a node's drain timeout and grace period must be longer
     "health_check_period_s": 1,
-    "health_check_timeout_s": 10,  # three in a row replace a frozen replica or router
+    # Three in a row replace a frozen replica or router. One that is only slow would have to load
+    # again on the same busy machine. A frozen replica's rows move on as its leases run out.
+    "health_check_timeout_s": 60,
     "logging_config": {"enable_access_log": False},
 }
 # Ray would set OMP_NUM_THREADS=1. vLLM takes that for the user's choice, and loads on one thread.
@@ -63,7 +65,8 @@ class Router:
         await fleet.register(connection, service, fleet.ALIVE_SECONDS)
         if target.cluster:
             await set_up_queue(connection, service, config)
-        self._keeping = asyncio.create_task(owners.keep_limits(connection, config.owners))
+        keeping = owners.keep_limits(connection, LiveOwners(config).current)
+        self._keeping = asyncio.create_task(keeping)
         retention = seconds_in(config.retention) if config.retention else None
         self._dispatcher = Dispatcher(connection, service, self._send, retention)
         self._running = asyncio.create_task(self._dispatcher.run())
@@ -98,7 +101,7 @@ async def set_up_queue(
     await connection.warn_of_unsafe_settings()
     alone = all(service.id == me.id for service in (await fleet.read(connection)).services)
     await adopt_storage(connection, config.storage, alone=alone)
-    await owners.adopt_limits(connection, config.owners, alone=alone)
+    await owners.adopt_limits(connection, LiveOwners(config).current(), alone=alone)
 
 
 def deployment_names(config: ServiceConfig) -> dict[str, str]:

@@ -16,6 +16,7 @@ from batchmill_router.api import PROXY_ENVIRONMENT
 from batchmill_router.api.http.keys import Keys
 from batchmill_router.autoscale.limits import limits_on_cluster
 from batchmill_router.local.launcher import RETRY_LOADS_FOREVER
+from batchmill_router.local.starting import BUSY_MACHINE_ENVIRONMENT
 from scripts import write_chart_schema
 from tests.deploy.support import (
     CHART,
@@ -213,6 +214,7 @@ def test_generated_secrets_are_in_secrets_alone_and_only_the_head_has_the_keys(t
     worker = environment(container(workers), secrets)
     assert Keys.from_environment(head).owner_of(key) == "default"
     assert (PROXY_ENVIRONMENT | RETRY_LOADS_FOREVER).items() <= head.items()
+    assert BUSY_MACHINE_ENVIRONMENT.items() <= head.items() & worker.items()
     assert "keys" not in json.dumps(workers).lower()
     assert worker["BATCHMILL_REDIS_URL"] == head["BATCHMILL_REDIS_URL"]
     rest = json.dumps([item for item in objects if item["kind"] != "Secret"])

@@ -50,6 +50,7 @@ class Fleet(Struct, frozen=True):
     replicas: list[ReplicaInfo]
     backlog: dict[str, int]  # model name -> rows without a result
     never_served: list[str]  # names in the backlog that no service has ever known
+    levels: dict[str, int] = {}  # model name -> the top level at which batches wait for it
 
     @property
     def names(self) -> dict[str, str]:
@@ -113,8 +114,9 @@ async def read(connection: Connection) -> Fleet:
     return Fleet(
         [msgspec.json.decode(about, type=ServiceInfo) for about in services],
         [msgspec.json.decode(about, type=ReplicaInfo) for about in replicas],
-        {name.decode(): rows for name, rows, _ in backlog},
-        [name.decode() for name, _, served in backlog if not served],
+        {name.decode(): rows for name, rows, _, _ in backlog},
+        [name.decode() for name, _, served, _ in backlog if not served],
+        {name.decode(): level for name, _, _, level in backlog},
     )
 
 
@@ -134,9 +136,8 @@ def model_for(name: str | None, known: dict[str, str]) -> str | Refusal:
         return name if name in known or not known else refuse_model(name, known)
     if len(models := set(known.values())) == 1:
         return models.pop()
-    return Refusal(
-        "the row names no `model`; add one, or give one for the whole batch", param="model"
-    )
+    advice = f"the service knows {_listed(known)}" if known else "add one, or give one for all rows"
+    return Refusal(f"the request names no `model`; {advice}", param="model")
 
 
 def check_model(name: str | None, known: dict[str, str]) -> None:
@@ -146,8 +147,12 @@ def check_model(name: str | None, known: dict[str, str]) -> None:
 
 def refuse_model(name: str, known: dict[str, str]) -> Refusal:
     return Refusal(
-        f"the service has no model {name!r}; it knows {', '.join(map(repr, sorted(known)))}",
+        f"the service has no model {name!r}; it knows {_listed(known)}",
         param="model",
         code="model_not_found",
         status=404,
     )
+
+
+def _listed(known: dict[str, str]) -> str:
+    return ", ".join(map(repr, sorted(known)))

@@ -15,12 +15,12 @@ if not fields.open or fields.retry then return {fields.open and 'retry' or 'clos
 if tonumber(fields.parcels) ~= args.parcel or tonumber(fields.total) ~= args.first then
   return {'taken', tonumber(fields.parcels), tonumber(fields.total)}
 end
-local refusal = holding_error('rows', fields.owner, args.rows) or holding_error('bytes', fields.owner, args.bytes)
+local refusal = holding_error('rows', fields.owner, args.rows) or room_error(fields.owner, args.bytes, parcel_memory(ARGV[2]))
 if refusal then return refusal end
 
 add_parcel(batch, args, ARGV[2])
 redis.call('HSET', parcels_key(batch), args.parcel .. ':writer', args.writer)
-add_bytes(fields.owner, batch, args.bytes)
+add_stored(fields.owner, batch, args.bytes, parcel_memory(ARGV[2]))
 set_holding('rows', fields.owner, batch, args.first + args.rows - rows_done(batch))
 if not fields.paused then
   add_backlog(args.name, args.rows)

@@ -1,9 +1,9 @@
 #!lua flags=allow-oom
 -- Lease parcels to a replica until it has its share or the next would not fit its capacity: by
--- priority, then to the owner who has had the least work, then to that owner's batches in turn.
--- Direct answers come first and need no room, up to each owner's share of the engine.
+-- level, then to the owner who has had the least work, then to that owner's batches by priority and
+-- in turn. Direct answers come first and need no room, up to each owner's share of the engine.
 --
--- args: names (a model's name and aliases), replica, capacity (in seats), concurrency (the seats that
+-- args: names (a model's own first, then others), replica, capacity (in seats), concurrency (the seats that
 --       its engine runs at once), setup (marks of how the model is set up), token, lease_ms, and if
 --       the model has other replicas: share (this one's part of their capacity) and full_load (the
 --       seats that keep its engine full)
@@ -18,7 +18,12 @@ local ROWS_PER_TURN = 64
 -- A replica this many times slower than the average still ends with the others.
 local MAX_SLOWDOWN = 4
 local IDLE_MS = 3000
-local MAX_OWNERS = 200 -- that are looked at for direct answers
+local MAX_OWNERS = 100 -- that are looked at, from those whose turn is longest ago
+-- An owner's direct answers leave one seat for each so many that they take, so others find one free.
+local SEATS_PER_FREE_SEAT = 15
+
+local shares = shares_key(args.names[1])
+local engine = (args.concurrency or 0) > 0 and args.concurrency or args.capacity
 
 local fair_rows = 0
 for _, name in ipairs(args.share and args.names or {}) do
@@ -30,25 +35,40 @@ local function wants_more(rows, seats)
   return rows == 0 or rows < fair_rows / MAX_SLOWDOWN or (rows < fair_rows and seats < args.full_load)
 end
 
-local function next_queue()
-  local best
+local function top_of_all()
+  local top
   for _, name in ipairs(args.names) do
-    local priority = top_priority(name)
-    if priority then
-      local rank, turn = tonumber(priority), tonumber(redis.call('HGET', SERVED, name)) or 0
-      if not best or rank > best.rank or (rank == best.rank and turn < best.turn) then
-        best = {name = name, priority = priority, rank = rank, turn = turn}
-      end
-    end
+    local level = top_level(name)
+    if level and level > (top or -DIRECT) then top = level end
   end
-  return best
+  return top
+end
+
+-- A newcomer starts level with the owner who was served last: no wait, and no credit for idle time.
+local known_work = {}
+local function work_of(owner)
+  known_work[owner] = known_work[owner] or tonumber(redis.call('HGET', shares, owner) or 0)
+  return owner == '' and known_work[owner] or math.max(known_work[owner], work_of(''))
+end
+
+-- An owner's share is the same under any of the model's names. One that is `crowding` goes last.
+local function goes_before(one, other, level, crowding)
+  if one.owner ~= other.owner then
+    if crowding[one.owner] ~= crowding[other.owner] then return crowding[other.owner] end
+    return work_of(one.owner) < work_of(other.owner)
+  end
+  local above = next_priority(turns_key(one.name, level, one.owner)) - next_priority(turns_key(other.name, level, one.owner))
+  local function turn_of(name) return tonumber(redis.call('ZSCORE', owners_key(name, level), one.owner)) end
+  return above > 0 or (above == 0 and turn_of(one.name) < turn_of(other.name))
 end
 
 -- Returns the rows, seats and bytes leased, or nil if the owner's next parcel does not fit.
-local function lease_from(name, priority, owner, room)
-  local batch = redis.call('ZRANGE', turns_key(name, priority, owner), 0, 0)[1]
-  if state_of(batch) == 'running' and tokens_error(owner) then
-    set_aside(batch, 'tokens')
+local function lease_from(name, level, owner, room)
+  local batch = redis.call('ZRANGE', turns_key(name, level, owner), 0, 0)[1]
+  local state, priority = fields_of(batch, 'state', 'priority')
+  local shortage = state == 'running' and shortage_of(owner, level == DIRECT)
+  if shortage or level_of(batch) ~= level then -- what its owner is granted has changed
+    if shortage then set_aside(batch, shortage) else reorder(batch) end
     return 0, 0, 0
   end
   local parcel, size = redis.call('LINDEX', todo_key(batch, name), 0):match('(%d+):(%d+)')
@@ -60,14 +80,12 @@ local function lease_from(name, priority, owner, room)
   local seats = seats_for(rows, seats_each or 1)
   if seats > room then return nil end
 
-  local turn = redis.call('INCR', TURN)
   redis.call('LPOP', todo_key(batch, name))
-  redis.call('ZINCRBY', owners_key(name, priority), seats * TOKENS_PER_SEAT / weight_of(owner), owner)
+  redis.call('ZADD', owners_key(name, level), redis.call('INCR', TURN), owner)
   if redis.call('HINCRBY', batch_key(batch), 'in_turn', rows) >= ROWS_PER_TURN then
     redis.call('HDEL', batch_key(batch), 'in_turn')
-    redis.call('ZADD', turns_key(name, priority, owner), turn, batch)
+    take_turn(turns_key(name, level, owner), batch, priority)
   end
-  if redis.call('HEXISTS', SERVED, name) == 1 then redis.call('HSET', SERVED, name, turn) end
   if redis.call('EXISTS', todo_key(batch, name)) == 0 then dequeue(batch, name) end
 
   local lease = batch .. ':' .. parcel
@@ -79,16 +97,26 @@ local function lease_from(name, priority, owner, room)
   redis.call('ZADD', LEASES, now + args.lease_ms, lease)
   redis.call('HSET', held_key(args.replica), lease, rows)
   if seats_each then redis.call('HSET', seats_key(args.replica), lease, seats_each) end
-  if priority == DIRECT then redis.call('HSET', direct_key(args.replica), lease, owner) end
+  if level == DIRECT then redis.call('HSET', direct_key(args.replica), lease, owner) end
   redis.call('RPUSH', claim_key(args.token), lease)
   return rows, seats, redis.call('HSTRLEN', parcels_key(batch), parcel)
 end
 
-local function lease_next(room)
-  local queue = next_queue()
-  if not queue then return nil end
-  local owner = redis.call('ZRANGE', owners_key(queue.name, queue.priority), 0, 0)[1]
-  return lease_from(queue.name, queue.priority, owner, room)
+local function lease_next(room, crowding)
+  local level, best = top_of_all(), nil
+  for _, name in ipairs(level and args.names or {}) do
+    for _, owner in ipairs(redis.call('ZRANGE', owners_key(name, level), 0, MAX_OWNERS - 1)) do
+      local queue = {name = name, owner = owner}
+      if not best or goes_before(queue, best, level, crowding) then best = queue end
+    end
+  end
+  if not best then return nil end
+  local rows, seats, bytes = lease_from(best.name, level, best.owner, room)
+  if not rows then return nil end
+  local work = work_of(best.owner)
+  known_work[''], known_work[best.owner] = work, work + seats * TOKENS_PER_SEAT / weight_of(best.owner)
+  redis.call('HSET', shares, '', work, best.owner, known_work[best.owner])
+  return rows, seats, bytes
 end
 
 local function direct_waits()
@@ -110,37 +138,43 @@ local function rivals()
     note(owner, seats_for(rows, redis.call('HGET', seats_key(args.replica), lease) or 1))
   end
   for _, name in ipairs(args.names) do
-    for _, priority in ipairs({DIRECT, top_priority(name)}) do
-      for _, owner in ipairs(redis.call('ZRANGE', owners_key(name, priority), 0, MAX_OWNERS - 1)) do note(owner, 0) end
+    for _, level in ipairs({DIRECT, top_level(name)}) do
+      for _, owner in ipairs(redis.call('ZRANGE', owners_key(name, level), 0, MAX_OWNERS - 1)) do note(owner, 0) end
     end
   end
   return taken, weights
 end
 
--- However many owners there are, direct answers take at most twice the engine's seats.
+-- However many owners there are, direct answers take at most twice the engine's seats. Returns
+-- the owners whose direct answers have their whole share of it.
 local function lease_direct()
   local taken, weights = rivals()
-  local engine = (args.concurrency or 0) > 0 and args.concurrency or args.capacity
-  local free, leased, bytes = 2 * engine, 0, 0
+  local free, leased, bytes, crowding = engine, 0, 0, {}
   for _, seats in pairs(taken) do free = free - seats end
+  local function has_share(owner) return taken[owner] >= engine * weight_of(owner) / weights end
   for _, name in ipairs(args.names) do
     for _, owner in ipairs(redis.call('ZRANGE', owners_key(name, DIRECT), 0, MAX_OWNERS - 1)) do
-      while taken[owner] and taken[owner] < engine * weight_of(owner) / weights and free > 0
-        and leased < MAX_PARCELS and bytes < MAX_BYTES and redis.call('EXISTS', turns_key(name, DIRECT, owner)) == 1 do
-        local _, seats, more_bytes = lease_from(name, DIRECT, owner, MAX_SEATS)
+      while taken[owner] and not has_share(owner) and free > -engine and leased < MAX_PARCELS
+        and bytes < MAX_BYTES and redis.call('EXISTS', turns_key(name, DIRECT, owner)) == 1 do
+        local room = (SEATS_PER_FREE_SEAT * free - taken[owner]) / (SEATS_PER_FREE_SEAT + 1)
+        local _, seats, more_bytes = lease_from(name, DIRECT, owner, taken[owner] == 0 and MAX_SEATS or room)
+        if not seats then break end
         taken[owner], free, leased, bytes = taken[owner] + seats, free - seats, leased + 1, bytes + more_bytes
       end
     end
   end
+  for owner in pairs(taken) do crowding[owner] = has_share(owner) or nil end
+  return crowding
 end
 
 local is_replay = redis.call('EXISTS', claim_key(args.token)) == 1
-if not is_replay and direct_waits() then lease_direct() end
+local has_direct = direct_waits() or redis.call('EXISTS', direct_key(args.replica)) == 1
+local crowding = not is_replay and has_direct and lease_direct() or {}
 local bytes, rows, seats = 0, held_by(args.replica)
 if not is_replay then
   for _ = 1, MAX_PARCELS do
     if bytes >= MAX_BYTES or not wants_more(rows, seats) then break end
-    local more_rows, more_seats, more_bytes = lease_next(args.capacity - seats)
+    local more_rows, more_seats, more_bytes = lease_next(args.capacity - seats, crowding)
     if not more_rows then break end
     rows, seats, bytes = rows + more_rows, seats + more_seats, bytes + more_bytes
   end
@@ -148,7 +182,8 @@ if not is_replay then
 end
 
 -- With nothing left to claim, ask the other replicas for rows that they have not begun.
-local more, idle = next_queue(), (args.concurrency or 0) - seats
+local more, idle = top_of_all(), (args.concurrency or 0) - seats
+if not more then redis.call('DEL', shares) end
 for _, name in ipairs(args.share and not more and idle > 0 and args.names or {}) do
   if redis.call('HEXISTS', BACKLOG, name) == 1 and idle >= tonumber(redis.call('GET', idle_key(name)) or 0) then
     redis.call('SET', idle_key(name), idle, 'PX', IDLE_MS)

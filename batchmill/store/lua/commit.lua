@@ -61,9 +61,16 @@ if #stale > 0 then return stale end
 
 local replica, was_direct
 for _, its in ipairs(args.batches) do
-  local batch, by_name, fresh = its.batch, {}, 0
+  local batch, by_name, memory = its.batch, {}, 0
+  local owner, priority, total, paused, uploader, open =
+    fields_of(batch, 'owner', 'priority', 'total', 'paused', 'uploader', 'open')
+  local is_direct = tonumber(priority) == DIRECT
+  local is_counted = uploader and not is_direct
   for _, group in ipairs(its.parcels) do
-    replica, fresh = group.replica, fresh + #group.slots
+    local before = memory
+    replica = group.replica
+    for at = group.first, group.first + #group.slots - 1 do memory = memory + #ARGV[at] end
+    if is_counted then redis.call('HINCRBY', work_key(batch, group.parcel), 'bytes', memory - before) end
     by_name[group.name] = (by_name[group.name] or 0) + #group.slots
     redis.call('RPUSH', committed_key(batch, group.parcel), unpack(ARGV, group.first, group.first + #group.slots - 1))
     redis.call('HSET', work_key(batch, group.parcel), 'done', group.done)
@@ -72,20 +79,18 @@ for _, its in ipairs(args.batches) do
   local kept, replaced = fields_of(batch, 'completion_tokens', 'replaced:completion_tokens')
   for counter, count in pairs(its.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
 
-  local owner, priority, total, paused, uploader, open =
-    fields_of(batch, 'owner', 'priority', 'total', 'paused', 'uploader', 'open')
-  local is_direct = tonumber(priority) == DIRECT
   was_direct = was_direct or is_direct
   for name, rows in pairs(by_name) do
     if redis.call('HINCRBY', batch_key(batch), 'left:' .. name, -rows) == 0 then
       redis.call('ZREM', waiting_key(name), batch)
     end
-    local work = its.computed * rows / fresh / weight_of(owner)
-    redis.call('ZADD', owners_key(name, is_direct and top_priority(name) or priority), 'XX', 'INCR', work, owner)
     if not paused then add_backlog(name, -rows) end
   end
   add_to_ledger(owner, args.model, its.spent)
-  if uploader and not is_direct then add_bytes(owner, batch, its.bytes) end
+  if redis.call('HEXISTS', shares_key(args.model), owner) == 1 then
+    redis.call('HINCRBYFLOAT', shares_key(args.model), owner, its.computed / weight_of(owner))
+  end
+  if is_counted then add_stored(owner, batch, its.bytes, memory) end
   local rows = rows_done(batch)
   mark_progress(batch, rows)
   index_facets(batch, its.parcels)
@@ -93,8 +98,8 @@ for _, its in ipairs(args.batches) do
   set_holding('rows', owner, batch, total - rows)
   if rows == tonumber(total) and not open then
     finish(batch, 'completed')
-  elseif not paused and tokens_error(owner) then
-    set_aside(batch, 'tokens')
+  elseif not paused and shortage_of(owner, is_direct) then
+    set_aside(batch, shortage_of(owner, is_direct))
   end
 end
 if was_direct or not args.full_load or select(2, held_by(replica)) <= args.full_load then wake_routers(replica) end

@@ -33,9 +33,7 @@ if fields.state and fields.state ~= 'deleting' then
   end
   withdraw(batch)
   for name in pairs(rows_left(fields)) do redis.call('UNLINK', todo_key(batch, name)) end
-  for _, kind in ipairs(fields.uploader and {'rows', 'bytes'} or fields.owner and {'rows'} or {}) do
-    set_holding(kind, fields.uploader or fields.owner, batch, 0)
-  end
+  if fields.uploader or fields.owner then drop_holdings(fields.uploader or fields.owner, batch) end
   if fields.unbilled and fields.state ~= 'completed' then -- its caller has had part of an answer
     local unbilled = cjson.decode(fields.unbilled)
     add_to_ledger(fields.owner, unbilled.model, unbilled.used)

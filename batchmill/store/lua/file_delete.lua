@@ -10,7 +10,7 @@ local fields = read_hash(file)
 if fields.state and fields.state ~= 'deleting' then
   redis.call('HSET', file, 'state', 'deleting')
   if fields.owner then redis.call('ZREM', files_key(fields.owner), args.file) end
-  if fields.uploader then set_holding('bytes', fields.uploader, args.file, 0) end
+  if fields.uploader then drop_holdings(fields.uploader, args.file) end
   redis.call('ZREM', FILE_AGES, args.file)
   redis.call('ZADD', FILE_EXPIRY, now, args.file)
 end

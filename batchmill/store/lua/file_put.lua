@@ -10,8 +10,10 @@
 
 local file = file_key(args.file)
 if args.start and redis.call('EXISTS', file) == 0 then
-  local refusal = holding_error('bytes', args.owner, args.expected or 0)
+  local memory = KEYS_MEMORY + #(args.declared or '')
+  local refusal = room_error(args.owner, args.expected or 0, memory)
   if refusal then return refusal end
+  add_stored(args.owner, args.file, 0, memory)
   redis.call('SET', FORMAT, args.format, 'NX')
   redis.call('HSET', file, 'state', 'uploading', 'readers', 0, 'uploader', args.owner, 'storage',
     redis.call('GET', STORAGE) or '')
@@ -21,11 +23,13 @@ local state, storage = unpack(redis.call('HMGET', file, 'state', 'storage'))
 if state ~= 'uploading' then return nil end
 
 if args.name and redis.call('HEXISTS', chunks_key(args.file), args.name) == 0 then
-  local refusal = holding_error('bytes', args.owner, args.bytes)
+  local refusal = room_error(args.owner, args.bytes, parcel_memory(ARGV[2]))
   if refusal then return refusal end
-  add_bytes(args.owner, args.file, args.bytes)
+  add_stored(args.owner, args.file, args.bytes, parcel_memory(ARGV[2]))
   redis.call('HSET', chunks_key(args.file), args.name, ARGV[2])
 end
-if args.part then redis.call('HSET', parts_key(args.file), args.part, args.about) end
+if args.part and redis.call('HSET', parts_key(args.file), args.part, args.about) == 1 then
+  add_stored(args.owner, args.file, 0, parcel_memory(args.about))
+end
 redis.call('ZADD', FILE_EXPIRY, now + args.idle_ms, args.file)
 return redis.call('HGET', STORAGES, storage) or ''

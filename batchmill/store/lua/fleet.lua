@@ -2,7 +2,8 @@
 -- Every part polls this. It is not marked no-writes, so that a demoted primary refuses it.
 --
 -- returns: {the live services' JSON, the live replicas' JSON,
---           a list of {model name, rows without a result, 1 if it has ever been served}}
+--           a list of {model name, rows without a result, 1 if it has ever been served, the top
+--           level at which rows wait for it}}
 
 local function alive(members)
   local found = {}
@@ -15,6 +16,6 @@ end
 
 local backlog = {}
 for name, rows in pairs(read_hash(BACKLOG)) do
-  backlog[#backlog + 1] = {name, tonumber(rows), redis.call('HEXISTS', SERVED, name)}
+  backlog[#backlog + 1] = {name, tonumber(rows), redis.call('HEXISTS', SERVED, name), top_level(name) or -DIRECT}
 end
 return {alive(SERVICES), alive(REPLICAS), backlog}

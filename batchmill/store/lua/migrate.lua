@@ -37,6 +37,9 @@ function steps.batch(batch)
   local fields, index = read_hash(batch_key(batch)), index_of(batch)
   if fields.state == 'draft' then redis.call('HSET', batch_key(batch), 'state', 'staged') end
   if not is_published(fields.state) then return end
+  redis.call('HSETNX', batch_key(batch), 'level', fields.priority) -- where it is queued; a claim then moves it
+  if fields.labels then redis.call('HSET', parcels_key(batch), 'labels', fields.labels) end
+  redis.call('HDEL', batch_key(batch), 'labels')
   if redis.call('ZSCORE', LISTED, batch) then list_batch(batch, fields.owner) end
   if index and not is_sound(index, fields) then redis.call('HDEL', parcels_key(batch), 'facets') end
   if fields.retry and not fields.retry_order then -- what it was to choose was not stored, so it only resumes

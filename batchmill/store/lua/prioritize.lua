@@ -1,22 +1,21 @@
 #!lua flags=allow-oom
--- Change a batch's priority. Rows that replicas hold already are not called back.
+-- Change a batch's priority. Rows that replicas hold already are not called back. What an admin
+-- raises passes other owners' batches, and what an admin lowers its owner cannot raise again.
 --
--- args: batch, priority, limited (true if the owner's max_priority applies)
--- returns: "done", or the state of a ticket that has no batch; nil if there is no such batch
+-- args: batch, priority, as_admin
+-- returns: "done", "ceiling", or the state of a ticket that has no batch; nil if there is no such batch
 
 local batch = args.batch
-local fields = read_hash(batch_key(batch))
-if not is_published(fields.state) then return ticket_state(batch) end
-local refusal = args.limited and quota_error('max_priority', fields.owner, args.priority)
-if refusal then return refusal end
+local state, before, ceiling = fields_of(batch, 'state', 'priority', 'ceiling')
+if not is_published(state) then return ticket_state(batch) end
+if not args.as_admin and ceiling and args.priority > tonumber(ceiling) then return 'ceiling' end
 
-local queued = {}
-for name in pairs(rows_left(fields)) do
-  if redis.call('ZSCORE', turns_key(name, fields.priority, fields.owner), batch) then
-    dequeue(batch, name)
-    queued[#queued + 1] = name
-  end
+if args.as_admin and args.priority > tonumber(before) then
+  redis.call('HSET', batch_key(batch), 'granted', args.priority)
+  redis.call('HDEL', batch_key(batch), 'ceiling')
+elseif args.as_admin and args.priority < tonumber(before) then
+  redis.call('HSET', batch_key(batch), 'ceiling', args.priority)
 end
 redis.call('HSET', batch_key(batch), 'priority', args.priority)
-for _, name in ipairs(queued) do enqueue(batch, name) end
+reorder(batch)
 return 'done'

@@ -13,18 +13,20 @@ if fields.state ~= 'staged' or tonumber(fields.parcels or 0) ~= args.parcels the
 local earlier = args.key and redis.call('HGET', KEYED, length_prefixed(args.owner) .. args.key)
 if earlier then return {earlier, redis.call('HGET', batch_key(earlier), 'digest') or ''} end
 local priority = (args.kind == 'direct' or args.kind == 'streamed') and DIRECT or args.priority
-local refusal = admission_error(args.owner, priority, fields.to_run or 0)
-  or (args.bytes > 0 and holding_error('bytes', args.owner, args.bytes))
+local refusal = admission_error(args.owner, fields.to_run or 0, priority == DIRECT)
+  or (args.bytes > 0 and room_error(args.owner, args.bytes, args.bytes))
 if refusal then return refusal end
 
-if args.bytes > 0 then add_bytes(args.owner, batch, args.bytes) end
+add_stored(args.owner, batch, args.bytes, args.bytes)
+redis.call('HSET', parcels_key(batch), 'labels', args.labels)
 redis.call('HDEL', batch_key(batch), 'options', 'to_run', 'id_groups')
 if args.key then
   redis.call('HSET', KEYED, length_prefixed(args.owner) .. args.key, batch)
   redis.call('HSET', batch_key(batch), 'key', args.key)
 end
 redis.call('HSET', batch_key(batch), 'created', now, 'owner', args.owner, 'kind', args.kind, 'priority', priority,
-  'digest', args.digest, 'labels', args.labels, 'parcels', args.parcels, 'total', fields.total or 0)
+  'digest', args.digest, 'parcels', args.parcels, 'total', fields.total or 0)
+redis.call('HSET', batch_key(batch), 'level', level_of(batch))
 redis.call('ZREM', EXPIRY, batch)
 if args.open then redis.call('HSET', batch_key(batch), 'open', 1) end
 if args.keep_ms then redis.call('HSET', batch_key(batch), 'keep_ms', args.keep_ms) end

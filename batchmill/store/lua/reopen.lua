@@ -4,7 +4,7 @@
 --
 -- args: batch, token, parcel, done (as its work key is to have it), names (of the models that it
 --       goes to, in turn), left (a name -> the rows without a result that it gains), succeeded and
---       failed (results taken), and seats if the rows to run average more than one
+--       failed (results taken), bytes (that its rows gain), and seats if the rows to run average more than one
 -- payloads: the rows, and the records that are kept
 -- returns: 1; 0 if the retry's lease is gone; -1 if the batch is gone
 local batch, parcel = args.batch, args.parcel
@@ -21,6 +21,9 @@ if waits_for ~= args.names[1] then
   if waits then redis.call('LREM', todo_key(batch, waits_for), 1, entry) end
   redis.call('RPUSH', todo_key(batch, args.names[1]), entry)
 end
+local before = redis.call('HSTRLEN', parcels_key(batch), parcel) + redis.call('HSTRLEN', results_key(batch), parcel)
+local uploader = fields_of(batch, 'uploader')
+if uploader then add_stored(uploader, batch, args.bytes, #ARGV[2] + #ARGV[3] - before) end
 close_parcel(batch, parcel)
 redis.call('HSET', parcels_key(batch), parcel, ARGV[2], parcel .. ':done', args.done, parcel .. ':names', cjson.encode(args.names))
 redis.call('HSET', results_key(batch), parcel, ARGV[3])

@@ -16,6 +16,10 @@ if not ARGV[2] then
   redis.call('HSET', work_key(args.batch, args.parcel), 'unsealed', 1)
   return 1
 end
+local uploader, priority = fields_of(args.batch, 'uploader', 'priority')
+if uploader and tonumber(priority) ~= DIRECT then
+  add_holding('memory', uploader, args.batch, #ARGV[2] - redis.call('HSTRLEN', results_key(args.batch), args.parcel))
+end
 close_parcel(args.batch, args.parcel)
 redis.call('HDEL', parcels_key(args.batch), args.parcel .. ':done', args.parcel .. ':names')
 redis.call('HSET', results_key(args.batch), args.parcel, ARGV[2])

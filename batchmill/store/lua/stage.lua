@@ -15,10 +15,11 @@ if state ~= 'staged' or tonumber(parcels or 0) ~= args.parcel then return 0 end
 local is_new_name = args.name and redis.call('HEXISTS', batch_key(args.batch), 'left:' .. args.name) == 0
 if is_new_name and redis.call('HLEN', batch_key(args.batch)) > MAX_FIELDS then return 0 end
 local to_run = (waiting or 0) + (args.counts and 0 or args.rows)
-local refusal = holding_error('rows', owner, to_run) or (args.bytes and holding_error('bytes', owner, args.bytes))
+local memory = parcel_memory(ARGV[2], ARGV[3])
+local refusal = holding_error('rows', owner, to_run) or (args.bytes and room_error(owner, args.bytes, memory))
 if refusal then return refusal end
 
-add_bytes(owner, args.batch, args.bytes or 0)
+if args.bytes then add_stored(owner, args.batch, args.bytes, memory) end
 redis.call('HSET', batch_key(args.batch), 'to_run', to_run)
 redis.call('ZADD', EXPIRY, now + args.idle_ms, args.batch)
 add_parcel(args.batch, args, ARGV[2], ARGV[3])

@@ -8,9 +8,9 @@
 -- returns: the URL of its storage, or ""
 
 if not state_of(args.batch) then
-  local refusal = args.counted and holding_error('bytes', args.owner, #ARGV[2])
+  local refusal = args.counted and room_error(args.owner, #ARGV[2], #ARGV[2] + KEYS_MEMORY)
   if refusal then return refusal end
-  if args.counted then add_bytes(args.owner, args.batch, #ARGV[2]) end
+  if args.counted then add_stored(args.owner, args.batch, #ARGV[2], #ARGV[2] + KEYS_MEMORY) end
   redis.call('SET', FORMAT, args.format, 'NX')
   redis.call('HSET', batch_key(args.batch), 'state', 'staged', 'format', args.format,
     'uploader', args.owner, 'options', ARGV[2])

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Requeue parcels whose leases have run out, end batches at their deadlines, let postponed ones
--- and those that wait for tokens try again, and forget services and replicas that fell silent.
+-- and those that wait for a quota try again, and forget services and replicas that fell silent.
 --
 -- args: restarts, rows_per_restart
 -- returns: the number of leases ended
@@ -25,11 +25,12 @@ end
 
 for _, batch in ipairs(up_to(DEADLINES, now)) do enforce_deadline(batch) end
 
-for index, cause in pairs({[POSTPONED] = 'storage', [OUT_OF_TOKENS] = 'tokens'}) do
+local WAITS_IN = {storage = POSTPONED, room = POSTPONED, tokens = OUT_OF_TOKENS}
+for _, index in ipairs({POSTPONED, OUT_OF_TOKENS}) do
   for _, batch in ipairs(up_to(index, now)) do
     local paused, retry = fields_of(batch, 'paused', 'retry')
     if not retry then redis.call('ZREM', index, batch) end
-    if paused == cause and not retry then unpause(batch) end
+    if WAITS_IN[paused] == index and not retry then unpause(batch) end
   end
 end
 

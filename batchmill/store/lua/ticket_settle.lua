@@ -25,6 +25,7 @@ if is_published(state_of(batch)) then
 end
 
 local tries = redis.call('HINCRBY', ticket_key(batch), 'tries', 1)
+add_stored(ticket.owner, ticket_key(batch), 0, #ARGV[2] - #(ticket.errors or ''))
 redis.call('HSET', ticket_key(batch), 'errors', ARGV[2])
 redis.call('HDEL', ticket_key(batch), 'token')
 if tries >= args.tries or tonumber(ticket.expires) <= now then end_ticket(batch, 'failed') end

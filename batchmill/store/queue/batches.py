@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from batchmill.protocol import BatchNotFound, InvalidInput
+from batchmill.protocol import BatchNotFound, InvalidInput, WrongState
 from batchmill.store.connection import Connection
 from batchmill.store.queue.state import BatchState, state_from
 from batchmill.store.storage import ObjectStore
@@ -17,6 +17,8 @@ _OBSTACLES = {
     b"retry": "a retry is choosing its rows",
     b"retired": "its rows were deleted",
     b"failed": "it failed",
+    b"admin": "an admin has paused it, so only an admin can",
+    b"ceiling": "an admin has lowered it, so only an admin can raise it",
 }
 
 
@@ -34,15 +36,23 @@ async def with_key(connection: Connection, owner: str, key: str) -> BatchState |
     return next(iter(await describe(connection, [batch.decode()] if batch else [])), None)
 
 
-async def describe(connection: Connection, batches: Sequence[str]) -> list[BatchState]:
+async def described(connection: Connection, batches: Sequence[str]) -> AsyncIterator[BatchState]:
     """Those of the batches that exist, in the order given."""
-    found = []
-    for start in range(0, len(batches), PAGE):
-        page = batches[start : start + PAGE]
+    start = 0
+    while page := batches[start : start + PAGE]:
         reply = msgspec.json.decode(await connection.run("describe", batches=page))
-        now, known = int(reply["now"]), reply["found"]
-        found += [state_from(batch, now, known[batch]) for batch in page if batch in known]
-    return found
+        now, known, passed = int(reply["now"]), reply["found"], reply["passed"]
+        start += passed
+        for batch in filter(known.__contains__, page[:passed]):
+            yield state_from(batch, now, known[batch])
+
+
+async def describe(connection: Connection, batches: Sequence[str]) -> list[BatchState]:
+    return [found async for found in described(connection, batches)]
+
+
+async def labels(connection: Connection, batch: str) -> dict[str, str]:
+    return msgspec.json.decode(await connection.run("labels", batch=batch), type=dict[str, str])
 
 
 async def describe_one(connection: Connection, batch: str) -> BatchState:
@@ -76,7 +86,7 @@ async def listed(
 ) -> AsyncIterator[BatchState]:
     """Every batch, or one owner's, newest first. So many are read at `first`."""
     while page := await ids(connection, "batches", owner, after, first):
-        for found in await describe(connection, page):
+        async for found in described(connection, page):
             yield found
         after, first = page[-1], PAGE
 
@@ -86,24 +96,25 @@ async def cancel(connection: Connection, batch: str) -> None:
         raise not_found(batch)
 
 
-async def pause(connection: Connection, batch: str, paused: bool) -> None:
-    outcome = await connection.run("pause", batch=batch, pause=paused)
-    _check_outcome(batch, outcome, "paused" if paused else "resumed")
+async def pause(connection: Connection, batch: str, paused: bool, as_admin: bool = False) -> None:
+    outcome = await connection.run("pause", batch=batch, pause=paused, as_admin=as_admin)
+    check_outcome(batch, outcome, "paused" if paused else "resumed")
 
 
-async def prioritize(connection: Connection, batch: str, priority: int, limited: bool) -> None:
-    outcome = await connection.run("prioritize", batch=batch, priority=priority, limited=limited)
-    _check_outcome(batch, outcome, "given a priority")
+async def prioritize(connection: Connection, batch: str, priority: int, as_admin: bool) -> None:
+    outcome = await connection.run("prioritize", batch=batch, priority=priority, as_admin=as_admin)
+    check_outcome(batch, outcome, "given this priority")
 
 
-def _check_outcome(batch: str, outcome: bytes | None, done: str) -> None:
+def check_outcome(batch: str, outcome: bytes | None, done: str) -> None:
     if outcome is None:
         raise not_found(batch)
-    if outcome != b"done":
+    if outcome not in (b"done", b"held"):
         why = _OBSTACLES.get(outcome, f"it is {outcome.decode()}")
         can_retry = done == "resumed" and outcome in (b"cancelled", b"expired")
         advice = "; `retry` runs its unfinished rows" * can_retry
-        raise InvalidInput(f"{batch} cannot be {done}: {why}{advice}")
+        kind = WrongState if outcome in (b"admin", b"ceiling") else InvalidInput
+        raise kind(f"{batch} cannot be {done}: {why}{advice}")
 
 
 async def note_result_files(connection: Connection, batch: BatchState, **note: object) -> None:

@@ -7,6 +7,8 @@ fails part of the way, a router or the next retry finishes it.
 import logging
 import secrets
 from collections import Counter
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ from msgspec.structs import replace
 from batchmill.protocol import (
     FAILED,
     QueueUnavailable,
+    QuotaExceeded,
     Row,
     RowFilter,
     StoredResult,
@@ -56,7 +59,11 @@ def model_of(row: Row, queued_as: str) -> str:
 
 
 async def retry(
-    connection: Connection, batch: str, order: RetryOrder, id: str | None = None
+    connection: Connection,
+    batch: str,
+    order: RetryOrder,
+    id: str | None = None,
+    as_admin: bool = False,
 ) -> None:
     """Of several calls with the same `id`, only one takes effect."""
     token = secrets.token_hex(12)
@@ -66,13 +73,13 @@ async def retry(
         batch=batch,
         id=id or token,
         is_plain=order == RetryOrder(ONLY_FAILED),
+        as_admin=as_admin,
         token=token,
         lease_ms=milliseconds(LEASE_SECONDS),
     )
-    if outcome is None:
-        raise batches.not_found(batch)
     if outcome == b"running":
         raise WrongState(f"{batch} is still running; wait for its end, or cancel it first")
+    batches.check_outcome(batch, outcome, "retried")
     await _HeldRetry(connection, batch, token).carry_out()
 
 
@@ -102,14 +109,29 @@ class _HeldRetry:
             order = replace(order, rows=None)  # resuming is all that was asked for
         try:
             with renewing(self._renew, LEASE_SECONDS):
+                if order.changes and not start:
+                    await self._check_room(order)
                 await self._reopen_all(order, start, ObjectStore(storage.decode(), self._batch))
-        except QueueUnavailable as error:
+        except (QueueUnavailable, QuotaExceeded) as error:
             is_kept = await self._run("retry_end", cause=str(error))
             await batches.describe_one(self._connection, self._batch)  # it may have been deleted
             if is_kept:
                 error.args = (f"{error}; the retry is stored, and goes on once that is mended",)
             raise
         await self._run("retry_end", model=order.changes.get("model"))
+
+    async def _check_room(self, order: RetryOrder) -> None:
+        """Each row that runs keeps the changes. Those rows are counted only if it may matter."""
+        batch = await batches.describe_one(self._connection, self._batch)
+        admit = partial(self._connection.run, "admission", owner=batch.owner, rows=0)
+        try:
+            await admit(bytes=batch.total * len(msgspec.json.encode(order.changes)))
+        except QuotaExceeded:
+            gain = 0
+            async for parcel in all_parcels(self._connection, self._batch, not order.rows):
+                after = (_reopened(*pair, order, parcel.name or "") for pair in parcel.rows)
+                gain += _changed_bytes(after) - _changed_bytes(parcel.rows) if parcel.name else 0
+            await admit(bytes=gain)
 
     async def _reopen_all(self, order: RetryOrder, start: int, objects: ObjectStore) -> None:
         recounted = False
@@ -157,6 +179,7 @@ class _HeldRetry:
             done="".join(marks[name] for name in waiting),
             names=names,
             left=left,
+            bytes=_changed_bytes(after) - _changed_bytes(parcel.rows),
             succeeded=taken["succeeded"],
             failed=taken["failed"],
             seats=mean_seats([row for row, record in after if not record]),
@@ -172,6 +195,10 @@ class _HeldRetry:
     async def _run(self, script: str, *payloads: bytes, **named: Any) -> Any:
         lease = {"batch": self._batch, "token": self._token}
         return await self._connection.run(script, *payloads, **lease, **named)
+
+
+def _changed_bytes(pairs: Iterable[Pair]) -> int:
+    return sum(len(row.changes) for row, _ in pairs)
 
 
 def _reopened(row: Row, record: StoredResult | None, order: RetryOrder, queued_as: str) -> Pair:

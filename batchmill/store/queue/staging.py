@@ -22,6 +22,7 @@ from batchmill.store.storage import ObjectStore
 STAGED_SECONDS = 6 * 3600
 # How long a batch of each kind outlives its end, if its caller has died.
 KEEP_SECONDS = {"listed": None, "single": 600, "direct": 30, "streamed": 30}
+_COUNTED = ("listed", "single")  # the kinds that count among their owner's stored bytes
 UPLOADS_AT_ONCE = 16  # an object store takes tens of milliseconds for each
 UPLOAD_BYTES = 32 << 20  # of those that are under way
 
@@ -31,6 +32,7 @@ class Opening(Struct, frozen=True):
 
     names: dict[str, str]  # each name that rows may use -> the model that it means
     keyed: tuple[str, str] | None  # the id and digest of the batch that has its key
+    max_rows: int | None = None  # that its owner can have pending
 
 
 class StagedState(Struct, frozen=True):
@@ -69,14 +71,14 @@ class Staging(ABC):
         if self._options.kind == "listed":  # the caller of a single job knows its row
             self._ids.append([*map(damage.id_of, rows)])
         if len(self._ids) == damage.PARCELS_PER_IDS:
-            self._put_latest_ids()
+            await self._put_latest_ids()
 
     async def publish(self, digest: str, labels: dict[str, str] | None = None) -> tuple[str, str]:
         """Return the id and digest of this batch, or of an earlier one that has its key.
 
         `labels` are those that are known only once every row has been read.
         """
-        self._put_latest_ids()
+        await self._put_latest_ids()
         return await self.publish_parcels(self._parcels, digest, labels or {})
 
     @abstractmethod
@@ -85,7 +87,7 @@ class Staging(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def put_ids(self, group: int, ids: list[list[Row]]) -> None: ...
+    async def put_ids(self, group: int, ids: list[list[Row]]) -> None: ...
 
     @abstractmethod
     async def publish_parcels(
@@ -95,22 +97,56 @@ class Staging(ABC):
     @abstractmethod
     async def discard(self) -> None: ...
 
-    def _put_latest_ids(self) -> None:
+    async def _put_latest_ids(self) -> None:
         if self._ids:
-            self.put_ids((self._parcels - 1) // damage.PARCELS_PER_IDS, self._ids)
+            await self.put_ids((self._parcels - 1) // damage.PARCELS_PER_IDS, self._ids)
             self._ids = []
 
 
-class _ObjectWrite(Struct, frozen=True):
-    """Objects on their way to the storage, and the script that then tells Redis of them."""
+class PackedStep(Struct, frozen=True):
+    """Objects for the storage, by name, and the script that then tells Redis of them."""
 
-    held: asyncio.Future[list[bytes]]
-    size: int
     script: str
+    objects: dict[str, bytes]
     about: dict[str, Any]
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.objects.values()))
 
-class StagedBatch(Staging):
+
+class PackedStaging(Staging):
+    """Packing needs no connection, so it can be done in another process than `put` is."""
+
+    @abstractmethod
+    async def put(self, step: PackedStep) -> None: ...
+
+    async def put_parcel(
+        self, number: int, name: str | None, rows: list[Row], records: list[StoredResult]
+    ) -> None:
+        kind = self._options.kind
+        if kind == "streamed":
+            rows = [replace(row, streamed=True) for row in rows]
+        packed = {f"rows-{number}": pack(rows)}
+        about: dict[str, Any] = {"parcel": number, "rows": len(rows), "name": name}
+        if kind in _COUNTED:
+            about["bytes"] = sum([*map(counters.bytes_in, rows), *map(counters.bytes_of, records)])
+        if kind == "listed":
+            about["facets"] = facets.at_first(len(rows), records)
+        if records:
+            packed[f"results-{number}"] = pack(records)
+            about["counts"] = counters.count(records)
+        else:
+            about["seats"] = mean_seats(rows)
+        await self.put(PackedStep("stage", packed, about))
+
+    async def put_ids(self, group: int, ids: list[list[Row]]) -> None:
+        packed = pack(ids)
+        about = {"group": group, "first": group * damage.PARCELS_PER_IDS, "bytes": len(packed)}
+        await self.put(PackedStep("stage_ids", {f"ids-{group}": packed}, about))
+
+
+class StagedBatch(PackedStaging):
     def __init__(
         self,
         connection: Connection,
@@ -127,11 +163,11 @@ class StagedBatch(Staging):
         super().__init__(options)
         self.id = id or batches.new_id()
         self._is_open = is_open
-        self._is_counted = options.kind in ("listed", "single")  # among its owner's stored bytes
+        self._is_counted = options.kind in _COUNTED
         self._connection = connection
         self._idle_ms = milliseconds(idle_seconds or STAGED_SECONDS)
         self._objects = None if storage is None else ObjectStore(storage, self.id, is_new=True)
-        self._uploads: deque[_ObjectWrite] = deque()
+        self._uploads: deque[tuple[PackedStep, asyncio.Future[list[bytes]]]] = deque()
 
     async def open(self) -> Opening:
         connection, options = self._connection, self._options
@@ -141,9 +177,10 @@ class StagedBatch(Staging):
         ):
             check_setups(keyed, serving)
             return Opening(serving.names, (keyed.id, keyed.digest * keyed.has_rows))
-        if options.kind == "listed":
-            await connection.run("admission", owner=options.owner, priority=options.priority)
-        return Opening(serving.names, None)
+        if options.kind != "listed":
+            return Opening(serving.names, None)
+        most = await connection.run("admission", owner=options.owner, rows=1, bytes=0)
+        return Opening(serving.names, None, most)
 
     async def start(self) -> None:
         storage = await self._connection.run(
@@ -157,33 +194,13 @@ class StagedBatch(Staging):
         )
         self._objects = ObjectStore(storage.decode(), self.id, is_new=True)
 
-    async def put_parcel(
-        self, number: int, name: str | None, rows: list[Row], records: list[StoredResult]
-    ) -> None:
+    async def put(self, step: PackedStep) -> None:
         if self._objects is None:
             await self.start()
-        if self._options.kind == "streamed":
-            rows = [replace(row, streamed=True) for row in rows]
-        packed = {f"rows-{number}": pack(rows)}
-        about: dict[str, Any] = {"parcel": number, "rows": len(rows), "name": name}
-        if self._is_counted:
-            about["bytes"] = sum([*map(counters.bytes_in, rows), *map(counters.bytes_of, records)])
-        if self._options.kind == "listed":
-            about["facets"] = facets.at_first(len(rows), records)
-        if records:
-            packed[f"results-{number}"] = pack(records)
-            about["counts"] = counters.count(records)
-        else:
-            about["seats"] = mean_seats(rows)
-        self._upload("stage", packed, idle_ms=self._idle_ms, **about)
+        assert self._objects
+        held = asyncio.gather(*map(self._objects.put, step.objects, step.objects.values()))
+        self._uploads.append((step, held))
         await self.stage(leaving=UPLOADS_AT_ONCE)
-
-    def put_ids(self, group: int, ids: list[list[Row]]) -> None:
-        first = group * damage.PARCELS_PER_IDS
-        packed = pack(ids)
-        self._upload(
-            "stage_ids", {f"ids-{group}": packed}, group=group, first=first, bytes=len(packed)
-        )
 
     async def publish_parcels(
         self, count: int, digest: str, labels: dict[str, str]
@@ -218,20 +235,15 @@ class StagedBatch(Staging):
 
     async def stage(self, leaving: int) -> None:
         """Tell Redis of what has been put, but for the latest few."""
-        while len(self._uploads) > leaving or sum(u.size for u in self._uploads) > UPLOAD_BYTES:
-            upload = self._uploads.popleft()
-            held = await upload.held
-            if not await self._connection.run(upload.script, *held, batch=self.id, **upload.about):
+        uploads, batch = self._uploads, {"batch": self.id, "idle_ms": self._idle_ms}
+        while len(uploads) > leaving or sum(step.size for step, _ in uploads) > UPLOAD_BYTES:
+            step, held = uploads.popleft()
+            if not await self._connection.run(step.script, *await held, **batch, **step.about):
                 raise staging_lost()
 
     async def settle(self) -> None:
         """Wait for the objects that are being written, so that none appears after a delete."""
-        await asyncio.gather(*(upload.held for upload in self._uploads), return_exceptions=True)
-
-    def _upload(self, script: str, packed: dict[str, bytes], **about: Any) -> None:
-        assert self._objects
-        held = asyncio.gather(*map(self._objects.put, packed, packed.values()))
-        self._uploads.append(_ObjectWrite(held, sum(map(len, packed.values())), script, about))
+        await asyncio.gather(*(held for _, held in self._uploads), return_exceptions=True)
 
 
 def check_setups(keyed: BatchState, serving: fleet.Fleet) -> None:

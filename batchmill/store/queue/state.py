@@ -52,9 +52,11 @@ class BatchState(Struct, frozen=True, kw_only=True):
     created: int
     kind: BatchKind = "listed"
     priority: int = 0
+    level: int = 0  # its priority, as far as that counts between owners
+    is_queued: bool = False  # whether it has rows that no replica holds
+    is_behind_own: bool = False  # whether its owner has a batch of higher priority at that level
     key: str | None = None
     digest: str = ""
-    encoded_labels: str = field(default="{}", name="labels")
     from_file: FromFile | None = None
     started: int | None = None
     finished: int | None = None
@@ -75,7 +77,7 @@ class BatchState(Struct, frozen=True, kw_only=True):
     fingerprints: dict[str, int] = {}
     setups: list[tuple[str, str]] = []  # each mark of a model's set-up, with the model's name
 
-    paused: Literal["user", "tokens", "storage", "restarts", "retry"] | None = None
+    paused: Literal["user", "tokens", "room", "storage", "restarts", "retry"] | None = None
     cause: str = ""  # of a pause for its storage
     restarts: int = 0
     settled: int = 0  # rows that were done when it last began to run
@@ -96,10 +98,6 @@ class BatchState(Struct, frozen=True, kw_only=True):
     @property
     def is_active(self) -> bool:
         return self.state not in ENDED
-
-    @property
-    def labels(self) -> dict[str, str]:
-        return msgspec.json.decode(self.encoded_labels, type=dict[str, str])
 
     def with_rows(self) -> "BatchState":
         if self.has_rows:

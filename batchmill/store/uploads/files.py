@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
-from batchmill.protocol import BatchmillError, QueueUnavailable
+from batchmill.protocol import BatchmillError, InvalidInput, QueueUnavailable
 from batchmill.store.connection import Connection, milliseconds
 from batchmill.store.packed import Damaged, compress, decompress
 from batchmill.store.storage import ObjectStore
@@ -128,6 +128,10 @@ async def finish(
     about = {"filename": declared.filename, "bytes": str(declared.bytes), "order": order}
     keep_ms = milliseconds(declared.keep_seconds)
     reply = await connection.run("file_finish", file=file, keep_ms=keep_ms, **about)
+    if reply == b"other":
+        raise InvalidInput(
+            f"this upload has become {file} already, from other parts or another order"
+        )
     return msgspec.json.decode(reply or b"null", type=StoredFile | None, strict=False)
 
 

@@ -42,7 +42,6 @@ async def create(
         batch=batches.new_id(),
         owner=owner,
         file=request.input_file_id,
-        priority=request.priority,
         key=key,
         window_ms=milliseconds(window_seconds),
         keep_ms=milliseconds(keep_seconds),
@@ -80,9 +79,10 @@ async def claim(
     return TicketLease(batch.decode(), token, owner.decode(), request)
 
 
-async def renew(connection: Connection, lease: TicketLease, lease_seconds: float) -> None:
+async def renew(connection: Connection, lease: TicketLease, lease_seconds: float) -> bool:
+    """False if the lease is gone."""
     terms = {"token": lease.token, "lease_ms": milliseconds(lease_seconds)}
-    await connection.run("ticket_renew", batch=lease.batch, **terms)
+    return bool(await connection.run("ticket_renew", batch=lease.batch, **terms))
 
 
 async def settle(

@@ -79,6 +79,11 @@ spec:
         {{- /* Without it, Serve gives up for good on a model whose first three loads fail. */}}
         - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
         {{- end }}
+        {{- /* Without these, a busy node starves Ray's workers, and Ray takes them for dead. */}}
+        - {name: RAY_worker_niceness, value: "0"}
+        - {name: RAY_worker_register_timeout_seconds, value: "600"}
+        - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
+        - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "600"}
         - {name: HF_HOME, value: /cache}
         {{- /* What vLLM compiles stays beside the weights. */}}
         {{- $builds := dict "VLLM_CACHE_ROOT" "/cache/vllm" "TRITON_CACHE_DIR" "/cache/triton" "FLASHINFER_WORKSPACE_BASE" "/cache/flashinfer" }}

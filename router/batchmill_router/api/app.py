@@ -5,13 +5,13 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 
-from batchmill.config import HttpConfig, ServiceConfig
+from batchmill.config import HttpConfig, LiveOwners, ServiceConfig
 from batchmill.protocol import QueueUnavailable
-from batchmill.store import Connection, fleet
+from batchmill.store import Connection, fleet, owners
 from batchmill.transport import RedisTransport
-from batchmill_router.api.dependencies import ApiState, State, owner_of
+from batchmill_router.api.dependencies import ApiState, State, takes
 from batchmill_router.api.http.errors import ApiError, answer_failures
 from batchmill_router.api.http.keys import Keys
 from batchmill_router.api.http.specification import specification_of
@@ -21,11 +21,13 @@ from batchmill_router.api.routes import actions as action_routes
 from batchmill_router.api.routes import answers as answer_routes
 from batchmill_router.api.routes import batches as batch_routes
 from batchmill_router.api.routes import checks as check_routes
+from batchmill_router.api.routes import downloads as download_routes
 from batchmill_router.api.routes import files as file_routes
 from batchmill_router.api.routes import queue as queue_routes
 from batchmill_router.api.routes import reports as report_routes
 from batchmill_router.api.routes import rows as row_routes
 from batchmill_router.api.routes import staging as staging_routes
+from batchmill_router.api.routes import tokens as token_routes
 from batchmill_router.api.routes import uploads as upload_routes
 from batchmill_router.console import page_routes
 from batchmill_router.intake import Background, Validator
@@ -35,7 +37,7 @@ READY_SECONDS = 2
 
 _STARTED = int(time.time())
 probes = APIRouter()
-models = APIRouter(prefix="/v1/models", dependencies=[Depends(owner_of)])
+models = APIRouter(prefix="/v1/models")
 
 
 @probes.get("/health")
@@ -84,23 +86,31 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         queue = RedisTransport(Connection(redis, RECONNECT_SECONDS))
         background = Background(Connection(redis, RECONNECT_SECONDS))
-        validator = Validator(background.connection, background.turns, http.max_upload_bytes)
+        validator = Validator(background.connection, background.children, http.max_upload_bytes)
         validating = asyncio.create_task(background.run(validator.run()))
-        app.state.api = ApiState(config, http, keys, queue, background, validator, validating)
+        # Without keys there is one owner, who may have it all.
+        keeping = [asyncio.create_task(owners.keep_room(queue.connection))] if keys else []
+        app.state.api = ApiState(
+            config, http, keys, LiveOwners(config), queue, background, validator, validating
+        )
         try:
             yield
         finally:
-            validating.cancel()
-            await asyncio.wait([validating])
+            for task in (validating, *keeping):
+                task.cancel()
+            await asyncio.wait([validating, *keeping])
             await background.run(app.state.api.preflight.close())
             await background.close()
             await queue.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    of_openai = (answer_routes, file_routes, upload_routes, batch_routes)
+    app.include_router(probes)
+    for direct in (answer_routes, token_routes):  # these count what is open themselves
+        app.include_router(direct.routes)
+    of_openai = (file_routes, download_routes, upload_routes, batch_routes)
     further = (action_routes, row_routes, check_routes, report_routes, staging_routes, queue_routes)
-    for routes in (probes, models, *(each.routes for each in (*of_openai, *further))):
-        app.include_router(routes)
+    for routes in (models, *(each.routes for each in (*of_openai, *further))):
+        app.include_router(routes, dependencies=[takes("requests")])
     app.router.routes += page_routes(is_local=not (keys or http.allow_anonymous))
     answer_failures(app)
     app.add_middleware(ReplicaEnd)

@@ -1,23 +1,24 @@
 """What every route starts from: the API's state, and whose request it is."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 import structlog
 from fastapi import Depends, Request
 
-from batchmill.config import HttpConfig, ServiceConfig
+from batchmill.config import HttpConfig, LiveOwners, ServiceConfig
 from batchmill.protocol import DEFAULT_OWNER
 from batchmill.store import BatchState, Connection, batches, fleet
 from batchmill.transport import RedisTransport
 from batchmill_router.api.http.errors import ApiError, no_batch
 from batchmill_router.api.http.keys import KEYS_VARIABLE, Keys, KeysUnreadable
+from batchmill_router.api.http.slots import Kind, Slots
 from batchmill_router.console import is_from_elsewhere, may_be_rebound, names_loopback
 from batchmill_router.intake import Background, PreflightProcess, Validator
-
-PARTS_AT_ONCE = 4  # that are held in memory for one owner
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class ApiState:
     config: ServiceConfig
     http: HttpConfig
     keys: Keys
+    owners: LiveOwners
     queue: RedisTransport
     background: Background
     validator: Validator
@@ -34,13 +36,16 @@ class ApiState:
     )  # on the background's loop
     answering: Counter[str] = field(default_factory=Counter)  # each owner's open direct answers
     answering_bytes: Counter[str] = field(default_factory=Counter)
-    uploading: defaultdict[str, asyncio.Semaphore] = field(
-        default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(PARTS_AT_ONCE))
-    )
+    slots: dict[tuple[str, Kind], Slots] = field(default_factory=dict)
 
     @property
     def connection(self) -> Connection:
         return self.queue.connection
+
+    def slot(self, owner: str, kind: Kind) -> AbstractAsyncContextManager[None]:
+        if (owner, kind) not in self.slots:
+            self.slots[owner, kind] = Slots(kind)
+        return self.slots[owner, kind].one()
 
     async def names(self) -> dict[str, str]:
         """Other services on the same queue run this one's batches too."""
@@ -127,8 +132,18 @@ OWN_ORIGIN = Depends(_refuse_other_origins)
 Owner = Annotated[str, Depends(owner_of)]
 
 
+def takes(kind: Kind) -> Any:
+    """A dependency that holds one of the owner's slots until the reply has been sent."""
+
+    async def slot(state: State, owner: Owner) -> AsyncIterator[None]:
+        async with state.slot(owner, kind):
+            yield
+
+    return Depends(slot, scope="request")
+
+
 async def _caller(state: State, name: Owner) -> Caller:
-    return Caller(name, state.config.is_admin(name))
+    return Caller(name, state.owners.is_admin(name))
 
 
 Who = Annotated[Caller, Depends(_caller)]

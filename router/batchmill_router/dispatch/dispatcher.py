@@ -8,7 +8,7 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
-from batchmill.protocol import BatchNotFound, QueueUnavailable, record_for
+from batchmill.protocol import BatchNotFound, QueueUnavailable, QuotaExceeded, record_for
 from batchmill.store import (
     MAX_SEATS,
     Connection,
@@ -135,7 +135,7 @@ class Dispatcher:
                 log.warning("retry_taken_over", batch=batch)
         except QueueUnavailable:
             raise
-        except BatchNotFound:
+        except (BatchNotFound, QuotaExceeded):
             pass
         except Exception:  # one batch's rows must not stop the others'
             log.exception("retry_failed")

@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 from batchmill.client import LoopThread
 from batchmill.store import Connection
 from batchmill.transport import RedisTransport
+from batchmill_router.intake.children import Children
 
 T = TypeVar("T")
 
-CHILDREN, BRIEF_CHILDREN = 3, 2  # that read tables at once; each may take 2 GiB
 REMEMBERED = 64  # pieces of shared work, for each owner
+SHARED_AT_ONCE = 2  # of one owner; each holds a parcel between its turns
 
 
 class Turns:
@@ -24,21 +25,6 @@ class Turns:
 
     def __init__(self) -> None:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._preflight_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._child_locks: defaultdict[tuple[str, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._children = {
-            False: asyncio.Semaphore(CHILDREN),
-            True: asyncio.Semaphore(BRIEF_CHILDREN),
-        }
-
-    @asynccontextmanager
-    async def with_child(self, owner: str, is_brief: bool = False) -> AsyncIterator[None]:
-        """A brief look at a file, for which someone waits, does not queue behind whole files."""
-        async with self._child_locks[owner, is_brief], self._children[is_brief]:
-            yield
-
-    def for_preflight(self, owner: str) -> asyncio.Lock:
-        return self._preflight_locks[owner]
 
     @asynccontextmanager
     async def of(self, owner: str) -> AsyncIterator[None]:
@@ -48,14 +34,18 @@ class Turns:
 
 
 class Background:
-    """Its `connection`, `queue` and `turns` belong to its own loop."""
+    """Its `connection`, `queue`, `turns` and `children` belong to its own loop."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.queue = RedisTransport(connection)
         self.turns = Turns()
+        self.children = Children()
         self._thread = LoopThread()
         self._shared: defaultdict[str, dict[Hashable, asyncio.Task[Any]]] = defaultdict(dict)
+        self._sharing = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(SHARED_AT_ONCE)
+        )
 
     async def run(self, work: Awaitable[T]) -> T:
         """Cancelling this cancels the work."""
@@ -72,10 +62,15 @@ class Background:
         self, owner: str, key: Hashable, work: Callable[[], Awaitable[T]], patience: float = 1
     ) -> T | None:
         """None while the work is under way. It goes on, for the next who asks with its key."""
+
+        async def in_line() -> T:
+            async with self._sharing[owner]:
+                return await self.run(work())
+
         if key not in (tasks := self._shared[owner]):
             if len(tasks) == REMEMBERED:
                 tasks.pop(next(iter(tasks))).cancel()
-            tasks[key] = asyncio.create_task(self.run(work()))
+            tasks[key] = asyncio.create_task(in_line())
         task: asyncio.Task[T] = tasks[key]
         if not (await asyncio.wait([task], timeout=patience))[0] or task.cancelled():
             return None

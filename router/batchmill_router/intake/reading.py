@@ -1,91 +1,131 @@
 """Reading an uploaded file, as `submit` would.
 
-A template or a file can be made to loop or to fill the memory, so a child process reads them.
+A template or a file can be made to loop or to fill the memory, so a child process does all the work
+on its rows. The API feeds it the file, and gets back a small sample, or parcels that are packed.
 """
 
 import asyncio
+import errno
 import re
-import resource
-import tempfile
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, nullcontext
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, closing
 from multiprocessing.connection import Connection as Link
 from pathlib import PurePath
-from pickle import dumps
 from typing import Any
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from batchmill.inputs import Interface, Reader, file_from
-from batchmill.processes import ChildProcess
-from batchmill.protocol import BatchmillError, InvalidInput, ReadOptions
-from batchmill.store import Connection, files
-from batchmill.submit import chunks_of
-from batchmill_router.intake.background import Turns
+from batchmill.protocol import (
+    BatchmillError,
+    BatchSpec,
+    InvalidInput,
+    ParsedRow,
+    QueueOptions,
+    Row,
+    RowOptions,
+)
+from batchmill.store import (
+    BatchRequest,
+    Connection,
+    InputFileError,
+    Opening,
+    PackedStaging,
+    PackedStep,
+    bytes_in,
+    files,
+)
+from batchmill.submit import RowBuilder, Submission, chunks_of, overrides_of
+from batchmill_router.intake.children import Children, allow_cpu, scratch_folder
 
-MAX_CHILD_BYTES, PLAIN_CHILD_BYTES = 2 << 30, 1 << 30
-CHUNK_SECONDS = 120  # for the child to give its next few rows, not counting its wait for bytes
-FEW_ROWS = 100  # someone waits for so few, so they do not queue behind whole files
+CHUNK_SECONDS = 120.0  # of CPU time, for the next few rows
+SAMPLE_ROWS = 100
+SAMPLE_BYTES, LARGEST_SAMPLE_BYTES = 4 << 20, 16 << 20  # it ends with the row that passes the first
+SCRATCH_FACTOR = 4  # times the most bytes of a file, for any one scratch file of its child
+MAX_PROBLEMS = 100
 
 _MORE = b""  # the child asks with this for the file's next bytes
 
-
-async def rows_of(
-    connection: Connection,
-    turns: Turns,
-    owner: str,
-    file: str,
-    name: str | None,
-    options: ReadOptions,
-    max_bytes: int,
-) -> AsyncGenerator[list[object], None]:
-    """Chunks of rows. A bad file, or one that grows past `max_bytes`, is `InvalidInput`."""
-    async with aclosing(files.content(connection, file)) as content:
-        start = await anext(content, b"")
-        # Requests in JSON lines take little memory, and no more bytes than their file has.
-        is_plain = start.startswith(b"{") and options.prompt is None and options.embed is None
-        name = "upload.jsonl" if is_plain else name  # whatever it is called
-        is_brief = bool(options.limit and options.limit <= FEW_ROWS)
-        async with nullcontext() if is_plain else turns.with_child(owner, is_brief):
-            with tempfile.TemporaryDirectory(prefix="batchmill-") as folder:
-                child = _start(
-                    folder, PLAIN_CHILD_BYTES if is_plain else MAX_CHILD_BYTES, max_bytes
-                )
-                try:
-                    asked = ReadOptions.among(msgspec.structs.asdict(options))
-                    reply = await _ask(
-                        child, (_plain(name), asked, None if is_plain else max_bytes)
-                    )
-                    while reply is not None:
-                        if reply == _MORE:
-                            piece, start = start or await anext(content, b""), b""
-                            reply = await _ask(child, piece)
-                        else:
-                            yield reply
-                            reply = await _ask(child)
-                finally:
-                    await child.aclose()
+Sample = list[tuple[Row, ParsedRow]]
 
 
-def _start(folder: str, memory: int, max_bytes: int) -> ChildProcess:
-    limits = {resource.RLIMIT_DATA: memory, resource.RLIMIT_FSIZE: max_bytes}
-    environment = {"TMPDIR": folder, "OMP_NUM_THREADS": "1"}
-    return ChildProcess(
-        serve, environment=environment, cwd=folder, limits=limits | {resource.RLIMIT_CORE: 0}
-    )
+class Reading(Struct, frozen=True):
+    """What the child is to do. With no `opening`, it takes a sample."""
+
+    name: str | None
+    rows: RowOptions
+    max_bytes: int  # that the rows may come to, if templates or overrides make them grow
+    queue: QueueOptions = QueueOptions()
+    opening: Opening | None = None
+    chunk_seconds: float = 0
 
 
-async def _ask(child: ChildProcess, *messages: object) -> Any:
+class LastStep(Struct, frozen=True):
+    """The arguments of `publish_parcels`."""
+
+    count: int
+    digest: str
+    labels: dict[str, str]
+
+
+async def read(
+    connection: Connection, children: Children, owner: str, file: str, reading: Reading
+) -> AsyncGenerator[Any, None]:
+    """The child's messages: a `Sample`; or each `PackedStep` and a `LastStep`; or the problems."""
+    async with (
+        children.turn(owner, "validate" if reading.opening else "look"),
+        aclosing(files.content(connection, file)) as content,
+    ):
+        with scratch_folder() as folder:
+            most = SCRATCH_FACTOR * max(reading.max_bytes, LARGEST_SAMPLE_BYTES)
+            async with children.started(owner, serve, folder, most) as child:
+                reply = await child.ask(replace(reading, chunk_seconds=CHUNK_SECONDS))
+                while reply is not None:
+                    if reply == _MORE:
+                        reply = await child.ask(await anext(content, b""))
+                    else:
+                        yield reply
+                        reply = await child.ask()
+
+
+def serve(link: Link) -> None:
+    """The child's main. Its last message is None, or why it cannot go on."""
+    reading: Reading = link.recv()
     try:
-        async with asyncio.timeout(CHUNK_SECONDS):
-            for message in messages:
-                await child.send(message)
-            reply = await child.receive()
-    except (TimeoutError, EOFError, OSError):
-        reply = "reading the file or filling its templates takes too long, or too much memory"
-    if isinstance(reply, str):
-        raise InvalidInput(reply)
-    return reply
+        if reading.opening:
+            asyncio.run(_pack(link, reading))
+        else:
+            link.send(_sample(link, reading))
+        link.send(None)
+    except BatchmillError as error:
+        link.send(error)
+    except OSError as error:
+        if error.errno not in (errno.EFBIG, errno.ENOSPC):
+            raise
+        link.send(InvalidInput("the file's rows need more scratch disk than there is; split it"))
+
+
+def _chunks(link: Link, reading: Reading) -> tuple[Iterator[list[object]], bool]:
+    """Also whether the rows are requests in JSON lines, and so no larger than their file."""
+
+    def more() -> bytes:
+        link.send(_MORE)
+        return bytes(link.recv())
+
+    def timed(chunks: Iterator[list[object]]) -> Iterator[list[object]]:
+        for chunk in chunks:
+            yield chunk
+            allow_cpu(reading.chunk_seconds)
+        allow_cpu(0)  # sorting takes as long as the rows are many
+
+    allow_cpu(reading.chunk_seconds)
+    start, rows = [more()], reading.rows
+    is_plain = start[0].startswith(b"{") and rows.prompt is None and rows.embed is None
+    name = "upload.jsonl" if is_plain else _plain(reading.name)  # whatever it is called
+    reader = Reader(rows, tell=lambda note: None, interface=Interface.HTTP)
+    file = file_from(name, lambda: start.pop() if start else more())
+    return timed(chunks_of(reader.read([file]))), is_plain
 
 
 def _plain(name: str | None) -> str:
@@ -93,20 +133,89 @@ def _plain(name: str | None) -> str:
     return re.sub(r"[^\w.]", "_", PurePath(name or "").name)[-100:].lstrip(".") or "upload"
 
 
-def serve(link: Link) -> None:
-    """The child's main. It sends chunks of rows, and then None or why it cannot go on."""
-    name, options, max_bytes = link.recv()
+def _sample(link: Link, reading: Reading) -> Sample:
+    limit = min(reading.rows.limit or SAMPLE_ROWS, SAMPLE_ROWS)
+    chunks, _ = _chunks(link, replace(reading, rows=replace(reading.rows, limit=limit)))
+    sample, size = Sample(), 0
+    with closing(RowBuilder(overrides_of(reading.rows))) as rows:
+        for row, parsed in filter(None, (rows.take(item) for items in chunks for item in items)):
+            if (size := size + bytes_in(row)) > LARGEST_SAMPLE_BYTES:
+                if sample:
+                    break
+                raise InvalidInput(
+                    f"line {row.line} has over {LARGEST_SAMPLE_BYTES:,} bytes, which is too large "
+                    "to check beforehand; it can still be run"
+                )
+            sample.append((row, parsed))
+            if size > SAMPLE_BYTES:
+                break
+    return sample
 
-    def more() -> bytes:
-        link.send(_MORE)
-        return bytes(link.recv())
 
-    try:
-        size, reader = 0, Reader(options, tell=lambda note: None, interface=Interface.HTTP)
-        for chunk in chunks_of(reader.read([file_from(name, more)])):
-            link.send_bytes(packed := dumps(chunk))
-            if max_bytes and (size := size + len(packed)) > max_bytes:
-                raise InvalidInput(f"the file's rows come to over {max_bytes:,} bytes; split it")
-        link.send(None)
-    except BatchmillError as error:
-        link.send(str(error))
+async def _pack(link: Link, reading: Reading) -> None:
+    request, problems, size = reading.rows, list[InputFileError](), 0
+    assert isinstance(request, BatchRequest)
+    chunks, is_plain = _chunks(link, reading)
+    grows = not is_plain or bool(overrides_of(request).keys() - {"model"})
+
+    def watch(line: int, parsed: ParsedRow) -> None:
+        nonlocal size
+        size += len(parsed.body) + len(parsed.metadata)
+        if grows and size > reading.max_bytes:
+            raise InvalidInput(
+                f"the file's rows come to over {reading.max_bytes:,} bytes; split it"
+            )
+        if problem := _problem_with(line, parsed, request):
+            problems.append(problem)
+
+    spec = BatchSpec(request, reading.queue)
+    async with Submission(lambda _: _ToParent(link, reading), spec, watch=watch) as submission:
+        for chunk in chunks:
+            await submission.add(chunk)
+            if len(problems) >= MAX_PROBLEMS:
+                break
+        if not submission.rows:
+            problems.append(InputFileError("empty_file", "the file has no rows"))
+        if problems:
+            link.send(problems[:MAX_PROBLEMS])
+        else:
+            await submission.publish()
+
+
+def _problem_with(line: int, parsed: ParsedRow, request: BatchRequest) -> InputFileError | None:
+    """Those that say that the file is not what was meant. Any other bad row costs only that row."""
+    refusal, endpoint = parsed.refusal, request.endpoint
+    is_table = request.prompt is not None or request.embed is not None
+    fatal = ("invalid_json_line",) if is_table else ("invalid_json_line", "duplicate_custom_id")
+    if refusal and refusal.code in fatal:
+        return InputFileError(refusal.code, str(refusal), refusal.param, line)
+    # A bad body fits no endpoint, so it says nothing of which one the line was meant for.
+    if parsed.url == endpoint or (refusal and refusal.param != "url"):
+        return None
+    message = f"the line is for {parsed.url}, but the batch's `endpoint` is {endpoint}"
+    return InputFileError("url_mismatch", message if parsed.url else str(refusal), "url", line)
+
+
+class _ToParent(PackedStaging):
+    id = ""
+
+    def __init__(self, link: Link, reading: Reading) -> None:
+        super().__init__(reading.queue)
+        self._link = link
+        self._opening = reading.opening
+
+    async def open(self) -> Opening:
+        assert self._opening
+        return self._opening
+
+    async def put(self, step: PackedStep) -> None:
+        self._link.send(step)
+
+    async def publish_parcels(
+        self, count: int, digest: str, labels: dict[str, str]
+    ) -> tuple[str, str]:
+        self._link.send(LastStep(count, digest, labels))
+        return self.id, digest
+
+    async def discard(self) -> None:
+        """The parent does that."""

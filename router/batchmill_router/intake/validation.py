@@ -7,53 +7,42 @@ id and is written under the lease's fence, so it is published once.
 import asyncio
 from collections import Counter
 from contextlib import aclosing, suppress
-from functools import partial
+from typing import Any
 
 import structlog
 
 from batchmill.config import seconds_in
-from batchmill.protocol import (
-    BatchSpec,
-    InvalidInput,
-    ParsedRow,
-    QueueOptions,
-    QueueUnavailable,
-    QuotaExceeded,
-)
+from batchmill.protocol import InvalidInput, QueueOptions, QueueUnavailable, QuotaExceeded
 from batchmill.store import (
     Connection,
     DamagedFile,
     InputFileError,
+    PackedStep,
     QueueRefused,
     StagedBatch,
     batches,
     files,
-    renewing,
     storage_in_use,
     tickets,
 )
-from batchmill.submit import Submission, overrides_of
-from batchmill_router.intake.background import Turns
-from batchmill_router.intake.reading import rows_of
+from batchmill_router.intake.children import FOR_ALL, FOR_ONE_OWNER, Children
+from batchmill_router.intake.reading import LastStep, Reading, read
 
-# So that one huge file holds up no small one, and no owner's files hold up another's.
-AT_ONCE, FOR_ONE_OWNER = 16, 2
 LEASE_SECONDS = 15.0
-POLL_SECONDS = 1.0
-MAX_PROBLEMS = 100
+POLL_SECONDS = 1.0  # also how long the work on a cancelled batch can go on
 MAX_TRIES = 5  # while Redis is full or the storage fails
-# These say that the file is not what was meant. Any other bad row costs only that row.
-FATAL_CODES = ("invalid_json_line", "duplicate_custom_id")
 
 log = structlog.get_logger()
 
 
 class Validator:
-    def __init__(self, connection: Connection, turns: Turns, max_bytes: int | None = None) -> None:
+    def __init__(
+        self, connection: Connection, children: Children, max_bytes: int | None = None
+    ) -> None:
         """`max_bytes` limits the rows that are made of one file."""
         self._max_bytes = max_bytes
         self._connection = connection
-        self._turns = turns
+        self._children = children
         self._wanted = asyncio.Event()
         self._holding: list[str] = []  # the owner of each ticket
 
@@ -65,7 +54,7 @@ class Validator:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 self._wanted.clear()
-                if len(self._holding) < AT_ONCE and (lease := await self._claim()):
+                if len(self._holding) < FOR_ALL and (lease := await self._claim()):
                     self._holding.append(lease.owner)
                     tasks.create_task(self._hold(lease))
                     continue
@@ -74,7 +63,8 @@ class Validator:
                         await self._wanted.wait()
 
     async def _claim(self) -> tickets.TicketLease | None:
-        busy = [owner for owner, n in Counter(self._holding).items() if n >= FOR_ONE_OWNER]
+        most = FOR_ONE_OWNER["validate"]
+        busy = [owner for owner, n in Counter(self._holding).items() if n >= most]
         try:
             return await tickets.claim(self._connection, LEASE_SECONDS, busy)
         except QueueRefused:
@@ -83,24 +73,36 @@ class Validator:
             return None
 
     async def _hold(self, lease: tickets.TicketLease) -> None:
-        renew = partial(tickets.renew, self._connection, lease, LEASE_SECONDS)
+        attempt = asyncio.create_task(self._attempt(lease))
         try:
-            # If the queue is away, the lease runs out, and the ticket is tried again.
-            with renewing(renew, LEASE_SECONDS), suppress(QueueUnavailable):
-                await tickets.settle(self._connection, lease, *await self._attempt(lease))
+            if await self._keep(lease, attempt):
+                # If the queue is away, the lease runs out, and the ticket is tried again.
+                with suppress(QueueUnavailable):
+                    await tickets.settle(self._connection, lease, *attempt.result())
         except asyncio.CancelledError:
             with suppress(QueueUnavailable, TimeoutError):
                 async with asyncio.timeout(2):
                     await tickets.renew(self._connection, lease, 0)
             raise
+        finally:
+            attempt.cancel()
+            await asyncio.wait([attempt])
         self._holding.remove(lease.owner)
         self._wanted.set()
+
+    async def _keep(self, lease: tickets.TicketLease, attempt: asyncio.Task[Any]) -> bool:
+        """Renew the lease until the attempt ends. False if it is lost first, as by a cancel."""
+        while not (await asyncio.wait([attempt], timeout=POLL_SECONDS))[0]:
+            with suppress(QueueUnavailable):
+                if not await tickets.renew(self._connection, lease, LEASE_SECONDS):
+                    return False
+        return True
 
     async def _attempt(self, lease: tickets.TicketLease) -> tuple[list[InputFileError], int]:
         """Any problems, and how many tries they deserve."""
         fenced = self._connection.fenced(lease.batch, lease.token)
         try:
-            return await submit(fenced, lease, self._turns, self._max_bytes), 1
+            return await submit(fenced, lease, self._children, self._max_bytes), 1
         except (InvalidInput, QuotaExceeded, DamagedFile) as error:
             return [InputFileError(error.code or "invalid_file", str(error), error.param)], 1
         except QueueUnavailable as error:
@@ -112,51 +114,32 @@ class Validator:
 
 
 async def submit(
-    connection: Connection, lease: tickets.TicketLease, turns: Turns, max_bytes: int | None = None
+    connection: Connection,
+    lease: tickets.TicketLease,
+    children: Children,
+    max_bytes: int | None = None,
 ) -> list[InputFileError]:
     """Publish the ticket's batch, or return why its file cannot be one."""
-    request, problems = lease.request, list[InputFileError]()
-
-    limit = max_bytes or files.usual_limit(await storage_in_use(connection))
-    size, grows = 0, bool(overrides_of(request).keys() - {"model"})  # they go into each row
-
-    def watch(line: int, parsed: ParsedRow) -> None:
-        nonlocal size
-        if grows and (size := size + len(parsed.body)) > limit:
-            raise InvalidInput(f"the file's rows come to over {limit:,} bytes; split it")
-        if problem := problem_with(line, parsed, request.endpoint):
-            problems.append(problem)
-
     # An earlier holder may have staged some rows, or have got as far as publishing.
     await batches.delete(connection, lease.batch, only="staged")
     if any(found.has_rows for found in await batches.describe(connection, [lease.batch])):
         return []
-    deadline = seconds_in(request.completion_window)
+    request, deadline = lease.request, seconds_in(lease.request.completion_window)
     options = QueueOptions(owner=lease.owner, priority=request.priority, deadline=deadline)
-    stage = partial(StagedBatch, connection, id=lease.batch)
-    file = (lease.owner, request.input_file_id, request.name)
-    async with (
-        Submission(stage, BatchSpec(request, options), watch=watch) as submission,
-        aclosing(rows_of(connection, turns, *file, request, limit)) as chunks,
-    ):
-        async for chunk in chunks:
-            async with turns.of(lease.owner):
-                await submission.add(chunk)
-            if len(problems) >= MAX_PROBLEMS:
-                break
-        if not submission.rows:
-            return [InputFileError("empty_file", "the file has no rows")]
-        if not problems:
-            await submission.publish()
-    return problems[:MAX_PROBLEMS]
-
-
-def problem_with(line: int, parsed: ParsedRow, endpoint: str) -> InputFileError | None:
-    refusal = parsed.refusal
-    if refusal and refusal.code in FATAL_CODES:
-        return InputFileError(refusal.code, str(refusal), refusal.param, line)
-    # A bad body fits no endpoint, so it says nothing of which one the line was meant for.
-    if parsed.url == endpoint or (refusal and refusal.param != "url"):
-        return None
-    message = f"the line is for {parsed.url}, but the batch's `endpoint` is {endpoint}"
-    return InputFileError("url_mismatch", message if parsed.url else str(refusal), "url", line)
+    staged = StagedBatch(connection, options, id=lease.batch)
+    limit = max_bytes or files.usual_limit(await storage_in_use(connection))
+    reading = Reading(request.name, request, limit, options, await staged.open())
+    steps = read(connection, children, lease.owner, request.input_file_id, reading)
+    try:
+        async with aclosing(steps):
+            async for step in steps:
+                if isinstance(step, PackedStep):
+                    await staged.put(step)
+                elif isinstance(step, LastStep):
+                    await staged.publish_parcels(step.count, step.digest, step.labels)
+                else:
+                    return list(step)
+    finally:
+        with suppress(QueueUnavailable):  # then it expires by itself
+            await staged.discard()  # unless it was published
+    return []

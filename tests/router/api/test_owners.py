@@ -7,7 +7,7 @@ import openai
 import pytest
 
 import batchmill
-from batchmill.config import ModelConfig, OwnerConfig, ServiceConfig
+from batchmill.config import OWNERS_FILE_VARIABLE, ModelConfig, OwnerConfig, ServiceConfig
 from batchmill.store import QueueRefused
 from batchmill.transport import http_session
 from batchmill_router.api import app
@@ -107,12 +107,74 @@ def test_a_name_that_is_not_listed_is_no_admin_even_if_default_is(url):
         assert [reply.status_code for reply in replies] == [200, 403]
 
 
-def test_only_an_admin_lifts_a_batch_above_its_owners_priority(as_owner, url):
-    limit(url, ada={"max_priority": 2})
-    batch = as_owner["ada"].submit(numbered(1), model="m", priority=2)
-    with pytest.raises(batchmill.QuotaExceeded, match="max_priority"):
-        batch.set_priority(3)
-    assert as_owner["ops"].batch(batch.id).set_priority(3).priority == 3
+def test_only_an_admin_lifts_a_batch_past_other_owners(as_owner, rig):
+    his, hers = (as_owner[name].submit(numbered(2), priority=0) for name in ("bob", "ada"))
+    assert hers.set_priority(3).priority == 3
+    assert his.status().waiting == "waiting for its turn on a replica"
+    as_owner["ops"].batch(hers.id).set_priority(4)
+    assert his.status().waiting == "batches of a higher priority go first"
+    assert [parcel.lease.batch for parcel in rig.claim("r", 4)] == [hers.id] * 2 + [his.id] * 2
+
+
+@pytest.mark.parametrize("admin", ["key", "Redis"])
+def test_an_admins_pause_holds_until_an_admin_ends_it(as_owner, client, admin):
+    hers = as_owner["ada"].submit(numbered(1), model="m")
+    assert hers.pause().state == "paused" and hers.resume().state == "queued"
+    steered = (as_owner["ops"] if admin == "key" else client).batch(hers.id)
+    steered.pause()
+    for undo in (hers.resume, hers.retry, lambda: hers.pause() and hers.resume()):
+        with pytest.raises(batchmill.InvalidInput, match="an admin has paused it"):
+            undo()
+    assert hers.status().state == "paused"
+    steered.resume()
+    assert hers.pause().state == "paused" and hers.resume().state == "queued"
+
+    steered.pause()
+    hers.cancel()
+    with pytest.raises(batchmill.InvalidInput, match="an admin has paused it"):
+        hers.retry()
+    assert steered.retry().state == "queued"
+    assert hers.pause().state == "paused" and hers.retry().state == "queued"
+
+
+def test_an_admins_demotion_holds_and_lifts_nothing(as_owner, rig):
+    his = as_owner["bob"].submit(numbered(1))
+    hers = as_owner["ada"].submit(numbered(1), priority=9)
+    steered = as_owner["ops"].batch(hers.id)
+    steered.set_priority(5)
+    assert his.status().waiting == "waiting for its turn on a replica"
+    steered.set_priority(-5)
+    with pytest.raises(batchmill.InvalidInput, match="an admin has lowered it"):
+        hers.set_priority(-4)
+    assert [hers.set_priority(n).priority for n in (-7, -5)] == [-7, -5]
+    steered.set_priority(0)
+    assert hers.set_priority(8).priority == 8
+
+
+def test_without_keys_the_console_can_undo_what_the_commands_did(url, client):
+    batch = client.submit(numbered(1), model="m")
+    batch.pause()
+    batch.set_priority(-1)
+    with running_api(url, keys="") as base_url, batchmill.Client(base_url) as anyone:
+        assert anyone.batch(batch.id).resume().state == "queued"
+        assert anyone.batch(batch.id).set_priority(1).priority == 1
+
+
+def test_admins_and_quotas_follow_the_config_file(url, tmp_path, monkeypatch):
+    (file := tmp_path / "config.yaml").write_text("owners: {ada: {admin: true}}")
+    monkeypatch.setenv(OWNERS_FILE_VARIABLE, str(file))
+    with running_api(url) as base_url:
+
+        def me(text):
+            file.write_text(text)
+            found = httpx.get(f"{base_url}/me", headers=ADA).json()
+            return found["admin"], found["limits"]["ada"]
+
+        assert me("models: {}\nowners: {ada: {admin: true}}") == (True, {})
+        changed = "owners: {default: {weight: 2, max_priority: 1}, ada: {max_priority: null}}"
+        assert me(changed) == (False, {"weight": 2, "max_priority": None})
+        for wrong in ("", "ownres: {}", "owners: {ada: {weight: -1}}", "owners: ["):
+            assert me(wrong) == (False, {"weight": 2, "max_priority": None})
 
 
 def test_openais_routes_give_429_past_a_quota_until_room_is_made(api, url):

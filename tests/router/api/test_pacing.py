@@ -2,11 +2,12 @@
 
 import asyncio
 
+from batchmill_router.api import pacing
 from batchmill_router.api.pacing import WINDOW_BYTES, ProxyEnd, ReplicaEnd
 
-PIECE = b"x" * 300_000
+PIECE = b"x" * 250_000
 
-PIECES = 200
+PIECES = 400
 
 
 def like_serve(replica):
@@ -57,4 +58,26 @@ async def test_a_fast_sender_stays_a_window_ahead_in_both_directions():
     await service({"type": "http", "path": "/v1/files"}, client_sends, client_reads)
     for lead in leads.values():
         assert len(lead) == PIECES
+        assert max(lead[:8]) <= 4  # while the window is at its smallest
         assert 10 < max(lead) <= WINDOW_BYTES // len(PIECE) + 2
+
+
+@pytest.mark.parametrize("through", [lambda api: api, lambda api: ProxyEnd(like_serve(api))])
+async def test_a_reply_that_is_not_read_is_cut_short_with_little_of_it_sent(through, monkeypatch):
+    monkeypatch.setattr(pacing, "UNREAD_SECONDS", 0.05)
+    taken, ended = [], asyncio.Event()
+
+    async def api(scope, receive, send):
+        try:
+            await send({"type": "http.response.body", "body": PIECE * 100})
+        finally:
+            ended.set()
+
+    async def client_stalls(message):
+        taken.append(len(message["body"]))
+        await asyncio.Future()
+
+    scope = {"type": "http", "path": "/v1/files"}
+    await through(ReplicaEnd(api))(scope, asyncio.Future, client_stalls)
+    await ended.wait()
+    assert taken == [pacing.FIRST_WINDOW_BYTES]

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from batchmill.store import tickets
-from batchmill.submit import Submission, packing
+from batchmill.submit import packing
 from batchmill_router.intake import result_files, validation
 from batchmill_router.intake.background import Turns
 from tests.support.damage import HARMS, Objects
@@ -33,10 +33,9 @@ async def test_an_owner_with_many_files_open_gets_no_more_turns():
     assert order[:6].count("bob") == 3
 
 
-@pytest.mark.parametrize("work", ["validation", "result file"])
-def test_requests_are_answered_while_heavy_work_blocks(served, base_url, monkeypatch, work):
+def test_requests_are_answered_while_heavy_work_blocks(served, base_url, monkeypatch):
     entered, go_on = threading.Event(), threading.Event()
-    owner, name = (Submission, "add") if work == "validation" else (result_files, "output_line")
+    owner, name = result_files, "output_line"
     real = getattr(owner, name)
 
     def blocking(*arguments):
@@ -46,7 +45,7 @@ def test_requests_are_answered_while_heavy_work_blocks(served, base_url, monkeyp
 
     monkeypatch.setattr(owner, name, blocking)
     reader = threading.Thread(
-        target=lambda: served.files.content(
+        target=lambda: served.files.retrieve(
             ended(served, create(served, [line("a")])).output_file_id
         )
     )
@@ -69,7 +68,7 @@ def test_one_owners_files_cannot_take_all_of_the_validators(api, base_url, monke
         return await submit(connection, lease, *rest)
 
     monkeypatch.setattr(validation, "submit", slow_for_ada)
-    hers = [create(api, [line("a", model="m")]) for _ in range(validation.AT_ONCE + 1)]
+    hers = [create(api, [line("a", model="m")]) for _ in range(validation.FOR_ALL + 1)]
     with sdk(base_url, "bob-secret") as bob:
         his = create(bob, [line("b", model="m")])
         until(lambda: bob.batches.retrieve(his.id).status == "in_progress")

@@ -77,7 +77,7 @@ def test_a_table_that_stalls_or_fills_the_disk_fails_its_batch_alone(url, monkey
             api, jsonl(line(n) for n in range(500)), "in.jsonl", overrides={"user": "x" * 999}
         )
         assert "over 100,000 bytes" in padded.errors.data[0].message
-        monkeypatch.setattr(reading, "CHUNK_SECONDS", 0)
+        monkeypatch.setattr(reading, "CHUNK_SECONDS", 0.0001)
         endless = run(api, TABLE, "in.csv", prompt="{{ n }}", model="m")
         assert "takes too long" in endless.errors.data[0].message
 
@@ -87,7 +87,7 @@ def test_requests_in_json_lines_run_whatever_their_file_is_called(served):
     assert answers(download(served, batch.output_file_id)) == {"a": "hello"}
 
 
-def test_the_largest_row_fits_the_memory_that_json_lines_get(api):
+def test_the_largest_row_fits_the_memory_that_its_child_gets(api):
     text = "😀" * (MAX_ROW_CHARACTERS - 1000)
     content = json.dumps(line("a", text, model="m"), ensure_ascii=False).encode()
     file = upload(api, content).id

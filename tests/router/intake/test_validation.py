@@ -9,7 +9,7 @@ from batchmill.protocol.errors import QueueUnavailable
 from batchmill.protocol.requests.rows import CHAT_URL
 from batchmill.store import BatchRequest, StagedBatch, batches, delete_due, files, tickets
 from batchmill_router.intake import validation
-from batchmill_router.intake.background import Turns
+from batchmill_router.intake.children import Children
 from batchmill_router.intake.validation import Validator
 from tests.support.http import batch_when, create, ended, jsonl, line, upload
 from tests.support.queue import leftover_keys, until, use_storage
@@ -27,7 +27,7 @@ async def open_ticket(connection):
 
 
 async def validate(connection, raw):
-    running = [asyncio.create_task(Validator(connection, Turns()).run()) for _ in range(2)]
+    running = [asyncio.create_task(Validator(connection, Children()).run()) for _ in range(2)]
     await asyncio.to_thread(until, lambda: not raw.exists("batchmill:validating"))
     for task in running:
         task.cancel()
@@ -37,18 +37,18 @@ async def validate(connection, raw):
 @asynccontextmanager
 async def stalled_before_publishing(connection, monkeypatch):
     """A validator whose lease is over. It goes on after the block, and must fail."""
-    publish, arrived, go_on = StagedBatch.publish, asyncio.Event(), asyncio.Event()
+    publish, arrived, go_on = StagedBatch.publish_parcels, asyncio.Event(), asyncio.Event()
 
     async def stall(staged, *arguments):
-        monkeypatch.setattr(StagedBatch, "publish", publish)
+        monkeypatch.setattr(StagedBatch, "publish_parcels", publish)
         arrived.set()
         await go_on.wait()
         return await publish(staged, *arguments)
 
-    monkeypatch.setattr(StagedBatch, "publish", stall)
+    monkeypatch.setattr(StagedBatch, "publish_parcels", stall)
     claim = await tickets.claim(connection, 0)
     old = asyncio.create_task(
-        validation.submit(connection.fenced(claim.batch, claim.token), claim, Turns())
+        validation.submit(connection.fenced(claim.batch, claim.token), claim, Children())
     )
     await arrived.wait()
     yield
@@ -70,7 +70,7 @@ async def test_a_stalled_validator_is_replaced_and_can_do_no_harm(connection, ra
 
 async def test_a_validator_that_died_after_publishing_leaves_one_batch(connection, raw):
     _, batch = await open_ticket(connection)
-    await validation.submit(connection, await tickets.claim(connection, 0), Turns())
+    await validation.submit(connection, await tickets.claim(connection, 0), Children())
     await validate(connection, raw)
     assert raw.hget(f"batchmill:ticket:{batch}", "state") == "accepted"
     assert raw.hgetall("batchmill:backlog") == {"m": str(ROWS)}
@@ -89,6 +89,7 @@ async def test_a_batch_cancelled_in_validation_never_runs(connection, raw, monke
         "ticket-ages",
         "batches",
         "owned",
+        "holdings",
     }
 
 

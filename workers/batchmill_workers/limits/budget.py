@@ -6,6 +6,7 @@ CPU time is counted, and not the clock's, so that a busy machine refuses no more
 import ctypes
 import functools
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -132,6 +133,17 @@ def _unwatch(thread: int) -> None:
 def _start_watching() -> None:
     gc.callbacks.append(_collections)
     threading.Thread(target=_watch, name="budgets", daemon=True).start()
+
+
+def _after_fork() -> None:
+    """The watching thread stays behind."""
+    _watching.release()
+    _start_watching.cache_clear()
+
+
+os.register_at_fork(
+    before=_watching.acquire, after_in_parent=_watching.release, after_in_child=_after_fork
+)
 
 
 def _watch() -> None:

@@ -35,9 +35,8 @@ def _tokenizer_folder(config: ModelConfig) -> Path | None:
     return locate(str(source or config.source), revision)
 
 
-def fingerprint_of(config: ModelConfig, model: Model, info: EngineInfo) -> str:
+def fingerprint_of(config: ModelConfig, model: Model, info: EngineInfo, weights: str) -> str:
     """One part each for the weights, the engine and the profile, to show which of them differs."""
-    weights = revision_of(model.files.folder)
     if config.adapters:
         adapters = [revision_of(locate(source)) for _, source in sorted(config.adapters.items())]
         weights = _short(weights + "".join(adapters))

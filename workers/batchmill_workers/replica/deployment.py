@@ -1,6 +1,5 @@
 """The class that Serve runs for each replica of a model."""
 
-import asyncio
 import gc
 import pkgutil
 
@@ -11,17 +10,12 @@ from ray import serve
 from batchmill.config import ModelConfig, configure_logging, redis_url
 from batchmill.protocol import ServiceError
 from batchmill.store import Connection, Parcel, fleet
-from batchmill_workers.profile import locate, revision_of
 from batchmill_workers.replica.loading import reporting_load, unless_stalled
 from batchmill_workers.replica.worker import Worker
 from batchmill_workers.respond import Responder
 from batchmill_workers.service_id import service_id
 
 log = structlog.get_logger()
-
-
-def _revision_of(config: ModelConfig) -> str:
-    return revision_of(locate(config.source, config.engine.get("revision")))
 
 
 class ModelReplica:
@@ -38,8 +32,8 @@ class ModelReplica:
         async with reporting_load(connection, info):
             start = pkgutil.resolve_name(responder) if responder else Responder.start
             self._responder: Responder = await unless_stalled(start(model, config), config)
-            if not responder:
-                info = replace(info, weights=await asyncio.to_thread(_revision_of, config))
+        if not responder:
+            info = replace(info, weights=self._responder.weights)
         gc.freeze()  # or each full collection would walk through all that vLLM has imported
         self._worker = Worker(connection, self._responder, info, config.stall_seconds)
         log.info("replica_ready", model=model, replica=self._id)

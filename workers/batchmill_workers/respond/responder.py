@@ -17,6 +17,7 @@ from batchmill.store import Opened
 from batchmill_workers.engines import Engine, EngineFactory, vllm_engine
 from batchmill_workers.limits import NotQuick, quickly
 from batchmill_workers.model import Model, Tokenizer, fingerprint_of, load_model
+from batchmill_workers.profile import revision_of
 from batchmill_workers.prompt import Plan, Planner, PoolingPlan, is_greedy_by_default
 from batchmill_workers.respond.completion import completion_of, opened_for, with_earlier_choices
 from batchmill_workers.respond.generation import Generation, generate
@@ -44,7 +45,8 @@ class Responder:
         self._config = config
         self._model = model
         self._tokenizer = Tokenizer(model, engine.info.tokenizer)
-        self._fingerprint = fingerprint_of(config, model, engine.info)
+        self.weights = revision_of(model.files.folder)
+        self._fingerprint = fingerprint_of(config, model, engine.info, self.weights)
         self._planner = Planner(config, model, self._tokenizer, engine.info)
         self._planning = PlanningQueue()
         self._finishing = ThreadPoolExecutor(_FINISHING_THREADS, "finishing")

@@ -9,7 +9,7 @@ local LISTED = 'batchmill:batches'    -- zset in the order of ids: the listed ba
 local EXPIRY = 'batchmill:expiry'     -- zset: batch -> when the sweep deletes it
 local DEADLINES = 'batchmill:deadlines' -- zset: running batch -> when it expires
 local ENDED = 'batchmill:ended'       -- zset: listed batch -> when it ended
-local POSTPONED = 'batchmill:postponed' -- zset: batch -> when to try its storage again
+local POSTPONED = 'batchmill:postponed' -- zset: batch -> when to look at its storage, or its owner's room, again
 local RETRYING = 'batchmill:retrying' -- zset: batch -> when the lease on its retry ends
 local STORAGE = 'batchmill:storage'   -- string: the id of the storage for new batches, if any
 local STORAGES = 'batchmill:storages' -- hash: a storage's id -> its URL
@@ -19,11 +19,12 @@ local LEASES = 'batchmill:leases'     -- zset: "batch:parcel" -> deadline
 local TURN = 'batchmill:turn'         -- counter that orders whatever takes turns
 local SERVICES = 'batchmill:services' -- hash: service -> JSON, with a deadline
 local REPLICAS = 'batchmill:replicas' -- hash: replica -> JSON, with a deadline
-local SERVED = 'batchmill:served'     -- hash: each model name ever served -> its last turn
+local SERVED = 'batchmill:served'     -- hash whose keys are the model names ever served
 local DAYS = 'batchmill:days'         -- zset: the days that have a ledger
 local TOTALS = 'batchmill:ledger:totals' -- hash: JSON of [model or "", counter] -> total, ever
 local SPEEDS = 'batchmill:served:paces' -- hash: model -> JSON of its measured speeds
 local LIMITS = 'batchmill:limits'     -- hash: owner -> JSON of its weight and quotas
+local ROOM = 'batchmill:served:room'  -- string, short-lived: JSON of the quotas that no config has to set
 local OUT_OF_TOKENS = 'batchmill:out-of-tokens' -- zset: batch -> when its owner may have tokens again
 
 -- The priority of direct answers, which is above any that a batch can have.
@@ -32,10 +33,11 @@ local DIRECT = 1000001
 -- Rows and records are stored packed, or as a reference to an object in the batch's storage.
 -- hash: state, settings and counters; "left:NAME" counts a model's rows without a result, and
 -- "has_ids" is set if its rows' ids were stored apart. "uploader" is its owner from the start, and a
--- staged batch has "options". "open" is set while it takes more parcels. "setup:MARK:NAME" says how
--- a model was set up when it took rows. A retry that is choosing its rows is in "retry_order" (JSON),
--- with "retry_id", "retry" (its lease's token) and "retry_next" (a parcel). A
--- streamed answer has "writer" (a lease's token) and "unbilled" (JSON).
+-- staged batch has "options". "open" is set while it takes more parcels. It is queued at its "level".
+-- An admin leaves "granted" by raising its priority, "ceiling" by lowering it, and "admin_paused".
+-- "setup:MARK:NAME" says how a model was set up when it took rows. A retry that is choosing its rows
+-- is in "retry_order" (JSON), with "retry_id", "retry" (its lease's token) and "retry_next" (a
+-- parcel). A streamed answer has "writer" (a lease's token) and "unbilled" (JSON).
 local function batch_key(batch) return 'batchmill:batch:' .. batch end
 -- zset in the order of ids: an owner's listed batches
 local function owned_key(owner) return 'batchmill:owned:' .. owner end
@@ -43,7 +45,7 @@ local function owned_key(owner) return 'batchmill:owned:' .. owner end
 -- its rows take on average, if not one; "parcel:reopened" -> the place in the sealed list where a
 -- retry last put it; while it is reopened, "parcel:done" -> as in its work key, and "parcel:names" ->
 -- JSON of the model names that it has yet to be queued for; "parcel:writer" -> the token of the call
--- that appended it; and "ids:GROUP"
+-- that appended it; "labels" -> JSON of its submitter's notes; and "ids:GROUP"
 -- -> the places and ids of the rows in a group of parcels. The rest can be done without: "facets"
 -- -> JSON of the rows that have each facet; "facet:GROUP:NAME" -> a byte for each parcel of a group,
 -- which counts its rows of that facet; "history" -> JSON of marks of progress, and "history:due"
@@ -57,7 +59,7 @@ local function todo_key(batch, name) return 'batchmill:todo:' .. batch .. ':' ..
 -- set: parcels that have been claimed and are not sealed
 local function open_key(batch) return 'batchmill:open:' .. batch end
 -- hash for an open parcel: name, done (for each row 1 if it has a result, 0 if it is to run, or from
--- 2 up the place of its model in "parcel:names"), attempts, token, replica,
+-- 2 up the place of its model in "parcel:names"), attempts, token, replica, bytes (of its records),
 -- suspects and running (JSON: slot -> a suspicion), losses (leases that ran out) with a
 -- "lost:TOKEN" for each, and unsealed if its records are too large to seal
 local function work_key(batch, parcel) return 'batchmill:work:' .. batch .. ':' .. parcel end
@@ -79,20 +81,21 @@ local function claim_key(token) return 'batchmill:claim:' .. token end
 local function ledger_key(day) return 'batchmill:ledger:' .. day end
 -- hash, short-lived: owner -> the tokens that count against its quota
 local function spent_key(day) return 'batchmill:ledger:spent:' .. day end
--- hash: a batch or a file -> its pending "rows", or its "bytes"; under "", the total
+-- hash: a batch, a ticket or a file -> its pending "rows", its "bytes" before compression, or what
+-- it takes of Redis's "memory"; under "", the total
 local function holdings_key(kind, owner) return 'batchmill:holdings:' .. kind .. ':' .. owner end
 -- string, short-lived: JSON of model -> why it has the replicas that it has
 local function scaling_key(service) return 'batchmill:served:scaling:' .. service end
 -- zset: batch -> when its rows were queued, for each batch in a model name's backlog
 local function waiting_key(name) return 'batchmill:waiting:' .. name end
--- A model name's queue has three levels. zset: the priorities that have work
-local function priorities_key(name) return 'batchmill:priorities:' .. name end
--- zset: owner -> work done for it, in tokens
-local function owners_key(name, priority) return 'batchmill:owners:' .. priority .. ':' .. name end
--- zset: batch -> turn
-local function turns_key(name, priority, owner)
-  return 'batchmill:turns:' .. priority .. ':' .. length_prefixed(name) .. owner
-end
+-- A model name's queue has three tiers. zset: the levels that have work
+local function levels_key(name) return 'batchmill:priorities:' .. name end
+-- zset: owner -> its last turn
+local function owners_key(name, level) return 'batchmill:owners:' .. level .. ':' .. name end
+-- zset: batch -> its place, by priority and then by turn
+local function turns_key(name, level, owner) return 'batchmill:turns:' .. level .. ':' .. length_prefixed(name) .. owner end
+-- hash, while rows wait for a model: owner -> the work done for it, in tokens; under "", the least
+local function shares_key(model) return 'batchmill:served:shares:' .. model end
 
 -- The HTTP API's files and tickets.
 local FILE_EXPIRY = 'batchmill:file-expiry'     -- zset: file -> when the sweep deletes it
@@ -102,7 +105,7 @@ local TICKET_AGES = 'batchmill:ticket-ages'     -- zset: ticket with no batch to
 -- hash: state (uploading, ready or deleting), storage, readers (tickets that are validating it),
 -- uploader, and once ready, owner, filename, bytes, chunks, created and optionally expires
 local function file_key(file) return 'batchmill:file:' .. file end
--- hash: a part -> JSON, while a file that has "declared" and "opened" is uploaded in parts
+-- hash: a part -> JSON, for a file that has "declared" and "opened"
 local function parts_key(file) return 'batchmill:parts:' .. file end
 -- hash: a chunk's name -> its bytes, packed, or a reference; and "at:NUMBER" -> the name of the
 -- file's chunk of that number, without which the name is the number

@@ -39,6 +39,8 @@ local function drop_lease(batch, parcel)
 end
 
 local function close_parcel(batch, parcel)
+  local bytes = redis.call('HGET', work_key(batch, parcel), 'bytes')
+  if bytes then add_holding('memory', fields_of(batch, 'uploader'), batch, -bytes) end
   drop_lease(batch, parcel)
   redis.call('SREM', open_key(batch), parcel)
   redis.call('UNLINK', work_key(batch, parcel), committed_key(batch, parcel))

@@ -4,10 +4,14 @@ local today = math.floor(now / 86400000)
 
 local known_limits = {}
 
+-- A quota that is null in the config is no limit.
 local function limits_of(owner)
   if not known_limits[owner] then
     local own, usual = unpack(redis.call('HMGET', LIMITS, owner, 'default'))
-    known_limits[owner] = cjson.decode(own or usual or '{}')
+    local limits = cjson.decode(redis.call('GET', ROOM) or '{}')
+    limits.max_priority = 0
+    for quota, limit in pairs(cjson.decode(own or usual or '{}')) do limits[quota] = limit ~= cjson.null and limit or nil end
+    known_limits[owner] = limits
   end
   return known_limits[owner]
 end
@@ -22,33 +26,50 @@ local function set_holding(kind, owner, id, amount)
   if redis.call('HINCRBY', holdings, '', change) <= 0 then redis.call('DEL', holdings) end
 end
 
-local function add_bytes(owner, id, bytes)
-  set_holding('bytes', owner, id, math.max(0, (redis.call('HGET', holdings_key('bytes', owner), id) or 0) + bytes))
+local function add_holding(kind, owner, id, more)
+  if more ~= 0 then set_holding(kind, owner, id, math.max(0, (redis.call('HGET', holdings_key(kind, owner), id) or 0) + more)) end
 end
 
--- Each of the next four gives the error for a script to return, or nil.
-local function quota_error(quota, owner, amount)
+-- What the keys of one batch, ticket or file take in Redis, besides their payloads.
+local KEYS_MEMORY = 2048
+
+local function add_stored(owner, id, bytes, memory)
+  add_holding('bytes', owner, id, bytes)
+  add_holding('memory', owner, id, memory)
+end
+
+local function drop_holdings(owner, id)
+  for _, kind in ipairs({'rows', 'bytes', 'memory'}) do set_holding(kind, owner, id, 0) end
+end
+
+-- Each of the next five gives the error for a script to return, or nil.
+local function quota_error(quota, amount, limit)
+  return amount > limit and redis.error_reply(string.format('QUOTA %s %.0f %.0f', quota, amount, limit)) or nil
+end
+
+local function holding_error(kind, owner, more, slack)
+  local quota = ({rows = 'max_pending_rows', bytes = 'max_stored_bytes', memory = 'redis_memory'})[kind]
   local limit = limits_of(owner)[quota]
-  if limit and amount > limit then
-    return redis.error_reply(string.format('QUOTA %s %.0f %.0f', quota, amount, limit))
-  end
+  return limit and quota_error(quota, (redis.call('HGET', holdings_key(kind, owner), '') or 0) + more, limit * (slack or 1))
 end
 
-local function holding_error(kind, owner, more)
-  local quota = kind == 'rows' and 'max_pending_rows' or 'max_stored_bytes'
-  if not limits_of(owner)[quota] then return nil end
-  return quota_error(quota, owner, (redis.call('HGET', holdings_key(kind, owner), '') or 0) + more)
+local function room_error(owner, bytes, memory, slack)
+  return holding_error('bytes', owner, bytes, slack) or holding_error('memory', owner, memory, slack)
 end
 
 local function tokens_error(owner)
-  if not limits_of(owner).tokens_per_day then return nil end
-  return quota_error('tokens_per_day', owner, (redis.call('HGET', spent_key(today), owner) or 0) + 1)
+  local limit = limits_of(owner).tokens_per_day
+  return limit and quota_error('tokens_per_day', (redis.call('HGET', spent_key(today), owner) or 0) + 1, limit)
 end
 
--- For so many more rows. A direct answer is soon deleted, so the stored bytes do not stop it.
-local function admission_error(owner, priority, rows)
-  return (priority ~= DIRECT and quota_error('max_priority', owner, priority)) or tokens_error(owner)
-    or holding_error('rows', owner, rows) or (priority ~= DIRECT and holding_error('bytes', owner, 0)) or nil
+-- For so many more rows. A direct answer is soon deleted, so what is stored does not stop it.
+local function admission_error(owner, rows, is_direct)
+  return tokens_error(owner) or holding_error('rows', owner, rows) or (not is_direct and room_error(owner, 0, 0)) or nil
+end
+
+-- "tokens" or "room", if the owner's rows have to wait. Answers may go half beyond its room.
+local function shortage_of(owner, is_direct)
+  return tokens_error(owner) and 'tokens' or not is_direct and room_error(owner, 0, 0, 1.5) and 'room' or nil
 end
 
 local function add_to_ledger(owner, model, spent)

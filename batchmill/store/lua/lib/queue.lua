@@ -12,22 +12,53 @@ local function wake_routers(replica) redis.pcall('PUBLISH', 'batchmill:wake', re
 
 local function publish_end(batch) redis.pcall('PUBLISH', 'batchmill:ended', batch) end
 
-local function enqueue(batch, name)
-  local owner, priority = fields_of(batch, 'owner', 'priority')
-  -- A newcomer starts level with the least served owner: no wait, and no credit for idle time.
-  local least = redis.call('ZRANGE', owners_key(name, priority), 0, 0, 'WITHSCORES')[2]
-  redis.call('ZADD', priorities_key(name), priority, priority)
-  redis.call('ZADD', owners_key(name, priority), 'NX', least or 0, owner)
-  redis.call('ZADD', turns_key(name, priority, owner), 'NX', redis.call('INCR', TURN), batch)
+-- A batch passes other owners' batches only as far as the config or an admin has granted.
+local function level_of(batch)
+  local owner, priority, granted = fields_of(batch, 'owner', 'priority', 'granted')
+  local most = tonumber(priority) ~= DIRECT and limits_of(owner).max_priority or DIRECT
+  return math.min(tonumber(priority), math.max(most, tonumber(granted or 0)))
 end
 
+-- The places in an owner's turns that each priority has.
+local PLACES = 2 ^ 32
+
+-- Put a batch behind its owner's others of the same priority.
+local function take_turn(turns, batch, priority)
+  local first = -priority * PLACES
+  local last = redis.call('ZRANGE', turns, first + PLACES - 1, first, 'BYSCORE', 'REV', 'LIMIT', 0, 1, 'WITHSCORES')[2]
+  redis.call('ZADD', turns, (last or first) + 1, batch)
+end
+
+-- The priority of the batch that has the next turn.
+local function next_priority(turns)
+  return -math.floor(redis.call('ZRANGE', turns, 0, 0, 'WITHSCORES')[2] / PLACES)
+end
+
+local function enqueue(batch, name)
+  local owner, priority, level = fields_of(batch, 'owner', 'priority', 'level')
+  if redis.call('ZSCORE', turns_key(name, level, owner), batch) then return end
+  redis.call('ZADD', levels_key(name), level, level)
+  redis.call('ZADD', owners_key(name, level), 'NX', 0, owner)
+  take_turn(turns_key(name, level, owner), batch, priority)
+end
+
+-- Returns whether it was queued.
 local function dequeue(batch, name)
-  local owner, priority = fields_of(batch, 'owner', 'priority')
-  redis.call('ZREM', turns_key(name, priority, owner), batch)
-  if redis.call('EXISTS', turns_key(name, priority, owner)) == 1 then return end
-  redis.call('ZREM', owners_key(name, priority), owner)
-  if redis.call('EXISTS', owners_key(name, priority)) == 1 then return end
-  redis.call('ZREM', priorities_key(name), priority)
+  local owner, level = fields_of(batch, 'owner', 'level')
+  if redis.call('ZREM', turns_key(name, level, owner), batch) == 0 then return false end
+  if redis.call('EXISTS', turns_key(name, level, owner)) == 0 then redis.call('ZREM', owners_key(name, level), owner) end
+  if redis.call('EXISTS', owners_key(name, level)) == 0 then redis.call('ZREM', levels_key(name), level) end
+  return true
+end
+
+-- Move a batch to where its priority, and what its owner is granted, now put it.
+local function reorder(batch)
+  local queued = {}
+  for name in pairs(rows_left(read_hash(batch_key(batch)))) do
+    if dequeue(batch, name) then queued[#queued + 1] = name end
+  end
+  redis.call('HSET', batch_key(batch), 'level', level_of(batch))
+  for _, name in ipairs(queued) do enqueue(batch, name) end
 end
 
 -- Put a running batch into the queues and the backlog.
@@ -53,16 +84,18 @@ local function withdraw(batch)
   end
 end
 
--- Pause a running batch for its "user", or for want of "tokens".
+-- Pause a running batch for its "user", or for want of "tokens" or "room".
 local function set_aside(batch, why)
   withdraw(batch)
   redis.call('HSET', batch_key(batch), 'paused', why)
   if why == 'tokens' then redis.call('ZADD', OUT_OF_TOKENS, (today + 1) * 86400000, batch) end
+  if why == 'room' then redis.call('ZADD', POSTPONED, now + 2000, batch) end
 end
 
 -- The pause does not count in its rate.
 local function unpause(batch)
-  if tokens_error(redis.call('HGET', batch_key(batch), 'owner')) then return set_aside(batch, 'tokens') end
+  local shortage = shortage_of((fields_of(batch, 'owner')))
+  if shortage then return set_aside(batch, shortage) end
   local done = rows_done(batch)
   redis.call('HDEL', batch_key(batch), 'paused')
   if redis.call('HEXISTS', batch_key(batch), 'started') == 1 then
@@ -81,6 +114,7 @@ local function finish(batch, state)
   set_holding('rows', redis.call('HGET', batch_key(batch), 'owner'), batch, 0)
   redis.call('HSET', batch_key(batch), 'state', state, 'finished', now)
   redis.call('HDEL', batch_key(batch), 'paused', 'open')
+  if state == 'completed' then redis.call('HDEL', batch_key(batch), 'admin_paused') end
   drop_retry(batch)
   for _, index in ipairs({DEADLINES, POSTPONED, OUT_OF_TOKENS}) do redis.call('ZREM', index, batch) end
   local keep_ms = redis.call('HGET', batch_key(batch), 'keep_ms')
@@ -97,8 +131,8 @@ end
 -- Admit a batch, or complete it if it has nothing to do. Its rate is measured from here.
 local function start_running(batch)
   redis.call('HSET', batch_key(batch), 'state', 'running', 'settled', rows_done(batch), 'queued', now)
-  redis.call('HDEL', batch_key(batch), 'paused', 'restarts', 'started', 'finished', 'mark_at',
-    'mark_rows', 'window_at', 'window_rows')
+  redis.call('HDEL', batch_key(batch), 'paused', 'admin_paused', 'restarts', 'started', 'finished',
+    'mark_at', 'mark_rows', 'window_at', 'window_rows')
   drop_retry(batch)
   admit(batch)
   local owner, total, open = fields_of(batch, 'owner', 'total', 'open')
@@ -106,10 +140,13 @@ local function start_running(batch)
   if rows_done(batch) == tonumber(total) and not open then finish(batch, 'completed') end
 end
 
--- The highest priority at which batches wait for a model name.
-local function top_priority(name)
-  return redis.call('ZRANGE', priorities_key(name), DIRECT - 1, '-inf', 'BYSCORE', 'REV', 'LIMIT', 0, 1)[1]
+-- The highest level at which batches wait for a model name.
+local function top_level(name)
+  return tonumber(redis.call('ZRANGE', levels_key(name), DIRECT - 1, '-inf', 'BYSCORE', 'REV', 'LIMIT', 0, 1)[1])
 end
+
+-- What a parcel with these payloads takes in Redis.
+local function parcel_memory(rows, records) return 200 + #rows + #(records or '') end
 
 -- about: {parcel, rows, and optionally name, seats, facets, and counts if its results are known}
 local function add_parcel(batch, about, rows, records)

@@ -22,6 +22,7 @@ local function drop_ticket(batch)
   if not owner then return end
   stop_validating(batch)
   unlist_batch(batch, owner, its_key)
+  drop_holdings(owner, ticket_key(batch))
   redis.call('ZREM', TICKET_AGES, batch)
   redis.call('UNLINK', ticket_key(batch))
 end

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from batchmill.protocol import BatchmillError, BatchNotFound, QueueUnavailable
+from batchmill.protocol import BatchmillError, BatchNotFound, QueueUnavailable, QuotaExceeded
 from batchmill.store import FORMAT, needs_a_person
 
 log = structlog.get_logger()
@@ -20,6 +20,7 @@ _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     409: _NO_RETRY,
     413: {"connection": "close"},  # or the client would send the rest before it looked
+    429: {"retry-after": "2"},
 }
 
 
@@ -29,6 +30,10 @@ class ApiError(BatchmillError):
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+
+
+def too_many(limit: str) -> ApiError:
+    return ApiError(429, limit, code="too_many_requests")
 
 
 def no_batch(batch: str) -> ApiError:
@@ -76,7 +81,8 @@ def error_object(error: ApiError) -> dict[str, object]:
 
 async def _respond(request: Request, raised: Exception) -> JSONResponse:
     error = explained(request, raised)
-    headers = _NO_RETRY if needs_a_person(raised) else _HEADERS.get(error.status)
+    is_lasting = needs_a_person(raised) or isinstance(raised, QuotaExceeded)
+    headers = _NO_RETRY if is_lasting else _HEADERS.get(error.status)
     return JSONResponse(error_object(error), error.status, headers)
 
 

@@ -1,13 +1,12 @@
 """Replies that take long: they keep their connection open, and stop when the caller leaves."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 from msgspec import Struct
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -22,9 +21,9 @@ T = TypeVar("T")
 
 class Framing(Struct, frozen=True):
     media_type: str
-    filler: bytes  # that a reader skips
-    failure: Callable[[ApiError], bytes]
-    ending: bytes
+    filler: bytes = b""  # that a reader skips; with none, it stays silent
+    failure: Callable[[ApiError], bytes] | None = None  # with none, the reply is cut short
+    ending: bytes = b""
 
 
 def _line(line: wire.StreamLine[Any]) -> bytes:
@@ -36,6 +35,7 @@ def _failure_line(error: ApiError) -> bytes:
 
 
 LINES = Framing("application/jsonl", b"\n", _failure_line, _line(wire.StreamLine(end=True)))
+DOWNLOAD = Framing("application/octet-stream")
 
 
 def line_of(item: object) -> bytes:
@@ -44,18 +44,6 @@ def line_of(item: object) -> bytes:
 
 def json_reply(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
-
-
-async def download_reply(pieces: AsyncIterator[bytes], size: int | None = None) -> Response:
-    first = await anext(pieces, b"")  # a failure here can still have its own status
-
-    async def whole() -> AsyncIterator[bytes]:
-        yield first
-        async for piece in pieces:
-            yield piece
-
-    headers = {} if size is None else {"content-length": str(size)}
-    return StreamingResponse(whole(), headers=headers, media_type="application/octet-stream")
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
@@ -96,14 +84,15 @@ class LongReply(Response):
 
     async def _stream(self, send: Send) -> None:
         coming = asyncio.ensure_future(anext(self._pieces, None))
+        quiet, frame = QUIET_SECONDS if self._framing.filler else None, self._framing.failure
         try:
             while True:
-                if not (await asyncio.wait([coming], timeout=QUIET_SECONDS))[0]:
+                if not (await asyncio.wait([coming], timeout=quiet))[0]:
                     await self._send(send, self._framing.filler)
                 elif error := coming.exception():
-                    if not self._has_started or not isinstance(error, Exception):
+                    if not (self._has_started and frame and isinstance(error, Exception)):
                         raise error
-                    failure = self._framing.failure(explained(self._request, error))
+                    failure = frame(explained(self._request, error))
                     return await self._send(send, failure, more=False)
                 elif (piece := coming.result()) is None:
                     return await self._send(send, self._framing.ending, more=False)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -10,7 +11,7 @@ from msgspec import Struct
 from batchmill.protocol import Priority, RowFilter, WrongState
 from batchmill.store import RetryOrder, batches
 from batchmill.transport import wire
-from batchmill_router.api.dependencies import OWN_ORIGIN, ApiState, State, Visible, Who
+from batchmill_router.api.dependencies import OWN_ORIGIN, ApiState, Caller, State, Visible, Who
 from batchmill_router.api.http.bodies import json_body
 from batchmill_router.api.http.specification import takes_json
 from batchmill_router.api.objects import Object
@@ -45,38 +46,41 @@ async def cancel(batch: Visible, state: State) -> Object:
 
 
 @routes.post("/{id}/retry", openapi_extra=takes_json(RetryBody))
-async def retry(batch: Visible, request: Request, state: State) -> Object:
-    asked = await json_body(request, RetryBody)
-    wanted = RowFilter.of(asked.where, asked.text, asked.confidence_below, asked.flags)
-    changes = asked.overrides | ({"model": asked.model} if asked.model else {})
-    order = RetryOrder(wanted, changes)
-    await _for_a_while(state, state.background.queue.retry(batch.id, order, asked.id))
+async def retry(batch: Visible, request: Request, state: State, who: Who) -> Object:
+    async with AsyncExitStack() as slot:
+        await slot.enter_async_context(state.slot(who.name, "jobs"))
+        asked = await json_body(request, RetryBody)
+        wanted = RowFilter.of(asked.where, asked.text, asked.confidence_below, asked.flags)
+        changes = asked.overrides | ({"model": asked.model} if asked.model else {})
+        order, as_admin = RetryOrder(wanted, changes), _as_admin(state, who)
+        retrying = state.background.queue.retry(batch.id, order, asked.id, as_admin)
+        await _for_a_while(state, retrying, slot.pop_all())
     return await _object(state, batch.id)
 
 
 @routes.post("/{id}/pause", dependencies=[OWN_ORIGIN])
-async def pause(batch: Visible, state: State) -> Object:
-    await state.queue.pause(batch.id, True)
+async def pause(batch: Visible, state: State, who: Who) -> Object:
+    await state.queue.pause(batch.id, True, _as_admin(state, who))
     return await _object(state, batch.id)
 
 
 @routes.post("/{id}/resume", dependencies=[OWN_ORIGIN])
-async def resume(batch: Visible, state: State) -> Object:
-    await state.queue.pause(batch.id, False)
+async def resume(batch: Visible, state: State, who: Who) -> Object:
+    await state.queue.pause(batch.id, False, _as_admin(state, who))
     return await _object(state, batch.id)
 
 
 @routes.post("/{id}/priority", dependencies=[OWN_ORIGIN], openapi_extra=takes_json(PriorityBody))
 async def prioritize(batch: Visible, request: Request, state: State, who: Who) -> Object:
     asked = await json_body(request, PriorityBody)
-    await state.queue.prioritize(batch.id, asked.priority, limited=not who.is_admin)
+    await state.queue.prioritize(batch.id, asked.priority, _as_admin(state, who))
     return await _object(state, batch.id)
 
 
 @routes.delete("/{id}", dependencies=[OWN_ORIGIN])
 async def delete(batch: Visible, state: State) -> Object:
     """Remove the batch with its rows and results. Its tokens stay in the usage."""
-    await _for_a_while(state, state.background.queue.delete(batch.id))
+    await _for_a_while(state, state.background.queue.delete(batch.id), nullcontext())
     return {"id": batch.id, "object": "batch", "deleted": True}
 
 
@@ -84,9 +88,21 @@ async def _object(state: ApiState, id: str) -> Object:
     return await object_of(state, await batches.describe_one(state.connection, id))
 
 
-async def _for_a_while(state: ApiState, work: Awaitable[None]) -> None:
+def _as_admin(state: ApiState, who: Caller) -> bool:
+    """Without keys, whoever reaches the service runs it."""
+    return who.is_admin or not state.keys
+
+
+async def _for_a_while(
+    state: ApiState, work: Awaitable[None], holding: AbstractAsyncContextManager[Any]
+) -> None:
     """The work is stored as it begins, so it goes on without its caller."""
-    working = asyncio.ensure_future(state.background.run(work))
+
+    async def held() -> None:
+        async with holding:
+            await state.background.run(work)
+
+    working = asyncio.ensure_future(held())
     working.add_done_callback(lambda task: task.cancelled() or task.exception())  # no log
     if (await asyncio.wait([working], timeout=PATIENCE_SECONDS))[0]:
         working.result()

@@ -27,7 +27,7 @@ from batchmill.transport import Piece, wire
 from batchmill_router.api.dependencies import ApiState, Owner, State, Who
 from batchmill_router.api.direct_rows import DirectRows, Streaming, direct_rows_of
 from batchmill_router.api.http.bodies import pieces_of
-from batchmill_router.api.http.errors import ApiError
+from batchmill_router.api.http.errors import ApiError, too_many
 from batchmill_router.api.http.replies import LongReply, line_of, while_connected
 from batchmill_router.api.http.specification import takes_json
 from batchmill_router.api.prompt_lists import as_one
@@ -66,7 +66,10 @@ class OpenRequest:
             answering[self.owner] > MAX_OPEN or answering.total() > MAX_OPEN_FOR_ALL
         )
         if is_full or held > MAX_OPEN_BYTES:
-            raise _too_many()
+            raise too_many(
+                f"an owner can have {MAX_OPEN:,} direct answers open at once, with {MAX_OPEN_BYTES:,}"
+                f" bytes of requests, and all owners {MAX_OPEN_FOR_ALL:,}; wait, or submit a batch"
+            )
 
     def release(self) -> None:
         self._count(-self._rows, -self._size)
@@ -98,11 +101,6 @@ def _text_of(body: bytearray) -> str:
         return body.decode("utf-8-sig")
     except UnicodeError as error:
         raise ApiError(400, f"the body must be a JSON request in UTF-8: {error}") from None
-
-
-def _too_many() -> ApiError:
-    advice = "too many direct answers, or too large ones, are open at once; wait, or submit a batch"
-    return ApiError(429, advice, code="too_many_requests")
 
 
 Admitted = Annotated[OpenRequest, Depends(_admitted, scope="request")]

@@ -29,7 +29,7 @@ from batchmill.protocol import (
 )
 from batchmill.store import BatchRequest, BatchState, Cursor, files, fleet, tickets
 from batchmill.submit import overrides_of
-from batchmill_router.api.dependencies import ApiState, State, Visible, Who
+from batchmill_router.api.dependencies import ApiState, State, Visible, Who, takes
 from batchmill_router.api.http.bodies import json_body
 from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.http.replies import json_reply
@@ -37,6 +37,7 @@ from batchmill_router.api.http.specification import takes_json
 from batchmill_router.api.objects import Object, batch_object, list_object
 from batchmill_router.api.routes.files import ExpiresAfter
 
+LIST_BYTES = 8 << 20  # a page ends with the batch that takes it past this
 _IN_OVERRIDES = ("schema", "choices", "confidence", "show_schema")  # as they are stored
 
 routes = APIRouter(prefix="/v1/batches")
@@ -57,7 +58,7 @@ class CreateBatchBody(RowsBody, frozen=True, kw_only=True):
     priority: Priority = 0
 
 
-@routes.post("", openapi_extra=takes_json(CreateBatchBody))
+@routes.post("", dependencies=[takes("reads")], openapi_extra=takes_json(CreateBatchBody))
 async def create(
     request: Request,
     state: State,
@@ -96,7 +97,7 @@ def _window_seconds(window: str) -> float:
     )
 
 
-@routes.get("")
+@routes.get("", dependencies=[takes("reads")])
 async def list_batches(
     api: State,
     who: Who,
@@ -111,10 +112,12 @@ async def list_batches(
     """The caller's own. An admin can name another `owner`, or `*` for everyone."""
     scope = who.scope if owner == "*" else who.looking_at(owner or who.name)
     wanted, page = BatchFilter(scope, model, state, key, search), list[Object]()
+    size = 0
     async for batch, status in find_batches(api.connection, wanted, after, limit + 1):
-        if len(page) == limit:
+        if len(page) == limit or size > LIST_BYTES:
             return list_object(page, has_more=True)
         page.append(batch_object(batch, status))
+        size += len(msgspec.json.encode(page[-1]))
     return list_object(page, has_more=False)
 
 
@@ -123,7 +126,7 @@ async def retrieve(batch: Visible, state: State) -> Object:
     return await object_of(state, batch)
 
 
-@routes.get("/{id}/results")
+@routes.get("/{id}/results", dependencies=[takes("reads")])
 async def results(
     batch: Visible,
     state: State,

@@ -1,38 +1,33 @@
 """Looking at the start of an uploaded file before it becomes a batch."""
 
 from collections import defaultdict
-from contextlib import aclosing, closing
-from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from batchmill.inputs import AS_RECORDS
-from batchmill.protocol import ParsedRow, ReadOptions, Refusal, Row, ServiceError
+from batchmill.protocol import InvalidInput, Refusal, Row, RowOptions, ServiceError
 from batchmill.store import NoSuchFile, files, fleet
-from batchmill.submit import RowBuilder, overrides_of
-from batchmill_router.api.dependencies import OWN_ORIGIN, ApiState, Owner, State
+from batchmill.submit import overrides_of
+from batchmill_router.api.dependencies import OWN_ORIGIN, ApiState, Owner, State, takes
 from batchmill_router.api.http.bodies import json_body
-from batchmill_router.api.http.replies import json_reply
+from batchmill_router.api.http.replies import json_reply, while_connected
 from batchmill_router.api.http.specification import takes_json
 from batchmill_router.api.objects import Object
 from batchmill_router.api.routes.batches import RowsBody
-from batchmill_router.intake import FEW_ROWS, MAX_CHILD_BYTES, RenderedRow, error_of, rows_of
+from batchmill_router.intake import Reading, RenderedRow, Sample, error_of, read
 
-SAMPLE_BYTES = 4 << 20
 RECORDS_SHOWN = 10
 
-routes = APIRouter(prefix="/v1", dependencies=[OWN_ORIGIN])
-
-Sample = list[tuple[Row, ParsedRow]]
+routes = APIRouter(prefix="/v1", dependencies=[OWN_ORIGIN, takes("jobs")])
 
 
 @routes.get("/files/{id}/records")
 async def records(id: str, state: State, owner: Owner, encoding: str | None = None) -> Response:
     """An upload's columns, and its first records."""
-    options = ReadOptions(prompt=AS_RECORDS, encoding=encoding)
-    sample = await state.background.run(_sample(state, owner, id, options, {}))
+    options = RowOptions(prompt=AS_RECORDS, encoding=encoding)
+    sample = await state.background.run(_sample(state, owner, id, options))
     found = [msgspec.json.decode(row.metadata) or {} for row, _ in sample]
     columns = list(dict.fromkeys(name for record in found for name in record))
     return json_reply({"object": "list", "columns": columns, "data": found[:RECORDS_SHOWN]})
@@ -42,36 +37,26 @@ async def records(id: str, state: State, owner: Owner, encoding: str | None = No
 async def check(request: Request, state: State, owner: Owner) -> Response:
     """The first rows that this would create: each prompt with its tokens, or why it fails."""
     asked = await json_body(request, RowsBody)
-    overrides = overrides_of(asked)
+    overrides_of(asked)  # a bad one is refused before a child starts
     names = await state.names()
 
     async def reply() -> Response:
-        async with state.background.turns.for_preflight(owner):
-            sample = await _sample(state, owner, asked.input_file_id, asked, overrides)
-            return json_reply(await _checked(state, sample, names))
+        sample = await _sample(state, owner, asked.input_file_id, RowOptions.among(asdict(asked)))
+        return json_reply(await _checked(state, owner, sample, names))
 
-    return await state.background.run(reply())
+    return await while_connected(request.receive, state.background.run(reply()))
 
 
-async def _sample(
-    state: ApiState, owner: str, id: str, options: ReadOptions, overrides: dict[str, Any]
-) -> Sample:
-    background, sample, size = state.background, Sample(), 0
-    if not (file := (await files.describe(background.connection, owner, [id])).get(id)):
+async def _sample(state: ApiState, owner: str, id: str, options: RowOptions) -> Sample:
+    connection, children = state.background.connection, state.background.children
+    if not (file := (await files.describe(connection, owner, [id])).get(id)):
         raise NoSuchFile(id)
-    few = replace(options, limit=min(options.limit or FEW_ROWS, FEW_ROWS))
-    source = (background.connection, background.turns, owner, id, file.filename)
-    async with aclosing(rows_of(*source, few, MAX_CHILD_BYTES)) as chunks:
-        with closing(RowBuilder(overrides)) as rows:
-            async for items in chunks:
-                for row, parsed in filter(None, map(rows.take, items)):
-                    sample.append((row, parsed))
-                    if (size := size + len(row.body) + len(row.metadata)) > SAMPLE_BYTES:
-                        return sample
-    return sample
+    reading = Reading(file.filename, options, files.usual_limit(None) + file.bytes)
+    (sample,) = [each async for each in read(connection, children, owner, id, reading)]
+    return Sample(sample)
 
 
-async def _checked(state: ApiState, sample: Sample, names: dict[str, str]) -> Object:
+async def _checked(state: ApiState, owner: str, sample: Sample, names: dict[str, str]) -> Object:
     rendered: dict[int, RenderedRow] = {}
     by_model: defaultdict[str, list[Row]] = defaultdict(list)
     for row, parsed in sample:
@@ -85,8 +70,8 @@ async def _checked(state: ApiState, sample: Sample, names: dict[str, str]) -> Ob
         try:
             if model not in state.config.models:
                 raise ServiceError("another service on this queue has it")
-            found = await state.preflight.render(model, state.config.models[model], rows)
-        except ServiceError as error:
+            found = await state.preflight.render(owner, model, state.config.models[model], rows)
+        except (ServiceError, InvalidInput) as error:
             warnings.append(f"the rows for {model} were not rendered or counted: {error}")
         else:
             contexts[model] = found.context

@@ -4,18 +4,17 @@ from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Query, Request
 from msgspec import Meta, Struct
 
 from batchmill.protocol import MAX_DEADLINE_SECONDS, BatchNotFound
 from batchmill.store import NoSuchFile, StoredFile, batches, files
-from batchmill_router.api.dependencies import ApiState, Caller, Owner, State, Who
+from batchmill_router.api.dependencies import ApiState, Caller, Owner, State, Who, takes
 from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.http.multipart import FIELDS, MAX_OTHER_BYTES, UploadForm
-from batchmill_router.api.http.replies import download_reply
 from batchmill_router.api.http.specification import takes_form
 from batchmill_router.api.objects import Object, file_object, list_object
-from batchmill_router.intake import Format, ResultFile, result_files
+from batchmill_router.intake import ResultFile, result_files
 
 UPLOADED, RESULTS = "batch", "batch_output"  # the purposes
 
@@ -27,7 +26,7 @@ class ExpiresAfter(Struct, frozen=True, forbid_unknown_fields=True):
     seconds: Annotated[int, Meta(ge=1, le=MAX_DEADLINE_SECONDS)]
 
 
-@routes.post("", openapi_extra=takes_form("file", *FIELDS))
+@routes.post("", dependencies=[takes("uploads")], openapi_extra=takes_form("file", *FIELDS))
 async def upload(request: Request, state: State, owner: Owner) -> Object:
     form = UploadForm(request)
     async with files.Upload(state.connection, batches.new_id("file-"), owner) as file:
@@ -67,7 +66,7 @@ def _keep_seconds(fields: dict[str, str]) -> int | None:
         raise ApiError(400, f"`expires_after`: {error}", param="expires_after") from error
 
 
-@routes.get("")
+@routes.get("", dependencies=[takes("jobs")])
 async def list_files(
     state: State,
     owner: Owner,
@@ -94,23 +93,12 @@ async def list_files(
 
 @routes.get("/{id}")
 async def retrieve(id: str, state: State, who: Who) -> Object:
-    return await _object(state, id, await _find(state, who, id))
-
-
-@routes.get("/{id}/content")
-async def download(id: str, state: State, who: Who, format: Format = "jsonl") -> Response:
-    """With `format`, a file of results comes as a table."""
-    file = await _find(state, who, id)
-    if isinstance(file, ResultFile):  # it has no stated length, which damage could change
-        return await download_reply(result_files.content(state.background, file, format))
-    if format != "jsonl":
-        raise ApiError(400, "only a batch's results can come as a table", param="format")
-    return await download_reply(files.content(state.connection, id), file.bytes)
+    return await _object(state, id, await find_file(state, who, id))
 
 
 @routes.delete("/{id}")
 async def delete(id: str, state: State, who: Who) -> Object:
-    file = await _find(state, who, id)
+    file = await find_file(state, who, id)
     if isinstance(file, ResultFile):
         await result_files.delete(state.connection, file)
     else:
@@ -118,7 +106,7 @@ async def delete(id: str, state: State, who: Who) -> Object:
     return {"id": id, "object": "file", "deleted": True}
 
 
-async def _find(state: ApiState, who: Caller, id: str) -> StoredFile | ResultFile:
+async def find_file(state: ApiState, who: Caller, id: str) -> StoredFile | ResultFile:
     stored = await files.describe(state.connection, who.name, [id])
     if file := stored.get(id) or await result_files.find(state.connection, who.scope, id):
         return file

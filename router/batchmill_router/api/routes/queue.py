@@ -11,7 +11,7 @@ from batchmill.follow import BatchFilter, status_of
 from batchmill.follow import State as StateName
 from batchmill.store import FetchedParcel, Place, batches, fleet
 from batchmill.transport import wire
-from batchmill_router.api.dependencies import State, Visible, Who
+from batchmill_router.api.dependencies import State, Visible, Who, takes
 from batchmill_router.api.http.bodies import json_body
 from batchmill_router.api.http.replies import LongReply, json_reply, line_of
 
@@ -40,8 +40,8 @@ async def list_batches(
 @routes.post("/running")
 async def running(request: Request, state: State, who: Who) -> Response:
     kind: Any = Annotated[list[str], Meta(max_length=wire.MAX_IDS)]
-    found = await batches.describe(state.connection, await json_body(request, kind))
-    return json_reply([b.id for b in found if b.is_active and who.sees(b.owner)])
+    found = batches.described(state.connection, await json_body(request, kind))
+    return json_reply([b.id async for b in found if b.is_active and who.sees(b.owner)])
 
 
 @routes.get("/batches/{id}")
@@ -49,12 +49,12 @@ async def status(batch: Visible, state: State) -> Response:
     return json_reply(status_of(batch, await fleet.read(state.connection)))
 
 
-@routes.get("/batches/{id}/labels")
-async def labels(batch: Visible) -> Response:
-    return json_reply(batch.labels)
+@routes.get("/batches/{id}/labels", dependencies=[takes("reads")])
+async def labels(batch: Visible, state: State) -> Response:
+    return json_reply(await state.queue.labels(batch.id))
 
 
-@routes.post("/batches/{id}/verify")
+@routes.post("/batches/{id}/verify", dependencies=[takes("jobs")])
 async def verify(batch: Visible, request: Request, state: State) -> Response:
     async def lines() -> AsyncGenerator[bytes, None]:
         yield line_of(await state.background.run(state.background.queue.verify(batch.id)))
@@ -67,7 +67,7 @@ async def advance(batch: Visible, request: Request, state: State) -> Response:
     return json_reply(await state.queue.parcels(batch.id).advance(await json_body(request, Place)))
 
 
-@routes.post("/batches/{id}/parcels")
+@routes.post("/batches/{id}/parcels", dependencies=[takes("downloads")])
 async def fetch(batch: Visible, request: Request, state: State) -> Response:
     wanted = await json_body(request, wire.ParcelsWanted)
     source, found, size = state.queue.parcels(batch.id), list[FetchedParcel](), 0
@@ -78,7 +78,7 @@ async def fetch(batch: Visible, request: Request, state: State) -> Response:
     return Response(msgspec.msgpack.encode(found), media_type=wire.MSGPACK)
 
 
-@routes.get("/batches/{id}/parcels/{number}")
+@routes.get("/batches/{id}/parcels/{number}", dependencies=[takes("reads")])
 async def salvage(
     batch: Visible, number: Annotated[int, Path(ge=0, lt=1 << 40)], state: State
 ) -> Response:

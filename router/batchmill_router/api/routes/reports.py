@@ -3,10 +3,9 @@
 from datetime import date
 
 from fastapi import APIRouter, Response
-from msgspec.structs import replace
 
-from batchmill.config import OwnerConfig
-from batchmill.store import GROUPINGS
+from batchmill.protocol import DEFAULT_OWNER
+from batchmill.store import GROUPINGS, owners
 from batchmill_router.api.dependencies import OWN_ORIGIN, State, Who
 from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.http.replies import json_reply
@@ -39,9 +38,8 @@ async def fleet(state: State, who: Who) -> Response:
 @routes.get("/me", dependencies=[OWN_ORIGIN])
 async def me(state: State, who: Who) -> Response:
     """Whose key this is, and the quotas that it may see. `default` holds for owners not listed."""
-    owners = state.config.owners
+    limits = owners.in_force(state.owners.current())
     if not who.is_admin:
-        owners = {who.name: owners.get(who.name) or owners.get("default") or OwnerConfig()}
-    limits = {name: replace(its, admin=False) for name, its in owners.items()}
+        limits = {who.name: limits.get(who.name, limits.get(DEFAULT_OWNER, {}))}
     about = {"owner": who.name, "admin": who.is_admin, "keys": bool(state.keys), "limits": limits}
     return json_reply({"object": "caller", **about})

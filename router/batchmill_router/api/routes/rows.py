@@ -1,4 +1,4 @@
-"""A batch as a reader sees it: its summary, its rows with their results, and all as one file."""
+"""A batch as a reader sees it: its summary, and its rows with their results."""
 
 from functools import partial
 from typing import Annotated
@@ -16,14 +16,13 @@ from batchmill.follow import (
     summary_of,
 )
 from batchmill.outputs import brief_row, whole_row
-from batchmill.protocol import RowFilter, WrongState
-from batchmill_router.api.dependencies import OWN_ORIGIN, State, Visible, Who
+from batchmill.protocol import RowFilter
+from batchmill_router.api.dependencies import OWN_ORIGIN, State, Visible, Who, takes
 from batchmill_router.api.http.errors import ApiError
-from batchmill_router.api.http.replies import download_reply, json_reply
+from batchmill_router.api.http.replies import json_reply
 from batchmill_router.api.routes.batches import object_of
-from batchmill_router.intake import Format, ResultFile, result_files
 
-routes = APIRouter(prefix="/v1/batches", dependencies=[OWN_ORIGIN])
+routes = APIRouter(prefix="/v1/batches", dependencies=[OWN_ORIGIN, takes("reads")])
 
 
 @routes.get("/{id}/summary")
@@ -65,12 +64,3 @@ async def retrieve_row(batch: Visible, row: str, state: State, who: Who) -> Resp
     if found := await state.background.in_turn(who.name, read):
         return json_reply(found)
     raise ApiError(404, f"{batch.id} has no row {row!r}", code="not_found")
-
-
-@routes.get("/{id}/content")
-async def download(batch: Visible, state: State, format: Format = "jsonl") -> Response:
-    """Every result of a batch that has ended, errors included, in input order."""
-    if batch.with_rows().is_active:
-        raise WrongState(f"{batch.id} is still running; wait for its end, or cancel it first")
-    file = ResultFile(batch, "all")
-    return await download_reply(result_files.content(state.background, file, format))

@@ -29,7 +29,7 @@ from batchmill.store import (
     seats_of,
 )
 from batchmill.transport import wire
-from batchmill_router.api.dependencies import Caller, State, Who
+from batchmill_router.api.dependencies import Caller, State, Who, takes
 from batchmill_router.api.http.bodies import json_body, raw_body
 from batchmill_router.api.http.errors import ApiError, no_batch
 from batchmill_router.api.http.replies import json_reply
@@ -56,13 +56,12 @@ async def start(request: Request, state: State, who: Who) -> Response:
     return json_reply(staged.id)
 
 
-@routes.post("/staged/{id}/parts")
+@routes.post("/staged/{id}/parts", dependencies=[takes("parts")])
 async def add_part(id: str, request: Request, state: State, who: Who) -> Response:
     await _find(state.connection, who, id)
-    async with state.uploading[who.name]:
-        packed = await raw_body(request, MAX_PART_BYTES)
-        store = partial(_store, state.background.connection, who, id, packed)
-        return json_reply(await state.background.in_turn(who.name, store))
+    packed = await raw_body(request, MAX_PART_BYTES)
+    store = partial(_store, state.background.connection, who, id, packed)
+    return json_reply(await state.background.in_turn(who.name, store))
 
 
 @routes.delete("/staged/{id}")
@@ -106,7 +105,7 @@ async def _store(connection: Connection, who: Caller, id: str, packed: bytes) ->
             await staged.put_parcel(number, parcel.name, *_checked(parcel))
         for group, ids in part.ids.items():
             if group >= found.id_groups:
-                staged.put_ids(group, [[*map(damage.id_of, rows)] for rows in ids])
+                await staged.put_ids(group, [[*map(damage.id_of, rows)] for rows in ids])
         await staged.stage(leaving=0)
     finally:
         await staged.settle()

@@ -39,13 +39,9 @@ async def _reply(
     request: Request, state: ApiState, asked: OpenRequest, work: tokens.TokenWork
 ) -> Response:
     model = await asyncio.to_thread(_model_in, asked.text, state.config.names)
-
-    async def in_child() -> bytes | RowError:
-        async with state.background.turns.for_preflight(asked.owner):
-            job = partial(tokens.reply_to, work, asked.text)
-            return await state.preflight.run(model, state.config.models[model], job)
-
-    reply = await while_connected(request.receive, state.background.run(in_child()))
+    job = partial(tokens.reply_to, work, asked.text)
+    in_child = state.preflight.run(asked.owner, model, state.config.models[model], job)
+    reply = await while_connected(request.receive, state.background.run(in_child))
     if isinstance(reply, RowError):
         raise ApiError(reply.status_code or 400, reply.message, param=reply.param, code=reply.code)
     asked.hold(size=len(reply))

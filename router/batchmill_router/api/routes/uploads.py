@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from msgspec import Meta, Struct
 
 from batchmill.store import NoSuchFile, files, parts, storage_in_use
-from batchmill_router.api.dependencies import ApiState, Owner, State
+from batchmill_router.api.dependencies import ApiState, Owner, State, takes
 from batchmill_router.api.http.bodies import json_body
 from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.http.multipart import UploadForm
@@ -45,7 +45,7 @@ async def create_upload(request: Request, state: State, owner: Owner) -> Object:
     return _object(await parts.start(state.connection, owner, declared), "pending")
 
 
-@routes.post("/{id}/parts", openapi_extra=takes_form("data"))
+@routes.post("/{id}/parts", dependencies=[takes("uploads")], openapi_extra=takes_form("data"))
 async def add_upload_part(id: str, request: Request, state: State, owner: Owner) -> Object:
     upload = await _pending(state, owner, id)
     # Parts that were sent twice, or cut short, stay until the file goes.
@@ -68,14 +68,14 @@ async def add_upload_part(id: str, request: Request, state: State, owner: Owner)
     }
 
 
-@routes.post("/{id}/complete", openapi_extra=takes_json(CompleteUploadBody))
+@routes.post(
+    "/{id}/complete", dependencies=[takes("jobs")], openapi_extra=takes_json(CompleteUploadBody)
+)
 async def complete_upload(id: str, request: Request, state: State, owner: Owner) -> Object:
     upload = await _find(state, owner, id)
     asked = await json_body(request, CompleteUploadBody)
-    order = []
-    if not upload.is_complete:
-        await _check_parts(state, upload, asked)
-        order = upload.chunks_of(asked.part_ids)
+    await _check_parts(state, upload, asked)
+    order = upload.chunks_of(asked.part_ids)
     if not (stored := await files.finish(state.connection, upload.file, upload.declared, order)):
         raise NoSuchFile(id)
     return _object(upload, "completed") | {"file": file_object(upload.file, stored, UPLOADED)}

@@ -1,0 +1,111 @@
+"""Child processes for the work whose cost an owner's file or template chooses."""
+
+import asyncio
+import resource
+import shutil
+import signal
+import tempfile
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection as Link
+from typing import Any, Literal
+
+import psutil
+
+from batchmill.processes import ChildProcess
+from batchmill.protocol import BatchmillError, InvalidInput
+
+Job = Literal["validate", "look", "export"]
+
+# That run at once. A look at a file, for which someone waits, does not queue behind whole files.
+FOR_ONE_OWNER: dict[Job, int] = {"validate": 2, "look": 1, "export": 2}
+FOR_ALL = 8  # of each job
+CHILD_BYTES, OWNER_BYTES = 2 << 30, 3 << 30  # of memory, for one child and for all of an owner's
+WATCH_SECONDS = 0.2
+FROZEN_SECONDS = 3600  # of silence, for a child that uses no CPU time either
+
+
+class CappedChild:
+    def __init__(self, process: ChildProcess) -> None:
+        self.process = process
+
+    async def tell(self, message: object) -> None:
+        with suppress(OSError):  # it has ended, which the next `ask` finds
+            await self.process.send(message)
+
+    async def ask(self, *messages: object) -> Any:
+        """Its next message. One that is an error is raised."""
+        try:
+            async with asyncio.timeout(FROZEN_SECONDS):
+                for message in messages:
+                    await self.tell(message)
+                reply = await self.process.receive()
+        except (TimeoutError, EOFError, OSError):
+            raise InvalidInput(
+                "this takes too long for its rows, or more than the service gives one job: "
+                f"{CHILD_BYTES >> 30} GiB of memory and half of its free disk; split the work"
+            ) from None
+        if isinstance(reply, BatchmillError):
+            raise reply
+        return reply
+
+    @property
+    def memory(self) -> int:
+        with suppress(psutil.Error):
+            return int(psutil.Process(self.process.pid).memory_info().rss)
+        return 0
+
+
+class Children:
+    def __init__(self) -> None:
+        self._for_all = {job: asyncio.Semaphore(FOR_ALL) for job in FOR_ONE_OWNER}
+        self._for_owner: dict[tuple[str, Job], asyncio.Semaphore] = {}
+        self._running: defaultdict[str, set[CappedChild]] = defaultdict(set)
+
+    @asynccontextmanager
+    async def turn(self, owner: str, job: Job) -> AsyncIterator[None]:
+        own = self._for_owner.setdefault((owner, job), asyncio.Semaphore(FOR_ONE_OWNER[job]))
+        async with own, self._for_all[job]:
+            yield
+
+    @asynccontextmanager
+    async def started(
+        self, owner: str, main: Callable[[Link], None], folder: str, file_bytes: int = 1 << 62
+    ) -> AsyncIterator[CappedChild]:
+        """It has none of the service's secrets, and is killed when the block ends."""
+        limits = {
+            resource.RLIMIT_DATA: CHILD_BYTES,
+            resource.RLIMIT_FSIZE: min(file_bytes, shutil.disk_usage(folder).free // 2),
+            resource.RLIMIT_CORE: 0,
+        }
+        environment = {"TMPDIR": folder, "OMP_NUM_THREADS": "1"}
+        process = ChildProcess(main, environment=environment, cwd=folder, limits=limits)
+        self._running[owner].add(child := CappedChild(process))
+        watching = asyncio.create_task(self._watch(self._running[owner], child))
+        try:
+            yield child
+        finally:
+            watching.cancel()
+            self._running[owner].remove(child)
+            await process.aclose()
+
+    async def _watch(self, owners: set[CappedChild], child: CappedChild) -> None:
+        """When an owner's children take too much together, the largest goes."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            sizes = {each: each.memory for each in owners}
+            if sum(sizes.values()) > OWNER_BYTES and sizes[child] == max(sizes.values()):
+                child.process.kill()
+
+
+scratch_folder = partial(
+    tempfile.TemporaryDirectory, prefix="batchmill-", ignore_cleanup_errors=True
+)
+
+
+def allow_cpu(seconds: float) -> None:
+    """In a child: end it after so much more CPU time, which a busy machine does not use up."""
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
