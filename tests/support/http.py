@@ -99,6 +99,21 @@ def start_upload(base_url, declared, sent):
     return plain
 
 
+def unread(base_url, path, headers=ADA, body=None):
+    """A socket on which a request has been sent."""
+    address = urlsplit(base_url)
+    plain = socket.create_connection((address.hostname, address.port), timeout=120)
+    method, content = ("GET", "") if body is None else ("POST", json.dumps(body))
+    headers = headers | {"host": address.netloc, "content-length": len(content)}
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    plain.sendall(f"{method} /v1/{path} HTTP/1.1\r\n{head}\r\n{content}".encode())
+    return plain
+
+
+def status_from(plain):
+    return int(plain.recv(12, socket.MSG_WAITALL).split()[1])
+
+
 def create(api, content, **options):
     usual = {"endpoint": CHAT_URL, "completion_window": "24h"}
     return api.batches.create(input_file_id=upload(api, content).id, **usual | options)

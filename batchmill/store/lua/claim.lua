@@ -44,7 +44,7 @@ local function top_of_all()
   return top
 end
 
--- A newcomer starts level with the owner who was served last: no wait, and no credit for idle time.
+-- A newcomer starts level with the least served owner: no wait, and no credit for idle time.
 local known_work = {}
 local function work_of(owner)
   known_work[owner] = known_work[owner] or tonumber(redis.call('HGET', shares, owner) or 0)
@@ -103,19 +103,22 @@ local function lease_from(name, level, owner, room)
 end
 
 local function lease_next(room, crowding)
-  local level, best = top_of_all(), nil
+  local level, best, waiting = top_of_all(), nil, {}
   for _, name in ipairs(level and args.names or {}) do
     for _, owner in ipairs(redis.call('ZRANGE', owners_key(name, level), 0, MAX_OWNERS - 1)) do
       local queue = {name = name, owner = owner}
+      waiting[owner] = true
       if not best or goes_before(queue, best, level, crowding) then best = queue end
     end
   end
   if not best then return nil end
   local rows, seats, bytes = lease_from(best.name, level, best.owner, room)
   if not rows then return nil end
-  local work = work_of(best.owner)
-  known_work[''], known_work[best.owner] = work, work + seats * TOKENS_PER_SEAT / weight_of(best.owner)
-  redis.call('HSET', shares, '', work, best.owner, known_work[best.owner])
+  known_work[best.owner] = work_of(best.owner) + seats * TOKENS_PER_SEAT / weight_of(best.owner)
+  local least = math.huge
+  for owner in pairs(waiting) do least = math.min(least, work_of(owner)) end
+  known_work[''] = least
+  redis.call('HSET', shares, '', least, best.owner, known_work[best.owner])
   return rows, seats, bytes
 end
 

@@ -39,7 +39,7 @@ if fields.state and fields.state ~= 'deleting' then
     add_to_ledger(fields.owner, unbilled.model, unbilled.used)
   end
   redis.call('HSET', batch_key(batch), 'state', 'deleting')
-  for _, index in ipairs({ENDED, DEADLINES, POSTPONED, OUT_OF_TOKENS, RETRYING}) do
+  for _, index in ipairs({ENDED, DEADLINES, POSTPONED, OUT_OF_TOKENS, RETRYING, REORDERING}) do
     redis.call('ZREM', index, batch)
   end
   redis.call('ZADD', EXPIRY, now, batch)

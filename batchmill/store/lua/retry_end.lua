@@ -10,6 +10,7 @@ if fields.state ~= 'running' or fields.retry ~= args.token then return fields.re
 
 if not args.cause then
   redis.call('HSET', batch_key(batch), 'retried', fields.retry_id or '', 'retry_model', args.model or '')
+  reorder(batch)
   start_running(batch)
 elseif fields.reopened then
   redis.call('HSET', batch_key(batch), 'retry_cause', args.cause)

@@ -34,6 +34,11 @@ for _, index in ipairs({POSTPONED, OUT_OF_TOKENS}) do
   end
 end
 
+for _, batch in ipairs(up_to(REORDERING, now)) do
+  redis.call('ZREM', REORDERING, batch)
+  if state_of(batch) == 'running' then reorder(batch) end
+end
+
 local expired = up_to(LEASES, now)
 for _, lease in ipairs(expired) do take_back(lease:match('(.*):(%d+)')) end
 if #expired > 0 then

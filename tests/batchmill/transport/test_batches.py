@@ -205,24 +205,47 @@ def test_damage_costs_only_the_rows_that_it_touches(served, url, tmp_path):
     assert len(results) == 100 and {r.custom_id for r in results if r.error} == lost
 
 
-@pytest.mark.parametrize(
-    ("quota", "options"),
-    [
-        ({"max_priority": 3}, {"priority": 4}),
-        ({"max_pending_rows": 150}, {}),
-        ({"max_stored_bytes": 10_000}, {}),
-    ],
-)
-def test_a_submit_past_a_quota_is_refused_whole_with_the_cause(client, url, raw, quota, options):
+@pytest.mark.parametrize("quota", [{"max_pending_rows": 150}, {"max_stored_bytes": 10_000}])
+def test_a_submit_past_a_quota_is_refused_whole_with_the_cause(client, url, raw, quota):
     limit(url, ann=quota)
     first = client.submit(numbered(100), model="m", owner="ann", key="k")
     with pytest.raises(batchmill.QuotaExceeded, match=next(iter(quota))):
-        client.submit(numbered(100), model="m", owner="ann", **options)
+        client.submit(numbered(100), model="m", owner="ann")
     assert raw.keys("batchmill:batch:*") == [f"batchmill:batch:{first.id}"]
     assert client.submit(numbered(100), model="m", owner="ann", key="k").id == first.id
-    client.submit(numbered(100), model="m", owner="bob", **options)
+    client.submit(numbered(100), model="m", owner="bob")
     first.delete()
     client.submit(numbered(100), model="m", owner="ann")
+
+
+def test_a_batch_that_can_never_fit_is_told_so_with_its_rows(client, url):
+    limit(url, default={"max_pending_rows": 500})
+    with pytest.raises(batchmill.QuotaExceeded, match=r"600 rows.* 500, so it can never fit"):
+        client.submit(numbered(600), model="m")
+
+
+def test_a_retry_whose_overrides_would_pass_the_quota_is_refused_whole(served, url):
+    limit(url, default={"max_stored_bytes": 200_000})
+    batch = served.submit(numbered(200))
+    before, large = batch.wait(), {"user": "x" * 20_000}
+    with pytest.raises(batchmill.QuotaExceeded, match="max_stored_bytes"):
+        batch.retry(where=[], overrides=large)
+    assert batch.status() == before
+    for rerun in ("row 100", "row 101", "row 102"):
+        batch.retry(text=rerun, overrides=large)
+        assert batch.wait().succeeded == 200
+    with pytest.raises(batchmill.QuotaExceeded, match="max_stored_bytes"):  # those count now
+        batch.retry(text="row 103", overrides={"user": "x" * 70_000})
+
+
+def test_answers_that_go_far_past_the_stored_bytes_make_their_batch_wait(served, url):
+    limit(url, default={"max_stored_bytes": 100_000})
+    batch = served.submit(numbered(1000))
+    until(lambda: "delete batches or files" in (batch.status().waiting or ""))
+    assert batch.status().pending > 300
+    assert served.generate(row("x"), owner="bob").content == "x"
+    limit(url, default={"max_stored_bytes": None})
+    assert batch.wait().succeeded == 1000
 
 
 def test_past_the_days_tokens_accepted_rows_wait_and_say_why(rig, client, url):

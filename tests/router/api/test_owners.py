@@ -8,7 +8,7 @@ import pytest
 
 import batchmill
 from batchmill.config import OWNERS_FILE_VARIABLE, ModelConfig, OwnerConfig, ServiceConfig
-from batchmill.store import QueueRefused
+from batchmill.store import QueueRefused, fleet
 from batchmill.transport import http_session
 from batchmill_router.api import app
 from batchmill_router.api.http import keys
@@ -43,6 +43,13 @@ def as_owner(base_url):
     yield opened
     for client in opened.values():
         client.close()
+
+
+@pytest.fixture
+def busy(rig):
+    """A replica that is ready, and has no room."""
+    replica = fleet.ReplicaInfo("full", rig.service.id, "m", "ready", capacity=0)
+    rig.thread.run(fleet.heartbeat(rig.connection, replica, 600))
 
 
 def test_every_route_needs_a_key_and_hides_another_owners_ids(served, base_url):
@@ -107,7 +114,7 @@ def test_a_name_that_is_not_listed_is_no_admin_even_if_default_is(url):
         assert [reply.status_code for reply in replies] == [200, 403]
 
 
-def test_only_an_admin_lifts_a_batch_past_other_owners(as_owner, rig):
+def test_only_an_admin_lifts_a_batch_past_other_owners(as_owner, rig, busy):
     his, hers = (as_owner[name].submit(numbered(2), priority=0) for name in ("bob", "ada"))
     assert hers.set_priority(3).priority == 3
     assert his.status().waiting == "waiting for its turn on a replica"
@@ -137,7 +144,7 @@ def test_an_admins_pause_holds_until_an_admin_ends_it(as_owner, client, admin):
     assert hers.pause().state == "paused" and hers.retry().state == "queued"
 
 
-def test_an_admins_demotion_holds_and_lifts_nothing(as_owner, rig):
+def test_an_admins_demotion_holds_and_lifts_nothing(as_owner, busy):
     his = as_owner["bob"].submit(numbered(1))
     hers = as_owner["ada"].submit(numbered(1), priority=9)
     steered = as_owner["ops"].batch(hers.id)

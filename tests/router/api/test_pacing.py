@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from batchmill_router.api import pacing
 from batchmill_router.api.pacing import WINDOW_BYTES, ProxyEnd, ReplicaEnd
 

@@ -25,6 +25,7 @@ local TOTALS = 'batchmill:ledger:totals' -- hash: JSON of [model or "", counter]
 local SPEEDS = 'batchmill:served:paces' -- hash: model -> JSON of its measured speeds
 local LIMITS = 'batchmill:limits'     -- hash: owner -> JSON of its weight and quotas
 local ROOM = 'batchmill:served:room'  -- string, short-lived: JSON of the quotas that no config has to set
+local REORDERING = 'batchmill:reordering' -- zset: waiting batches whose owners' limits may have changed
 local OUT_OF_TOKENS = 'batchmill:out-of-tokens' -- zset: batch -> when its owner may have tokens again
 
 -- The priority of direct answers, which is above any that a batch can have.

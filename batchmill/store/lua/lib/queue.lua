@@ -101,6 +101,7 @@ local function unpause(batch)
   if redis.call('HEXISTS', batch_key(batch), 'started') == 1 then
     redis.call('HSET', batch_key(batch), 'window_at', now, 'window_rows', done, 'mark_at', now, 'mark_rows', done)
   end
+  reorder(batch)
   admit(batch)
 end
 

@@ -67,8 +67,9 @@ class OpenRequest:
         )
         if is_full or held > MAX_OPEN_BYTES:
             raise too_many(
-                f"an owner can have {MAX_OPEN:,} direct answers open at once, with {MAX_OPEN_BYTES:,}"
-                f" bytes of requests, and all owners {MAX_OPEN_FOR_ALL:,}; wait, or submit a batch"
+                f"an owner can have {MAX_OPEN:,} direct answers open at once, and all owners "
+                f"{MAX_OPEN_FOR_ALL:,}; its requests can have {MAX_OPEN_BYTES:,} bytes; wait, or "
+                "submit a batch"
             )
 
     def release(self) -> None:
