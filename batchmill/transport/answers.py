@@ -42,6 +42,7 @@ from batchmill.submit import Submission
 
 ALIVE_SECONDS = 30  # how long a row outlives a reader that died
 POLL_SECONDS = 1.0  # a published message can be lost
+CALLS_AT_ONCE = 6  # to Redis for one owner, which leaves other owners some of the pool
 NO_SERVICE_SECONDS = 20  # enough for a router to be replaced
 _LOST = "the replica was lost part of the way through this answer; ask again"
 
@@ -63,11 +64,12 @@ class Answers:
         self._deleting: set[asyncio.Task[None]] = set()
         self._serving: tuple[float, Fleet] | None = None
         self._reading_fleet = asyncio.Lock()
+        self._turns = defaultdict[str, asyncio.Semaphore](partial(asyncio.Semaphore, CALLS_AT_ONCE))
 
     async def ask(
         self, request: Mapping[str, Any] | str, owner: str, streamed: bool
     ) -> AsyncGenerator[Piece, None]:
-        connection = self._connection
+        connection, turn = self._connection, self._turns[owner]
         self._listening = self._listening or [
             asyncio.create_task(connection.listen(channel, self._wake))
             for channel in (deltas.CHANNEL, "ended")
@@ -81,14 +83,14 @@ class Answers:
         keep_alive = partial(deltas.read, connection, batch, 0, ALIVE_SECONDS, count=0)
         try:
             with renewing(keep_alive, ALIVE_SECONDS):
-                async with submission:
+                async with turn, submission:
                     await submission.add([request])
                     await submission.publish()
-                async for piece in self._follow(batch, streamed):
+                async for piece in self._follow(batch, streamed, turn):
                     yield piece
         finally:
             del self._woken[batch]
-            self._deleting.add(deleting := asyncio.create_task(self._delete(batch)))
+            self._deleting.add(deleting := asyncio.create_task(self._delete(batch, turn)))
             deleting.add_done_callback(self._deleting.discard)
 
     async def close(self) -> None:
@@ -97,12 +99,15 @@ class Answers:
         if tasks := {*self._listening, *self._deleting}:
             await asyncio.wait(tasks, timeout=2)
 
-    async def _follow(self, batch: str, streamed: bool) -> AsyncGenerator[Piece, None]:
+    async def _follow(
+        self, batch: str, streamed: bool, turn: asyncio.Semaphore
+    ) -> AsyncGenerator[Piece, None]:
         sent, read, woken = _SentSoFar(), 0, self._woken[batch]
         wait = _WaitForReplica(self._connection, batch)
         while True:
             woken.clear()
-            progress = await deltas.read(self._connection, batch, read, ALIVE_SECONDS)
+            async with turn:
+                progress = await deltas.read(self._connection, batch, read, ALIVE_SECONDS)
             read += len(progress.written)
             if progress.written:
                 new = _joined([delta for each in progress.written for delta in each.deltas])
@@ -110,7 +115,8 @@ class Answers:
                 if len(progress.written) == deltas.WRITES_PER_READ:
                     continue
             if progress.state == "completed":
-                (record,) = (await read_parcel(self._connection, batch, 0)).records
+                async with turn:
+                    (record,) = (await read_parcel(self._connection, batch, 0)).records
                 yield sent.rest_of(record) if streamed else Piece(record=_unplaced(record))
                 return
             if progress.state != "running":
@@ -133,9 +139,10 @@ class Answers:
         if woken := self._woken.get(batch):
             woken.set()
 
-    async def _delete(self, batch: str) -> None:
+    async def _delete(self, batch: str, turn: asyncio.Semaphore) -> None:
         with suppress(QueueUnavailable):  # then it expires by itself
-            await batches.delete(self._connection, batch)
+            async with turn:
+                await batches.delete(self._connection, batch)
 
 
 def _failure(state: str) -> BatchmillError:

@@ -99,7 +99,8 @@ class Unruly:
 
     def misuse_checks(self, random):
         text = " ".join(map(str, range(500_000)))
-        return self.http.post("../tokenize", json={"prompt": text}).status_code
+        url = self.base_url.replace("/v1", "/tokenize")
+        return self.http.post(url, json={"prompt": text}).status_code
 
     def misuse_streams(self, random):
         body = row(f"hold {self.folder}/never", stream=True)
@@ -203,7 +204,9 @@ def contend(unruly, plain, plain_api, seconds):
 
 
 def soak(folder, seconds, seed):
-    model = ModelConfig(MODEL, {"max_num_seqs": SEATS, "seconds": ROW_SECONDS})
+    model = ModelConfig(
+        MODEL, {"max_num_seqs": SEATS, "additional_config": {"seconds": ROW_SECONDS}}
+    )
     config = ServiceConfig({"m": model}, http=HttpConfig(port=free_port()))
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, BATCHMILL_API_KEYS=KEYS))

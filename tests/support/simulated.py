@@ -7,7 +7,7 @@ engine, "die" kills it, "die-once PATH" does so unless the file exists, and "rai
 
 Its engine arguments are `max_num_seqs`, `seconds` (for a row), `certainty` (of the answer "maybe")
 and `process`. With `process`, it lives and runs only while a child process does, which a test can
-kill or freeze.
+kill or freeze. Where vLLM itself checks the arguments, `seconds` goes in its `additional_config`.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ RESPONDER = "tests.support.simulated:responder"
 class SimulatedEngine:
     def __init__(self, config):
         self.tokenizer = _compiled_in(locate(config.source).resolve())
-        self.seconds = config.engine.get("seconds", 0)
+        self.seconds = config.engine.get("additional_config", config.engine).get("seconds", 0)
         self.certainty = config.engine.get("certainty", 0.5)
         self.info = EngineInfo(
             max_num_seqs=config.engine.get("max_num_seqs", 16),

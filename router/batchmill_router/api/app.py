@@ -15,6 +15,7 @@ from batchmill_router.api.dependencies import ApiState, State, takes
 from batchmill_router.api.http.errors import ApiError, answer_failures
 from batchmill_router.api.http.keys import Keys
 from batchmill_router.api.http.specification import specification_of
+from batchmill_router.api.memory import Trimming
 from batchmill_router.api.objects import Object
 from batchmill_router.api.pacing import ReplicaEnd
 from batchmill_router.api.routes import actions as action_routes
@@ -114,4 +115,5 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
     app.router.routes += page_routes(is_local=not (keys or http.allow_anonymous))
     answer_failures(app)
     app.add_middleware(ReplicaEnd)
+    app.add_middleware(Trimming)
     return app

@@ -14,6 +14,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchmill.protocol import URLS
+from batchmill_router.api.memory import Trimming
 
 FIRST_WINDOW_BYTES, WINDOW_BYTES = 256 << 10, 8 << 20
 WINDOW_SHARE = 8  # it is one in so many of the bytes that are disposed of
@@ -151,4 +152,4 @@ class ReplicaEnd:
 
 def proxy_middleware() -> list[Middleware]:
     """Serve calls this in each proxy that has `PROXY_ENVIRONMENT`."""
-    return [Middleware(ProxyEnd)]
+    return [Middleware(Trimming), Middleware(ProxyEnd)]

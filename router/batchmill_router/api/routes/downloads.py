@@ -20,13 +20,14 @@ routes = APIRouter(prefix="/v1", dependencies=[takes("downloads")])
 
 @routes.get("/files/{id}/content")
 async def download_file(
-    id: str, request: Request, state: State, who: Who, format: Format = "jsonl"
+    id: str, request: Request, state: State, who: Who, format: Format | None = None
 ) -> Response:
     """With `format`, a file of results comes as a table."""
     file = await find_file(state, who, id)
     if isinstance(file, ResultFile):  # it has no stated length, which damage could change
-        return LongReply(request, result_files.content(state.background, file, format), DOWNLOAD)
-    if format != "jsonl":
+        pieces = result_files.content(state.background, file, format or "jsonl")
+        return LongReply(request, pieces, DOWNLOAD)
+    if format:
         raise ApiError(400, "only a batch's results can come as a table", param="format")
     reply = LongReply(request, files.content(state.connection, id), DOWNLOAD)
     reply.headers["content-length"] = str(file.bytes)
