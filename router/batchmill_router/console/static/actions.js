@@ -1,14 +1,12 @@
 // What can be read off a batch's object, and what can be done to the batch.
 
 import { batchPath } from "./address.js";
-import { blobOf, post, remove } from "./api.js";
+import { post, remove } from "./api.js";
 import { ask, toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { counted, whole } from "./format.js";
-import { button, field, menu, notice } from "./parts.js";
+import { button, field, notice } from "./parts.js";
 import { bar } from "./plots.js";
-
-const FORMATS = { jsonl: "JSONL", csv: "CSV", parquet: "Parquet" };
 
 export const nameOf = (batch) =>
   batch.metadata?.name || batch.batchmill.name || batch.batchmill.key || batch.id;
@@ -35,6 +33,10 @@ export function progressBar(batch) {
     label,
   );
 }
+
+/** The service's words are for a terminal. */
+export const whyWaiting = (batch) =>
+  batch.batchmill.waiting?.replace("`batchmill resume`", "the Resume button");
 
 export function validationErrors({ errors }) {
   const cause = ({ line, message }) => (line ? `Line ${line}: ${message}` : message);
@@ -93,20 +95,4 @@ export function actionsOn(batch, onChange) {
     !hasEnded(batch) && button("Cancel…", cancel),
     button("Delete…", erase),
   ];
-}
-
-export function downloadMenu(batch) {
-  async function download(format) {
-    const note = toast(`Fetching the results as ${FORMATS[format]}…`, "busy");
-    try {
-      const href = URL.createObjectURL(await blobOf(`${batchPath(batch.id)}/content`, { format }));
-      h("a", { href, download: `${batch.id}.${format}` }).click();
-      setTimeout(() => URL.revokeObjectURL(href), 60_000);
-    } finally {
-      note.remove();
-    }
-  }
-
-  const item = ([format, title]) => button(title, () => download(format));
-  return menu("Download", Object.entries(FORMATS).map(item));
 }

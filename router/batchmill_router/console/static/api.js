@@ -1,6 +1,7 @@
 // The public HTTP API, called with the reader's key. Paths are relative to the page.
 
 import { changed } from "./address.js";
+import { h } from "./dom.js";
 
 const KEY = `batchmill key ${location.pathname}`;
 
@@ -41,6 +42,8 @@ function refusal(status, text, isTrial = false) {
   try {
     return new ApiError(status, JSON.parse(text).error.message);
   } catch {
+    // Ray Serve answers so while the service starts or stops. Only the API can say what is gone.
+    if (status === 404) return unreachable();
     return new ApiError(status, `The service, or a proxy before it, answered with ${status}.`);
   }
 }
@@ -53,13 +56,17 @@ async function reaching(promise) {
   }
 }
 
-/** A `key` is tried in place of the stored one. */
-async function send(method, path, { query = {}, body, signal, key } = {}) {
+function addressOf(path, query = {}) {
   const search = String(changed("", query));
+  return `v1${path}${search && `?${search}`}`;
+}
+
+/** A `key` is tried in place of the stored one. */
+async function send(method, path, { query, body, signal, key, headers: more } = {}) {
   const type = body ? { "content-type": "application/json" } : {};
-  const headers = { ...authorization(key), ...type };
+  const headers = { ...authorization(key), ...type, ...more };
   const options = { method, headers, signal, cache: "no-store", body: JSON.stringify(body) };
-  const reply = await reaching(fetch(`v1${path}${search && `?${search}`}`, options));
+  const reply = await reaching(fetch(addressOf(path, query), options));
   if (!reply.ok) throw refusal(reply.status, await reaching(reply.text()), key !== undefined);
   return reply;
 }
@@ -70,7 +77,35 @@ export const get = (path, query, signal) => call("GET", path, { query, signal })
 export const post = (path, body = {}, signal) => call("POST", path, { body, signal });
 export const remove = (path) => call("DELETE", path);
 export const tryKey = (key) => call("GET", "/me", { key });
-export const blobOf = async (path, query) => reaching((await send("GET", path, { query })).blob());
+
+/** Of several calls with the same `id`, only one takes effect. */
+export const postOnce = (path, body, id) =>
+  call("POST", path, { body, headers: { "idempotency-key": id } });
+
+/** `crypto.randomUUID` is missing on plain HTTP. */
+export const newId = () =>
+  `console-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
+
+/**
+ * Has the browser fetch a file itself, so that it goes straight to disk. A link cannot carry a
+ * header, and an address is logged, so the key goes in a form. Only a refusal loads in its frame.
+ */
+export function save(path, query, onRefused) {
+  const [name, key, address] = [newId(), storedKey(), addressOf(path, query)];
+  const frame = document.body.appendChild(h("iframe", { name, hidden: true }));
+  frame.onload = () => {
+    const page = frame.contentDocument;
+    if (page?.URL === "about:blank") return;
+    const status = page && frame.contentWindow.performance.getEntries()[0].responseStatus;
+    onRefused(page ? refusal(status, page.querySelector("pre")?.textContent) : unreachable());
+    frame.remove();
+  };
+  if (!key) return frame.contentWindow.location.replace(address);
+  const form = h("form", { method: "post", action: address, target: name, hidden: true });
+  form.append(h("input", { type: "hidden", name: "key", value: key }));
+  document.body.appendChild(form).submit();
+  form.remove();
+}
 
 /** The events of a streamed answer. */
 export async function* stream(path, body, signal) {
@@ -101,6 +136,7 @@ export function upload(file, keepSeconds, onProgress, signal) {
   request.open("POST", "v1/files");
   for (const header of Object.entries(authorization())) request.setRequestHeader(...header);
   request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
+  signal.throwIfAborted();
   signal.addEventListener("abort", () => request.abort());
   return new Promise((resolve, reject) => {
     request.onabort = () => reject(signal.reason);

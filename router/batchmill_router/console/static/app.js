@@ -7,7 +7,7 @@ import { batchesView } from "./batches.js";
 import { toast } from "./dialogs.js";
 import { h, latest, patch } from "./dom.js";
 import { fleetView } from "./fleet.js";
-import { failure } from "./live.js";
+import { live } from "./live.js";
 import { newBatchView } from "./new-batch.js";
 import { button, empty, heading } from "./parts.js";
 import { playgroundView } from "./playground.js";
@@ -39,13 +39,15 @@ let me = null;
 let current = {};
 const nextView = latest();
 
-async function start() {
-  try {
-    me = await get("/me");
-    route();
-  } catch (error) {
-    if (error.status !== 401) show(() => ({ nodes: [heading("Console"), failure(error, start)] }));
-  }
+/** Waits for the service, if it is away. */
+function start() {
+  show(({ signal }) => {
+    async function load(its) {
+      me = await get("/me", {}, its);
+      route();
+    }
+    return { nodes: [live({ signal, load }).element] };
+  });
 }
 
 function route() {
@@ -59,7 +61,7 @@ function route() {
 }
 
 function show(view, path, ids) {
-  const isFirst = !current.nodes;
+  const isFirst = !current.path;
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   current = { path, ...view({ me, ids, signal: nextView() }) };
   main.replaceChildren(...current.nodes.filter(Boolean));

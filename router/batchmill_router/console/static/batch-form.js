@@ -16,7 +16,7 @@ const ANSWERS = [
 ];
 const JINJA_WORDS = /^(row|true|false|none|and|or|not|in|is|if|else|self)$/i;
 
-function likelyUse(filename, [first]) {
+export function likelyUse(filename, [first]) {
   const isText = /\.jsonl?\b/i.test(filename) && ("prompt" in first || "input" in first);
   return isText || isObject(first.body) || "messages" in first ? "requests" : "prompt";
 }
@@ -26,8 +26,8 @@ function placeholderFor(column) {
   return `{{ ${isName ? column : `row[${JSON.stringify(column)}]`} }}`;
 }
 
-/** `values` are what the fields held, by name. */
-export function batchForm({ file, records: { columns, data }, models, values }) {
+/** `values` are what the fields held, by name. `problem` goes under the prompt. */
+export function batchForm({ file, records: { columns, data }, models, values, problem }) {
   const likely = likelyUse(file.filename, data);
   const prompt = textarea("prompt", values.get("prompt"), {
     rows: 5,
@@ -42,6 +42,8 @@ export function batchForm({ file, records: { columns, data }, models, values }) 
 
   const only = (uses, ...parts) => h(".stack", { "data-for": uses }, parts);
   const chosen = (name, options, usual) => select({ name }, options, values.get(name) ?? usual);
+  /** One that was chosen for another file stays, and the check says that it is missing. */
+  const columnsFor = (name) => [...new Set([...columns, ...values.getAll(name)])];
   const use = chosen("use", USES, likely);
   const rowsMayNameModels = models.length > 1 && likely === "requests";
   const answers = chosen("answers", ANSWERS);
@@ -63,14 +65,21 @@ export function batchForm({ file, records: { columns, data }, models, values }) 
         { role: "group", "aria-label": "Put a column in the prompt" },
         columns.map((c) => button(c, () => insert(c))),
       ),
+    ),
+    problem,
+    only(
+      "prompt embed",
       only("prompt", systemField(values)),
       field(
         "Name the rows by",
-        chosen("id_column", [["", "Their number"], ...columns.map((c) => [c, c])]),
+        chosen("id_column", [["", "Their number"], ...columnsFor("id_column").map((c) => [c, c])]),
       ),
       field(
         "If a row is too long for the model",
-        chosen("shorten", [["", "It fails"], ...columns.map((c) => [c, `Shorten ${c}`])]),
+        chosen("shorten", [
+          ["", "It fails"],
+          ...columnsFor("shorten").map((c) => [c, `Shorten ${c}`]),
+        ]),
       ),
     ),
     only(

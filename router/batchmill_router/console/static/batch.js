@@ -3,35 +3,36 @@
 import {
   actionsOn,
   countsOf,
-  downloadMenu,
   hasEnded,
   nameOf,
   progressBar,
   validationErrors,
+  whyWaiting,
 } from "./actions.js";
 import { batchPath, link } from "./address.js";
 import { get } from "./api.js";
-import { countCards, lengthsCard, linkTo } from "./counts.js";
+import { countsSection } from "./batch-counts.js";
 import { h } from "./dom.js";
-import { clock, counted, duration, moment, percent, short, whole } from "./format.js";
+import { askToDownload } from "./download.js";
+import { counted, duration, moment, percent, short, whole } from "./format.js";
 import { IDLE_POLL_SECONDS, live, POLL_SECONDS } from "./live.js";
-import { card, facts, heading, notice, stat, stateTag } from "./parts.js";
-import { steps } from "./plots.js";
+import { button, facts, heading, notice, stat, stateTag } from "./parts.js";
 import { rowsSection } from "./rows.js";
 
 export function batchView({ me, ids: [id], signal }) {
   document.title = "Batch · Batchmill";
   const onChange = (isGone) => (isGone ? location.assign(link("/batches")) : overview.refresh());
-  const rows = rowsSection({ id, me, signal, onRerun: onChange });
+  const counts = countsSection(id, me, signal);
+  const rows = rowsSection({ id, me, signal, onRerun: onChange, onFilter: counts.onQuery });
   const overview = live({
     signal,
     async load(its) {
       try {
         const summary = await get(`${batchPath(id)}/summary`, {}, its);
-        rows.follow(summary);
+        for (const part of [counts, rows]) part.follow(summary);
         return summary;
       } catch (error) {
-        if (error.status === 404) rows.follow(null);
+        if (error.status === 404) for (const part of [counts, rows]) part.follow(null);
         throw error;
       }
     },
@@ -42,10 +43,11 @@ export function batchView({ me, ids: [id], signal }) {
     nodes: [
       !me.viewing && h("a.back", { href: link("/batches") }, "Batches"),
       overview.element,
+      counts.element,
       rows.element,
     ],
     onQuery() {
-      overview.redraw();
+      counts.onQuery();
       rows.onQuery();
     },
   };
@@ -55,7 +57,7 @@ function drawn(summary, me, onChange) {
   const { batch } = summary;
   const { state, has_rows: hasRows } = batch.batchmill;
   const actions = !me.viewing && [
-    hasRows && hasEnded(batch) && downloadMenu(batch),
+    hasRows && hasEnded(batch) && button("Download…", () => askToDownload(batch)),
     actionsOn(batch, onChange),
   ];
   return [
@@ -63,8 +65,6 @@ function drawn(summary, me, onChange) {
     !me.viewing && h(".byline", stateTag(state), about(batch)),
     notices(summary),
     batch.usage && figures(batch),
-    hasRows && h(".plots", !me.viewing && throughputCard(summary), lengthsCard(summary.facets)),
-    hasRows && countCards(summary),
   ];
 }
 
@@ -83,8 +83,8 @@ function about(batch) {
 }
 
 function notices({ batch, complete }) {
-  const { state, waiting, has_rows: hasRows } = batch.batchmill;
-  const isGone = !hasRows && batch.usage;
+  const { state, has_rows: hasRows } = batch.batchmill;
+  const [waiting, isGone] = [whyWaiting(batch), !hasRows && batch.usage];
   return [
     waiting && notice("warn", "Why it waits", waiting),
     state === "validating" && !waiting && notice("info", "The file is being read"),
@@ -106,7 +106,8 @@ function figures(batch) {
   const took = retry
     ? stat("Last rerun", counted(retry.rows, "row"), pace)
     : stat("Took", duration(end - batch.created_at), pace && `${pace} once begun`);
-  const failures = failed > 0 ? h("a", linkTo("state:failed"), whole(failed)) : "0";
+  const toFailed = link(batchPath(batch.id), { where: "state:failed" });
+  const failures = failed > 0 ? h("a", { href: toFailed }, whole(failed)) : "0";
   return h(
     "section.card.figures",
     h(
@@ -124,22 +125,5 @@ function figures(batch) {
       ),
     ),
     progressBar(batch),
-  );
-}
-
-function throughputCard({ throughput }) {
-  if (!throughput.length) return card("Throughput", h("p.quiet", "Nothing has been measured."));
-  const unit = throughput.some((pace) => pace.tokens_per_second) ? "token" : "row";
-  const step = (pace) => ({
-    ...pace,
-    amount: pace[`${unit}s_per_second`],
-    title: `${clock(pace.start)}: ${counted(pace.tokens_per_second, "token")} and ${short(pace.rows_per_second)} rows a second`,
-  });
-  const format = (amount) => `${short(amount)} ${unit}s a second`;
-  const isLong = throughput.at(-1).end - throughput[0].start > 12 * 3600;
-  const label = `Throughput over time, lately ${format(step(throughput.at(-1)).amount)}`;
-  return card(
-    "Throughput",
-    steps(throughput.map(step), { label, format, formatTime: isLong ? moment : clock }),
   );
 }

@@ -26,7 +26,8 @@ export function batchesView({ me, signal }) {
   const list = live({
     signal,
     load(its) {
-      const asked = Object.fromEntries([...FILTERS, "after"].map((n) => [n, here().query.get(n)]));
+      const given = (name) => [name, here().query.get(name)?.trim()];
+      const asked = Object.fromEntries([...FILTERS, "after"].map(given));
       return get("/batches", { ...asked, owner: asked.owner || "*", limit: PAGE }, its);
     },
     draw: (page) => [page.data.length ? listed(page.data, list.refresh) : none(), pager(page)],
@@ -74,7 +75,7 @@ function filters(me, signal, onChange) {
 
 function listed(batches, onChange) {
   const row = (batch) => {
-    const { state, waiting, seconds_left: left, models, owner } = batch.batchmill;
+    const { state, waiting, seconds_left: left, models, owner, priority } = batch.batchmill;
     const { total, done, failed } = countsOf(batch);
     const { usage } = batch;
     const failures = link(batchPath(batch.id), { where: "state:failed" });
@@ -86,7 +87,7 @@ function listed(batches, onChange) {
         h("a", { href: link(batchPath(batch.id)) }, nameOf(batch)),
         h("small", moment(batch.created_at)),
       ],
-      stateTag(state),
+      [stateTag(state), priority !== 0 && h("small", `Priority ${priority}`)],
       total > 0 && [
         progressBar(batch),
         h("small", `${percent(done / total)} of ${counted(total, "row")}`),

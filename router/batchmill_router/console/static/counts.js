@@ -1,9 +1,10 @@
 // A batch's rows counted by facet. Each count is a link to its rows.
 
-import { here, linkHere } from "./address.js";
+import { linkHere } from "./address.js";
 import { h } from "./dom.js";
+import { conditionsOf, filterHere, NO_FILTER } from "./filter.js";
 import { counted, whole } from "./format.js";
-import { card } from "./parts.js";
+import { card, loading } from "./parts.js";
 import { bar, columns } from "./plots.js";
 import { facetName, flagWords, splitFacet } from "./words.js";
 
@@ -11,15 +12,22 @@ const SHOWN = 6; // counts in a card; the rest fold away
 const MIN_BARS = 6;
 const TONES = { flag: "warn", error: "bad", "state:failed": "bad", "state:unfinished": "idle" };
 
-const isChosen = (facet) => here().query.getAll("where").includes(facet);
+const isChosen = (facet) => filterHere().where.includes(facet);
 
-/** A count shows exactly the rows that it counted, whatever the filter was. */
-export function linkTo(facet) {
-  const href = linkHere({ where: facet, text: null, after: null });
-  function onclick() {
-    if (href === linkHere({})) document.querySelector(".rows").scrollIntoView();
-  }
-  return { href, onclick };
+/** Counts are within the filter, so a click narrows it. A second click widens it again. */
+function linkTo(facet) {
+  const { where } = filterHere();
+  const next = isChosen(facet) ? where.filter((each) => each !== facet) : [...where, facet];
+  return { href: linkHere({ where: next, after: null }) };
+}
+
+export function scopeOfCounts({ rows, isPartial }, total) {
+  const conditions = conditionsOf(filterHere()).join(" · ");
+  if (!conditions) return null;
+  if (isPartial) return loading(`Counting: ${counted(rows, "row")} so far…`);
+  const clear = h("a", { href: linkHere(NO_FILTER) }, "Clear the filters");
+  const matching = h("strong", `${whole(rows)} of ${counted(total, "row")}`);
+  return h("p.scope", { role: "status" }, "Counts within ", matching, `: ${conditions}. `, clear);
 }
 
 const ofKind = (facets, wanted) =>
@@ -48,8 +56,7 @@ export function lengthsCard(facets) {
   return card("Output lengths", plot, h("small.axis", "Tokens in the answer"));
 }
 
-export function countCards({ facets, batch }) {
-  const { total } = batch.request_counts;
+export function countCards({ facets, rows: total }) {
   const mostFirst = (counts) => counts.toSorted((a, b) => b.rows - a.rows);
   const labels = Map.groupBy(ofKind(facets, "label"), ({ field }) => `Label: ${field}`);
   const groups = [

@@ -33,6 +33,12 @@ function nodes(children) {
 
 /** Gives `parent` these children, and keeps the nodes it can, so focus and selection survive. */
 export function patch(parent, ...children) {
+  const restoreFocus = holdFocus();
+  merge(parent, children);
+  restoreFocus();
+}
+
+function merge(parent, children) {
   const spare = [...parent.childNodes];
   const wanted = nodes(children).map((fresh) => {
     const at = spare.findIndex((old) => kindOf(old) === kindOf(fresh));
@@ -59,8 +65,27 @@ function update(old, fresh) {
   }
   for (const name in handlersOf.get(old)) old[name] = null;
   handlersOf.set(Object.assign(old, handlersOf.get(fresh)), handlersOf.get(fresh));
-  patch(old, ...fresh.childNodes);
+  merge(old, [...fresh.childNodes]);
   return old;
+}
+
+/** What this gives puts a lost focus back where it is now, or on the nearest control left. */
+export function holdFocus() {
+  const around = [];
+  for (let at = focused(); at; at = at.parentElement) around.push(at);
+  return () => {
+    for (const place of around) {
+      if (focused()) return;
+      for (const control of [place, ...place.querySelectorAll("a, button, input, summary")]) {
+        if (!focused()) control.focus({ preventScroll: true });
+      }
+    }
+  };
+}
+
+function focused() {
+  const active = document.activeElement;
+  return active !== document.body && !active.disabled && active.checkVisibility() ? active : null;
 }
 
 /** Each call of what this gives ends the signal that the call before gave. So does `outer`. */

@@ -1,15 +1,17 @@
 // Taking a file that is dropped or chosen, and uploading it.
 
-import { upload } from "./api.js";
+import { here, link } from "./address.js";
+import { remove, upload } from "./api.js";
 import { h, latest, patch } from "./dom.js";
 import { percent } from "./format.js";
 import { notice } from "./parts.js";
 import { bar } from "./plots.js";
 
 const KEEP_SECONDS = 86_400; // a batch does not need its file once that has been read
+const OWN_UPLOAD = `batchmill upload ${location.pathname}`;
 
-/** A file can be dropped anywhere on the page. `onUploaded` takes its object. */
-export function filePicker(signal, onUploaded) {
+/** A file can be dropped anywhere on the page. `onFile` takes its id, and before that null. */
+export function filePicker(signal, onFile) {
   const status = h(".stack");
   const nextUpload = latest(signal);
 
@@ -25,12 +27,18 @@ export function filePicker(signal, onUploaded) {
         bar([["good", share]], 1),
       );
     show(0);
+    const replaced = here().query.get("file");
+    onFile(null);
     try {
-      onUploaded(await upload(file, KEEP_SECONDS, show, its));
+      await makeRoom(replaced);
+      const { id } = await upload(file, KEEP_SECONDS, show, its);
+      sessionStorage.setItem(OWN_UPLOAD, id);
+      onFile(id);
       patch(status);
     } catch (error) {
-      if (!its.aborted)
-        patch(status, notice("bad", `${file.name} was not uploaded`, error.message));
+      const stored = error.status === 429 && h("a", { href: link("/usage") }, "See what you store");
+      const refusal = notice("bad", `${file.name} was not uploaded`, error.message, stored);
+      if (!its.aborted) patch(status, refusal);
     }
     input.value = "";
   }
@@ -51,4 +59,10 @@ export function filePicker(signal, onUploaded) {
     h("small", "CSV, TSV, Excel, Parquet or JSONL"),
   );
   return h(".stack", zone, status);
+}
+
+/** Anyone can write the address, so only what this tab uploaded is deleted. */
+async function makeRoom(replaced) {
+  if (!replaced || replaced !== sessionStorage.getItem(OWN_UPLOAD)) return;
+  await remove(`/files/${replaced}`).catch(() => {}); // it expires by itself
 }

@@ -8,8 +8,9 @@ export const POLL_SECONDS = 3;
 export const IDLE_POLL_SECONDS = 20;
 
 /**
- * `load` takes a signal, and `draw` what that gave. `every` says from the same in how many seconds
- * to load again, if ever. Nothing is asked for while the tab is hidden.
+ * `load` takes a signal, and a function to show a first part with. `draw` takes what it gave, and
+ * `every` says from the same in how many seconds to load again, if ever. Nothing is asked for while
+ * the tab is hidden.
  */
 export function live({ signal, load, draw, every = () => null, waiting }) {
   const element = h(".live");
@@ -17,6 +18,7 @@ export function live({ signal, load, draw, every = () => null, waiting }) {
   let timer = null;
   let shown = null; // holds the value that was last drawn
   let isDue = false;
+  const isBusy = () => element.hasAttribute("aria-busy");
 
   async function refresh() {
     clearTimeout(timer);
@@ -24,14 +26,14 @@ export function live({ signal, load, draw, every = () => null, waiting }) {
     if (its.aborted) return;
     let seconds;
     try {
-      const value = await load(its);
+      const value = await load(its, (part) => isBusy() && patch(element, draw(part)));
       if (its.aborted) return;
       patch(element, draw(value));
       [shown, seconds] = [{ value }, every(value)];
     } catch (error) {
       if (its.aborted) return;
       if (!(error instanceof ApiError)) reportError(error);
-      if (!error.mayPass || element.hasAttribute("aria-busy")) shown = null;
+      if (!error.mayPass || isBusy()) shown = null;
       patch(element, shown ? [outdated(error), draw(shown.value)] : failure(error, restart));
       seconds = error.mayPass ? 2 * POLL_SECONDS : null;
     }
@@ -56,9 +58,9 @@ export function live({ signal, load, draw, every = () => null, waiting }) {
   return { element, refresh, restart, redraw, first: restart() };
 }
 
-const outdated = (error) => notice("warn", "This may be out of date", error.message);
+const outdated = (error) => h(".outage", notice("warn", "This may be out of date", error.message));
 
-export function failure(error, again) {
+function failure(error, again) {
   if (error.status === 404) return empty("Not found", error.message);
   const title = error.status === 403 ? "Not allowed" : "That did not work";
   return notice("bad", title, error.message, error.mayPass && button("Try again", again));

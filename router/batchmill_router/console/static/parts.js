@@ -1,6 +1,6 @@
 // The small pieces that every view is made of.
 
-import { h } from "./dom.js";
+import { h, holdFocus } from "./dom.js";
 import { STATES } from "./words.js";
 
 const TONES = {
@@ -61,12 +61,10 @@ export const prose = (text) => h(".prose", { dir: "auto" }, text);
 export const code = (text) => h("pre.code", { tabindex: 0 }, text);
 
 export function menu(label, items, name = label) {
-  function close({ currentTarget: { parentElement: details } }) {
-    details.open = false;
-    const back = () => details.querySelector("summary").focus();
-    const dialog = document.querySelector("dialog");
-    if (dialog) dialog.addEventListener("close", back);
-    else back();
+  function close({ currentTarget }) {
+    const restoreFocus = holdFocus();
+    currentTarget.parentElement.open = false;
+    restoreFocus();
   }
   const list = h(".choices", { onclick: close }, items);
   return h(

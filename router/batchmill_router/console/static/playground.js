@@ -2,19 +2,22 @@
 
 import { here, remember } from "./address.js";
 import { get, stream } from "./api.js";
-import { debounced, h, latest, patch } from "./dom.js";
+import { debounced, h, holdFocus, latest, patch } from "./dom.js";
 import { counted } from "./format.js";
 import { live } from "./live.js";
-import { answer } from "./messages.js";
+import { answer, turn } from "./messages.js";
 import { button, card, empty, field, heading, loading, problemWith, textarea } from "./parts.js";
 import { overridesIn, settingsFields, systemField } from "./settings.js";
 import { facetName } from "./words.js";
 
+const writesText = ({ task }) => task !== "pooling";
+
 export function playgroundView({ signal }) {
   const page = live({
     signal,
-    load: (its) => get("/models", {}, its),
-    draw: ({ data }) => (data.length ? playground(data, signal) : empty("No service has a model")),
+    load: async (its) => (await get("/tasks", {}, its)).data.filter(writesText),
+    draw: (models) =>
+      models.length ? playground(models, signal) : empty("No model here writes text"),
   });
   return { nodes: [heading("Playground"), page.element] };
 }
@@ -29,24 +32,27 @@ function playground(models, signal) {
 
   async function onsubmit(event) {
     event.preventDefault();
-    const choice = { content: "", reasoning: "", tool_calls: [], flags: [] };
-    const show = (last) => choice === shown && patch(output, answer(choice), last);
-    [shown, stop.hidden] = [choice, false];
+    const choices = [];
+    const show = (last) => choices === shown && patch(output, answers(choices), last);
+    [shown, stop.hidden] = [choices, false];
     try {
       const chunks = stream("/chat/completions", requestIn(new FormData(form)), nextAnswer());
       show(loading("Waiting for the model…"));
       let usage;
       for await (const chunk of chunks) {
-        for (const each of chunk.choices.filter(({ index }) => index === 0)) take(choice, each);
+        for (const each of chunk.choices) take(choices, each);
         usage = chunk.usage ?? usage;
         show(loading("Writing…"));
       }
       const tokens = `${counted(usage.prompt_tokens, "token")} read, ${usage.completion_tokens} written`;
-      show(note(`${facetName(`finish:${choice.finish_reason}`)} · ${tokens}`));
+      const endings = new Set(choices.map((each) => facetName(`finish:${each.finish_reason}`)));
+      show(note([...endings, tokens].join(" · ")));
     } catch (error) {
       show(error.name === "AbortError" ? note("Stopped") : problemWith(error));
     }
-    if (choice === shown) stop.hidden = true;
+    const restoreFocus = holdFocus();
+    if (choices === shown) stop.hidden = true;
+    restoreFocus();
   }
 
   function onkeydown(event) {
@@ -76,7 +82,14 @@ function requestIn(values) {
   };
 }
 
-function take(choice, { delta, ...rest }) {
+const answers = (choices) =>
+  choices.map((each, at) =>
+    choices.length > 1 ? turn(`Answer ${at + 1}`, answer(each)) : answer(each),
+  );
+
+function take(choices, { index, delta, ...rest }) {
+  choices[index] ??= { content: "", reasoning: "", tool_calls: [], flags: [] };
+  const choice = choices[index];
   choice.content += delta.content ?? "";
   choice.reasoning += delta.reasoning ?? "";
   choice.tool_calls.push(...(delta.tool_calls ?? []));

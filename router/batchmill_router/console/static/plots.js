@@ -17,8 +17,7 @@ export function bar(parts, all, label) {
 }
 
 /** Each has an `amount`, a `title`, a `tick` below it, and perhaps a `link`'s attributes. */
-export function columns(bars, format) {
-  const most = Math.max(...bars.map((each) => each.amount));
+export function columns(bars, format, most = Math.max(...bars.map((each) => each.amount))) {
   const column = ({ amount, title, tick, link, isChosen }) => {
     const height = amount && Math.max(amount, most / 60); // a rare one can still be seen
     const attributes = { ...link, title, "aria-label": title, "aria-current": isChosen && "true" };

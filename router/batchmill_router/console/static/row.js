@@ -1,5 +1,6 @@
 // One row: what was asked, what came back, and what the model really wrote.
 
+import { nameOf } from "./actions.js";
 import { batchPath, here, link } from "./address.js";
 import { get } from "./api.js";
 import { toast } from "./dialogs.js";
@@ -8,7 +9,7 @@ import { asText, counted, short, whole } from "./format.js";
 import { live, POLL_SECONDS } from "./live.js";
 import { answer, conversation, rawText, turn } from "./messages.js";
 import { button, card, code, facts, heading, notice, prose } from "./parts.js";
-import { filterHere, findRows, lastRead, nameOfRow } from "./rows.js";
+import { findRows, lastRead, listingHere, nameOfRow } from "./rows.js";
 import { facetName } from "./words.js";
 
 const TEXTS = { prompt: "Prompt", input: "Input", query: "Query", documents: "Documents" };
@@ -20,16 +21,19 @@ export function rowView({ ids: [batch, id], signal }) {
   lastRead.address = location.hash;
 
   async function next() {
-    const { rows } = await findRows(batch, filterHere(), id, 1, signal);
+    const { rows } = await findRows(batch, listingHere(), id, 1, signal);
     if (rows.length) location.replace(link(`${path}/rows/${rows[0].id}`, here().query));
     else toast("This is the last row that matches.");
   }
 
   const row = live({
     signal,
-    load: (its) => get(`${path}/rows/${id}`, {}, its),
-    draw: (found) => [heading(nameOfRow(found), button("Next row", next)), drawn(found)],
-    every: (found) => (found.state === "unfinished" || found.awaits_retry) && 2 * POLL_SECONDS,
+    load: (its) => Promise.all([get(`${path}/rows/${id}`, {}, its), get(path, {}, its)]),
+    draw: ([found, its]) => [
+      heading(nameOfRow(found), button("Next row", next)),
+      drawn(found, its),
+    ],
+    every: ([found]) => (found.state === "unfinished" || found.awaits_retry) && 2 * POLL_SECONDS,
   });
   if (isNext) row.first.then(() => row.element.querySelector(".heading button")?.focus());
   const { query } = here();
@@ -37,9 +41,10 @@ export function rowView({ ids: [batch, id], signal }) {
   return { nodes: [h("a.back", { href: link(back[0], query) }, back[1]), row.element] };
 }
 
-function drawn(row) {
+function drawn(row, batch) {
   const { usage } = row;
   const about = facts([
+    ["Batch", h("a", { href: link(batchPath(batch.id)) }, nameOf(batch))],
     ["File", row.file],
     ["Line", row.line],
     ["Finish reason", row.finish_reason && facetName(`finish:${row.finish_reason}`)],

@@ -4,14 +4,19 @@ import { countsOf, hasEnded } from "./actions.js";
 import { batchPath, here, link, linkHere, remember } from "./address.js";
 import { get } from "./api.js";
 import { debounced, h, patch } from "./dom.js";
+import { asPercent, filterHere } from "./filter.js";
 import { percent, whole } from "./format.js";
 import { live } from "./live.js";
-import { button, empty, table, tag } from "./parts.js";
+import { button, empty, select, table, tag } from "./parts.js";
 import { rerunButton } from "./rerun.js";
 import { facetName, flagWords } from "./words.js";
 
 const PAGE = 50;
 const PATIENCE_SECONDS = 2; // after which the rows found so far are a page
+const ORDERS = [
+  ["", "As they ran"],
+  ["confidence", "Least sure first"],
+];
 const COLUMNS = [
   ["Row", "id"],
   ["Asked", "text"],
@@ -22,10 +27,8 @@ const COLUMNS = [
 /** The row that the reader comes back from. */
 export const lastRead = { address: null };
 
-export function filterHere() {
-  const { query } = here();
-  return { where: query.getAll("where"), text: query.get("text") ?? "" };
-}
+/** The filter, with the order. */
+export const listingHere = () => ({ ...filterHere(), order: here().query.get("order") });
 
 /** The service ends a page early when it has searched for a while, so this asks on. */
 export async function findRows(id, filter, after, limit, signal) {
@@ -40,7 +43,7 @@ export async function findRows(id, filter, after, limit, signal) {
   return { rows, after };
 }
 
-export function rowsSection({ id, me, signal, onRerun }) {
+export function rowsSection({ id, me, signal, onRerun, onFilter }) {
   const [chips, actions] = [h(".chips"), h(".actions")];
   const earlier = new Map(); // the page before each that has been seen
   const element = h("section.rows", { hidden: true, "aria-label": "Rows" });
@@ -48,22 +51,34 @@ export function rowsSection({ id, me, signal, onRerun }) {
   let list = null;
   let page = null; // null while it loads
 
-  const search = h("input", {
-    type: "search",
-    value: filterHere().text,
-    placeholder: "Search prompts and answers",
-    "aria-label": "Search prompts and answers",
-    oninput: debounced(() => {
-      remember({ text: search.value, after: null });
-      drawTools();
-      list.restart();
-    }, signal),
-  });
+  const searched = "Search prompts and answers";
+  const search = h("input", { type: "search", placeholder: searched, "aria-label": searched });
+  const below = h("input", { type: "number", min: 0, max: 100, step: "any", placeholder: "any" });
+  const order = select({ "aria-label": "Order" }, ORDERS);
+  const doubts = h(".doubts", h("label.check", "Below", below, "% sure"), order);
+
+  function apply() {
+    const share = Number((Math.min(Math.max(below.value, 0), 100) / 100).toPrecision(12));
+    remember({
+      text: search.value.trim(),
+      confidence_below: share,
+      order: order.value,
+      after: null,
+    });
+    drawTools();
+    list.restart();
+    onFilter();
+  }
+
+  function fillIn() {
+    const { text, confidence_below: share, order: chosen } = listingHere();
+    [search.value, below.value, order.value] = [text, asPercent(share), chosen ?? ""];
+  }
 
   async function load(its) {
     const after = here().query.get("after");
     page = null;
-    page = await findRows(id, filterHere(), after, PAGE, its);
+    page = await findRows(id, listingHere(), after, PAGE, its);
     earlier.set(linkHere({ after: page.after }), linkHere({}));
     return page;
   }
@@ -71,7 +86,7 @@ export function rowsSection({ id, me, signal, onRerun }) {
   function draw({ rows, after }) {
     const isLater = here().query.has("after");
     const before = isLater && earlier.get(linkHere({}));
-    const mayGrow = !after && filterHere().text && !hasEnded(summary.batch);
+    const mayGrow = isCostly() && !hasEnded(summary.batch);
     const pageLink = (text, href) => h("a.button", { href, "data-key": text }, text);
     return [
       rows.length ? rowsTable(id, rows) : empty(isLater ? "No more rows match" : "No row matches"),
@@ -84,6 +99,12 @@ export function rowsSection({ id, me, signal, onRerun }) {
         mayGrow && button("Search again", () => list.restart()),
       ),
     ];
+  }
+
+  /** Whether every row may have to be read for this page, which is then left to the reader. */
+  function isCostly() {
+    const { text, confidence_below: share, order: chosen } = listingHere();
+    return Boolean(chosen || (!page?.after && (text || share)));
   }
 
   async function afterRerun() {
@@ -102,7 +123,9 @@ export function rowsSection({ id, me, signal, onRerun }) {
       );
     };
     patch(chips, filter.where.map(chip));
-    patch(actions, !me.viewing && rerunButton(summary, filter, afterRerun));
+    patch(actions, !me.viewing && rerunButton(summary.batch, filter, afterRerun));
+    const isMeasured = Object.keys(summary.facets).some((f) => f.startsWith("confidence:"));
+    doubts.hidden = !(isMeasured || below.value || order.value);
   }
 
   /** A page of finished rows cannot change while the batch runs, so it is not read again. */
@@ -112,7 +135,7 @@ export function rowsSection({ id, me, signal, onRerun }) {
     if (hasEnded(now)) return before.output_file_id !== now.output_file_id; // a quick rerun
     if (was === is || !page) return false;
     const isOpen = (row) => row.state === "unfinished" || row.awaits_retry;
-    return is < was || page.rows.some(isOpen) || !(page.after || filterHere().text);
+    return is < was || (!order.value && page.rows.some(isOpen)) || !(page.after || isCostly());
   }
 
   function follow(latest) {
@@ -123,10 +146,8 @@ export function rowsSection({ id, me, signal, onRerun }) {
     drawTools();
     if (list) return before && mayHaveChanged(before, summary.batch) && list.refresh();
     list = live({ signal, load, draw, waiting: "Looking for rows…" });
-    element.append(
-      h(".tools", h("h2", { tabindex: -1 }, "Rows"), chips, search, actions),
-      list.element,
-    );
+    const tools = [h("h2", { tabindex: -1 }, "Rows"), chips, search, doubts, actions];
+    element.append(h(".tools", { oninput: debounced(apply, signal) }, tools), list.element);
     list.first.then(findPlace);
   }
 
@@ -139,7 +160,7 @@ export function rowsSection({ id, me, signal, onRerun }) {
 
   async function onQuery() {
     if (!summary) return;
-    search.value = filterHere().text;
+    fillIn();
     drawTools();
     await list.restart();
     if (signal.aborted) return;
@@ -147,6 +168,7 @@ export function rowsSection({ id, me, signal, onRerun }) {
     if (!element.contains(document.activeElement)) element.querySelector("h2").focus();
   }
 
+  fillIn();
   return { element, follow, onQuery };
 }
 

@@ -1,7 +1,7 @@
 // A trial: a batch of a file's first rows, which goes when the next one or the real one starts.
 
-import { countsOf, hasEnded, validationErrors } from "./actions.js";
-import { batchPath } from "./address.js";
+import { countsOf, hasEnded, validationErrors, whyWaiting } from "./actions.js";
+import { batchPath, here, remember } from "./address.js";
 import { get, remove } from "./api.js";
 import { live } from "./live.js";
 import { loading, notice } from "./parts.js";
@@ -26,6 +26,22 @@ export async function removeTrial(id) {
   }
 }
 
+export function forgetTrial() {
+  const id = here().query.get("trial");
+  remember({ trial: null, tried: null });
+  if (id) removeTrial(id);
+}
+
+/** It differs if the form would ask the model something else. */
+export function digestOf(form) {
+  const asked = JSON.stringify([...new FormData(form)].filter(([name]) => name !== "name"));
+  const digest = [...asked].reduce(
+    (sum, each) => (Math.imul(sum, 31) + each.codePointAt(0)) | 0,
+    0,
+  );
+  return digest.toString(36);
+}
+
 export function trialResults(id, signal) {
   return live({
     signal,
@@ -36,7 +52,7 @@ export function trialResults(id, signal) {
     },
     draw({ batch, rows }) {
       const { done, total } = countsOf(batch);
-      const progress = batch.batchmill.waiting ?? (total ? `${done} of ${total} done` : "reading");
+      const progress = whyWaiting(batch) ?? (total ? `${done} of ${total} done` : "reading");
       return [
         !hasEnded(batch) && loading(`Trying: ${progress}…`),
         validationErrors(batch),

@@ -1,13 +1,15 @@
-// Tokens by owner and day, against each owner's quota.
+// Tokens by owner and day, and what each owner stores, against the quotas.
 
 import { here, remember } from "./address.js";
 import { get } from "./api.js";
-import { h } from "./dom.js";
+import { h, patch } from "./dom.js";
 import { counted, percent, short, size, whole } from "./format.js";
 import { IDLE_POLL_SECONDS, live } from "./live.js";
 import { card, empty, facts, heading, select, table } from "./parts.js";
 import { bar, columns } from "./plots.js";
+import { uploadsSection } from "./uploads.js";
 
+const CARDS = 100;
 const PERIODS = ["7", "30", "90"];
 const COLUMNS = [
   ["Day (UTC)", "lead"],
@@ -19,8 +21,11 @@ const COLUMNS = [
   ["Of the quota", "number"],
 ];
 
+const COUNTED = "A quota counts the tokens read and written, less those that identical rows saved.";
+
 const tokensIn = (usage) => usage.prompt_tokens + usage.completion_tokens;
 const countedIn = (entry) => (entry ? tokensIn(entry.usage) - tokensIn(entry.shared_usage) : 0);
+const totalOf = (entries) => entries.reduce((sum, entry) => sum + countedIn(entry), 0);
 const period = () => PERIODS.find((days) => days === here().query.get("days")) ?? "30";
 
 /** Oldest first. */
@@ -30,32 +35,38 @@ function lastDays(count) {
 }
 
 export function usageView({ me, signal }) {
-  const limits = new Map(Object.entries(me.limits));
-  const limitsOf = (owner) => limits.get(owner) ?? limits.get("default") ?? {};
+  const byDay = h(".stack");
   const report = live({
     signal,
     async load(its) {
       const days = lastDays(Number(period()));
-      return { days, ...(await get("/usage", { by: "owner,day", since: days[0] }, its)) };
-    },
-    draw({ days, data }) {
+      const { data } = await get("/usage", { by: "owner,day", since: days[0] }, its);
       const byOwner = new Map([[me.owner, []], ...Map.groupBy(data, ({ owner }) => owner)]);
-      const cards = [...byOwner].map(([owner, its]) =>
-        ownerCard(owner, its, days, limitsOf(owner)),
+      const ranked = [...byOwner].sort(([, a], [, b]) => totalOf(b) - totalOf(a)).slice(0, CARDS);
+      const owners = await get("/me", { owner: ranked.map(([owner]) => owner) }, its);
+      return { days, data, ranked, ...owners };
+    },
+    draw({ days, data, ranked, limits, used }) {
+      const limitsOf = (owner) =>
+        (Object.hasOwn(limits, owner) ? limits[owner] : limits.default) ?? {};
+      const most = data.reduce((top, entry) => Math.max(top, countedIn(entry)), 0);
+      const newestFirst = data.toSorted(
+        (a, b) => b.day.localeCompare(a.day) || countedIn(b) - countedIn(a),
       );
-      const newestFirst = data.toSorted((a, b) => b.day.localeCompare(a.day));
       const rows = newestFirst.map((entry) => cells(entry, limitsOf(entry.owner).tokens_per_day));
-      return [
-        h(".plots", cards),
+      patch(
+        byDay,
         rows.length
-          ? table("Usage by day", COLUMNS, rows)
+          ? [table("Usage by day", COLUMNS, rows), h("small", COUNTED)]
           : empty("No tokens were used in these days"),
-        rows.length > 0 &&
-          h(
-            "small",
-            "A quota counts the tokens read and written, less those that identical rows saved.",
-          ),
-      ];
+      );
+      const cardOf = ([owner, entries]) =>
+        card(
+          owner,
+          tokens(entries, days, most, limitsOf(owner)),
+          held(used[owner], limitsOf(owner)),
+        );
+      return h(".plots", ranked.map(cardOf));
     },
     every: () => IDLE_POLL_SECONDS,
   });
@@ -67,31 +78,39 @@ export function usageView({ me, signal }) {
 
   const options = PERIODS.map((days) => [days, `Last ${days} days`]);
   const choice = select({ "aria-label": "Period", onchange }, options, period());
-  return { nodes: [heading("Usage", choice), report.element] };
+  const uploads = uploadsSection(signal, report.refresh);
+  return { nodes: [heading("Usage", choice), report.element, uploads, byDay] };
 }
 
-function ownerCard(owner, entries, days, limits) {
+/** Every owner's plot goes up to `most`, so that they can be compared. */
+function tokens(entries, days, most, limits) {
   const on = (day) => countedIn(entries.find((entry) => entry.day === day));
   const [today, quota] = [on(days.at(-1)), limits.tokens_per_day];
-  const hasQuota = quota !== undefined;
+  const hasQuota = Number.isInteger(quota);
   const used = hasQuota
     ? `${short(today)} of ${short(quota)} tokens today`
     : `${short(today)} tokens today, with no quota`;
   const column = (day) => ({ amount: on(day), title: `${day}: ${counted(on(day), "token")}` });
-  return card(
-    owner,
-    h("p", used),
+  return [
+    h("p", used, h("small", `${short(totalOf(entries))} in these ${days.length} days`)),
     hasQuota && bar([[today >= quota ? "bad" : "good", today]], quota, used),
     entries.length > 0 && [
-      columns(days.map(column), (tokens) => `${short(tokens)} tokens a day`),
+      columns(days.map(column), (amount) => `${short(amount)} tokens a day`, most),
       h(".ends", h("span", days[0]), h("span", "Today")),
     ],
-    facts([
-      ["Most unfinished rows", "max_pending_rows" in limits && whole(limits.max_pending_rows)],
-      ["Most stored", "max_stored_bytes" in limits && size(limits.max_stored_bytes)],
-      ["Highest priority", limits.max_priority],
-    ]),
-  );
+  ];
+}
+
+function held(used, limits) {
+  const of = (name, format) => {
+    const limit = limits[`max_${name}`];
+    return format(used[name]) + (Number.isInteger(limit) ? ` of ${format(limit)}` : "");
+  };
+  return facts([
+    ["Stored", of("stored_bytes", size)],
+    ["Unfinished rows", of("pending_rows", whole)],
+    ["Highest priority", limits.max_priority],
+  ]);
 }
 
 function cells(entry, quota) {
