@@ -2,12 +2,22 @@
 
 import re
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+from msgspec import Struct
+
 from batchmill.protocol import InvalidInput, Row, RowFilter, StoredResult
-from batchmill.store import PARCELS_PER_READ, Connection, batches, facets, read_parcel, read_parcels
+from batchmill.store import (
+    PARCELS_PER_READ,
+    Connection,
+    StoredParcel,
+    batches,
+    facets,
+    read_parcel,
+    read_parcels,
+)
 
 PAGE_ROWS, MAX_PAGE_ROWS = 50, 200
 SEARCH_SECONDS = 1.0  # a page that takes longer to fill ends early, and says where to go on
@@ -34,41 +44,56 @@ async def one_row(connection: Connection, batch: str, id: str, form: Form) -> An
     return None
 
 
-async def page_of_rows(
-    connection: Connection,
-    batch: str,
-    wanted: RowFilter,
-    after: str | None,
-    limit: int,
-    form: Form,
-    turn: Turn,
-) -> tuple[list[Any], str | None]:
-    """Also the next page's `after`, unless this is the last."""
-    start = place_of(after) if after else (0, -1)
-    page: list[Any] = []
-    last, give_up = after, time.monotonic() + SEARCH_SECONDS
-    async with aclosing(_candidates(connection, batch, wanted, start)) as steps:
-        async for numbers, following in steps:
-            async with turn():
-                async for parcel in read_parcels(connection, batch, numbers):
+class Found(Struct, frozen=True):
+    parcel: StoredParcel
+    slot: int
+    row: Row
+    result: StoredResult | None  # while a row runs again, the one that is to be replaced
+
+    @property
+    def id(self) -> str:
+        return f"{self.parcel.number}-{self.slot}"
+
+
+class Search(Struct, frozen=True):
+    """Each call of it works for about a second, in turns, and says where to go on, if anywhere."""
+
+    connection: Connection
+    batch: str
+    wanted: RowFilter
+    turn: Turn
+
+    async def scan(
+        self, after: str | None, take: Callable[[Found], object], also: Sequence[str] = ()
+    ) -> str | None:
+        """Offer each row to `take` until that returns True. `also` are facets to find it by."""
+        start = place_of(after) if after else (0, -1)
+        first: int | None = start[0] + (start[1] >= _PAST_ALL)
+        count, give_up = 2, time.monotonic() + SEARCH_SECONDS  # most pages need no more parcels
+        source, where = (self.connection, self.batch), (*self.wanted.where, *also)
+        while first is not None:
+            async with self.turn():
+                numbers, first = await facets.parcels_with(*source, where, first, count)
+                async for parcel in read_parcels(*source, numbers):
                     for slot, (row, record) in enumerate(parcel.rows):
-                        # While a row runs again, it has the result that is to be replaced.
                         shown = record or row.earlier
-                        if (parcel.number, slot) > start and wanted.matches(row, shown):
-                            if len(page) == limit:
-                                return page, last
-                            page.append(form(last := f"{parcel.number}-{slot}", row, shown))
-            if following is not None and time.monotonic() > give_up:
-                return page, f"{following - 1}-{_PAST_ALL}"
-    return page, None
+                        is_due = (parcel.number, slot) > start and self.wanted.matches(row, shown)
+                        if is_due and take(Found(parcel, slot, row, shown)):
+                            return None
+            if first is not None and time.monotonic() > give_up:
+                return f"{first - 1}-{_PAST_ALL}"
+            count = min(count * 2, PARCELS_PER_READ)
+        return None
 
+    async def page(self, after: str | None, limit: int, form: Form) -> tuple[list[Any], str | None]:
+        page: list[Any] = []
+        last, has_more = after, False
 
-async def _candidates(
-    connection: Connection, batch: str, wanted: RowFilter, start: tuple[int, int]
-) -> AsyncGenerator[tuple[list[int], int | None], None]:
-    first: int | None = start[0] + (start[1] >= _PAST_ALL)
-    count = 2  # most pages need no more
-    while first is not None:
-        numbers, first = await facets.parcels_with(connection, batch, wanted.where, first, count)
-        yield numbers, first
-        count = min(count * 2, PARCELS_PER_READ)
+        def take(found: Found) -> bool:
+            nonlocal last, has_more
+            if not (has_more := len(page) == limit):
+                page.append(form(last := found.id, found.row, found.result))
+            return has_more
+
+        following = await self.scan(after, take)
+        return page, last if has_more else following

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from itertools import pairwise
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from batchmill.follow.browsing import Turn
+from batchmill.follow.browsing import Found, Search, Turn
 from batchmill.protocol import FAILED_ROW, SUCCEEDED, UNFINISHED, facets_of
 from batchmill.store import BatchState, Connection, all_parcels, facets
 
@@ -22,6 +22,31 @@ class Summary(Struct, frozen=True):
     facets: dict[str, int]
     complete: bool  # whether every facet that some row has is there
     throughput: list[Pace] = []
+
+
+class Counts(Struct):
+    """Of the rows that match a filter, as far as `after`. The parts of one count add up."""
+
+    rows: int = 0
+    facets: Counter[str] = field(default_factory=Counter)
+    refused: int = 0  # when their file was read, so that they can never run
+    to_rerun: int = 0  # what a retry of the filter would run, which has every unfinished row too
+    after: str | None = None
+
+
+async def count_matches(search: Search, batch: BatchState, after: str | None) -> Counts:
+    counts = Counts(to_rerun=0 if after else batch.total - batch.succeeded - batch.failed)
+
+    def take(found: Found) -> None:
+        counts.rows += 1
+        counts.facets.update(facets_of(found.result))
+        if found.parcel.name is None:
+            counts.refused += 1
+        elif found.result is not found.row.earlier:  # or it is unfinished
+            counts.to_rerun += 1
+
+    counts.after = await search.scan(after, take)
+    return counts
 
 
 async def summary_of(

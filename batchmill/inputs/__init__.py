@@ -7,5 +7,5 @@ from .column_types import CATEGORIES, NOTES, InputTypes, schema_from
 from .files import COMPRESSED, WORKBOOKS, extension_of, file_from, files_of
 from .frames import frame_of
 from .option_names import Interface
-from .reader import AS_RECORDS, Reader, Source, Unfilled, UsedColumns, paths_in, values_in
+from .reader import FIRST_LOOK, Reader, Source, Unfilled, UsedColumns, paths_in, values_in
 from .schema import Schema, fields_in_overrides, type_in, with_schema

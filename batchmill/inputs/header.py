@@ -29,6 +29,7 @@ class Layout(Struct, frozen=True):
     title: str = ""  # the first text above the header
     quoted: bool = False  # whether a name is in quotes
     rival: int = 0  # a later line that is the header if this one is a title
+    doubt: str = ""  # why this is only the likelier of two, and so no batch can be read by it
     is_sure: bool = False  # whether it is plainly a table, with no column named to show it
 
 
@@ -168,11 +169,12 @@ def _header_among(found: list[_Candidate]) -> Layout:
     if wider.set_apart and (padded or is_next):
         return wider.layout
     if wider.set_apart or padded or is_next:
-        raise ValueError(
+        doubt = (
             f"the header could be line {first.layout.line} or line {wider.layout.line}; if it is "
             f"line {wider.layout.line}, delete the lines above it; if not, name every column, "
             f"and in a CSV put each cell that holds {wider.layout.delimiter!r} in double quotes"
         )
+        return replace(wider.layout, doubt=doubt)
     return first.layout
 
 

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 TAB_SEPARATED = (".tsv", ".tab")
 DELIMITED = (".csv", *TAB_SEPARATED)
 AS_RECORDS = "{{ row }}"  # a prompt that fits any columns
+# The same, to show a file's columns. Naming one settles a doubt over its header or its sheet.
+FIRST_LOOK = AS_RECORDS + "{# take the likelier header #}"
 # JSON has no header. A column that none of this many first records has is taken to be a mistake.
 SAMPLE_RECORDS = 1000
 HELD_CHARACTERS = 4 << 20
@@ -98,6 +100,7 @@ class Reader:
         self._limit = limit and min(limit, sys.maxsize)
         self._not_encoded = not_encoded(encoding or "utf-8", interface)
         self._defer = defer
+        self._may_guess = prompt == FIRST_LOOK
         self._encoding = encoding or "utf-8"
         self._tell = tell
         self._quoted = options.quoted
@@ -261,6 +264,8 @@ class Reader:
 
     def _accept(self, file: InputFile, layout: Layout, note: str = "") -> None:
         """Check a table's header, and tell what was skipped or assumed to find it."""
+        if layout.doubt and not self._may_guess:
+            raise ValueError(layout.doubt)
         if note:
             self._tell(f"{file.name}: {note}")
         self._check_header([name for name in layout.header if name], layout.line)

@@ -9,6 +9,7 @@ from itertools import chain, islice, repeat
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from msgspec.structs import replace
 from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.styles.numbers import is_datetime
 from openpyxl.utils.escape import unescape
@@ -53,12 +54,13 @@ def _chosen(book: Any, needed: Sequence[str]) -> tuple[str, header.Layout, str]:
         for title, layout in layouts.items()
         if all(cells.spellings_of(name, layout.header) for name in needed)
     ]
+    title = next(iter(fitting or layouts))
     if len(fitting) > 1:
-        raise ValueError(
+        doubt = (
             f"the rows could be those of any of the sheets {cells.listed(fitting)}; hide the "
             "others, or save each as a file of its own"
         )
-    title = next(iter(fitting or layouts))
+        layouts[title] = replace(layouts[title], doubt=doubt)
     others = cells.listed(each for each in layouts if each != title)
     return title, layouts[title], others and f"the sheet {title!r} is read, and not {others}"
 

@@ -24,6 +24,7 @@ from batchmill.protocol import (
     lowest_confidence,
     result_of,
 )
+from batchmill.store import NEVER_RAN
 
 Json = dict[str, Any]
 
@@ -71,7 +72,7 @@ def _of_line(index: int, line: Json) -> StoredResult:
     origin = ("", index, extra.get("line", index + 1), line["custom_id"], metadata)
     attempts, file = extra.get("attempts", 1), extra.get("file", "")
     if failure := line.get("error") or body.get("error"):
-        error = RowError(failure.get("code") or "unknown", failure["message"], failure.get("param"))
+        error = _error(failure.get("code") or "unknown", failure["message"], failure.get("param"))
         return StoredResult(*origin, attempts, error=error, file=file)
     used = body.get("usage") or {}
     read, wrote = ("input", "output") if "input_tokens" in used else ("prompt", "completion")
@@ -87,6 +88,12 @@ def _of_line(index: int, line: Json) -> StoredResult:
     completion = _completion(choices, vectors, ranking, usage, flags, extra.get("raw", []))
     kept = RowError("", extra["retry_error"]) if "retry_error" in extra else None
     return StoredResult(*origin, attempts, completion, retry_error=kept, file=file)
+
+
+def _error(code: str, message: str, param: str | None = None) -> RowError:
+    """A table does not say which status a row failed with, but having one shows that it ran."""
+    never_ran = any(code == each.code for each in NEVER_RAN.values())
+    return RowError(code, message, param, None if never_ran else 400)
 
 
 def _of_response(response: Json) -> Json:
@@ -119,7 +126,7 @@ def _of_table(index: int, whole_lines: list[Json]) -> StoredResult:
     file = first.get("file") or ""
     if first["error_code"]:
         return StoredResult(
-            *origin, 1, error=RowError(first["error_code"], first["error"]), file=file
+            *origin, 1, error=_error(first["error_code"], first["error"]), file=file
         )
     usage = Usage(*(sum(_whole(x.get(n) or 0) for x in lines) for n in Usage.__struct_fields__))
     pairs = zip(lines, whole_lines, strict=True)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from batchmill.outputs.raw_text import parts_of
-from batchmill.protocol import Choice, Row, StoredResult, overlay, result_of
+from batchmill.protocol import Choice, Row, StoredResult, Usage, overlay, result_of
 
 BRIEF_CHARACTERS = 240
 HEAD, TAIL = 45, 100  # characters of a long prompt
@@ -51,6 +51,17 @@ def whole_row(id: str, row: Row, record: StoredResult | None) -> dict[str, Any]:
         "choices": [_choice(each, raw[at : at + 1]) for at, each in enumerate(result.choices)],
         "embeddings": [{"size": len(v), "start": v[:NUMBERS_SHOWN]} for v in result.embeddings],
         "ranking": (result.body or {}).get("results", []),
+    }
+
+
+def usage_object(usage: Usage) -> dict[str, Any]:
+    """As in OpenAI's object for a batch."""
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.browser import card, choose_file, follow, press, rows_are, shows, tabs
+from tests.support.browser import card, choose_file, download, follow, press, rows_are, shows, tabs
+from tests.support.files import read_csv
 from tests.support.http import sdk
 
 pytestmark = pytest.mark.engine
@@ -32,10 +33,14 @@ def test_from_a_file_to_mended_answers(service):
         follow(page, "Cut short 2")
         rows_are(page, ["France", "Japan"])
         press(page, "Rerun these rows…")
+        shows(page.get_by_role("dialog"), "Rerun 2 rows?")
         page.get_by_label("Max tokens").fill("12")
         press(page, "Rerun")
         page.get_by_role("link", name="Remove the filter").click()
         shows(page.get_by_role("table"), "Paris", "Tokyo")
+        saved = read_csv(download(page, "CSV").path())
+        assert [each["country"] for each in saved] == ["France", "Japan"]
+        assert "Paris" in saved[0]["content"] and "Tokyo" in saved[1]["content"]
         follow(page, "France")
         shows(card(page, "Raw text"), "Paris")
 

@@ -1,11 +1,13 @@
 """Tabs on the console that fail their test on a script's error, or on markup made from text."""
 
+import subprocess
 from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
 from benchmarks.browser import chromium
-from tests.support.processes import program
+from tests.support.processes import Watched, program
+from tests.support.queue import BATCHMILL
 
 HOSTILE = """<img src=x onerror=alert(1)><script>alert(2)</script></pre>"'&amp;[a](javascript:0)"""
 WIDE, PHONE = {"width": 1280, "height": 900}, {"width": 375, "height": 740}
@@ -44,7 +46,14 @@ def tabs(base_url):
         try:
             yield visit
         finally:
-            assert faults == []
+            assert faults == [], faults
+
+
+@contextmanager
+def viewing(file, folder):
+    """Gives the address at which `batchmill view` shows the file."""
+    with Watched([BATCHMILL, "view", file], folder / "log", stdout=subprocess.PIPE) as viewer:
+        yield viewer.process.stdout.readline().decode().strip().removesuffix("/console")
 
 
 def sign_in(page, key):
@@ -80,6 +89,17 @@ def choose_file(page, name, text):
     content = text if isinstance(text, bytes) else text.encode()
     file = {"name": name, "mimeType": "text/plain", "buffer": content}
     page.get_by_label("Drop a file here").set_input_files(file)
+
+
+def download(page, format, *boxes):
+    """The browser's own download, after a click on each of the dialog's `boxes`."""
+    press(page, "Download…")
+    (dialog := page.get_by_role("dialog")).get_by_label("Format").select_option(label=format)
+    for label in boxes:
+        dialog.get_by_label(label).click()
+    with page.expect_download() as started:
+        press(dialog, "Download")
+    return started.value
 
 
 def fits(page):

@@ -9,7 +9,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from batchmill.follow import MAX_PAGE_ROWS, PAGE_ROWS, Summary
-from batchmill.protocol import FAILED_ROW, SUCCEEDED, InvalidInput, RowFilter
+from batchmill.outputs import usage_object
+from batchmill.protocol import SUCCEEDED, UNFINISHED, InvalidInput, RowFilter
 from batchmill_router.console.origins import is_from_elsewhere, names_loopback
 from batchmill_router.console.output_index import OutputIndex
 from batchmill_router.console.pages import page_routes
@@ -27,12 +28,15 @@ def viewer_app(index: OutputIndex, name: str) -> Starlette:
 
     def rows(request: Request) -> object:
         query = request.query_params
-        wanted = RowFilter(tuple(query.getlist("where")), query.get("text", ""))
         limit = query.get("limit", str(PAGE_ROWS))
         if limit not in map(str, range(1, MAX_PAGE_ROWS + 1)):
             raise InvalidInput(f"`limit` is from 1 to {MAX_PAGE_ROWS}")
-        page, after = index.page(wanted, query.get("after"), int(limit))
+        by_confidence = query.get("order") == "confidence"
+        page, after = index.page(_filter_in(request), query.get("after"), int(limit), by_confidence)
         return {"object": "list", "data": page, "after": after}
+
+    def counts(request: Request) -> object:
+        return index.counts(_filter_in(request), request.query_params.get("after"))
 
     def row(request: Request) -> object:
         return index.row(request.path_params["row"])
@@ -40,13 +44,24 @@ def viewer_app(index: OutputIndex, name: str) -> Starlette:
     batch = f"/v1/batches/{BATCH}"
     answers = {
         "/v1/me": me,
+        batch: lambda request: _batch_object(index, name),
         f"{batch}/summary": summary,
+        f"{batch}/counts": counts,
         f"{batch}/rows": rows,
         f"{batch}/rows/{{row}}": row,
         "/v1/{other:path}": lambda request: None,
     }
     routes = [Route(path, _guarded(answer)) for path, answer in answers.items()]
     return Starlette(routes=[*routes, *page_routes(is_local=True)])
+
+
+def _filter_in(request: Request) -> RowFilter:
+    query = request.query_params
+    try:
+        below = float(query["confidence_below"]) if "confidence_below" in query else None
+    except ValueError:
+        raise InvalidInput("`confidence_below` is a number, such as 0.8") from None
+    return RowFilter(tuple(query.getlist("where")), query.get("text", ""), confidence_below=below)
 
 
 def _guarded(answer: Callable[[Request], object]) -> Callable[[Request], Response]:
@@ -69,18 +84,13 @@ def _failure(status: int, message: str) -> Response:
 
 
 def _batch_object(index: OutputIndex, name: str) -> dict[str, object]:
-    usage, succeeded, failed = index.usage, index.facets[SUCCEEDED], index.facets[FAILED_ROW]
+    succeeded, unfinished = index.facets[SUCCEEDED], index.facets[UNFINISHED]
+    counts = {"total": index.rows, "completed": succeeded, "failed": index.rows - succeeded}
     return {
         "id": BATCH,
         "object": "batch",
-        "status": "completed",
         "metadata": {"name": name},
-        "request_counts": {"total": index.rows, "completed": succeeded, "failed": failed},
-        "usage": {
-            "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        },
-        "batchmill": {"state": "completed", "has_rows": True},
+        "request_counts": counts,
+        "usage": usage_object(index.usage),
+        "batchmill": {"state": "completed", "has_rows": True, "unfinished": unfinished},
     }

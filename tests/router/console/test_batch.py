@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import HOSTILE, card, follow, press, rows_are, shows
+from tests.support.browser import HOSTILE, card, download, follow, press, rows_are, shows
 from tests.support.files import read_csv
 from tests.support.queue import json_lines, numbered, row
 from tests.support.store import stored_answers
@@ -31,16 +31,18 @@ def test_from_a_wait_to_a_flag_to_its_rows_and_their_rerun(visit, ada, rig):
     rows_are(page, ["bad"])
     shows(page.get_by_role("row", name="bad"), "temperature")
     press(page, "Rerun these rows…")
-    press(page, "Rerun")
-    shows(page.locator("#toasts"), "No row runs again")
+    shows(page.get_by_role("dialog"), "No row can run again", "leaves out 1 row refused")
+    expect(page.get_by_role("button", name="Rerun", exact=True)).to_have_count(0)
+    page.keyboard.press("Enter")
     for count in ("1 token: 2 rows", "Reached the limit 2", "Cut short 2"):
-        follow(page, "Answered 5")
-        expect(page.get_by_role("table", name="Rows").get_by_role("link")).to_have_count(5)
+        follow(page, "Clear the filters")
+        expect(page.get_by_role("table", name="Rows").get_by_role("link")).to_have_count(6)
         follow(page, count)
         rows_are(page, ["cut0", "cut1"])
     page.reload()
     follow(page, "cut0")
     shows(card(page, "Answer"), "Cut short", "A limit on tokens")
+    shows(page.locator(".byline"), f"Batch{batch.id}")
     press(page, "Next row")
     shows(page.get_by_role("heading", level=1), "cut1")
     expect(page.get_by_role("button", name="Next row")).to_be_focused()
@@ -54,6 +56,11 @@ def test_from_a_wait_to_a_flag_to_its_rows_and_their_rerun(visit, ada, rig):
     press(dialog, "Rerun")
     shows(page, "No answer is flagged.", "No row matches", "Last rerun2 rows")
     press(page, "Rerun these rows…")
+    shows(dialog, "No row can run again", "No row matches.")
+    press(dialog, "Go back")
+    follow(page, "Clear the filters")
+    press(page, "Rerun all rows…")
+    shows(dialog, "Rerun 5 rows?", "leaves out 1 row")
     expect(dialog.get_by_label("Model").locator(":checked")).to_have_text("As before")
     changed = {r.custom_id: r.content for r in batch.results() if r.body != before[r.custom_id]}
     assert changed == {"cut0": "one two three", "cut1": "one two three"}
@@ -90,7 +97,7 @@ def test_paging_and_searching(visit, ada, rig):
     rows_are(page, seen[50:100])
     follow(page, "First")
     rows_are(page, first)
-    page.get_by_label("Search prompts").fill("ROW 119")
+    page.get_by_label("Search prompts").fill("ROW 119 ")
     rows_are(page, ["r119"])
     page.reload()
     rows_are(page, ["r119"])
@@ -103,19 +110,22 @@ def test_labels_and_confidence_are_counted(visit, ada, rig):
     page = visit(f"/batches/{batch.id}")
     follow(card(page, "Label: answer"), "yes 2")
     rows_are(page, ["r0", "r2"])
+    follow(card(page, "Label: answer"), "yes 2")
     follow(card(page, "Label: answer"), f"{HOSTILE} 1")
     rows_are(page, ["r3"])
     shows(page.locator(".chips"), HOSTILE)
     press(page, "Rerun these rows…")
     shows(page.get_by_role("dialog"), HOSTILE)
     page.keyboard.press("Escape")
+    follow(page, "Clear the filters")
+    shows(card(page, "Label: answer"), "maybe")
     card(page, "Confidence").get_by_role("link").first.click()
     rows_are(page, ["r1"])
     follow(page, "r1")
     shows(card(page, "Answer"), "answer: 2", "% sure")
 
 
-def test_downloads_have_every_row_in_input_order(visit, ada, rig, tmp_path):
+def test_downloads_have_every_row_in_input_order(visit, ada, rig, base_url, tmp_path):
     rig.add_replica()
     (batch := ada.submit([row("x", custom_id="bad", n=0), *numbered(12)])).wait()
     page = visit(f"/batches/{batch.id}")
@@ -125,12 +135,32 @@ def test_downloads_have_every_row_in_input_order(visit, ada, rig, tmp_path):
         "Parquet": lambda path: pyarrow.parquet.read_table(path).to_pylist(),
     }
     for name, read in readers.items():
-        page.get_by_label("Download").click()
-        with page.expect_download() as download:
-            press(page, name)
-        assert download.value.suggested_filename == f"{batch.id}.{name.lower()}"
-        download.value.save_as(path := tmp_path / download.value.suggested_filename)
+        saved = download(page, name)
+        assert saved.url.startswith(f"{base_url}/batches/{batch.id}/content?")
+        assert "secret" not in saved.url
+        assert saved.suggested_filename.endswith(f".{name.lower()}")
+        saved.save_as(path := tmp_path / saved.suggested_filename)
         assert [each["custom_id"] for each in read(path)] == ["bad", *(f"r{n}" for n in range(12))]
+
+    press(page, "Download…")
+    batch.delete()
+    press(page.get_by_role("dialog"), "Download")
+    shows(page.locator("#toasts"), f"there is no batch '{batch.id}'")
+
+
+def test_a_paused_batch_advises_its_button_and_a_rerun_counts_its_unfinished_rows(visit, ada):
+    batch = ada.submit([*numbered(3), row("x", custom_id="bad", n=0)])
+    press(page := visit(f"/batches/{batch.id}?text=row+1"), "Pause")
+    shows(page, "the Resume button lets it go on")
+    press(page, "Cancel…")
+    press(page, "Cancel the batch")
+    expect(page.get_by_role("button", name="Download…")).to_be_focused()
+    press(page, "Rerun these rows…")
+    shows(page.get_by_role("dialog"), "Rerun 3 rows?", "includes 2 unfinished rows")
+    press(page, "Rerun")
+    shows(page.locator("#toasts"), "Rerunning 3 rows.")
+    expect(page.get_by_label("Order")).to_be_hidden()
+    expect(page.locator(".rows :focus")).to_be_enabled()
 
 
 def test_every_part_of_a_row_is_shown_and_stays_text(visit, client):

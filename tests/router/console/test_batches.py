@@ -31,6 +31,7 @@ def test_a_batch_appears_is_steered_and_goes(visit, ada, rig):
     page.get_by_label("Priority", exact=True).fill("-4")
     page.keyboard.press("Enter")
     expect(page.get_by_role("dialog")).to_have_count(0)
+    shows(entry, "Priority -4")
     assert (batch.status().state, batch.status().priority) == ("paused", -4)
 
     for action in ("Cancel…", "Delete…"):
@@ -80,7 +81,7 @@ def test_filters_and_pages_are_kept_in_the_address(visit, ada):
     expect(listed(page := visit())).to_have_count(25)
     follow(page, "Older")
     expect(listed(page)).to_have_text(["job 1", "job 0"])
-    page.get_by_label("Search by name").fill("JOB 1")
+    page.get_by_label("Search by name").fill("JOB 1 ")
     expect(listed(page)).to_have_count(11)
     page.get_by_label("State").select_option("cancelled")
     expect(listed(page)).to_have_text(["job 12"])
@@ -129,6 +130,8 @@ def test_only_an_admin_sees_other_owners_and_the_fleet(visit, ada, client, rig):
     follow(page, "Usage")
     shows(card(page, "ada"), f"{tokens} of 100K")
     shows(card(page, "bob"), "with no quota")
+    expect(page.locator(".plots h2")).to_have_text(["ada", "bob", "ops"])
+    expect(page.locator(".plot .top")).to_have_text([f"{tokens} tokens a day"] * 2)
     rig.stop_replica(next(iter(rig.workers)))
     until(lambda: ada.submit(numbered(7), key="waits").status().waiting)
     follow(page, "Fleet")

@@ -81,10 +81,13 @@ def test_every_view_loads_fails_recovers_and_fits_a_phone(visit, places):
 
 
 def test_a_view_keeps_what_it_has_while_the_service_is_away(visit, ada):
+    """Ray Serve answers a plain 404 while the service starts or stops."""
     ada.submit(numbered(1), key="nightly")
     shows(page := visit(), "nightly")
     page.route("**/v1/**", lambda route: route.fulfill(status=502, body="<h1>Bad gateway</h1>"))
     shows(page, "may be out of date", "502", "nightly")
+    page.route("**/v1/**", lambda route: route.fulfill(status=404, body="Path '/v1' not found."))
+    shows(page, "may be out of date", "did not answer", "nightly")
     page.unroute("**/v1/**")
     expect(page.locator("main")).not_to_contain_text("may be out of date")
 

@@ -5,9 +5,10 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import HOSTILE, card, choose_file, follow, press, rows_are, shows
-from tests.support.http import jsonl, line
-from tests.support.queue import add_text, until
+from batchmill.config import ModelConfig
+from tests.support.browser import HOSTILE, card, choose_file, follow, press, rows_are, shows, tabs
+from tests.support.http import jsonl, line, running_api
+from tests.support.queue import MODEL, add_text, until
 
 pytestmark = pytest.mark.slow
 
@@ -37,9 +38,14 @@ def test_drop_write_check_try_and_start(visit, ada, rig):
     press(page, "Try ten rows")
     rows_are(page, [f"n{n}" for n in range(10)])
     shows(page.get_by_role("row", name="n9"), "Rate review 9Rate review 9")
+    page.get_by_label("Max tokens").fill("50")
     follow(page, "n9")
     follow(page.locator("main"), "New batch")
+    shows(page, "before your last change")
     page.reload()
+    shows(page, "before your last change")
+    page.get_by_label("Max tokens").fill("")
+    expect(page.get_by_text("before your last change")).to_have_count(0)
     expect(prompt).to_have_value('Rate {{ row["the text"] }}')
     rows_are(page, [f"n{n}" for n in range(10)])
     press(page, "Start the batch")
@@ -78,6 +84,13 @@ def test_a_file_that_cannot_be_read_says_why(visit):
     expect(page.get_by_label("What to do")).to_have_value("prompt")
 
 
+def test_the_playground_offers_only_models_that_write_text(url, tmp_path):
+    (tmp_path / "modules.json").write_text("[]")
+    models = {"embedder": ModelConfig(str(tmp_path)), "m": ModelConfig(MODEL, aliases=["alias"])}
+    with running_api(url, models=models) as base_url, tabs(base_url) as visit:
+        expect(visit("/playground").get_by_role("option")).to_have_text(["m", "alias"])
+
+
 def test_the_playground_shows_an_answer_as_it_is_written(visit, rig, tmp_path):
     def send(text):
         page.get_by_label("Message", exact=True).fill(text)
@@ -90,6 +103,7 @@ def test_the_playground_shows_an_answer_as_it_is_written(visit, rig, tmp_path):
     shows(answer, HOSTILE, "Writing…")
     press(page, "Stop")
     shows(answer, HOSTILE, "Stopped")
+    expect(page.get_by_role("button", name="Send")).to_be_focused()
     until(lambda: engine.running == 0)
     press(page, "Send")
     shows(answer, "Writing…")
@@ -100,6 +114,10 @@ def test_the_playground_shows_an_answer_as_it_is_written(visit, rig, tmp_path):
     send("one two")
     shows(answer, "Cut short", "Reached the limit", "1 written")
     page.get_by_text("More settings").click()
+    page.get_by_label("Other request fields").fill('{"n": 2}')
+    press(page, "Send")
+    shows(answer, "Answer 1", "Answer 2", "2 written")
+    expect(answer.locator(".answer")).to_have_text(["one", "one"])
     page.get_by_label("Other request fields").fill(json.dumps({HOSTILE[:28]: 1}))
     press(page, "Send")
     shows(answer.get_by_role("alert"), HOSTILE[:28])

@@ -13,10 +13,10 @@ from batchmill import InvalidInput
 from batchmill.outputs import records_in
 from batchmill.protocol import RowFilter
 from batchmill_router.console import OutputIndex
-from tests.support.browser import HOSTILE, card, follow, rows_are, shows, tabs
+from tests.support.browser import HOSTILE, card, follow, rows_are, shows, tabs, viewing
 from tests.support.http import line
 from tests.support.processes import Watched
-from tests.support.queue import BATCHMILL, row
+from tests.support.queue import BATCHMILL, numbered, row, until
 
 ROWS = [
     *(row(text, custom_id=f"r{n}") for n, text in enumerate(["yes", "no", "yes", "yes"])),
@@ -50,6 +50,7 @@ def test_an_output_of_any_format_has_its_batchs_counts_and_rows(export, extensio
     assert ids(index, "label:answer=yes", limit=2) == (["r0", "r2"], "3")
     assert ids(index, "label:answer=yes", after="3") == (["r3"], None)
     assert ids(index, text="ONERROR") == (["cut", HOSTILE], None)
+    assert ids(index, "state:failed") == ([HOSTILE], None)
     assert ids(index, "flag:truncated", "finish:stop") == ([], None)
     assert [choice["content"] for choice in index.row("5")["choices"]] == ["one", "one"]
     assert index.row("1")["choices"][0]["raw"][0].text == "yes"
@@ -112,6 +113,20 @@ def test_a_file_that_is_no_output_says_why(cli, tmp_path, content, cause):
     (tmp_path / "out.jsonl").write_text(content)
     with pytest.raises(InvalidInput, match=cause):
         cli("view", "out.jsonl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extension", ["jsonl", "csv"])
+def test_the_rows_that_a_cancel_left_are_unfinished(served, tmp_path, extension):
+    held = [row(f"hold {tmp_path}/never", custom_id=f"held{n}") for n in range(2)]
+    batch = served.submit([*numbered(2), row("x", custom_id="bad", n=0), *held])
+    until(lambda: batch.status().succeeded == 2)
+    batch.cancel()
+    batch.write(file := tmp_path / f"out.{extension}")
+    with viewing(file, tmp_path) as origin, tabs(origin) as visit:
+        shows(page := visit(owner=None), "Rows done360% of 5", "Failed133% of those done")
+        follow(page, "Unfinished 2")
+        rows_are(page, ["held0", "held1"])
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import asdict, replace
 
-from batchmill.inputs import AS_RECORDS
+from batchmill.inputs import FIRST_LOOK
 from batchmill.protocol import ParsedRow, ReadOptions, Refusal, Row, ServiceError
 from batchmill.store import NoSuchFile, files, fleet
 from batchmill.submit import RowBuilder, overrides_of
@@ -31,7 +31,7 @@ Sample = list[tuple[Row, ParsedRow]]
 @routes.get("/files/{id}/records")
 async def records(id: str, state: State, owner: Owner, encoding: str | None = None) -> Response:
     """An upload's columns, and its first records."""
-    options = ReadOptions(prompt=AS_RECORDS, encoding=encoding)
+    options = ReadOptions(prompt=FIRST_LOOK, encoding=encoding)
     sample = await state.background.run(_sample(state, owner, id, options, {}))
     found = [msgspec.json.decode(row.metadata) or {} for row, _ in sample]
     columns = list(dict.fromkeys(name for record in found for name in record))

@@ -1,15 +1,19 @@
-"""/v1/usage, /v1/fleet and /v1/me, which OpenAI's API lacks."""
+"""/v1/usage, /v1/fleet, /v1/me and /v1/tasks, which OpenAI's API lacks."""
 
 from datetime import date
+from typing import Annotated
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 from msgspec.structs import replace
 
 from batchmill.config import OwnerConfig
-from batchmill.store import GROUPINGS
+from batchmill.store import GROUPINGS, holdings
 from batchmill_router.api.dependencies import OWN_ORIGIN, State, Who
 from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.http.replies import json_reply
+from batchmill_router.intake import tasks_of
+
+MAX_OWNERS = 100  # whose use one call can ask for
 
 routes = APIRouter(prefix="/v1")
 
@@ -37,11 +41,25 @@ async def fleet(state: State, who: Who) -> Response:
 
 
 @routes.get("/me", dependencies=[OWN_ORIGIN])
-async def me(state: State, who: Who) -> Response:
+async def me(
+    state: State,
+    who: Who,
+    owner: Annotated[list[str], Query(default_factory=list, max_length=MAX_OWNERS)],
+) -> Response:
     """Whose key this is, and the quotas that it may see. `default` holds for owners not listed."""
     owners = state.config.owners
     if not who.is_admin:
         owners = {who.name: owners.get(who.name) or owners.get("default") or OwnerConfig()}
     limits = {name: replace(its, admin=False) for name, its in owners.items()}
     about = {"owner": who.name, "admin": who.is_admin, "keys": bool(state.keys), "limits": limits}
-    return json_reply({"object": "caller", **about})
+    named = [who.looking_at(name) or name for name in owner]  # only an admin can name others
+    used = await holdings.read(state.connection, named or [who.name])
+    return json_reply({"object": "caller", **about, "used": used})
+
+
+@routes.get("/tasks", dependencies=[OWN_ORIGIN])
+async def tasks(state: State, who: Who) -> Response:
+    """What each name in /v1/models is for: `generate`, `pooling`, or null if that is not known."""
+    found = await tasks_of(state.background, state.config.models)
+    data = [{"id": name, "task": found.get(model)} for name, model in (await state.names()).items()]
+    return json_reply({"object": "list", "data": data})

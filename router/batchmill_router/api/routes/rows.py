@@ -1,18 +1,20 @@
 """A batch as a reader sees it: its summary, its rows with their results, and all as one file."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 from msgspec.structs import asdict
 
 from batchmill.follow import (
     MAX_PAGE_ROWS,
     PAGE_ROWS,
+    Search,
     Summary,
     count_by_reading,
+    count_matches,
+    least_sure,
     one_row,
-    page_of_rows,
     summary_of,
 )
 from batchmill.outputs import brief_row, whole_row
@@ -39,24 +41,43 @@ async def summary(batch: Visible, state: State) -> Response:
     return json_reply({"object": "batch.summary", "batch": about, **asdict(summed)})
 
 
-@routes.get("/{id}/rows")
-async def list_rows(
+async def _search(
     batch: Visible,
     state: State,
     who: Who,
     where: Annotated[list[str], Query(default_factory=list)],
     text: str = "",
+    confidence_below: float | None = None,
+) -> Search:
+    wanted = RowFilter(tuple(where), text, confidence_below=confidence_below)
+    turn = partial(state.background.turns.of, who.name)
+    return Search(state.background.connection, batch.with_rows().id, wanted, turn)
+
+
+Filtered = Annotated[Search, Depends(_search)]
+
+
+@routes.get("/{id}/rows")
+async def list_rows(
+    search: Filtered,
+    state: State,
+    order: Literal["confidence"] | None = None,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE_ROWS)] = PAGE_ROWS,
 ) -> Response:
-    """The rows that have every facet in `where`, and the `text`. A page may be short or empty."""
-    id = batch.with_rows().id
-    background, wanted = state.background, RowFilter(tuple(where), text)
-    turn = partial(background.turns.of, who.name)
-    page, following = await background.run(
-        page_of_rows(background.connection, id, wanted, after, limit, brief_row, turn)
-    )
+    """The rows that meet every filter. A page may be short or empty."""
+    read = partial(least_sure, search) if order else search.page
+    page, following = await state.background.run(read(after, limit, brief_row))
     return json_reply({"object": "list", "data": page, "after": following})
+
+
+@routes.get("/{id}/counts")
+async def counts(
+    batch: Visible, search: Filtered, state: State, after: str | None = None
+) -> Response:
+    """The rows that meet every filter, by facet. Add the replies up until `after` is null."""
+    counted = await state.background.run(count_matches(search, batch, after))
+    return json_reply({"object": "batch.counts", **asdict(counted)})
 
 
 @routes.get("/{id}/rows/{row}")

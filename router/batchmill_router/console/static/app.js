@@ -9,7 +9,7 @@ import { h, latest, patch } from "./dom.js";
 import { fleetView } from "./fleet.js";
 import { live } from "./live.js";
 import { newBatchView } from "./new-batch.js";
-import { button, empty, heading } from "./parts.js";
+import { button, empty, heading, loading } from "./parts.js";
 import { playgroundView } from "./playground.js";
 import { rowView } from "./row.js";
 import { signInView } from "./sign-in.js";
@@ -46,7 +46,7 @@ function start() {
       me = await get("/me", {}, its);
       route();
     }
-    return { nodes: [live({ signal, load }).element] };
+    return { nodes: [live({ signal, load, draw: loading }).element] };
   });
 }
 

@@ -57,7 +57,7 @@ export function usageView({ me, signal }) {
       patch(
         byDay,
         rows.length
-          ? [table("Usage by day", COLUMNS, rows), h("small", COUNTED)]
+          ? [h("h2", "By day"), table("Usage by day", COLUMNS, rows), h("small", COUNTED)]
           : empty("No tokens were used in these days"),
       );
       const cardOf = ([owner, entries]) =>

@@ -100,6 +100,71 @@ def test_a_long_search_ends_pages_early_and_misses_nothing(http, mixed, monkeypa
     assert ids(http, mixed, text="row 69") == ["r69", *(f"r69{n}" for n in range(10))]
 
 
+def test_the_parts_of_a_count_add_up_to_the_rows_that_match(http, mixed, monkeypatch):
+    def counted(**query):
+        total, after = Counter(), {}
+        while after is not None:
+            part = http.get(f"/{mixed.id}/counts", params=query | after).raise_for_status().json()
+            total.update(part["facets"] | {n: part[n] for n in ("rows", "refused", "to_rerun")})
+            after = part["after"] and {"after": part["after"]}
+        return +total
+
+    monkeypatch.setattr(browsing, "SEARCH_SECONDS", 0)
+    assert counted() == summary(http, mixed)["facets"] | {
+        "rows": 700,
+        "refused": 1,
+        "to_rerun": 699,
+    }
+    within = counted(where="state:succeeded", text="row 30")
+    assert (within["rows"], within["flag:truncated"], within["finish:stop"]) == (11, 1, 10)
+
+
+@pytest.mark.parametrize("seconds", [0, 100])
+def test_rows_by_confidence_come_once_each_the_lowest_first(
+    http, client, rig, monkeypatch, seconds
+):
+    monkeypatch.setattr(browsing, "SEARCH_SECONDS", seconds)
+    engine = rig.engines[rig.add_replica()]
+    many = [row("maybe", custom_id=f"r{n}", seed=n, metadata="wxyz"[n % 4] * 3) for n in range(300)]
+    batch = client.submit([row("x", n=0), *many], choices=["maybe", "no"], owner="ada")
+    for text, certainty in {"xxx": 0.58, "yyy": 0.53, "zzz": 0.2}.items():
+        batch.wait()
+        engine.certainty = certainty
+        batch.retry(text=text, overrides={"max_tokens": 9})
+    batch.wait()
+    expected = sorted(rows(http, batch, limit=200), key=lambda each: each["confidence"] or 2)
+    assert len({each["confidence"] for each in expected}) == 5
+    assert rows(http, batch, order="confidence", limit=40) == expected
+    assert rows(http, batch, order="confidence", after=expected[99]["id"]) == expected[100:]
+    assert rows(http, batch, order="confidence", confidence_below=0.55) == expected[:225]
+    for after in ("~junk", "999-0"):
+        reply = http.get(f"/{batch.id}/rows", params={"order": "confidence", "after": after})
+        assert reply.status_code == 400
+
+
+def test_a_form_can_give_the_key_for_a_download_and_for_nothing_else(http, mixed, base_url):
+    def post(path, headers={}, **form):  # noqa: B006
+        return httpx.post(f"{base_url}/batches/{mixed.id}/{path}", data=form, headers=headers)
+
+    assert post("content", key="ada-secret").content == http.get(f"/{mixed.id}/content").content
+    refused = [
+        post("content"),
+        post("content", key="wrong"),
+        post("content", key="ada-secret", more="x" * 10_000),
+        post("cancel", key="ada-secret"),
+        post("content", key="bob-secret"),
+        post("content", {"sec-fetch-site": "cross-site"}, key="ada-secret"),
+    ]
+    assert [reply.status_code for reply in refused] == [401, 401, 401, 401, 404, 403]
+
+
+def test_an_owner_sees_only_what_it_holds_itself(client, base_url):
+    client.submit(numbered(7), model="m", owner="ada")
+    (used,) = httpx.get(f"{base_url}/me", headers=ADA).json()["used"].items()
+    assert (used[0], used[1]["pending_rows"]) == ("ada", 7)
+    assert httpx.get(f"{base_url}/me", params={"owner": "bob"}, headers=ADA).status_code == 403
+
+
 def test_a_retry_of_a_filter_runs_only_its_rows(http, mixed, rig):
     rig.stop_replica(next(iter(rig.workers)))
     before = summary(http, mixed)["facets"]
