@@ -36,7 +36,7 @@ def test_a_start_whose_reply_is_lost_makes_one_batch(visit, ada):
     start_and_lose_the_reply()
     page.reload()
     press(page, "Start the batch")
-    shows(page, "Completed")
+    shows(page, "Created")
     (only,) = ada.batches()
     assert only.id in page.url
 
@@ -47,7 +47,7 @@ def test_a_start_whose_reply_is_lost_makes_one_batch(visit, ada):
     shows(page.get_by_role("alert"), "earlier press did start a batch")
     assert len(list(ada.batches())) == 2
     press(page, "Start the batch")
-    shows(page, "Completed")
+    shows(page, "Created")
     assert len(list(ada.batches())) == 3
 
 

@@ -116,13 +116,14 @@ def test_a_file_that_is_no_output_says_why(cli, tmp_path, content, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("extension", ["jsonl", "csv"])
-def test_the_rows_that_a_cancel_left_are_unfinished(served, tmp_path, extension):
+def test_the_rows_that_a_cancel_left_are_unfinished(served, tmp_path):
     held = [row(f"hold {tmp_path}/never", custom_id=f"held{n}") for n in range(2)]
     batch = served.submit([*numbered(2), row("x", custom_id="bad", n=0), *held])
     until(lambda: batch.status().succeeded == 2)
     batch.cancel()
-    batch.write(file := tmp_path / f"out.{extension}")
+    for file in (tmp_path / "out.jsonl", tmp_path / "out.csv"):
+        batch.write(file)
+        assert ids(OutputIndex(records_in(str(file))), "state:unfinished")[0] == ["held0", "held1"]
     with viewing(file, tmp_path) as origin, tabs(origin) as visit:
         shows(page := visit(owner=None), "Rows done360% of 5", "Failed133% of those done")
         follow(page, "Unfinished 2")

@@ -13,7 +13,7 @@ import { digestOf, forgetTrial, removeTrial, trialFields, trialResults } from ".
 const WINDOW = "365d"; // the longest; a batch from the command line has no deadline either
 
 export function editor({ file, encoding, records, models, signal }) {
-  const nearby = h(".nearby", { "aria-hidden": "true" }); // for a phone, where the check is far below
+  const nearby = h(".nearby", { "aria-hidden": "true" }); // on a phone, the check is far below
   const form = batchForm({ file, records, models, values: here().query, problem: nearby });
   const body = () => rowsBody(new FormData(form), file, encoding);
   const [problem, trial, place] = [h("div"), h("div"), { at: 0 }];
@@ -52,7 +52,6 @@ export function editor({ file, encoding, records, models, signal }) {
     const use = !isLikely && values.get("use"); // or the next file is judged afresh
     remember({ ...Object.fromEntries(values), use, confidence: values.get("confidence") });
     results?.redraw(); // its rows link back to this form
-    markIfOld();
   }
 
   function markIfOld() {
@@ -66,6 +65,7 @@ export function editor({ file, encoding, records, models, signal }) {
   }
 
   form.addEventListener("input", debounced(onEdit, signal, 400));
+  form.addEventListener("input", markIfOld);
   form.addEventListener("change", keep, { signal });
 
   async function create(press, more) {

@@ -5,7 +5,6 @@ import { get, remove } from "./api.js";
 import { ask } from "./dialogs.js";
 import { h } from "./dom.js";
 import { moment, size } from "./format.js";
-import { IDLE_POLL_SECONDS, live } from "./live.js";
 import { button, table } from "./parts.js";
 
 const SHOWN = 100;
@@ -17,7 +16,10 @@ const COLUMNS = [
   ["", "number"],
 ];
 
-export function uploadsSection(signal, onDeleted) {
+export const oldestUploads = (signal) =>
+  get("/files", { purpose: "batch", order: "asc", limit: SHOWN }, signal);
+
+export function uploadsTable({ data, has_more: hasMore }, onDeleted) {
   const erase = ({ id, filename }) =>
     ask({
       title: "Delete this upload?",
@@ -26,7 +28,7 @@ export function uploadsSection(signal, onDeleted) {
       isLoss: true,
       async act() {
         await remove(`/files/${id}`);
-        await Promise.all([list.refresh(), onDeleted()]);
+        await onDeleted();
       },
     });
 
@@ -39,16 +41,10 @@ export function uploadsSection(signal, onDeleted) {
     button("Delete…", () => erase(file), { "aria-label": `Delete ${file.filename}` }),
   ];
 
-  const list = live({
-    signal,
-    load: (its) => get("/files", { purpose: "batch", order: "asc", limit: SHOWN }, its),
-    draw: ({ data, has_more: hasMore }) =>
-      data.length > 0 && [
-        h("h2", "Your uploads"),
-        table("Your uploads", COLUMNS, data.map(cells)),
-        hasMore && h("small", `These are the oldest ${SHOWN}.`),
-      ],
-    every: () => IDLE_POLL_SECONDS,
-  });
-  return list.element;
+  if (!data.length) return null;
+  return [
+    h("h2", "Your uploads"),
+    table("Your uploads", COLUMNS, data.map(cells)),
+    hasMore && h("small", `These are the oldest ${SHOWN}.`),
+  ];
 }

@@ -2,12 +2,12 @@
 
 import { here, remember } from "./address.js";
 import { get } from "./api.js";
-import { h, patch } from "./dom.js";
+import { h } from "./dom.js";
 import { counted, percent, short, size, whole } from "./format.js";
 import { IDLE_POLL_SECONDS, live } from "./live.js";
 import { card, empty, facts, heading, select, table } from "./parts.js";
 import { bar, columns } from "./plots.js";
-import { uploadsSection } from "./uploads.js";
+import { oldestUploads, uploadsTable } from "./uploads.js";
 
 const CARDS = 100;
 const PERIODS = ["7", "30", "90"];
@@ -35,7 +35,6 @@ function lastDays(count) {
 }
 
 export function usageView({ me, signal }) {
-  const byDay = h(".stack");
   const report = live({
     signal,
     async load(its) {
@@ -44,9 +43,9 @@ export function usageView({ me, signal }) {
       const byOwner = new Map([[me.owner, []], ...Map.groupBy(data, ({ owner }) => owner)]);
       const ranked = [...byOwner].sort(([, a], [, b]) => totalOf(b) - totalOf(a)).slice(0, CARDS);
       const owners = await get("/me", { owner: ranked.map(([owner]) => owner) }, its);
-      return { days, data, ranked, ...owners };
+      return { days, data, ranked, ...owners, uploads: await oldestUploads(its) };
     },
-    draw({ days, data, ranked, limits, used }) {
+    draw({ days, data, ranked, limits, used, uploads }) {
       const limitsOf = (owner) =>
         (Object.hasOwn(limits, owner) ? limits[owner] : limits.default) ?? {};
       const most = data.reduce((top, entry) => Math.max(top, countedIn(entry)), 0);
@@ -54,19 +53,19 @@ export function usageView({ me, signal }) {
         (a, b) => b.day.localeCompare(a.day) || countedIn(b) - countedIn(a),
       );
       const rows = newestFirst.map((entry) => cells(entry, limitsOf(entry.owner).tokens_per_day));
-      patch(
-        byDay,
-        rows.length
-          ? [h("h2", "By day"), table("Usage by day", COLUMNS, rows), h("small", COUNTED)]
-          : empty("No tokens were used in these days"),
-      );
       const cardOf = ([owner, entries]) =>
         card(
           owner,
           tokens(entries, days, most, limitsOf(owner)),
           held(used[owner], limitsOf(owner)),
         );
-      return h(".plots", ranked.map(cardOf));
+      return [
+        h(".plots", ranked.map(cardOf)),
+        uploadsTable(uploads, report.refresh),
+        rows.length
+          ? [h("h2", "By day"), table("Usage by day", COLUMNS, rows), h("small", COUNTED)]
+          : empty("No tokens were used in these days"),
+      ];
     },
     every: () => IDLE_POLL_SECONDS,
   });
@@ -78,8 +77,7 @@ export function usageView({ me, signal }) {
 
   const options = PERIODS.map((days) => [days, `Last ${days} days`]);
   const choice = select({ "aria-label": "Period", onchange }, options, period());
-  const uploads = uploadsSection(signal, report.refresh);
-  return { nodes: [heading("Usage", choice), report.element, uploads, byDay] };
+  return { nodes: [heading("Usage", choice), report.element] };
 }
 
 /** Every owner's plot goes up to `most`, so that they can be compared. */
