@@ -42,7 +42,6 @@ async def create(
         batch=batches.new_id(),
         owner=owner,
         file=request.input_file_id,
-        priority=request.priority,
         key=key,
         window_ms=milliseconds(window_seconds),
         keep_ms=milliseconds(keep_seconds),
@@ -81,7 +80,7 @@ async def claim(
 
 
 async def renew(connection: Connection, lease: TicketLease, lease_seconds: float) -> bool:
-    """False if the lease is gone. With 0 seconds, this hands the ticket back."""
+    """False if the lease is gone."""
     terms = {"token": lease.token, "lease_ms": milliseconds(lease_seconds)}
     return bool(await connection.run("ticket_renew", batch=lease.batch, **terms))
 

@@ -8,7 +8,7 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
-from batchmill.protocol import BatchNotFound, QueueUnavailable, record_for
+from batchmill.protocol import BatchNotFound, QueueUnavailable, QuotaExceeded, record_for
 from batchmill.store import (
     MAX_SEATS,
     Connection,
@@ -58,7 +58,7 @@ class Dispatcher:
                 tasks.create_task(self._connection.listen("wake", self._wake))
                 tasks.create_task(_repeat(lambda: self._look(tasks), POLL_SECONDS))
                 tasks.create_task(_repeat(self._sweep, 1))
-                tasks.create_task(_repeat(self._delete_due, 1))
+                tasks.create_task(_repeat(lambda: delete_due(self._connection, self._retention), 1))
                 tasks.create_task(_repeat(self._finish_retries, 1))
                 await asyncio.sleep(GRACE_SECONDS)
                 await _repeat(self._refuse_unknown_names, 1)
@@ -129,16 +129,13 @@ class Dispatcher:
         if expired := await leases.sweep(self._connection):
             log.warning("leases_expired", parcels=expired)
 
-    async def _delete_due(self) -> None:
-        await delete_due(self._connection, self._retention)
-
     async def _finish_retries(self) -> None:
         try:
             if batch := await retries.finish_abandoned(self._connection):
                 log.warning("retry_taken_over", batch=batch)
         except QueueUnavailable:
             raise
-        except BatchNotFound:
+        except (BatchNotFound, QuotaExceeded):
             pass
         except Exception:  # one batch's rows must not stop the others'
             log.exception("retry_failed")

@@ -4,10 +4,9 @@ from datetime import date
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from msgspec.structs import replace
 
-from batchmill.config import OwnerConfig
-from batchmill.store import GROUPINGS, holdings
+from batchmill.protocol import DEFAULT_OWNER
+from batchmill.store import GROUPINGS, holdings, owners
 from batchmill_router.api.dependencies import OWN_ORIGIN, State, Who
 from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.http.replies import json_reply
@@ -47,10 +46,9 @@ async def me(
     owner: Annotated[list[str], Query(default_factory=list, max_length=MAX_OWNERS)],
 ) -> Response:
     """Whose key this is, and the quotas that it may see. `default` holds for owners not listed."""
-    owners = state.config.owners
+    limits = owners.in_force(state.owners.current())
     if not who.is_admin:
-        owners = {who.name: owners.get(who.name) or owners.get("default") or OwnerConfig()}
-    limits = {name: replace(its, admin=False) for name, its in owners.items()}
+        limits = {who.name: limits.get(who.name, limits.get(DEFAULT_OWNER, {}))}
     about = {"owner": who.name, "admin": who.is_admin, "keys": bool(state.keys), "limits": limits}
     named = [who.looking_at(name) or name for name in owner]  # only an admin can name others
     used = await holdings.read(state.connection, named or [who.name])

@@ -2,7 +2,6 @@
 
 import secrets
 from functools import partial
-from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -30,7 +29,7 @@ from batchmill.store import (
     seats_of,
 )
 from batchmill.transport import wire
-from batchmill_router.api.dependencies import Caller, State, Who
+from batchmill_router.api.dependencies import Caller, State, Who, takes
 from batchmill_router.api.http.bodies import json_body, raw_body
 from batchmill_router.api.http.errors import ApiError, no_batch
 from batchmill_router.api.http.replies import json_reply
@@ -41,7 +40,6 @@ IDLE_SECONDS = 1800
 
 routes = APIRouter(prefix=f"/v1/{wire.QUEUE}", include_in_schema=False)
 
-_UNTRIED: dict[str, Any] = {"changes": b"{}", "earlier": None, "redo": (), "streamed": False}
 _decode_part = msgspec.msgpack.Decoder(wire.StagedPart).decode
 
 
@@ -58,13 +56,12 @@ async def start(request: Request, state: State, who: Who) -> Response:
     return json_reply(staged.id)
 
 
-@routes.post("/staged/{id}/parts")
+@routes.post("/staged/{id}/parts", dependencies=[takes("parts")])
 async def add_part(id: str, request: Request, state: State, who: Who) -> Response:
     await _find(state.connection, who, id)
-    async with state.uploading[who.name]:
-        packed = await raw_body(request, MAX_PART_BYTES)
-        store = partial(_store, state.background.connection, who, id, packed)
-        return json_reply(await state.background.in_turn(who.name, store))
+    packed = await raw_body(request, MAX_PART_BYTES)
+    store = partial(_store, state.background.connection, who, id, packed)
+    return json_reply(await state.background.in_turn(who.name, store))
 
 
 @routes.delete("/staged/{id}")
@@ -82,16 +79,17 @@ async def _options(request: Request, who: Caller) -> QueueOptions:
 
 
 async def _find(connection: Connection, who: Caller, id: str) -> StagedState:
-    if (found := await describe_staged(connection, id)) and who.sees(found.owner):
+    if (found := await describe_staged(connection, id)) and who.sees(found.uploader):
         return found
     raise no_batch(id)
 
 
 async def _store(connection: Connection, who: Caller, id: str, packed: bytes) -> wire.Published:
     found = await _find(connection, who, id)
-    if found.options is None:  # the reply to its last part was lost
+    if not found.options:  # the reply to its last part was lost
         return id, found.digest
-    staged = StagedBatch(connection, found.options, found.storage, IDLE_SECONDS, id)
+    options = msgspec.json.decode(found.options, type=QueueOptions)
+    staged = StagedBatch(connection, options, found.storage, IDLE_SECONDS, id)
     try:
         part = _decode_part(decompress(packed, MAX_PART_BYTES))
     except (Damaged, ValueError) as error:
@@ -99,15 +97,15 @@ async def _store(connection: Connection, who: Caller, id: str, packed: bytes) ->
     if part.first > found.parcels:  # Redis has lost what came before
         raise no_batch(staged.id)
     new = part.parcels[found.parcels - part.first :]
-    rows = found.rows + sum(len(parcel.rows) for parcel in new)
-    if found.options.kind == "single" and (rows > 1 or part.ids):
+    rows = found.total + sum(len(parcel.rows) for parcel in new)
+    if options.kind == "single" and (rows > 1 or part.ids):
         raise ApiError(400, "a single job has one row")
     try:
         for number, parcel in enumerate(new, start=found.parcels):
             await staged.put_parcel(number, parcel.name, *_checked(parcel))
         for group, ids in part.ids.items():
             if group >= found.id_groups:
-                staged.put_ids(group, [[*map(damage.id_of, rows)] for rows in ids])
+                await staged.put_ids(group, [[*map(damage.id_of, rows)] for rows in ids])
         await staged.stage(leaving=0)
     finally:
         await staged.settle()
@@ -120,7 +118,7 @@ def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[StoredResult]]:
     """Replicas judge each request again. This is for what must hold before they can."""
     if len(parcel.errors) != (0 if parcel.name else len(parcel.rows)):
         raise ApiError(400, "a parcel has either a model, or an error for each row")
-    rows = []
+    rows: list[Row] = []
     for row in parcel.rows:
         try:
             check_json(row.metadata.decode())
@@ -131,7 +129,8 @@ def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[StoredResult]]:
             if parcel.name:  # seats are counted from its usual spelling
                 check_json(row.body.decode())
                 row = replace(row, body=msgspec.json.encode(msgspec.json.decode(row.body)))
-            rows.append(replace(row, metadata=row.metadata.translate(None, b"\r\n"), **_UNTRIED))
+            metadata = row.metadata.translate(None, b"\r\n")
+            rows.append(replace(row, metadata=metadata, changes=b"{}", streamed=False))
             seats_of(rows[-1])
         except (Refusal, ValueError) as error:
             raise ApiError(400, f"line {row.line}: {error}") from None
