@@ -138,7 +138,7 @@ def test_downloads_have_every_row_in_input_order(visit, ada, rig, base_url, tmp_
         saved = download(page, name)
         assert saved.url.startswith(f"{base_url}/batches/{batch.id}/content?")
         assert "secret" not in saved.url
-        assert saved.suggested_filename.endswith(f".{name.lower()}")
+        assert saved.suggested_filename == f"{batch.id}.{name.lower()}"
         saved.save_as(path := tmp_path / saved.suggested_filename)
         assert [each["custom_id"] for each in read(path)] == ["bad", *(f"r{n}" for n in range(12))]
 

@@ -3,11 +3,10 @@
 import pytest
 from playwright.sync_api import expect
 
-from batchmill.config import OwnerConfig
 from batchmill_router.intake import validation
 from tests.support.browser import HOSTILE, card, follow, press, shows
 from tests.support.http import create, line, sdk
-from tests.support.queue import limit, numbered, until
+from tests.support.queue import numbered, until
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +52,7 @@ def test_a_batch_appears_is_steered_and_goes(visit, ada, rig):
 
 
 def test_a_file_that_is_being_read_is_not_shown_as_a_wait(visit, base_url, monkeypatch):
-    monkeypatch.setattr(validation, "AT_ONCE", 0)
+    monkeypatch.setattr(validation, "FOR_ALL", 0)
     with sdk(base_url) as api:
         create(api, [line("a")])
     shows(page := visit(), "Reading file")
@@ -61,18 +60,22 @@ def test_a_file_that_is_being_read_is_not_shown_as_a_wait(visit, base_url, monke
     follow(page, "in.jsonl")
     shows(page, "The file is being read")
     expect(page.locator("main")).not_to_contain_text("Why it waits")
-    monkeypatch.setattr(validation, "AT_ONCE", 1)
+    monkeypatch.setattr(validation, "FOR_ALL", 1)
     shows(page, "Queued", "Why it waits")
 
 
-def test_a_refused_change_says_why_and_keeps_its_dialog(visit, ada, url):
-    limit(url, ada=OwnerConfig(max_priority=2))
-    page = visit(f"/batches/{(batch := ada.submit(numbered(1))).id}")
+def test_a_refused_change_says_why_and_keeps_its_dialog(visit, ada, client):
+    batch = client.batch(ada.submit(numbered(1)).id)
+    batch.prioritize(-2)
+    batch.pause()
+    press(page := visit(f"/batches/{batch.id}"), "Resume")
+    shows(page.locator("#toasts"), "an admin has paused it")
     press(page, "Priority…")
     page.get_by_label("Priority", exact=True).fill("3")
     press(page, "Change")
-    shows(page.get_by_role("dialog").get_by_role("alert"), "priority", "2")
-    assert batch.status().priority == 0
+    shows(page.get_by_role("dialog").get_by_role("alert"), "an admin has lowered it")
+    expect(page.get_by_role("button", name="Change")).to_be_focused()
+    assert (batch.status().state, batch.status().priority) == ("paused", -2)
 
 
 def test_filters_and_pages_are_kept_in_the_address(visit, ada):

@@ -88,4 +88,4 @@ def test_a_download_is_named_after_the_batchs_file(visit, base_url, rig):
     rig.add_replica()
     with sdk(base_url) as api:
         batch = create(api, [line("a")])
-    assert download(visit(f"/batches/{batch.id}"), "CSV").suggested_filename == "NAME"
+    assert download(visit(f"/batches/{batch.id}"), "CSV").suggested_filename == "in-results.csv"

@@ -60,7 +60,7 @@ export function actionsOn(batch, onChange) {
       body: field(
         "Priority",
         h("input", { type: "number", name: "priority", value: priority, required: true }),
-        "Batches with a higher priority go first.",
+        "Higher goes first among an owner's batches. Passing other owners takes an admin's grant.",
       ),
       verb: "Change",
       act: (form) => apply("priority", { priority: Number(form.get("priority")) }),

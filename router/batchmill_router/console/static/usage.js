@@ -107,7 +107,7 @@ function held(used, limits) {
   return facts([
     ["Stored", of("stored_bytes", size)],
     ["Unfinished rows", of("pending_rows", whole)],
-    ["Highest priority", limits.max_priority],
+    ["Priority over others", limits.max_priority > 0 && `Up to ${limits.max_priority}`],
   ]);
 }
 
