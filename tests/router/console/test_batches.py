@@ -66,7 +66,7 @@ def test_a_file_that_is_being_read_is_not_shown_as_a_wait(visit, base_url, monke
 
 def test_a_refused_change_says_why_and_keeps_its_dialog(visit, ada, client):
     batch = client.batch(ada.submit(numbered(1)).id)
-    batch.prioritize(-2)
+    batch.set_priority(-2)
     batch.pause()
     press(page := visit(f"/batches/{batch.id}"), "Resume")
     shows(page.locator("#toasts"), "an admin has paused it")
