@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import asdict
 
-from batchmill.inputs import AS_RECORDS
+from batchmill.inputs import FIRST_LOOK
 from batchmill.protocol import InvalidInput, Refusal, Row, RowOptions, ServiceError
 from batchmill.store import NoSuchFile, files, fleet
 from batchmill.submit import overrides_of
@@ -26,7 +26,7 @@ routes = APIRouter(prefix="/v1", dependencies=[OWN_ORIGIN, takes("jobs")])
 @routes.get("/files/{id}/records")
 async def records(id: str, state: State, owner: Owner, encoding: str | None = None) -> Response:
     """An upload's columns, and its first records."""
-    options = RowOptions(prompt=AS_RECORDS, encoding=encoding)
+    options = RowOptions(prompt=FIRST_LOOK, encoding=encoding)
     sample = await state.background.run(_sample(state, owner, id, options))
     found = [msgspec.json.decode(row.metadata) or {} for row, _ in sample]
     columns = list(dict.fromkeys(name for record in found for name in record))
