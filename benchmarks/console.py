@@ -51,6 +51,7 @@ STEPS = {
     "open": None,
     "next page": "[data-key=Next]",
     "a common flag": "[data-key='flag:truncated']",
+    "no filter": "a.chip",
     "a rare flag": "[data-key='flag:repetition']",
 }
 

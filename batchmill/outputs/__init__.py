@@ -4,5 +4,5 @@ from .arrow import arrow_table
 from .files import STANDARD_OUTPUT, ResultWriter, check_writable, is_stream, is_table, output_path
 from .lines import TableForm, packed_lines
 from .reading import records_in
-from .row_objects import brief_row, whole_row
+from .row_objects import brief_row, usage_object, whole_row
 from .table import TableBuilder, names_beside

@@ -12,7 +12,7 @@ from .connection import (
     without_secrets,
 )
 from .counters import bytes_in, bytes_of
-from .fleet import activity, ledger, owners
+from .fleet import activity, holdings, ledger, owners
 from .fleet.activity import Activity, ModelSpeed
 from .fleet.ledger import GROUPINGS, LedgerEntry
 from .fleet.members import Fleet, ReplicaInfo, ServiceInfo, refuse_model
@@ -22,6 +22,7 @@ from .queue.cursor import Cursor, StaleCursor, Step
 from .queue.deltas import Opened, Write, Written
 from .queue.leases import Claim, Lease, Parcel, PendingResult, Suspicion
 from .queue.parcels import (
+    NEVER_RAN,
     PARCELS_PER_READ,
     FetchedParcel,
     StoredParcel,

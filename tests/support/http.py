@@ -56,9 +56,9 @@ def sdk(base_url, key="ada-secret"):
 
 
 @contextmanager
-def running_api(redis, keys=KEYS, retention=None, owners=None, **http):
+def running_api(redis, keys=KEYS, retention=None, owners=None, models=None, **http):
     """Gives the base URL."""
-    models = {"m": ModelConfig(MODEL, aliases=["alias"])}
+    models = models or {"m": ModelConfig(MODEL, aliases=["alias"])}
     config = ServiceConfig(
         models, retention=retention, http=HttpConfig(**http), owners=owners or {}
     )

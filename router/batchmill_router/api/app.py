@@ -13,6 +13,7 @@ from batchmill.store import Connection, fleet, owners
 from batchmill.transport import RedisTransport
 from batchmill_router.api.dependencies import ApiState, State, takes
 from batchmill_router.api.http.errors import ApiError, answer_failures
+from batchmill_router.api.http.form_key import KeyInForm
 from batchmill_router.api.http.keys import Keys
 from batchmill_router.api.http.specification import specification_of
 from batchmill_router.api.memory import Trimming
@@ -114,6 +115,7 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
         app.include_router(routes, dependencies=[takes("requests")])
     app.router.routes += page_routes(is_local=not (keys or http.allow_anonymous))
     answer_failures(app)
+    app.add_middleware(KeyInForm)  # outside whatever looks at the key or the method
     app.add_middleware(ReplicaEnd)
     app.add_middleware(Trimming)
     return app

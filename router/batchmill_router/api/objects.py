@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from batchmill.follow import Status
-from batchmill.protocol import CHAT_URL, Usage
+from batchmill.outputs import usage_object
+from batchmill.protocol import CHAT_URL
 from batchmill.store import BatchRequest, BatchState, StoredFile
 from batchmill_router.intake import files_of
 
@@ -55,7 +56,7 @@ def batch_object(batch: BatchState, status: Status) -> Object:
     if batch.from_file and batch.state == "failed":
         found["errors"] = {"object": "list", "data": msgspec.to_builtins(batch.from_file.errors)}
     if batch.total:
-        found["usage"] = _usage(batch.usage)
+        found["usage"] = usage_object(batch.usage)
     return found | ({"model": status.models[0]} if len(status.models) == 1 else {})
 
 
@@ -71,16 +72,6 @@ def _times(batch: BatchState) -> dict[str, int]:
             "expires_at": None if batch.retries else upload.expires,
         }
     return _seconds(**times)
-
-
-def _usage(usage: Usage) -> Object:
-    return {
-        "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    }
 
 
 def _seconds(**milliseconds: int | None) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from . import result_files, tokens
 from .background import Background
 from .exporting import Format
+from .model_tasks import tasks_of
 from .preflight import PreflightProcess, RenderedRow, error_of
 from .reading import Reading, Sample, read
 from .result_files import ResultFile, files_of

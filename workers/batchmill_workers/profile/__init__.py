@@ -1,7 +1,7 @@
 """What ends a model's turn and marks its parts, derived from its files."""
 
 from .delimiters import DelimiterFinder
-from .model_files import ModelFiles, read_json, read_text
+from .model_files import ModelFiles, is_for_pooling, read_json, read_text
 from .pooling import PoolingProfile, read_pooling
 from .probe import (
     ARGUMENTS,

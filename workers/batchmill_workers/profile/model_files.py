@@ -33,6 +33,13 @@ def read_json(file: Path) -> dict[str, Any]:
     return value
 
 
+def is_for_pooling(folder: Path) -> bool:
+    """Whether a model's files say that it embeds or scores text. vLLM has the last word."""
+    config = read_json(file) if (file := folder / "config.json").exists() else {}
+    classifies = "ForSequenceClassification" in str(config.get("architectures"))
+    return classifies or (folder / "modules.json").exists()
+
+
 class ModelFiles:
     """The facts as the files state them. Whatever is doubtful is left out, with a warning."""
 
@@ -70,9 +77,7 @@ class ModelFiles:
 
     @property
     def is_for_pooling(self) -> bool:
-        """Whether the files say that it embeds or scores text. vLLM has the last word."""
-        names = str(self._json.get("config.json", {}).get("architectures"))
-        return "ForSequenceClassification" in names or (self.folder / "modules.json").exists()
+        return is_for_pooling(self.folder)
 
     def id_of(self, text: str) -> int | None:
         """The id of a token, unless it is unknown or in doubt."""
