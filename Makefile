@@ -4,7 +4,7 @@ READY := .venv/.ready
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-fast lint bench census chaos bad-input scale check-install fixtures
+.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install fixtures
 
 demo: $(READY)
 	.venv/bin/batchmill run examples/questions.jsonl -o answers.jsonl --model $(MODEL)
@@ -34,6 +34,9 @@ chaos: fixtures
 
 bad-input: fixtures
 	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.bad_input --rounds 300 --seed 1
+
+soak: fixtures
+	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.soak --seconds 600 --seed 1
 
 scale: $(READY)
 	.venv/bin/python -m benchmarks.scale 100000 1000000

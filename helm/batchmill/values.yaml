@@ -17,10 +17,10 @@ models: {}
 # How long a batch is kept after it ends, such as 7d. Empty keeps it until it is deleted.
 retention: ""
 
-# Each owner's rights and quotas, by its key's name. `default` holds for names that are not listed.
+# Each owner's rights and quotas, by its key's name. What a name does not set comes from `default`.
 #   ops: {admin: true}
 #   ada: {weight: 2, max_priority: 10, max_pending_rows: 5000000, tokens_per_day: 2000000000}
-#   default: {max_priority: 0, max_stored_bytes: 50000000000}
+#   default: {max_stored_bytes: 50000000000}
 owners: {}
 
 # Pods for the replicas, by group. With none given there is one group, `gpu`, with these defaults:

@@ -7,6 +7,14 @@ import pytest
 from tests.compatibility.surface import facts, signature
 
 RELEASES = sorted(Path(__file__).with_name("releases").glob("*.txt"))
+# Each of these has its upgrade step in the changelog. The keys remain, and inherit from `default`.
+CHANGED = (
+    "config: config.owners.*.weight = 1",
+    "config: config.owners.*.max_priority = None",
+    "config: config.owners.*.max_pending_rows = None",
+    "config: config.owners.*.max_stored_bytes = None",
+    "config: config.owners.*.tokens_per_day = None",
+)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
@@ -16,7 +24,7 @@ def test_every_released_name_flag_route_and_key_is_still_there(release):
     lenient = tuple(fact.removesuffix("[]") for fact in now if fact.endswith(" needs []"))
     now |= {fact.removesuffix(" = None") for fact in now}  # a field that was ignored, and is read
     gone = set(release.read_text().splitlines()) - now
-    assert sorted(fact for fact in gone if not fact.startswith(lenient)) == []
+    assert sorted(fact for fact in gone if not fact.startswith(lenient + CHANGED)) == []
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ import re
 import shlex
 import subprocess
 import tomllib
+from pathlib import PurePosixPath
 
 import msgspec
 import pytest
 import yaml
 
-from batchmill.config import converted
+from batchmill.config import OWNERS_FILE_VARIABLE, LiveOwners, converted
 from batchmill.config.service import ServiceConfig
 from batchmill_router.api import PROXY_ENVIRONMENT
 from batchmill_router.api.http.keys import Keys
@@ -242,10 +243,24 @@ def test_an_api_without_keys_must_be_asked_for():
     assert "keys" not in json.dumps(ray_groups(objects)["head"]).lower()
 
 
-def test_owners_reach_the_service_with_their_large_numbers_whole():
-    owners = {"ops": {"admin": True}, "a: b": {"weight": 0.5, "max_stored_bytes": 50_000_000_000}}
-    config = converted(arguments(render(owners=owners))["config"], ServiceConfig, "the chart")
-    assert msgspec.to_builtins(config.owners) == owners
+def test_owners_reach_the_service_whole_and_change_nothing_that_restarts(tmp_path, monkeypatch):
+    large = {"weight": 0.5, "max_stored_bytes": 50_000_000_000}
+    owners = {"ops": {"admin": True, "max_priority": None}, "a: b": large}
+    objects = render(owners=owners)
+    assert the(objects, "RayService") == the(render(), "RayService")
+    head, config_map = ray_groups(objects)["head"], the(objects, "ConfigMap")
+    named = {each["name"]: each for each in container(head)["env"]}
+    path = PurePosixPath(named[OWNERS_FILE_VARIABLE]["value"])
+    mounts = {each["mountPath"]: each["name"] for each in container(head)["volumeMounts"]}
+    volume = {
+        "name": mounts[str(path.parent)],
+        "configMap": {"name": config_map["metadata"]["name"]},
+    }
+    assert volume in head["template"]["spec"]["volumes"]
+    (tmp_path / path.name).write_text(config_map["data"][path.name])
+    monkeypatch.setenv(OWNERS_FILE_VARIABLE, str(tmp_path / path.name))
+    config = converted(arguments(objects)["config"], ServiceConfig, "the chart")
+    assert msgspec.to_builtins(LiveOwners(config).current()) == owners
 
 
 def test_selectors_find_their_pods_and_no_others():

@@ -29,7 +29,6 @@ the user's. */}}
 {{- with .Values.storage.url }}{{ $_ := set $config "storage" . }}{{ end }}
 {{- if .Values.storage.existingClaim }}{{ $_ := set $config "storage" "/storage" }}{{ end }}
 {{- with .Values.retention }}{{ $_ := set $config "retention" . }}{{ end }}
-{{- with .Values.owners }}{{ $_ := set $config "owners" . }}{{ end }}
 {{- $gpus := dict }}
 {{- range $name, $group := include "batchmill.groups" . | fromJson }}
   {{- $_ := set $gpus $name (mul $group.gpus $group.maxPods) }}

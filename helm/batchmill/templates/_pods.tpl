@@ -73,6 +73,7 @@ spec:
             secretKeyRef: {name: {{ quote . }}, key: token}
         {{- end }}
         {{- if .head }}
+        - {name: BATCHMILL_OWNERS_FILE, value: /var/run/batchmill-owners/owners.json}
         {{- /* Without it, Serve's proxy holds whole files in memory. */}}
         - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
           value: batchmill_router.api.pacing.proxy_middleware
@@ -108,6 +109,9 @@ spec:
       volumeMounts:
         - {name: scratch, mountPath: /tmp}
         - {name: cache, mountPath: /cache}
+        {{- if .head }}
+        - {name: batchmill-owners, mountPath: /var/run/batchmill-owners, readOnly: true}
+        {{- end }}
         {{- if and .head (not $values.api.allowAnonymous) }}
         - {name: batchmill-keys, mountPath: /var/run/batchmill, readOnly: true}
         {{- end }}
@@ -124,6 +128,10 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
+    {{- if .head }}
+    - name: batchmill-owners
+      configMap: {name: {{ $name }}-owners}
+    {{- end }}
     {{- if and .head (not $values.api.allowAnonymous) }}
     - name: batchmill-keys
       secret:
