@@ -15,4 +15,5 @@ class OwnerConfig(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     max_priority: Limit = UNSET  # up to which its batches pass other owners'; else 0
     max_pending_rows: Limit = UNSET
     max_stored_bytes: Limit = UNSET
+    max_redis_bytes: Limit = UNSET
     tokens_per_day: Limit = UNSET

@@ -8,8 +8,8 @@ _QUOTAS = {  # each takes what the amount would come to, and the limit
     "`max_pending_rows` is {1:,}; wait for rows to finish, cancel a batch, or submit fewer",
     "max_stored_bytes": "the owner would store at least {0:,} bytes, and its `max_stored_bytes` "
     "is {1:,}; delete batches or files, or wait for an upload that broke off to expire",
-    "redis_memory": "the owner would take at least {0:,} bytes of Redis's memory, and can have "
-    "half of it, which is {1:,}; delete batches or files, or keep them in a `storage`",
+    "max_redis_bytes": "the owner would take at least {0:,} bytes of Redis's memory, and its "
+    "`max_redis_bytes` is {1:,}; delete batches or files, or keep them in a `storage`",
     "tokens_per_day": "the owner has used its `tokens_per_day`; the count starts anew at 00:00 UTC",
 }
 

@@ -97,7 +97,7 @@ class HttpSession:
                             return
                         yield line.item
                 raise QueueUnavailable(f"the reply from {self.address} was cut short")
-            except QueueUnavailable as error:
+            except (QueueUnavailable, _Busy) as error:
                 await outage.ride_out(error, self._has_answered and may_repeat())
 
     async def close(self) -> None:

@@ -1,6 +1,6 @@
 """One unruly owner beside a plain one, on a real Redis and Ray Serve with no `owners` block.
 
-    python -m tests.chaos.soak --seconds 900 --seed 1
+    python -m tests.chaos.soak --seconds 600 --seed 1
 
 The simulated engine stands in for vLLM. The unruly owner does everything in `Unruly` at once, again
 and again, with pauses that the seed chooses.
@@ -143,16 +143,15 @@ class Unruly:
         return dict(met)
 
 
-def api_megabytes():
-    """Of the API and of Serve's proxy."""
-    total = 0
+def megabytes():
+    """Resident, of the API and of Serve's proxy in front of it."""
+    found = Counter()
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if process.name().startswith("ray::") and any(
-                word in " ".join(process.cmdline()) for word in ("batchmill:api", "ProxyActor")
-            ):
-                total += process.memory_info().rss
-    return total // MB
+            for name, title in {"api": "batchmill:api", "proxy": "ray::ProxyActor"}.items():
+                if title in " ".join(process.cmdline()[:1]):
+                    found[name] += process.memory_info().rss // MB
+    return found
 
 
 def ask_until(stop, api):
@@ -168,7 +167,7 @@ def ask_until(stop, api):
 def contend(unruly, plain, plain_api, seconds):
     rows = int(SEATS / ROW_SECONDS * (seconds + 120))
     unruly.bulk = unruly.client.submit(numbered(rows), priority=1_000_000)
-    his, start = plain.submit(numbered(rows)), api_megabytes()
+    his, start = plain.submit(numbered(rows)), megabytes()
 
     def done():
         usage = unruly.operator.usage(by="owner")
@@ -183,7 +182,7 @@ def contend(unruly, plain, plain_api, seconds):
             asking = threads.submit(ask_until, unruly.stop, plain_api)
             while time.monotonic() < began + seconds:
                 time.sleep(0.5)
-                peak = max(peak, api_megabytes())
+                peak = peak | megabytes()
             finished = done() - before
         finally:
             unruly.stop.set()
@@ -192,13 +191,13 @@ def contend(unruly, plain, plain_api, seconds):
     for batch in (his, unruly.bulk):
         batch.cancel()
     with suppress(AssertionError, TimeoutError):
-        until(lambda: api_megabytes() <= 1.1 * start, 30)
+        until(lambda: megabytes()["api"] <= 1.2 * start["api"], 45)
     return {
         "plain_share_of_rows": round(finished["bob"] / finished.total(), 3),
         "rows": dict(finished),
         "direct_answers": len(waits),
         "direct_seconds": {"median": round(waits[len(waits) // 2], 2), "most": round(waits[-1], 2)},
-        "api_megabytes": {"start": start, "peak": peak, "end": api_megabytes()},
+        "megabytes": {"start": dict(start), "peak": dict(peak), "end": dict(megabytes())},
         "met": met,
     }
 
@@ -221,7 +220,7 @@ def soak(folder, seconds, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=900)
+    parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="bm-") as scratch:

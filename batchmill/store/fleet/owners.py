@@ -59,7 +59,7 @@ async def room_of(connection: Connection) -> dict[str, int]:
     with suppress(QueueUnavailable):
         info = await connection.info()
         memory = info.get("maxmemory") or info.get("total_system_memory") or memory
-    room = {"redis_memory": memory // 2}
+    room = {"max_redis_bytes": memory // 2}
     if storage:
         room["max_stored_bytes"] = OBJECT_STORE_BYTES
         with suppress(OSError):  # it is no folder

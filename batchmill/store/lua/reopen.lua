@@ -13,6 +13,15 @@ if not is_published(state) then return -1 end
 if state ~= 'running' or retry ~= args.token then return 0 end
 if parcel < tonumber(next_parcel or 0) then return 1 end
 
+local uploader = fields_of(batch, 'uploader')
+if uploader then
+  local before = redis.call('HSTRLEN', parcels_key(batch), parcel) + redis.call('HSTRLEN', results_key(batch), parcel)
+  local growth = #ARGV[2] + #ARGV[3] - before
+  local refusal = growth > 0 and holding_error('memory', uploader, growth, ANSWERS_SLACK)
+  if refusal then return refusal end
+  add_stored(uploader, batch, args.bytes, growth)
+end
+
 local own, names = unpack(redis.call('HMGET', parcels_key(batch), parcel .. ':name', parcel .. ':names'))
 local leased, unsealed = unpack(redis.call('HMGET', work_key(batch, parcel), 'token', 'unsealed'))
 local entry, waits = parcel .. ':' .. #args.done, not (leased or unsealed or is_sealed(batch, parcel))
@@ -21,9 +30,6 @@ if waits_for ~= args.names[1] then
   if waits then redis.call('LREM', todo_key(batch, waits_for), 1, entry) end
   redis.call('RPUSH', todo_key(batch, args.names[1]), entry)
 end
-local before = redis.call('HSTRLEN', parcels_key(batch), parcel) + redis.call('HSTRLEN', results_key(batch), parcel)
-local uploader = fields_of(batch, 'uploader')
-if uploader then add_stored(uploader, batch, args.bytes, #ARGV[2] + #ARGV[3] - before) end
 close_parcel(batch, parcel)
 redis.call('HSET', parcels_key(batch), parcel, ARGV[2], parcel .. ':done', args.done, parcel .. ':names', cjson.encode(args.names))
 redis.call('HSET', results_key(batch), parcel, ARGV[3])

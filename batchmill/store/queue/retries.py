@@ -110,7 +110,7 @@ class _HeldRetry:
         try:
             with renewing(self._renew, LEASE_SECONDS):
                 if order.changes and not start:
-                    await self._check_room(order)
+                    await self._check_room(order, in_redis=not storage)
                 await self._reopen_all(order, start, ObjectStore(storage.decode(), self._batch))
         except (QueueUnavailable, QuotaExceeded) as error:
             is_kept = await self._run("retry_end", cause=str(error))
@@ -120,18 +120,21 @@ class _HeldRetry:
             raise
         await self._run("retry_end", model=order.changes.get("model"))
 
-    async def _check_room(self, order: RetryOrder) -> None:
+    async def _check_room(self, order: RetryOrder, in_redis: bool) -> None:
         """Each row that runs keeps the changes. Those rows are counted only if it may matter."""
         batch = await batches.describe_one(self._connection, self._batch)
         admit = partial(self._connection.run, "admission", owner=batch.owner, rows=0)
+        size = len(msgspec.json.encode(order.changes))
+        packed = size if in_redis else 0  # for a parcel, whose rows are compressed together
         try:
-            await admit(bytes=batch.total * len(msgspec.json.encode(order.changes)))
+            await admit(bytes=batch.total * size, memory=batch.total * packed)
         except QuotaExceeded:
-            gain = 0
+            gain = memory = 0
             async for parcel in all_parcels(self._connection, self._batch, not order.rows):
                 after = (_reopened(*pair, order, parcel.name or "") for pair in parcel.rows)
-                gain += _changed_bytes(after) - _changed_bytes(parcel.rows) if parcel.name else 0
-            await admit(bytes=gain)
+                more = _changed_bytes(after) - _changed_bytes(parcel.rows) if parcel.name else 0
+                gain, memory = gain + more, memory + min(more, packed)
+            await admit(bytes=gain, memory=memory)
 
     async def _reopen_all(self, order: RetryOrder, start: int, objects: ObjectStore) -> None:
         recounted = False

@@ -7,6 +7,7 @@ from ray import serve
 
 from batchmill.config import ServiceConfig, configure_logging, redis_url
 from batchmill.protocol import ServiceError
+from batchmill_router.api import memory
 from batchmill_router.api.app import create_app
 from batchmill_router.api.http.keys import Keys, check_exposure
 
@@ -30,5 +31,6 @@ class Api:
 
 
 def bind(router: Any, config: ServiceConfig, options: dict[str, Any]) -> Any:
-    options = {"name": "api", "max_ongoing_requests": MAX_REQUESTS, **options}
-    return serve.deployment(serve.ingress()(Api), **options).bind(router, config)
+    actor = options["ray_actor_options"] | {"runtime_env": {"env_vars": memory.ENVIRONMENT}}
+    options = options | {"max_ongoing_requests": MAX_REQUESTS, "ray_actor_options": actor}
+    return serve.deployment(serve.ingress()(Api), name="api", **options).bind(router, config)

@@ -9,6 +9,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 TRIM_SECONDS = 10.0  # after a request's end, and so at most this often
 # Left to itself, glibc raises these, until each thread keeps up to 64 MB that no trim reaches.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, THRESHOLD_BYTES = -1, -3, 1 << 20
+# Python's own allocator keeps a whole megabyte for one object that lives on in it.
+ENVIRONMENT = {"PYTHONMALLOC": "malloc"}
 
 
 class Trimming:

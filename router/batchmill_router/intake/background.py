@@ -4,6 +4,7 @@ That runs on a thread with an event loop of its own, so the API's loop only ever
 """
 
 import asyncio
+from asyncio import FIRST_COMPLETED
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager
@@ -69,7 +70,12 @@ class Background:
 
         if key not in (tasks := self._shared[owner]):
             if len(tasks) == REMEMBERED:
-                tasks.pop(next(iter(tasks))).cancel()
+                if (oldest := next((each for each in tasks if tasks[each].done()), None)) is None:
+                    await asyncio.wait(
+                        tasks.values(), timeout=patience, return_when=FIRST_COMPLETED
+                    )
+                    return None
+                del tasks[oldest]
             tasks[key] = asyncio.create_task(in_line())
         task: asyncio.Task[T] = tasks[key]
         if not (await asyncio.wait([task], timeout=patience))[0] or task.cancelled():

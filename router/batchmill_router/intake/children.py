@@ -6,10 +6,10 @@ import shutil
 import signal
 import tempfile
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from multiprocessing.connection import Connection as Link
+from pathlib import Path
 from typing import Any, Literal
 
 import psutil
@@ -44,8 +44,8 @@ class CappedChild:
                 reply = await self.process.receive()
         except (TimeoutError, EOFError, OSError):
             raise InvalidInput(
-                "this takes too long for its rows, or more than the service gives one job: "
-                f"{CHILD_BYTES >> 30} GiB of memory and half of its free disk; split the work"
+                "this takes too long for its rows, or more than the service gives an owner: "
+                f"{CHILD_BYTES >> 30} GiB of memory a job, and half of the free disk; split it"
             ) from None
         if isinstance(reply, BatchmillError):
             raise reply
@@ -63,6 +63,17 @@ class Children:
         self._for_all = {job: asyncio.Semaphore(FOR_ALL) for job in FOR_ONE_OWNER}
         self._for_owner: dict[tuple[str, Job], asyncio.Semaphore] = {}
         self._running: defaultdict[str, set[CappedChild]] = defaultdict(set)
+        self._folders: defaultdict[str, set[str]] = defaultdict(set)
+
+    @contextmanager
+    def scratch_folder(self, owner: str) -> Iterator[str]:
+        """For a child. What it leaves there counts against the owner until the block ends."""
+        with tempfile.TemporaryDirectory(prefix="batchmill-", ignore_cleanup_errors=True) as folder:
+            self._folders[owner].add(folder)
+            try:
+                yield folder
+            finally:
+                self._folders[owner].remove(folder)
 
     @asynccontextmanager
     async def turn(self, owner: str, job: Job) -> AsyncIterator[None]:
@@ -83,7 +94,7 @@ class Children:
         environment = {"TMPDIR": folder, "OMP_NUM_THREADS": "1"}
         process = ChildProcess(main, environment=environment, cwd=folder, limits=limits)
         self._running[owner].add(child := CappedChild(process))
-        watching = asyncio.create_task(self._watch(self._running[owner], child))
+        watching = asyncio.create_task(self._watch(owner, child, folder))
         try:
             yield child
         finally:
@@ -91,18 +102,21 @@ class Children:
             self._running[owner].remove(child)
             await process.aclose()
 
-    async def _watch(self, owners: set[CappedChild], child: CappedChild) -> None:
-        """When an owner's children take too much together, the largest goes."""
+    async def _watch(self, owner: str, child: CappedChild, folder: str) -> None:
+        """When an owner's children take too much memory together, the largest goes."""
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            sizes = {each: each.memory for each in owners}
-            if sum(sizes.values()) > OWNER_BYTES and sizes[child] == max(sizes.values()):
+            sizes = {each: each.memory for each in self._running[owner]}
+            is_over = sum(sizes.values()) > OWNER_BYTES and sizes[child] == max(sizes.values())
+            written = sum(map(_bytes_in, tuple(self._folders[owner])))
+            if is_over or written > shutil.disk_usage(folder).free:
                 child.process.kill()
 
 
-scratch_folder = partial(
-    tempfile.TemporaryDirectory, prefix="batchmill-", ignore_cleanup_errors=True
-)
+def _bytes_in(folder: str) -> int:
+    with suppress(OSError):  # a file went while it was listed
+        return sum(each.stat().st_size for each in Path(folder).rglob("*"))
+    return 0
 
 
 def allow_cpu(seconds: float) -> None:

@@ -37,7 +37,7 @@ from batchmill.store import (
     files,
 )
 from batchmill.submit import RowBuilder, Submission, chunks_of, overrides_of
-from batchmill_router.intake.children import Children, allow_cpu, scratch_folder
+from batchmill_router.intake.children import Children, allow_cpu
 
 CHUNK_SECONDS = 120.0  # of CPU time, for the next few rows
 SAMPLE_ROWS = 100
@@ -77,7 +77,7 @@ async def read(
         children.turn(owner, "validate" if reading.opening else "look"),
         aclosing(files.content(connection, file)) as content,
     ):
-        with scratch_folder() as folder:
+        with children.scratch_folder(owner) as folder:
             most = SCRATCH_FACTOR * max(reading.max_bytes, LARGEST_SAMPLE_BYTES)
             async with children.started(owner, serve, folder, most) as child:
                 reply = await child.ask(replace(reading, chunk_seconds=CHUNK_SECONDS))

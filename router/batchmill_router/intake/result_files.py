@@ -14,7 +14,6 @@ from batchmill.follow import NO_FLEET, status_of
 from batchmill.protocol import RowFilter, output_line
 from batchmill.store import BatchState, Connection, NoSuchFile, StoredFile, all_parcels, batches
 from batchmill_router.intake.background import Background
-from batchmill_router.intake.children import scratch_folder
 from batchmill_router.intake.exporting import ExportOrder, Format, export, pieces_in
 
 Kind = Literal["output", "error", "all"]  # OpenAI has the first two
@@ -71,7 +70,7 @@ async def content(
     batch, connection = file.batch, background.connection
     has_errors = file.kind in ("all", _kind_of_errors(batch))
     order = ExportOrder(batch.id, format, file.kind != "error", has_errors, wanted, raw)
-    with scratch_folder() as folder:
+    with background.children.scratch_folder(batch.owner) as folder:
         exporting = export(connection, background.children, batch.owner, order, folder)
         path = await background.run(exporting)
         await background.run(_check_unchanged(connection, file))

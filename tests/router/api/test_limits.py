@@ -11,6 +11,8 @@ import pytest
 
 import batchmill
 from batchmill.protocol import CHAT_URL
+from batchmill.store import files
+from batchmill.transport.wire import QUEUE
 from batchmill_router.api import pacing
 from batchmill_router.api.http import slots
 from batchmill_router.api.http.errors import ApiError
@@ -108,7 +110,7 @@ def test_with_keys_and_no_config_one_owner_cannot_fill_redis(url, raw, request):
     until(lambda: raw.exists("batchmill:served:room"))
     with sdk(base_url) as ada, sdk(base_url, "bob-secret") as bob:
         upload(ada, bytes(50 << 20))  # which takes little room
-        with pytest.raises(openai.RateLimitError, match="half of it"):
+        with pytest.raises(openai.RateLimitError, match="max_redis_bytes"):
             upload(ada, os.urandom(25 << 20))
         assert ended(bob, create(bob, ["not JSON"])).errors.data[0].code == "invalid_json_line"
 
@@ -127,3 +129,38 @@ def test_completing_an_upload_again_is_checked_as_the_first_time_was(api):
         with pytest.raises(openai.BadRequestError, match=cause):
             api.uploads.complete(started, **wrong)
     assert api.files.content(first.file.id).content == b"ab"
+
+
+def test_a_retry_whose_overrides_would_fill_redis_is_refused_whole(url, base_url):
+    limit(url, ada={"max_redis_bytes": 3_000_000})
+    with batchmill.Client(base_url, api_key="ada-secret") as client:
+        (batch := client.submit(numbered(400), model="m")).cancel()
+        with pytest.raises(batchmill.QuotaExceeded, match="max_redis_bytes"):
+            batch.retry(overrides={"user": os.urandom(400_000).hex()})
+        assert batch.status().state == "cancelled"
+        assert batch.retry(overrides={"user": "x" * 10_000}).state == "queued"
+
+
+def test_a_deleted_file_counts_for_as_long_as_a_batch_reads_it(api, url, client):
+    limit(url, ada={"max_stored_bytes": 1_500_000})
+    loops = "{% for a in n %}{% for b in n %}{% for c in n %}{% endfor %}{% endfor %}{% endfor %}x"
+    file = upload(api, b"n\n" + b"1" * 1_000_000 + b"\n", "in.csv").id
+    usual = {"endpoint": CHAT_URL, "completion_window": "1h"}
+    batch = api.batches.create(input_file_id=file, extra_body={"prompt": loops}, **usual)
+    api.files.delete(file)
+    with pytest.raises(openai.RateLimitError, match="max_stored_bytes"):
+        upload(api, bytes(1_000_000))
+    api.batches.cancel(batch.id)
+    client._thread.run(files.delete(client._transport.connection, file))  # as a router does
+    assert upload(api, bytes(1_000_000)).bytes == 1_000_000
+
+
+def test_the_clients_list_of_batches_waits_for_a_slot(base_url, large, monkeypatch):
+    monkeypatch.setitem(slots.AT_ONCE, "downloads", (1, "downloads"))
+    monkeypatch.setattr(pacing, "UNREAD_SECONDS", 2)
+    with batchmill.Client(base_url, api_key="ada-secret") as client:
+        batch = client.submit(numbered(1), model="m")
+        with unread(base_url, large) as stalled:
+            assert status_from(stalled) == 200
+            assert httpx.get(f"{base_url}/{QUEUE}/batches", headers=ADA).status_code == 429
+            assert [each.id for each in client.batches()] == [batch.id]

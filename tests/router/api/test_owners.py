@@ -154,8 +154,14 @@ def test_an_admins_demotion_holds_and_lifts_nothing(as_owner, busy):
     with pytest.raises(batchmill.InvalidInput, match="an admin has lowered it"):
         hers.set_priority(-4)
     assert [hers.set_priority(n).priority for n in (-7, -5)] == [-7, -5]
+    steered.set_priority(-2)
+    with pytest.raises(batchmill.InvalidInput, match="an admin has lowered it"):
+        hers.set_priority(0)
     steered.set_priority(0)
     assert hers.set_priority(8).priority == 8
+    assert his.status().waiting == "waiting for its turn on a replica"
+    steered.set_priority(8)
+    assert his.status().waiting == "batches of a higher priority go first"
 
 
 def test_without_keys_the_console_can_undo_what_the_commands_did(url, client):

@@ -3,15 +3,16 @@
 import asyncio
 import random
 import threading
+from functools import partial
 
 import httpx
 import openai
 import pytest
 
-from batchmill.store import tickets
+from batchmill.store import Connection, tickets
 from batchmill.submit import packing
 from batchmill_router.intake import result_files, validation
-from batchmill_router.intake.background import Turns
+from batchmill_router.intake.background import REMEMBERED, Background, Turns
 from tests.support.damage import HARMS, Objects
 from tests.support.http import create, ended, line, results, sdk, upload
 from tests.support.queue import json_lines, until, use_storage
@@ -110,3 +111,23 @@ def test_damaged_results_leave_the_others_in_the_output_file_and_the_pages(
         assert {
             each["custom_id"] for each in lines if each["response"]["status_code"] == 500
         } == lost
+
+
+async def test_more_shared_work_than_is_remembered_is_all_done_once(url):
+    background, done = Background(Connection(url)), []
+
+    async def work(key):
+        await asyncio.sleep(0.001)
+        done.append(key)
+        return key
+
+    async def ask(key):
+        while (found := await background.shared("ada", key, partial(work, key))) is None:
+            pass
+        return found
+
+    keys = list(range(3 * REMEMBERED))
+    try:
+        assert await asyncio.gather(*map(ask, keys)) == sorted(done) == keys
+    finally:
+        await background.close()

@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import io
+import shutil
 import time
 import tracemalloc
 
@@ -126,3 +127,17 @@ async def test_a_child_has_so_much_memory_and_an_owners_children_together(tmp_pa
         with pytest.raises(InvalidInput, match="memory"):
             await large.ask(0)
         assert [await each.ask(1) for each in (small, his)] == [1, 1]
+
+
+async def test_what_an_owner_has_left_on_the_scratch_disk_counts_against_its_next_child(tmp_path):
+    capped = children.Children()
+    with capped.scratch_folder("ada") as kept, capped.scratch_folder("ada") as folder:
+        with io.FileIO(f"{kept}/sparse", "w") as file:
+            file.truncate(2 * shutil.disk_usage(kept).free)
+        async with (
+            capped.started("ada", hoard, folder) as hers,
+            capped.started("bob", hoard, str(tmp_path)) as his,
+        ):
+            with pytest.raises(InvalidInput, match="half of the free disk"):
+                await hers.ask(0)
+            assert await his.ask(1) == 1

@@ -48,7 +48,7 @@ local function quota_error(quota, amount, limit)
 end
 
 local function holding_error(kind, owner, more, slack)
-  local quota = ({rows = 'max_pending_rows', bytes = 'max_stored_bytes', memory = 'redis_memory'})[kind]
+  local quota = ({rows = 'max_pending_rows', bytes = 'max_stored_bytes', memory = 'max_redis_bytes'})[kind]
   local limit = limits_of(owner)[quota]
   return limit and quota_error(quota, (redis.call('HGET', holdings_key(kind, owner), '') or 0) + more, limit * (slack or 1))
 end
@@ -67,9 +67,12 @@ local function admission_error(owner, rows, is_direct)
   return tokens_error(owner) or holding_error('rows', owner, rows) or (not is_direct and room_error(owner, 0, 0)) or nil
 end
 
--- "tokens" or "room", if the owner's rows have to wait. Answers may go half beyond its room.
+-- Rows that were accepted, and their answers, may take an owner so far beyond its room.
+local ANSWERS_SLACK = 1.5
+
+-- "tokens" or "room", if the owner's rows have to wait.
 local function shortage_of(owner, is_direct)
-  return tokens_error(owner) and 'tokens' or not is_direct and room_error(owner, 0, 0, 1.5) and 'room' or nil
+  return tokens_error(owner) and 'tokens' or not is_direct and room_error(owner, 0, 0, ANSWERS_SLACK) and 'room' or nil
 end
 
 local function add_to_ledger(owner, model, spent)

@@ -21,7 +21,7 @@ REPLY_BYTES = 8 << 20  # a reply ends with the parcels that take it past this
 routes = APIRouter(prefix=f"/v1/{wire.QUEUE}", include_in_schema=False)
 
 
-@routes.get("/batches")
+@routes.get("/batches", dependencies=[takes("downloads")])
 async def list_batches(
     request: Request,
     api: State,

@@ -198,7 +198,7 @@ async def test_with_no_config_an_owner_has_half_of_redis_and_of_the_disk(store, 
     raw.config_set("maxmemory", "1gb")
     request.addfinalizer(lambda: raw.config_set("maxmemory", 0))
     room, storage = await owners.room_of(store), await storage_in_use(store)
-    assert room.pop("redis_memory") == 1 << 29
+    assert room.pop("max_redis_bytes") == 1 << 29
     assert room == ({"max_stored_bytes": shutil.disk_usage(storage).total // 2} if storage else {})
 
 
@@ -214,9 +214,18 @@ async def test_what_an_owner_has_in_redis_is_counted_and_bounded(store, raw):
     await leases.seal(store, sealed)
     assert 20_000 < counted() - at_first < 30_000
 
-    await store.run("limits", room=f'{{"redis_memory": {counted()}}}', keep_ms=60_000)
+    await store.run("limits", room=f'{{"max_redis_bytes": {counted()}}}', keep_ms=60_000)
     with pytest.raises(QuotaExceeded, match="Redis's memory"):
         await queued(store, [1])
     await queued(store, [1], owner="bob")
     await batches.delete(store, batch)
     assert counted() == 0
+
+
+async def test_a_models_name_counts_as_often_as_redis_keeps_it(store):
+    await limit(store, ann={"max_redis_bytes": 30_000})
+    await batches.delete(store, await queued(store, [1]))
+    with pytest.raises(QuotaExceeded, match="max_redis_bytes"):
+        await queued(store, [1], name="x" * 4000)
+    for staged in await store._redis.zrange("batchmill:expiry", 0, -1):
+        await batches.delete(store, staged.decode())
