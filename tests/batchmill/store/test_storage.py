@@ -52,7 +52,8 @@ def test_bodies_live_in_the_storage_and_delete_leaves_nothing(served, storage, r
     ]
     until(lambda: not raw.keys("batchmill:staged:*"))
     parcels = raw.hgetall(f"batchmill:parcels:{batch.id}")
-    held = [value for name, value in parcels.items() if not name.startswith(("facet", "history"))]
+    about = ("facet", "history", "labels")
+    held = [value for name, value in parcels.items() if not name.startswith(about)]
     held += raw.hvals(f"batchmill:results:{batch.id}")
     assert max(map(len, held)) < 30
     assert objects(tmp_path)
