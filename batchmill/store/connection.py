@@ -22,6 +22,7 @@ from batchmill.store.scripts import script_source
 
 FORMAT = 2  # of the keys in Redis, and of the rows and records there and in a storage
 REPLY_SECONDS = 30
+SCRIPTS_AT_ONCE = 8  # the pool has as many connections again for listeners
 MIGRATED_AT_ONCE = 200
 OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
 # The codes of Redis's other errors that pass by themselves, as during a failover. redis-py loads
@@ -112,7 +113,7 @@ class Connection:
             # With a socket timeout, redis-py uses `asyncio.wait_for`, which on Python 3.11 can
             # swallow a cancellation. `_reply` sets the limit instead.
             pool = BlockingConnectionPool.from_url(
-                url, max_connections=8, timeout=None, socket_connect_timeout=5, socket_timeout=None
+                url, max_connections=16, timeout=None, socket_connect_timeout=5, socket_timeout=None
             )
             # This connects to nothing, but checks the URL's options.
             pool.connection_class(**pool.connection_kwargs)
@@ -127,6 +128,8 @@ class Connection:
             ) from None
         self._address = without_secrets(url)
         self._pool = pool
+        # The pool lets a newcomer pass those who wait, and under load they would wait for ever.
+        self._turn = asyncio.Semaphore(SCRIPTS_AT_ONCE)
         self._redis = Redis.from_pool(pool)
         self._reconnect_seconds = reconnect_seconds
         self._has_answered = False
@@ -224,7 +227,7 @@ class Connection:
 
     async def _reply(self, script: str, arguments: list[bytes]) -> Any:
         try:
-            async with asyncio.timeout(REPLY_SECONDS):
+            async with asyncio.timeout(REPLY_SECONDS), self._turn:
                 return await self._scripts[script](args=arguments)
         except TimeoutError:
             raise exceptions.TimeoutError(f"no reply in {REPLY_SECONDS} s") from None

@@ -79,15 +79,22 @@ class Answers:
         )
         submission = Submission(partial(StagedBatch, connection), BatchSpec(RowOptions(), options))
         self._woken[batch := submission.id] = asyncio.Event()
-        # For a reader that is slow to take its next piece.
-        keep_alive = partial(deltas.read, connection, batch, 0, ALIVE_SECONDS, count=0)
+        is_taking = False
+
+        async def keep_alive() -> None:
+            if is_taking:  # at other times, reading does it
+                async with turn:
+                    await deltas.read(connection, batch, 0, ALIVE_SECONDS, count=0)
+
         try:
             with renewing(keep_alive, ALIVE_SECONDS):
                 async with turn, submission:
                     await submission.add([request])
                     await submission.publish()
                 async for piece in self._follow(batch, streamed, turn):
+                    is_taking = True
                     yield piece
+                    is_taking = False
         finally:
             del self._woken[batch]
             self._deleting.add(deleting := asyncio.create_task(self._delete(batch, turn)))

@@ -1,5 +1,7 @@
+import asyncio
 import random
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -178,3 +180,20 @@ def test_after_a_failover_the_service_and_a_client_move_to_the_new_primary(tmp_p
             assert all(worker.working for worker in rig.workers.values())
             client.close()
             rig.close()
+
+
+async def test_a_call_waits_its_turn_and_no_longer_while_others_keep_every_connection_busy(url):
+    connection, calls = Connection(url), Counter()
+
+    async def ask_again_and_again(number):
+        while calls.total() < 600:
+            await fleet.read(connection)
+            calls[number] += 1
+
+    listeners = [asyncio.create_task(connection.listen(name, print)) for name in "ab"]
+    await asyncio.gather(*map(ask_again_and_again, range(30)))
+    for task in listeners:
+        task.cancel()
+    await asyncio.wait(listeners)
+    await connection.close()
+    assert min(calls[number] for number in range(30)) >= 10
