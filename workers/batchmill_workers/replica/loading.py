@@ -51,6 +51,10 @@ async def reporting_load(connection: Connection, info: fleet.ReplicaInfo) -> Asy
         failed = replace(info, state="failed", failure=failure)
         await fleet.heartbeat(connection, failed, fleet.FAILURE_SHOWN_SECONDS)
         raise
+    with suppress(QueueUnavailable):  # or the model would count as failing once it has gone idle
+        for other in (await fleet.read(connection)).replicas:
+            if (other.state, other.model, other.service) == ("failed", info.model, info.service):
+                await fleet.heartbeat(connection, other, seconds=0)
 
 
 async def unless_stalled(load: Coroutine[Any, Any, T], config: ModelConfig) -> T:
