@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from os import PathLike, fspath
@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from batchmill.client.export import Export, Exported, Facets
+from batchmill.client.export import Export, Exported, Facets, Wait
 from batchmill.client.loop_thread import in_own_thread
 from batchmill.client.mapping import TableJob
 from batchmill.follow import (
@@ -19,6 +19,7 @@ from batchmill.follow import (
     Pages,
     Rendered,
     Rendering,
+    Reparse,
     Status,
     as_committed,
     check_measured,
@@ -98,9 +99,22 @@ class AsyncBatch:
         wanted = RowFilter.of(where, text, confidence_below)
         return _results(self._ordered(wait, wanted), self._judge)
 
-    async def write(self, path: str | PathLike[str], **options: Any) -> Exported:
+    async def write(
+        self,
+        path: str | PathLike[str],
+        *,
+        wait: Wait = True,
+        where: Facets = None,
+        text: str | None = None,
+        confidence_below: float | None = None,
+        raw: bool = False,
+        live: bool = False,
+        on_rows: Callable[[int], object] | None = None,
+        writer: str | None = None,
+        reparse: Reparse | None = None,
+    ) -> Exported:
         """As `Batch.write`. It writes on a thread, which calls `wait` and `on_rows`."""
-        export = Export(path=path, **options)
+        export = Export.among(locals())
         with ProcessPool() as pool:
             file, pages = await self._to_write(export, pool)
             return await in_own_thread(partial(export.write, file, pool), pages)

@@ -22,7 +22,7 @@ Number = Annotated[int, Meta(ge=0, lt=1 << 40)]
 Rank = tuple[float, Number, Number]  # a row's confidence, parcel and slot
 
 
-class _Progress(Struct, array_like=True):
+class _Reached(Struct, array_like=True):
     floor: Rank = (-1.0, 0, 0)  # the last row that was given
     tenth: Annotated[int, Meta(ge=0, le=_LAST_TENTH)] = 0
     scanned: str | None = None
@@ -57,22 +57,20 @@ async def least_sure(
         return [], str(at)
     page = await _formed(search, at.lowest[:limit], form)
     if len(at.lowest) >= limit:
-        return page, str(_Progress(at.lowest[limit - 1], at.tenth))
-    return page, str(_Progress(at.floor, at.tenth + 1)) if facet else None
+        return page, str(_Reached(at.lowest[limit - 1], at.tenth))
+    return page, str(_Reached(at.floor, at.tenth + 1)) if facet else None
 
 
 def _tenth_of(confidence: float) -> int:
     return _LAST_TENTH if confidence == UNMEASURED else min(int(confidence * 10), 9)
 
 
-async def _progress(search: Search, after: str | None) -> _Progress:
+async def _progress(search: Search, after: str | None) -> _Reached:
     if not after:
-        return _Progress()
+        return _Reached()
     if after.startswith(_HELD):
         try:
-            return msgspec.msgpack.decode(
-                base64.urlsafe_b64decode(f"{after[1:]}=="), type=_Progress
-            )
+            return msgspec.msgpack.decode(base64.urlsafe_b64decode(f"{after[1:]}=="), type=_Reached)
         except (ValueError, msgspec.DecodeError):
             raise InvalidInput("`after` must be a row's id, or the last page's `after`") from None
     async with search.turn():
@@ -80,7 +78,7 @@ async def _progress(search: Search, after: str | None) -> _Progress:
         confidence = await one_row(*source, lambda id, row, record: confidence_of(record))
     if confidence is None:
         raise InvalidInput(f"{search.batch} has no row {after!r}")
-    return _Progress((confidence, *place_of(after)), _tenth_of(confidence))
+    return _Reached((confidence, *place_of(after)), _tenth_of(confidence))
 
 
 async def _formed(search: Search, ranks: list[Rank], form: Form) -> list[Any]:

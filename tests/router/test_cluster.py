@@ -40,7 +40,7 @@ def test_each_deployment_asks_for_its_nodes_and_holds_no_secret(deployments):
         },
         "model-1-cpu": {"num_cpus": 1},
         "router": control,
-        "api": control,
+        "api": control | {"runtime_env": {"env_vars": {"PYTHONMALLOC": "malloc"}}},
     }
     for its in built.values():
         assert "hunter2" not in repr([its.init_args, its.init_kwargs, its._deployment_config])

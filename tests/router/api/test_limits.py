@@ -104,14 +104,14 @@ def test_a_list_of_large_batches_comes_in_smaller_pages(api, monkeypatch):
 
 
 def test_with_keys_and_no_config_one_owner_cannot_fill_redis(url, raw, request):
-    raw.config_set("maxmemory", "40mb")
+    raw.config_set("maxmemory", "100mb")  # its buffers for a file on the way take some 20 MB
     request.addfinalizer(lambda: raw.config_set("maxmemory", 0))
     base_url = request.getfixturevalue("base_url")
     until(lambda: raw.exists("batchmill:served:room"))
     with sdk(base_url) as ada, sdk(base_url, "bob-secret") as bob:
-        upload(ada, bytes(50 << 20))  # which takes little room
+        upload(ada, bytes(110 << 20))  # which takes little room
         with pytest.raises(openai.RateLimitError, match="max_redis_bytes"):
-            upload(ada, os.urandom(25 << 20))
+            upload(ada, os.urandom(55 << 20))
         assert ended(bob, create(bob, ["not JSON"])).errors.data[0].code == "invalid_json_line"
 
 
