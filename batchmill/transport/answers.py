@@ -60,6 +60,7 @@ class Answers:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._woken: dict[str, asyncio.Event] = {}
+        self._read_at: dict[str, float] = {}
         self._listening: list[asyncio.Task[None]] = []
         self._deleting: set[asyncio.Task[None]] = set()
         self._serving: tuple[float, Fleet] | None = None
@@ -79,12 +80,13 @@ class Answers:
         )
         submission = Submission(partial(StagedBatch, connection), BatchSpec(RowOptions(), options))
         self._woken[batch := submission.id] = asyncio.Event()
-        is_taking = False
+        self._read_at[batch] = time.monotonic()
 
         async def keep_alive() -> None:
-            if is_taking:  # at other times, reading does it
-                async with turn:
-                    await deltas.read(connection, batch, 0, ALIVE_SECONDS, count=0)
+            """Reading does it too, unless the caller is slow or its owner's turns are behind."""
+            if time.monotonic() - self._read_at[batch] > ALIVE_SECONDS / 3:
+                self._read_at[batch] = time.monotonic()
+                await deltas.read(connection, batch, 0, ALIVE_SECONDS, count=0)
 
         try:
             with renewing(keep_alive, ALIVE_SECONDS):
@@ -92,11 +94,9 @@ class Answers:
                     await submission.add([request])
                     await submission.publish()
                 async for piece in self._follow(batch, streamed, turn):
-                    is_taking = True
                     yield piece
-                    is_taking = False
         finally:
-            del self._woken[batch]
+            del self._woken[batch], self._read_at[batch]
             self._deleting.add(deleting := asyncio.create_task(self._delete(batch, turn)))
             deleting.add_done_callback(self._deleting.discard)
 
@@ -114,6 +114,7 @@ class Answers:
         while True:
             woken.clear()
             async with turn:
+                self._read_at[batch] = time.monotonic()
                 progress = await deltas.read(self._connection, batch, read, ALIVE_SECONDS)
             read += len(progress.written)
             if progress.written:
