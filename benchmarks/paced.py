@@ -3,11 +3,14 @@
 Time runs from the loaded model to the written file.
 """
 
+import json
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,25 +22,36 @@ from benchmarks.rounds import Figures, Target, alternate, print_table
 from benchmarks.setting import Setting
 from benchmarks.workloads import Request
 
-ENGINE = {
+ENGINE: dict[str, Any] = {
     "worker_cls": "benchmarks.paced_worker.PacedWorker",
-    "load_format": "dummy",
-    "hf_overrides": {"num_hidden_layers": 1},
-    "num_gpu_blocks_override": 12000,
     "block_size": 32,
     "max_model_len": 4096,
     "max_num_seqs": 1024,
     "max_num_batched_tokens": 16384,
-    # The model itself never runs, and these only make it load alike and quickly for all.
-    "dtype": "float32",
     "enforce_eager": True,
-    "kv_cache_memory_bytes": 1 << 30,
     "distributed_executor_backend": "uni",  # as on one GPU
 }
 ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": ":".join([str(Path(__file__).parents[1]), *sys.path]),
+}
+# What a layout changes in the model's config. vLLM takes its kind of cache from the architecture.
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "full attention": {},
+    "sliding window": {  # as narrow and as frequent as gpt-oss's
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 128,
+    },
+    "hybrid": {  # as Qwen3.5 has it
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    },
 }
 OURS = "Batchmill"
 FIELD = {
@@ -51,7 +65,8 @@ class Workload(Struct, frozen=True):
     title: str
     gpu: str  # a key of the worker's `PACES`
     requests: Callable[[Setting], list[Request]]
-    target: float  # times as fast as the faster peer
+    target: float | None  # times as fast as the faster peer
+    layout: str = "full attention"
 
 
 def _documents(setting: Setting) -> list[Request]:
@@ -62,13 +77,35 @@ def _documents(setting: Setting) -> list[Request]:
 
 WORKLOADS = {
     "long": Workload("Long answers", "h100-8b", lambda _: workloads.long_answers(3000), 1.0),
+    "overflow": Workload(
+        "Answers that overflow the cache", "h100-8b", lambda _: workloads.reasoning(1000), 1.03
+    ),
     "labels": Workload("Short labels", "h100-8b", lambda _: workloads.labels(20_000, 4), 1.15),
     "small": Workload("Short labels", "h100-0.6b", lambda _: workloads.labels(20_000, 4), 1.5),
     "repeats": Workload(
         "Each value about four times", "h100-8b", lambda _: workloads.labels(20_000, 24, 5000), 2.5
     ),
     "documents": Workload("Shuffled shared documents", "h100-8b", _documents, 2.5),
+    "hybrid-labels": Workload(
+        "Short labels", "h100-8b", lambda _: workloads.labels(20_000, 4), 3, "hybrid"
+    ),
+    "hybrid-documents": Workload(
+        "Shuffled shared documents", "h100-8b", _documents, None, "hybrid"
+    ),
+    "sliding-documents": Workload(
+        "Shuffled shared documents", "h100-8b", _documents, None, "sliding window"
+    ),
 }
+
+
+def write_model(source: Path, layout: str, folder: Path) -> str:
+    """The source's tokenizer and template, with no weights."""
+    for file in source.iterdir():
+        if file.suffix in (".json", ".jinja", ".txt"):
+            shutil.copyfile(file, folder / file.name)
+    config = json.loads((source / "config.json").read_bytes()) | LAYOUTS[layout]
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
 
 
 def measure(contender: Contender, job: Job, gpu: str) -> Figures:
@@ -84,25 +121,25 @@ def measure(contender: Contender, job: Job, gpu: str) -> Figures:
         "s": seconds,
         "GPU busy %": 100 * sum(end - start for start, end, *_ in steps) / seconds,
         "steps": len(steps),
+        "tokens computed": sum(tokens for _, _, tokens, _ in steps),
         "s to the first step": steps[0][0] - loaded,
         "s after the last": outcome.written - steps[-1][1],
     }
 
 
 def compare(workload: Workload, setting: Setting) -> list[Target]:
-    job = Job(setting.folder, ENGINE | setting.engine, workload.requests(setting))
     field = {n: c for n, c in FIELD.items() if c.__name__ not in setting.without}
-    results = alternate(
-        {name: partial(measure, each, job, workload.gpu) for name, each in field.items()},
-        setting.rounds,
-    )
-    title = f"{workload.title}, `{workload.gpu}`"
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        model = write_model(Path(setting.folder), workload.layout, Path(folder))
+        job = Job(model, ENGINE | setting.engine, workload.requests(setting))
+        results = alternate(
+            {name: partial(measure, each, job, workload.gpu) for name, each in field.items()},
+            setting.rounds,
+        )
+    title = f"{workload.title}, `{workload.gpu}`, {workload.layout}"
     print_table(title, results)
     ours = results.pop(OURS)
     rounds = zip(ours, *results.values(), strict=True)
     ratios = [min(peer["s"] for peer in peers) / own["s"] for own, *peers in rounds if peers]
-    return (
-        [Target(f"{title}: times the faster peer", ratios, f"≥ {workload.target}")]
-        if ratios
-        else []
-    )
+    goal = f"≥ {workload.target or '0.9 of that with full attention'}"
+    return [Target(f"{title}: times the faster peer", ratios, goal)] if ratios else []

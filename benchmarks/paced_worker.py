@@ -4,7 +4,8 @@ Everything else in vLLM stays real: the tokenizer, the scheduler, the prefix cac
 messages between its processes. So a machine with no GPU can show whether the Python around the
 engine keeps up with one. It says nothing about kernels or about what a model would write.
 
-`benchmarks/paced.py` has the engine arguments that select it.
+`benchmarks/paced.py` has the engine arguments that select it. It loads no model, and lays its
+cache out as the `layer_types` of the model's config say.
 
 PACED_GPU names a row of PACES. PACED_LOG names a file that gets a line for each step:
 its start, its end, the tokens computed and the sequences in it. The first line, with no tokens,
@@ -13,11 +14,14 @@ says when the model was loaded. Rows must set `max_tokens`.
 
 import os
 import time
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWindowSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
-from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 
 class Pace(NamedTuple):
@@ -34,17 +38,60 @@ PACES = {
     "h100-0.6b": Pace(1.5e-3, 3e-6, 42e-9),
 }
 WORDS = range(1000, 3000)  # ordinary tokens in any vocabulary
+# The cache is Qwen3-8B's on an H100. Other layouts get the same memory.
+LAYERS, HEADS, HEAD_SIZE, CACHE_TOKENS = 36, 8, 128, 384_000
+STATE_TOKENS = 528  # a hybrid's block holds one state, which for Qwen3.5-4B is as large as these
 
 
-class PacedWorker(CPUWorker):  # type: ignore[misc]
-    def compile_or_warm_up_model(self) -> Any:
+class PacedWorker(WorkerBase):  # type: ignore[misc]
+    def init_device(self) -> None:
         self._pace = PACES[os.environ.get("PACED_GPU", "h100-8b")]
         self._log = Path(os.environ.get("PACED_LOG", os.devnull)).open("a", buffering=1)  # noqa: SIM115
         self._prompts: dict[str, int] = {}
         self._free_at = 0.0
-        warmed = super().compile_or_warm_up_model()
+
+    def load_model(self, **_: Any) -> None:
+        if self.model_config.is_hybrid:
+            self.cache_config.block_size = self.cache_config.mamba_block_size = STATE_TOKENS
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        model, cache = self.model_config.hf_text_config, self.cache_config
+        shape = {"block_size": cache.block_size, "dtype": torch.bfloat16}
+        shape |= {"num_kv_heads": HEADS, "head_size": HEAD_SIZE}
+
+        def spec(kind: str) -> Any:
+            if kind == "sliding_attention":
+                return SlidingWindowSpec(**shape, sliding_window=model.sliding_window)
+            if kind == "linear_attention":
+                return MambaSpec(
+                    block_size=cache.mamba_block_size,
+                    shapes=((STATE_TOKENS, 2, HEADS, HEAD_SIZE),),
+                    dtypes=(torch.bfloat16,),
+                    mamba_cache_mode=cache.mamba_cache_mode,
+                )
+            return FullAttentionSpec(**shape)
+
+        kinds = cycle(getattr(model, "layer_types", None) or ["full_attention"])
+        return {f"model.layers.{layer}.attn": spec(next(kinds)) for layer in range(LAYERS)}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBNHC"]
+
+    def determine_available_memory(self) -> int:
+        return CACHE_TOKENS * LAYERS * 2 * HEADS * HEAD_SIZE * torch.bfloat16.itemsize  # type: ignore[no-any-return]
+
+    def initialize_from_config(self, cache: Any) -> None:
+        pass
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def reset_encoder_cache(self) -> None:
+        pass
+
+    def compile_or_warm_up_model(self) -> Any:
         self._log.write(f"{time.time():.4f} {time.time():.4f} 0 0\n")
-        return warmed
+        return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, step: Any) -> ModelRunnerOutput:
         for request in step.finished_req_ids:

@@ -61,6 +61,13 @@ def long_answers(count: int) -> list[Request]:
     return [request(prose(draw, 50), length) for length in lengths]
 
 
+def reasoning(count: int) -> list[Request]:
+    """Prompts of 50 words, and answers of about 900 tokens, with a tail of up to 3,900."""
+    draw = random.Random(0)
+    lengths = (min(1 + int(draw.lognormvariate(6.8, 0.5)), 3900) for _ in range(count))
+    return [request(prose(draw, 50), length) for length in lengths]
+
+
 def labels(count: int, output_tokens: int, values: int | None = None) -> list[Request]:
     """A system prompt of 150 words, and then 40 that are a row's own, or one of so many values."""
     draw = random.Random(0)
