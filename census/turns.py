@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from batchmill_workers.profile import THOUGHT_KEYS, ChatTemplate, TemplateRefused, in_parts
+from batchmill_workers.profile import THOUGHT_KEYS, JinjaTemplate, TemplateRefused, in_parts
 
 QUESTION, ANSWER, THOUGHT = "When is high water?", "At noon, 12:05.", "Let me check the table."
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -59,7 +59,7 @@ _NO_THOUGHT = re.compile(r"\s*(?:<think>\s*)?</think>")
 class Writer:
     def __init__(self, source: str) -> None:
         self.source = source
-        self._template = ChatTemplate({"default": source}, "the census", TOKENS)
+        self._template = JinjaTemplate({"default": source}, "the census", TOKENS)
 
     def write_folder(self, folder: Path, more_tokens: list[str]) -> None:
         calls = [("berths", {"harbour": "a"})] * 2

@@ -247,15 +247,15 @@ def _submit(
     **asked: Any,
 ) -> tuple[Batch, int]:
     """Queue the rows that have no result yet. Also return how many had one."""
-    from batchmill_workers.offline import Preflight
+    from batchmill_workers.offline import Preflight, quick_check
 
-    plan = Preflight(replace(model, controls=[*LISTED_CONTROLS])).plan if asked["strict"] else None
+    listing = replace(model, controls=[*LISTED_CONTROLS])
+    judge = Preflight(listing).plan if asked["strict"] else quick_check(model)
     refusals = Refusals()
 
     def check(row: Row) -> None:
         used.see(row.body)
-        if plan:
-            plan(row)
+        judge(row)
 
     rows = progress.counted(items, "reading")
     batch, reused = client.resume(

@@ -24,7 +24,7 @@ from batchmill_router.local import (
 )
 from batchmill_workers.engines import vllm_engine
 from batchmill_workers.offline import Preflight
-from batchmill_workers.profile import locate, read_weights
+from batchmill_workers.profile import locate_for, read_weights
 
 Models = Mapping[str, ModelConfig]
 
@@ -76,8 +76,8 @@ def check_models(models: Models, state_dir: Path) -> Iterator[Finding]:
 
 
 def _check_model(name: str, model: ModelConfig, on_cpu: bool) -> Iterator[Finding]:
-    for source in (model.source, *model.adapters.values()):  # before the slow import of vLLM
-        locate(source, model.engine.get("revision") if source == model.source else None)
+    for source in (None, *model.adapters.values()):  # before the slow import of vLLM
+        locate_for(model, source)
     preflight = Preflight(model)
     context = f"a context of up to {preflight.info.max_model_len:,} tokens"
     yield Finding("model", "ok", f"{name} can be read, and has {context}")

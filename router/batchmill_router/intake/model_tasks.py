@@ -24,14 +24,14 @@ async def tasks_of(background: Background, models: Mapping[str, ModelConfig]) ->
 
 
 def _read(models: Mapping[str, ModelConfig]) -> dict[str, Task]:
-    from batchmill_workers.profile import is_for_pooling, locate  # slow to import
+    from batchmill_workers.profile import is_for_pooling, locate_for  # slow to import
 
     found: dict[str, Task] = {}
     for name, model in models.items():
         with suppress(ServiceError):
             runner = model.engine.get("runner", "auto")
             if runner == "auto":
-                folder = locate(model.source, model.engine.get("revision"))
+                folder = locate_for(model)
                 runner = "pooling" if is_for_pooling(folder) else "generate"
             found[name] = runner
     return found

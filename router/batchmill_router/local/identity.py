@@ -7,15 +7,17 @@ from pathlib import Path
 import msgspec
 
 from batchmill.config import ModelConfig
-from batchmill_workers.profile import locate, revision_of
+from batchmill_workers.profile import locate_for, revision_of
 
 
 def identity_of(model: ModelConfig) -> str:
     """A digest that changes with the model's files and settings, but not with its capacity."""
     given = model.answer_settings()
     settings = {
-        "source": revision_of(locate(model.source, model.engine.get("revision"))),
-        "adapters": {name: revision_of(locate(at)) for name, at in model.adapters.items()},
+        "source": revision_of(locate_for(model)),
+        "adapters": {
+            name: revision_of(locate_for(model, at)) for name, at in model.adapters.items()
+        },
         "engine": {name: [value, _contents(value)] for name, value in given["engine"].items()},
         "profile": {name: [value, _contents(value)] for name, value in given["profile"].items()},
         "defaults": model.defaults,

@@ -25,7 +25,7 @@ from batchmill_router.local.loopback import private_ray_environment
 from batchmill_router.local.private_redis import short_temp_dir
 from batchmill_router.local.processes import end_session
 from batchmill_router.local.starting import PATIENT_RAY_ENVIRONMENT, announcing_start
-from batchmill_workers.profile import locate
+from batchmill_workers.profile import locate_for
 
 STOP_SECONDS = 30
 RESTARTS_IN_A_ROW = 3
@@ -120,7 +120,7 @@ class LocalRay:
         gpus: int | None = None,
     ) -> None:
         for model in config.models.values():  # a wrong name should not cost the start of Ray
-            locate(model.source, model.engine.get("revision"))
+            locate_for(model)
         self.log = folder / "service.log"
         self._latest = HostStatus("starting Ray")
         scales = may_scale and asks_to_scale(config.models)

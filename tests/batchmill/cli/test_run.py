@@ -12,6 +12,7 @@ from batchmill import InvalidInput
 from batchmill.outputs import files
 from batchmill_router.local import service
 from tests.support.files import read_csv, save
+from tests.support.models import altered
 from tests.support.queue import MODEL, RigService, json_lines, reused, row, write_rows
 
 ASK = ("--model", MODEL, "--prompt", "{{ text }}")
@@ -175,3 +176,12 @@ def test_check_holds_a_config_to_the_controls_that_it_lists(cli):
     ):
         problems = json.loads(cli("check", "in.jsonl", *option, "--json").stdout)["problems"]
         assert all(c in p["message"] for c, p in zip(causes, problems, strict=True))
+
+
+@pytest.mark.slow
+def test_a_model_with_no_template_is_not_started_for_chats(run, cli):
+    base = altered("plain", Path("base"))
+    (base / "chat_template.jinja").unlink()
+    save("in.csv", table("a", "b"))
+    done = cli("run", "in.csv", "--model", base, "--prompt", "{{ text }}", "-o", "out.jsonl")
+    assert done.exit_code and "has no chat template" in done.output and run.starts == []

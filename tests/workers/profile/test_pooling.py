@@ -11,10 +11,9 @@ PROMPTS = {"prompts": {"query": "q: ", "passage": "p: "}, "default_prompt_name":
 
 @pytest.fixture
 def load(tmp_path):
-    def loaded(pooling, **config):
+    def loaded(pooling, modules="Transformer Pooling Normalize", **config):
         modules = [
-            {"type": f"sentence_transformers.models.{n}", "path": n}
-            for n in ("Pooling", "Normalize")
+            {"type": f"sentence_transformers.models.{n}", "path": n} for n in modules.split()
         ]
         files = {"config": {}, "modules": modules, "Pooling/config": pooling}
         (tmp_path / "Pooling").mkdir(exist_ok=True)
@@ -53,3 +52,24 @@ def test_a_pooling_that_vllm_would_replace_does_not_load(load, pooling):
 def test_a_prefix_that_must_stay_out_of_the_pooling_is_refused(load):
     with pytest.raises(Refusal, match="leaves its prefix out"):
         load({"pooling_mode": "mean", "include_prompt": False}).pooling.prefix_for(None)
+
+
+@pytest.mark.parametrize(
+    ("mode", "modules", "cause"),
+    [
+        ("mean", "Transformer Pooling LayerNorm", "leave out its module .*LayerNorm"),
+        ("mean", "Transformer Pooling Normalize Dense", "in their order"),
+        ("mean", "Transformer Dense Pooling", "in their order"),
+        (["cls"], "Transformer Pooling", '`pooler_config` to {"pooling_type": "CLS"}'),
+    ],
+)
+def test_a_model_whose_vectors_vllm_would_get_wrong_does_not_load(load, mode, modules, cause):
+    with pytest.raises(ServiceError, match=cause):
+        load({"pooling_mode": mode}, modules)
+
+
+def test_a_language_model_whose_modules_only_score_labels_still_generates(load, tmp_path):
+    with pytest.raises(ServiceError, match="LogitScore"):
+        load({}, "Transformer LogitScore")
+    (tmp_path / "config.json").write_text('{"architectures": ["Qwen3ForCausalLM"]}')
+    assert load_model(ModelConfig(str(tmp_path))).pooling.modes == []

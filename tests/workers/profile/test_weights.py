@@ -7,7 +7,14 @@ from huggingface_hub import constants
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines import vllm_engine
-from batchmill_workers.profile import Weights, check_room_for, locate, read_weights
+from batchmill_workers.model import load_model
+from batchmill_workers.profile import (
+    Weights,
+    check_room_for,
+    format_arguments,
+    locate,
+    read_weights,
+)
 from batchmill_workers.profile.weights import files_loaded
 from tests.support.machine import with_disks
 
@@ -87,3 +94,45 @@ async def test_a_replica_starts_no_download_that_its_disk_cannot_hold(cached, mo
 def test_nothing_is_claimed_of_weights_that_load_another_way_or_have_no_listing():
     assert read_weights(ModelConfig(str(Path.cwd()), {"load_format": "dummy"})) is None
     assert read_weights(ModelConfig("never/fetched")) is None
+
+
+@pytest.fixture
+def mistral(tmp_path):
+    def write(params, *names):
+        (tmp_path / "params.json").write_text(json.dumps(params))
+        (tmp_path / "consolidated.safetensors").write_text("x" * 11)
+        for name in names:
+            (tmp_path / name).write_text("x" * SHARDS[name] if name in SHARDS else "{}")
+        return ModelConfig(str(tmp_path))
+
+    return write
+
+
+@pytest.mark.parametrize(("params", "total"), [({}, 11), ({"vision_encoder": {"a": 1}}, 10)])
+def test_only_a_mistral_that_sees_loads_the_other_copy(mistral, params, total):
+    model = mistral(params, "config.json", "model.safetensors.index.json", *SHARDS)
+    assert read_weights(model) == Weights(total, 0)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [([], "only Mistral's own format"), (["config.json", "model.safetensors"], "would read both")],
+)
+def test_a_mistral_that_could_not_load_is_refused_from_its_list_of_files(mistral, names, cause):
+    with pytest.raises(ServiceError, match=cause):
+        load_model(mistral({"vision_encoder": {"a": 1}}, *names))
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"load_format": "mistral"},
+        {"limit_mm_per_prompt": {"image": 0}},
+        {"language_model_only": True},
+    ],
+)
+def test_mistrals_own_format_is_left_to_a_user_who_asks_for_it_or_for_no_images(
+    mistral, tmp_path, engine
+):
+    model = ModelConfig(mistral({"vision_encoder": {"a": 1}}).source, engine)
+    assert format_arguments(model, tmp_path) == {}

@@ -53,7 +53,7 @@ async def test_a_row_beats_the_config_which_beats_the_models_defaults(parrot):
         ("thinker", {"stop_token_ids": [99999]}, "stop_token_ids", "vocabulary"),
         ("thinker", {"logit_bias": {"99999": 1}}, "logit_bias", "vocabulary"),
         ("thinker", {"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs", "`tools`"),
-        ("thinker", {"reasoning_effort": "low"}, "reasoning_effort", "`thinking`"),
+        ("plain", {"reasoning_effort": "low"}, "reasoning_effort", "chat template"),
         ("thinker", {"structured_outputs": {"json": REMOTE}}, "structured_outputs", "127.0.0.1"),
         ("thinker", {"structured_outputs": {"json": "{"}}, "structured_outputs", "not a JSON"),
         ("thinker", {"structured_outputs": {"json": {"type": "x"}}}, "structured_outputs", "valid"),

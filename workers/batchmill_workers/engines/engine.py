@@ -69,6 +69,7 @@ class EngineInfo(Struct, frozen=True):
     defaults: dict[str, Any] = {}  # the model's generation defaults, as request fields
     tokenizer: Any = None  # its Hugging Face tokenizer; None means the model's tokenizer.json
     vision: ImageProcessor | None = None  # None if the model takes no images
+    why_no_vision: str = ""  # if that is for this install's lack, and not the model's
     # Takes a row's sampling and the field to blame for its grammar, and gives what `generate`
     # takes. It blocks, and raises `Refusal` for what the engine could not run.
     admit: "Callable[[Sampling, str], Sampling] | None" = None

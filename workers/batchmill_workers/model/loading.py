@@ -7,8 +7,16 @@ from batchmill.config import ModelConfig
 from batchmill.protocol import Refusal, ServiceError, check_fields, overlay
 from batchmill_workers.engines import EngineInfo
 from batchmill_workers.model.model import Model
-from batchmill_workers.profile import locate, revision_of
+from batchmill_workers.profile import (
+    format_arguments,
+    locate,
+    locate_for,
+    revision_of,
+    token_of,
+    why_wrong_vectors,
+)
 
+_WRITING = ("ForCausalLM", "ForConditionalGeneration")
 _WIDENING = {"beam_width", "return_context_logits", "return_generation_logits"}
 
 
@@ -20,25 +28,36 @@ def load_model(config: ModelConfig) -> Model:
             raise Refusal(f"`{name}` changes the seats that a row takes, so set it in the rows")
     except Refusal as refusal:
         raise ServiceError(f"`defaults`: {refusal}") from None
-    folder = locate(config.source, config.engine.get("revision"))
+    folder = locate_for(config)
+    format_arguments(config, folder)
     model = Model(folder, config.profile, _tokenizer_folder(config))
     model.require(config.require)
-    if "pooler_config" not in config.engine:
-        model.pooling.check(config.source)
+    why = why_wrong_vectors(folder, model.pooling, "pooler_config" in config.engine)
+    if why and _modules_apply(config, model):
+        raise ServiceError(f"the model {config.source} cannot load: {why}")
     return model
+
+
+def _modules_apply(config: ModelConfig, model: Model) -> bool:
+    """Not to a language model that only scores labels with them, nor to a class of one's choice."""
+    writes = any(name.endswith(_WRITING) for name in model.files.architectures)
+    generates = config.engine.get("runner") == "generate" or (writes and not model.pooling.modes)
+    return not generates and "architectures" not in (config.engine.get("hf_overrides") or {})
 
 
 def _tokenizer_folder(config: ModelConfig) -> Path | None:
     source, revision = (config.engine.get(key) for key in ("tokenizer", "tokenizer_revision"))
     if not source and not revision:
         return None
-    return locate(str(source or config.source), revision)
+    return locate(str(source or config.source), revision, token=token_of(config))
 
 
 def fingerprint_of(config: ModelConfig, model: Model, info: EngineInfo, weights: str) -> str:
     """One part each for the weights, the engine and the profile, to show which of them differs."""
     if config.adapters:
-        adapters = [revision_of(locate(source)) for _, source in sorted(config.adapters.items())]
+        adapters = [
+            revision_of(locate_for(config, at)) for _, at in sorted(config.adapters.items())
+        ]
         weights = _short(weights + "".join(adapters))
     settings = f"{info.identity} {sorted(info.defaults.items())}"
     if defaults := overlay({}, config.defaults):  # with none, it matches what stored results hold

@@ -12,6 +12,7 @@ import msgspec
 
 from batchmill.config import ProfileConfig
 from batchmill.protocol import ChatRequest, ServiceError
+from batchmill_workers.engines import vllm_engine
 from batchmill_workers.profile import (
     QUESTION,
     THINK,
@@ -19,6 +20,7 @@ from batchmill_workers.profile import (
     ChatTemplate,
     DelimiterFinder,
     Dialect,
+    JinjaTemplate,
     ModelFiles,
     Probe,
     derive_profile,
@@ -129,6 +131,10 @@ class Model:
         around = [*wrapping.starts, wrapping.end, *wrapping.joints, *chain(*wrapping.wrappers)]
         unshown = [profile.unshown_reasoning, THINK.close or ""] * bool(profile.unshown_reasoning)
         return Spellings([*self.markup.all, *around, *unshown, *channels])
+
+    @cached_property
+    def thinking_switches(self) -> list[str]:
+        return self._probe.thinking_switches() if self._probe else []
 
     @cached_property
     def call_samples(self) -> CallSamples:
@@ -260,4 +266,6 @@ def _template(files: ModelFiles, config: ProfileConfig) -> ChatTemplate | None:
         sources, origin = {"default": given}, "the config"
     else:
         sources, origin = {"default": read_text(Path(given).expanduser())}, given
-    return ChatTemplate(sources, origin, files.named) if sources else None
+    if sources:
+        return JinjaTemplate(sources, origin, files.named)
+    return vllm_engine.encoder_for(files)

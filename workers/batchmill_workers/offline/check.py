@@ -4,7 +4,7 @@ import logging
 import warnings
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from batchmill.config import ModelConfig
 from batchmill.processes import scratch_database
-from batchmill.protocol import Refusal
+from batchmill.protocol import Refusal, Row, request_of
 from batchmill.submit import RowBuilder, shared_blocks
 from batchmill_workers.engines import vllm_engine
 from batchmill_workers.model import Tokenizer, load_model
-from batchmill_workers.prompt import Plan, Planner, PoolingPlan
+from batchmill_workers.prompt import Plan, Planner, PoolingPlan, template_of
 
 BLOCK_TOKENS = 16  # the prefix cache shares only whole blocks
 _TOKEN = "I"
@@ -37,7 +37,22 @@ class Preflight(Planner):
                 info = vllm_engine.load("limits").info_without_weights(config)
         finally:
             logging.disable(logging.NOTSET)
+        if info.why_no_vision:
+            model.files.warn(info.why_no_vision)
         super().__init__(config, model, Tokenizer(model, info.tokenizer), info)
+
+
+def quick_check(config: ModelConfig) -> Callable[[Row], None]:
+    """Refuses a model, and then its rows, as far as that takes no vLLM and no time for a row."""
+    model = load_model(config)
+    may_pool = model.files.is_for_pooling or config.engine.keys() & {"runner", "convert"}
+
+    def check(row: Row) -> None:
+        is_doubtful = model.template is None and row.kind == "generation" and not may_pool
+        if is_doubtful and request_of(row, config.defaults).messages:
+            template_of(model)
+
+    return check
 
 
 class BadRow(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from .delimiters import DelimiterFinder
 from .model_files import ModelFiles, is_for_pooling, read_json, read_text
-from .pooling import PoolingProfile, read_pooling
+from .pooling import Module, PoolingProfile, modules_of, read_pooling, why_wrong_vectors
 from .probe import (
     ARGUMENTS,
     COUNT_KEY,
@@ -17,8 +17,16 @@ from .probe import (
     Probe,
 )
 from .profile import THINK, DelimiterPair, Profile, derive_profile
-from .source import locate, revision_of
-from .template import IMAGE, THOUGHT_KEYS, ChatTemplate, TemplateRefused, Turn, in_parts
+from .source import locate, locate_for, revision_of, token_of
+from .template import (
+    IMAGE,
+    THOUGHT_KEYS,
+    ChatTemplate,
+    JinjaTemplate,
+    TemplateRefused,
+    Turn,
+    in_parts,
+)
 from .turn import (
     Span,
     asks_for,
@@ -29,4 +37,4 @@ from .turn import (
     split,
     stop_may_start,
 )
-from .weights import Weights, check_room_for, read_weights
+from .weights import Weights, check_room_for, format_arguments, read_weights

@@ -79,6 +79,11 @@ class ModelFiles:
     def is_for_pooling(self) -> bool:
         return is_for_pooling(self.folder)
 
+    @property
+    def architectures(self) -> list[str]:
+        named = self._json.get("config.json", {}).get("architectures")
+        return [*map(str, named)] if isinstance(named, list) else []
+
     def id_of(self, text: str) -> int | None:
         """The id of a token, unless it is unknown or in doubt."""
         if text in self._doubts:

@@ -136,6 +136,15 @@ class Probe:
             drops=frozenset(what for what, lost in dropped.items() if lost),
         )
 
+    def thinking_switches(self) -> list[str]:
+        """The variables that turn reasoning on and off. A template's own can have these names."""
+        asking = [_turn("user", QUESTION)]
+        return [
+            name
+            for name in ("enable_thinking", "thinking")
+            if len({self._render(asking, variables={name: on}) for on in (True, False)} - {""}) == 2
+        ]
+
     def _find_tools(self) -> str:
         asking = [_turn("user", QUESTION)]
         if FUNCTION in (prompt := self._render(asking, tools=True)):
@@ -185,14 +194,14 @@ class Probe:
         turns, tools = [_turn("user", QUESTION), reply], "tool_calls" in reply
         return self._render(turns, tools, generate=False).rpartition(QUESTION)[2]
 
-    def _render(self, turns: list[Turn], tools: bool = False, *, generate: bool = True) -> str:
+    def _render(self, turns: list[Turn], tools: bool = False, **options: Any) -> str:
         if self.dialect.needs_thought:
             none = dict.fromkeys(THOUGHT_KEYS, "")
             turns = [none | turn if turn["role"] == "assistant" else turn for turn in turns]
         if self.dialect.parts:
             turns = [in_parts(turn) for turn in turns]
         try:
-            return self._template.render(turns, [TOOL] if tools else None, generate=generate)
+            return self._template.render(turns, [TOOL] if tools else None, **options)
         except TemplateRefused:
             return ""
 

@@ -2,12 +2,21 @@
 
 import hashlib
 import re
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+from tqdm import tqdm
 
+from batchmill.config import ModelConfig
+from batchmill.inputs import files
 from batchmill.protocol import ServiceError
+from batchmill_workers.profile.pooling import modules_of
 
+_TEMPLATES = "additional_chat_templates"
 _METADATA = (
     "*config.json",
     "params.json",
@@ -18,28 +27,66 @@ _METADATA = (
     "vocab.*",
     "merges.txt",
     "chat_template.*",
-    "additional_chat_templates/*",
+    f"{_TEMPLATES}/*",
     "*.model",
     "*.tiktoken",
 )
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
+_OF_TRAINING = ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "training_args.bin")
+_PARTLY = "is only partly in the hub's cache"
 _READ_WHOLE = 1 << 30
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def locate(source: str, revision: str | None = None, *, weights: bool = False) -> Path:
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *given: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*given, **options)
+
+
+def locate_for(model: ModelConfig, source: str | None = None, *, weights: bool = False) -> Path:
+    """The folder of a config's model, or of another `source` in it, such as an adapter."""
+    revision = None if source else model.engine.get("revision")
+    return locate(source or model.source, revision, weights=weights, token=token_of(model))
+
+
+def token_of(model: ModelConfig) -> str | bool | None:
+    return model.engine.get("hf_token")
+
+
+def locate(
+    source: str,
+    revision: str | None = None,
+    *,
+    weights: bool = False,
+    token: str | bool | None = None,
+) -> Path:
     """The folder that holds a model's metadata and tokenizer, fetched if need be."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
+    if "://" in source:
+        raise ServiceError(
+            f"the model {files.shown(source)} is a URL, which is not supported; give its name on"
+            " the hub, or copy it into a folder"
+        )
+    name, _, quantization = source.partition(":")
+    if source.endswith(".gguf") or (quantization and _HUB_NAME.fullmatch(name)):
+        raise ServiceError(
+            f"the model {source} is named as GGUF, which is not supported; give a repository or"
+            " a folder that has safetensors, such as one in FP8, AWQ or GPTQ"
+        )
     if folder.exists():
         raise ServiceError(f"the model {source} is a file; give its folder")
     if not _HUB_NAME.fullmatch(source):
         raise ServiceError(f"the model folder {source} does not exist")
-    wanted = [*_METADATA, *(_WEIGHTS if weights else ())]
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=wanted))
+        return _fetch(source, revision, weights, token)
+    except ServiceError:
+        raise
+    except errors.IncompleteSnapshotError as error:
+        problem = f"{_PARTLY}: {error}"
     except errors.GatedRepoError:
         problem = "is gated: accept its terms on the hub, and set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -56,6 +103,32 @@ def locate(source: str, revision: str | None = None, *, weights: bool = False) -
     except Exception as error:  # the hub's HTTP library has errors of its own
         problem = f"could not be fetched: {' '.join(str(error).split())}"
     raise ServiceError(f"the model {source} {problem}")
+
+
+def _fetch(source: str, revision: str | None, weights: bool, token: str | bool | None) -> Path:
+    """The hub's patterns match across folders, where there are checkpoints and other formats."""
+    wanted, bar = ([*_METADATA, *_WEIGHTS], None) if weights else ([*_METADATA], _NoBar)
+    fetch = partial(snapshot_download, source, revision=revision, token=token, tqdm_class=bar)
+    folder = Path(fetch(allow_patterns=wanted, ignore_patterns=["*/*", *_OF_TRAINING]))
+    inner = [f"{module.path}/{name}" for module in modules_of(folder) for name in wanted]
+    inner = [pattern for pattern in (*inner, f"{_TEMPLATES}/*") if not pattern.startswith("/")]
+    listed = (name for name in listing(source, folder) if any(fnmatch(name, p) for p in inner))
+    if missing := [name for name in listed if not (folder / name).exists()]:
+        try:
+            fetch(revision=folder.name, allow_patterns=missing)
+        except errors.LocalEntryNotFoundError:
+            lack = f"it lacks {missing[0]}, and the hub cannot be reached"
+            raise ServiceError(f"the model {source} {_PARTLY}: {lack}") from None
+    return folder
+
+
+def listing(source: str, folder: Path) -> dict[str, int]:
+    """The size of each file of the model that `locate` gave this folder for, fetched or not."""
+    if not Path(source).expanduser().is_dir():
+        with suppress(errors.CachedRepoTreeNotFoundError):  # an older client filled the cache
+            listed = get_cached_repo_tree(source, revision=folder.name)
+            return {file.path: file.size for file in listed}
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
 
 
 def revision_of(folder: Path) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
@@ -18,6 +18,23 @@ MAX_PROMPT_CHARACTERS = 1 << 26  # a template may write the tools again for each
 
 class TemplateRefused(Exception):
     """The template raised an error for this conversation."""
+
+
+class ChatTemplate(Protocol):
+    origin: str  # where it was found
+    source: str
+    tokens: dict[str, str]  # such variables as `bos_token`
+    variables: set[str]  # those that it reads
+
+    def render(
+        self,
+        turns: list[Turn],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        generate: bool = True,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        """Raises `TemplateRefused`, and `Refusal` for a prompt that is far too long."""
 
 
 class _GenerationTag(ext.Extension):
@@ -73,9 +90,9 @@ _JINJA.globals["raise_exception"] = _raise
 _JINJA.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
 
 
-class ChatTemplate:
+class JinjaTemplate:
     def __init__(self, sources: dict[str, str], origin: str, tokens: dict[str, str]) -> None:
-        """`sources` holds the templates by name, and `tokens` such variables as `bos_token`."""
+        """`sources` holds the templates by name."""
         plain = sources.get("default") or next(iter(sources.values()))
         with_tools = sources.get("tool_use", plain)
         self.origin = origin

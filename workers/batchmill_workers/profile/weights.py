@@ -3,8 +3,10 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from fnmatch import filter as matching
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
 from msgspec import Struct
@@ -13,9 +15,12 @@ from batchmill.config import ModelConfig
 from batchmill.doctor import DiskUse, check_disks
 from batchmill.protocol import ServiceError
 from batchmill_workers.profile.model_files import read_json
+from batchmill_workers.profile.source import listing
 
+_MISTRALS = "consolidated*.safetensors"
+_INDEX = "model.safetensors.index.json"
 # vLLM loads the first kind that a model has, or when offline, the first that is here.
-_KINDS = ("consolidated*.safetensors", "*.safetensors", "*.bin", "*.pt")
+_KINDS = (_MISTRALS, "*.safetensors", "*.bin", "*.pt")
 # With one of these, it loads other files, or keeps them elsewhere.
 _OTHER_LOADING = ("load_format", "download_dir", "ignore_patterns", "model_weights")
 
@@ -37,13 +42,52 @@ def read_weights(model: ModelConfig) -> Weights | None:
         return None
     try:
         if (folder := Path(model.source).expanduser()).is_dir():
-            return Weights(sum(files_loaded(_sizes(folder), _indexed(folder)).values()), 0)
-        return _in_cache(model.source, model.engine.get("revision"))
+            return Weights(sum(_loaded(model, folder, _sizes(folder)).values()), 0)
+        return _in_cache(model)
     except (OSError, ValueError, ServiceError, errors.CachedRepoTreeNotFoundError):
         return None  # loading says what is wrong, if anything is
 
 
-def _in_cache(source: str, revision: str | None) -> Weights:
+def format_arguments(model: ModelConfig, folder: Path) -> dict[str, Any]:
+    """Engine arguments that choose among a model's formats. Raises `ServiceError` if none can run.
+
+    In Mistral's own format, a model that sees images works only with Mistral's own tokenizer, and
+    that cannot read a chat template's tokens from text.
+    """
+    given, file = model.engine, folder / "params.json"
+    is_chosen = "mistral" in map(given.get, ("config_format", "load_format", "tokenizer_mode"))
+    if is_chosen or not file.exists():
+        return {}
+    params, names = read_json(file), listing(model.source, folder)
+    sees = params.get("vision_encoder") or "vision_encoder_args" in (params.get("multimodal") or {})
+    if not (sees and matching(names, _MISTRALS)):
+        return {}
+    cannot = f"the model {model.source} cannot load: it"
+    if "config.json" not in names or not matching(names, "model*.safetensors"):
+        limits = given.get("limit_mm_per_prompt")
+        if given.get("language_model_only") or (
+            isinstance(limits, dict) and limits.get("image") == 0
+        ):
+            return {}
+        raise ServiceError(
+            f"{cannot} takes images and has only Mistral's own format, which is not supported;"
+            " use a copy in the format of Transformers, with config.json and model.safetensors"
+        )
+    if _INDEX not in names and (both := [*folder.glob(_MISTRALS)]):
+        raise ServiceError(
+            f"{cannot} has its weights in two formats, and vLLM would read both; remove {both[0]}"
+        )
+    return {"config_format": "hf", "load_format": "hf", "ignore_patterns": [_MISTRALS]}
+
+
+def _loaded(model: ModelConfig, folder: Path, sizes: dict[str, int]) -> dict[str, int]:
+    if format_arguments(model, folder):
+        sizes = {name: size for name, size in sizes.items() if not fnmatch(name, _MISTRALS)}
+    return files_loaded(sizes, _indexed(folder))
+
+
+def _in_cache(model: ModelConfig) -> Weights:
+    source, revision = model.source, model.engine.get("revision")
     listed = {file.path: file.size for file in get_cached_repo_tree(source, revision=revision)}
     folder = Path(
         snapshot_download(
@@ -53,7 +97,7 @@ def _in_cache(source: str, revision: str | None) -> Weights:
     here = _sizes(folder)
     if constants.HF_HUB_OFFLINE and (kinds := set(map(_kind_of, here)) - {None}):
         listed = {name: size for name, size in listed.items() if _kind_of(name) in kinds}
-    loaded = files_loaded(listed, _indexed(folder))
+    loaded = _loaded(model, folder, listed)
     blobs = {blob: blob.stat().st_size for blob in folder.parents[1].glob("blobs/*")}
     partial = sum(blobs.pop(blob) for blob in list(blobs) if blob.suffix == ".incomplete")
     # A new commit of a model mostly has the weights of the last, which are among the blobs.
@@ -71,7 +115,7 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _indexed(folder: Path) -> set[str]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / _INDEX
     return set(dict(read_json(index).get("weight_map") or {}).values()) if index.exists() else set()
 
 

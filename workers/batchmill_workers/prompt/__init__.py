@@ -7,4 +7,4 @@ from .history import call_id
 from .plan import Plan, is_greedy_by_default, plan_for
 from .planner import Planner
 from .pooling import PoolingPlan
-from .rendering import render
+from .rendering import render, template_of

@@ -283,8 +283,8 @@ def _check_echo(request: ChatRequest, tokens: int) -> None:
 
 def _check_images(info: EngineInfo, places: list[str]) -> None:
     if (vision := info.vision) is None:
-        message = f"`{places[0]}`: this model takes only text, and no image_url"
-        raise Refusal(message, param=places[0], code="unsupported_parameter")
+        why = info.why_no_vision or "this model takes only text, and no image_url"
+        raise Refusal(f"`{places[0]}`: {why}", param=places[0], code="unsupported_parameter")
     if len(places) > vision.max_images:
         raise Refusal(
             f"`messages` hold {len(places)} images, and a row can have {vision.max_images};"

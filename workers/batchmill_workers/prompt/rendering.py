@@ -49,14 +49,18 @@ def render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
         ) from None
 
 
-def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
-    template = model.template
-    if template is None:
+def template_of(model: Model) -> ChatTemplate:
+    if model.template is None:
         raise Refusal(
             "the model has no chat template, so it cannot take `messages`;"
             " send `prompt` for a text completion, or set `profile.chat_template`",
             param="messages",
         )
+    return model.template
+
+
+def _render(model: Model, request: ChatRequest) -> tuple[str, TurnStart]:
+    template = template_of(model)
     offered = [] if model.answers_for_call(request) else request.tools
     needs_format = request.callable_tools or model.dialect.tools_in is None
     if offered and needs_format and (why := model.why_no_tools()):
@@ -194,11 +198,14 @@ def _variables(model: Model, template: ChatTemplate, request: ChatRequest) -> di
         if name in _RESERVED or name in template.tokens:
             message = f"`chat_template_kwargs` cannot set `{name}`"
             raise Refusal(message, param="chat_template_kwargs")
-    if request.reasoning_effort:
-        if "reasoning_effort" not in template.variables:
+    if effort := request.reasoning_effort:
+        if "reasoning_effort" in template.variables:
+            variables["reasoning_effort"] = effort
+        elif not model.thinking_switches:
             switches = [name for name in template.variables if re.search("think|reason", name)]
             hint = f"; `chat_template_kwargs` can set `{min(switches)}`" if switches else ""
             message = f"`reasoning_effort` is not supported by this model's chat template{hint}"
             raise Refusal(message, param="reasoning_effort", code="unsupported_parameter")
-        variables["reasoning_effort"] = request.reasoning_effort
+        if variables.keys().isdisjoint(model.thinking_switches):
+            variables |= dict.fromkeys(model.thinking_switches, effort != "none")
     return dict(model.not_for_users.escape_within(variables)) if variables else variables

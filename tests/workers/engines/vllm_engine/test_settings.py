@@ -120,6 +120,47 @@ def test_a_hybrid_model_loads_again_with_the_seats_that_fit(launch, config, hybr
     assert hybrid_loads == [256, 90]
 
 
+@pytest.mark.parametrize(
+    ("is_hybrid", "given", "unit", "watermark"),
+    [
+        (False, {}, None, 0.05),
+        (True, {}, 16, 0.2),
+        (True, {"prefix_match_unit": None}, None, 0.05),
+        (True, {"enable_prefix_caching": False}, None, 0.05),
+        (True, {"prefix_match_unit": 8, "watermark": 0.0}, 8, 0),
+    ],
+)
+def test_the_cache_suits_the_models_layers_unless_the_user_has_set_it(
+    settings, monkeypatch, is_hybrid, given, unit, watermark
+):
+    from vllm.config import ModelConfig
+
+    monkeypatch.setattr(ModelConfig, "is_hybrid", is_hybrid)
+    made = settings(**given)
+    assert made.cache_config.prefix_cache_retention_interval is None
+    assert (made.cache_config.prefix_match_unit, made.scheduler_config.watermark) == (
+        unit,
+        watermark,
+    )
+
+
+def test_a_hybrid_whose_cache_refuses_the_unit_loads_again_without(launch, config, monkeypatch):
+    from vllm.config import ModelConfig
+    from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+
+    units = []
+
+    def load(settings, **_):
+        units.append(settings.cache_config.prefix_match_unit)
+        group = SimpleNamespace(kv_cache_spec=SimpleNamespace(dcp_sharded=False))
+        resolve_kv_cache_block_sizes(SimpleNamespace(kv_cache_groups=[group]), settings)
+
+    monkeypatch.setattr(ModelConfig, "is_hybrid", True)
+    monkeypatch.setattr(launch.AsyncLLM, "from_vllm_config", load)
+    launch.launch(config(), [], launch.StepCounter())
+    assert units == [16, None]
+
+
 def test_seats_that_the_user_chose_are_not_lowered(launch, config, hybrid_loads):
     with pytest.raises(ServiceError, match="lower max_num_seqs to at most 90"):
         launch.launch(config(max_num_seqs=200), [], launch.StepCounter())

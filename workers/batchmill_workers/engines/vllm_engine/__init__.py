@@ -14,7 +14,7 @@ from batchmill_workers.engines.vllm_engine.toolchain import (
     environment_for,
     find_toolchain,
 )
-from batchmill_workers.profile import check_room_for
+from batchmill_workers.profile import ChatTemplate, ModelFiles, check_room_for
 
 # vLLM reads these as it is imported. A replica's processes all live on one machine.
 _ENVIRONMENT = {
@@ -29,6 +29,14 @@ _ENVIRONMENT = {
 if os.uname().sysname == "Linux":
     _ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"
 
+# Models whose repositories have a program in place of a chat template, with vLLM's name for it.
+ENCODERS = {
+    "DeepseekV32ForCausalLM": "deepseek_v32",
+    "DeepseekV4ForCausalLM": "deepseek_v4",
+    "DeepseekV4ForConditionalGeneration": "deepseek_v4",
+    "DeepseekV41ForCausalLM": "deepseek_v41",
+}
+
 
 def load(module: str) -> ModuleType:
     """Import one module of this package, and with it vLLM."""
@@ -39,6 +47,11 @@ def load(module: str) -> ModuleType:
     except ImportError as error:
         advice = "install batchmill[gpu] or batchmill[cpu]"
         raise ServiceError(f"vLLM cannot be imported ({error}): {advice}") from error
+
+
+def encoder_for(files: ModelFiles) -> ChatTemplate | None:
+    modes = [ENCODERS[name] for name in files.architectures if name in ENCODERS]
+    return load("encoders").Encoder(modes[0], files) if modes else None
 
 
 async def start(config: ModelConfig) -> Engine:

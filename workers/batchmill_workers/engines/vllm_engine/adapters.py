@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
-from batchmill_workers.profile import locate, read_json
+from batchmill_workers.profile import locate_for, read_json
 
 # PEFT saves only the finished vectors of both.
 _OF_PROMPTS = ("PROMPT_TUNING", "P_TUNING")
@@ -19,13 +19,14 @@ def read_adapters(config: ModelConfig, weights: bool) -> tuple[dict[str, Path], 
     folders, virtual_tokens = {}, {}
     for name, source in config.adapters.items():
         try:
-            folder = locate(source, weights=weights)
+            folder = locate_for(config, source, weights=weights)
         except ServiceError:
             if weights:
                 raise
             continue  # rows can be checked on another machine than the model's
         if read_json(folder / "adapter_config.json").get("peft_type") in _OF_PROMPTS:
-            virtual_tokens[name] = _virtual_tokens(name, locate(source, weights=True) / _FILE)
+            file = locate_for(config, source, weights=True) / _FILE
+            virtual_tokens[name] = _virtual_tokens(name, file)
         else:
             folders[name] = folder
     return folders, virtual_tokens

@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 from batchmill.config import PARALLEL_SIZES, ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.vllm_engine import internals
-from batchmill_workers.profile import read_json
+from batchmill_workers.profile import format_arguments, locate_for, read_json
 
 # Before it fits the context to its cache, each GPU's process pins 4 bytes of the host's memory for
 # every token of every seat. At 1,024 seats this is 1 GiB, where Llama 4 Scout's own would be 40.
@@ -23,6 +23,11 @@ LONGEST_DEFAULT_CONTEXT = 1 << 18
 _CPU_CACHE_BYTES = 2 << 30
 # The prefix cache reuses whole blocks, so vLLM's 128 wastes more. The fast kernels need 32.
 _CPU_BLOCK_TOKENS = 32
+_PREFIX_MATCH_UNIT = 16  # tokens
+# The share of the cache that new sequences leave for running ones to grow into. With none, vLLM
+# starts sequences only to drop them, and computes them again.
+_WATERMARK = 0.05
+_HYBRID_WATERMARK = 0.2  # a step after it starts, each sequence needs room for a copy of its state
 _ADAPTERS_AT_ONCE = 4
 # No row can hold video or audio, and vLLM would keep memory from the KV cache for them.
 _MEDIA = {"image": 32, "video": 0, "audio": 0}
@@ -61,8 +66,11 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
         "seed": secrets.randbelow(2**31),  # or every replica would draw the same samples
         "disable_log_stats": True,
         "scheduling_policy": "priority",  # for direct answers; other rows keep their order
+        # Or layers with a sliding window keep only a prompt's end, and compute a shared part twice.
+        "prefix_cache_retention_interval": None,
         "mm_processor_cache_gb": 1,  # in each process; rows that share an image are neighbours
     }
+    defaults |= format_arguments(config, locate_for(config))
     if "prompt_embedding_table" in config.controls:
         given["enable_prompt_embeds"] = True
     if current_platform.is_cpu():
@@ -82,6 +90,20 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
     return AsyncEngineArgs(**defaults | given)
 
 
+def fit_cache_to_layout(settings: Any, given: dict[str, Any]) -> None:
+    """Defaults that depend on the model's layers, which only vLLM's config of it tells."""
+    model, cache = settings.model_config, settings.cache_config
+    if model.runner_type != "generate":
+        return
+    # A hybrid's blocks have hundreds of tokens. Layers with a window match only whole ones.
+    can_match = model.is_hybrid and cache.enable_prefix_caching and not model.get_sliding_window()
+    if can_match and "prefix_match_unit" not in given:
+        cache.prefix_match_unit = _PREFIX_MATCH_UNIT
+    if given.get("watermark") is None:
+        copies_states = model.is_hybrid and cache.prefix_match_unit
+        settings.scheduler_config.watermark = _HYBRID_WATERMARK if copies_states else _WATERMARK
+
+
 def longest_context(config: ModelConfig, derived: int) -> int:
     """`derived` is what vLLM makes of the model and the arguments."""
     is_set = config.engine.get("max_model_len") is not None
@@ -89,7 +111,8 @@ def longest_context(config: ModelConfig, derived: int) -> int:
 
 
 def _lora_defaults(adapters: list[Path], given: dict[str, Any]) -> dict[str, Any]:
-    rank = max(read_json(folder / "adapter_config.json").get("r", 1) for folder in adapters)
+    configs = [read_json(folder / "adapter_config.json") for folder in adapters]
+    rank = max(max([c.get("r", 1), *(c.get("rank_pattern") or {}).values()]) for c in configs)
     at_once = given.get("max_loras", min(len(adapters), _ADAPTERS_AT_ONCE))
     return {
         "enable_lora": True,

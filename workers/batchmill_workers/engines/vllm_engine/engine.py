@@ -30,6 +30,7 @@ from batchmill_workers.engines.engine import (
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
+from batchmill_workers.engines.vllm_engine.checkpoints import WarmUps
 from batchmill_workers.engines.vllm_engine.inputs import VectorRoom, input_of, pooling_input_of
 from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
 from batchmill_workers.engines.vllm_engine.pooling import pooler_of, pooling_parameters
@@ -63,6 +64,8 @@ class VllmEngine:
         self._admission = Admission(model, structured_outputs, llm.renderer.tokenizer)
         if self._admission.tries_grammars:
             internals.leave_grammars_unchecked(llm)
+        unit = model.is_hybrid and llm.vllm_config.cache_config.prefix_match_unit
+        self._warm_ups = unit and WarmUps(unit, self._warm_up, lambda: self.max_concurrency)
         cache = llm.vllm_config.cache_config.cache_dtype
         self.info = EngineInfo(
             max_num_seqs=seats_of(llm.vllm_config),
@@ -134,7 +137,31 @@ class VllmEngine:
             return self._with_logits(prompt, sampling)
         if sampling.scored_tail:
             return self._with_scored_tail(prompt, sampling)
+        if self._warm_ups:
+            return self._after_warm_ups(prompt, sampling)
         return self._generate(prompt, sampling)
+
+    async def _after_warm_ups(
+        self, prompt: list[int], sampling: Sampling
+    ) -> AsyncGenerator[Output, None]:
+        """What they computed counts as computed for the first row that needs it."""
+        warm_ups, written = await self._warm_ups.turn(prompt, sampling), 0
+        try:
+            async with contextlib.aclosing(self._generate(prompt, sampling)) as outputs:
+                async for output in outputs:
+                    written += len(output.token_ids)
+                    computed = sum([await each for each in warm_ups])
+                    yield replace(output, cached_tokens=max(output.cached_tokens - computed, 0))
+        finally:
+            self._warm_ups.ended(written)
+            for each in warm_ups:
+                each.cancel()
+
+    async def _warm_up(self, prompt: list[int], sampling: Sampling) -> int:
+        with contextlib.suppress(Refusal, EngineDead):  # its row meets these too
+            *_, last = [output async for output in self._generate(prompt, sampling)]
+            return len(prompt) - 1 - last.cached_tokens
+        return 0
 
     async def _with_logits(
         self, prompt: list[int], sampling: Sampling

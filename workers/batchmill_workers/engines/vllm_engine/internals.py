@@ -62,6 +62,13 @@ def process_images(renderer: Any, prompt: list[int], images: list[Any]) -> Any:
     ).result()
 
 
+def dense_layers(model: Any) -> int:
+    """How many of a Sentence Transformers model's the worker will load."""
+    from vllm.model_executor.models.adapters import _load_st_projector  # slow to import
+
+    return sum(isinstance(layer, torch.nn.Linear) for layer in _load_st_projector(model) or ())
+
+
 def parse_arguments_once(parser: Any) -> None:
     """Or a tool parser reads the arguments afresh at each bracket in them, as if streaming."""
     if engine := getattr(parser, "_parser_engine", None):

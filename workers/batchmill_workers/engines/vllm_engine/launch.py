@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import pydantic
 import structlog
 from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
+from vllm.config import set_current_vllm_config
 from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -23,11 +25,17 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
-from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
-from batchmill_workers.engines.vllm_engine.pooling import check_runner
+from batchmill_workers.engines.vllm_engine.arguments import (
+    engine_arguments,
+    fit_cache_to_layout,
+    longest_context,
+)
+from batchmill_workers.engines.vllm_engine.pooling import check_dense_layers, check_runner
 from batchmill_workers.engines.vllm_engine.sampler_args import processors_for
 from batchmill_workers.engines.vllm_engine.seats import seats_that_would_load
+from batchmill_workers.profile import locate_for, modules_of, read_json
 
+NO_TORCHVISION = "vLLM needs torchvision for this model, and the `cpu` install leaves that out"
 _RECORD = "\x1e"
 
 log = structlog.get_logger()
@@ -59,14 +67,23 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
 
 def launch(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> Any:
     """Blocks until the model has loaded."""
-    try:
-        return _load(config, adapters, counter)
-    except ServiceError as error:
-        seats = seats_that_would_load(str(error))
-        if not seats or config.engine.get("max_num_seqs") is not None:
-            raise
-    log.warning("loading_again", model=config.source, max_num_seqs=seats)
-    return _load(_with(config, max_num_seqs=seats), adapters, counter)
+    while True:
+        try:
+            return _load(config, adapters, counter)
+        except ServiceError as error:
+            if not (change := _what_would_load(config, str(error))):
+                raise
+        log.warning("loading_again", model=config.source, **change)
+        config = _with(config, **change)
+
+
+def _what_would_load(config: ModelConfig, failure: str) -> dict[str, Any]:
+    """Only a load finds these limits of a hybrid model. What the user has set stays."""
+    if (seats := seats_that_would_load(failure)) and config.engine.get("max_num_seqs") is None:
+        return {"max_num_seqs": seats}
+    if "prefix_match_unit" in failure and "prefix_match_unit" not in config.engine:
+        return {"prefix_match_unit": None}
+    return {}
 
 
 def engine_settings(config: ModelConfig, adapters: list[Path], errors: Path) -> tuple[Any, Any]:
@@ -84,7 +101,9 @@ def engine_settings(config: ModelConfig, adapters: list[Path], errors: Path) -> 
             _with(config, max_model_len=context), adapters, errors
         )
         settings.model_config.original_max_model_len = -1  # so a small cache still shortens it
-    elif not settings.speculative_config and (
+        return arguments, settings
+    fit_cache_to_layout(settings, config.engine)
+    if not settings.speculative_config and (
         ours := processors_for(config, settings.use_v2_model_runner)
     ):
         model = settings.model_config
@@ -92,7 +111,7 @@ def engine_settings(config: ModelConfig, adapters: list[Path], errors: Path) -> 
     return arguments, settings
 
 
-def _with(config: ModelConfig, **engine: int) -> ModelConfig:
+def _with(config: ModelConfig, **engine: Any) -> ModelConfig:
     return replace(config, engine=config.engine | engine)
 
 
@@ -104,6 +123,9 @@ def _load(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> An
             with _cpu_in_one_process():
                 arguments, settings = engine_settings(config, adapters, errors)
                 check_runner(settings.model_config)
+                if settings.model_config.runner_type == "pooling":
+                    with set_current_vllm_config(settings):  # which some activations read
+                        check_dense_layers(settings.model_config, modules_of(locate_for(config)))
                 if settings.structured_outputs_config.backend == "xgrammar":
                     # A regex has had its trial. vLLM's limit goes by the clock, and stops nothing.
                     os.environ.setdefault("VLLM_REGEX_COMPILATION_TIMEOUT_S", "0")
@@ -119,7 +141,17 @@ def _load(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> An
             in_settings = isinstance(error, pydantic.ValidationError)
             damage = None if in_settings else _damaged_weights(config)
             cause = damage or _first_logged(errors) or one_line(error)
+            if needs_torchvision(config, f"{cause} {error}"):
+                cause = NO_TORCHVISION
             raise ServiceError(f"the model {config.source} cannot load: {cause}") from error
+
+
+def needs_torchvision(config: ModelConfig, failure: str) -> bool:
+    """vLLM imports a model's class in another process, and tells only that it failed."""
+    if find_spec("torchvision") or not re.search("(?i)torchvision|to be inspected", failure):
+        return False
+    file = locate_for(config) / "config.json"
+    return file.exists() and "vision_config" in read_json(file)
 
 
 def one_line(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """What vLLM would make of a model, found without loading its weights."""
 
+from msgspec.structs import replace
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from batchmill.config import ModelConfig
@@ -8,7 +9,7 @@ from batchmill_workers.engines.engine import EngineDead, EngineInfo, Pooled, Poo
 from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.arguments import engine_arguments, longest_context
-from batchmill_workers.engines.vllm_engine.launch import one_line
+from batchmill_workers.engines.vllm_engine.launch import NO_TORCHVISION, needs_torchvision, one_line
 from batchmill_workers.engines.vllm_engine.pooling import check_runner, pooler_of
 from batchmill_workers.engines.vllm_engine.sampler_args import lacking
 from batchmill_workers.engines.vllm_engine.vision import vision_without_weights
@@ -16,6 +17,20 @@ from batchmill_workers.engines.vllm_engine.vision import vision_without_weights
 
 def info_without_weights(config: ModelConfig) -> EngineInfo:
     """Its context is the most that the engine will have: a small cache can still shorten it."""
+    try:
+        return _info(config)
+    except ServiceError as error:
+        if not needs_torchvision(config, str(error)):
+            raise
+    # The context, the vocabulary and the defaults come from the files, whichever class reads them.
+    overrides = config.engine.get("hf_overrides") or {}
+    as_text = {"hf_overrides": overrides | {"architectures": ["LlamaForCausalLM"]}}
+    info = _info(replace(config, engine=config.engine | as_text))
+    why = f"{NO_TORCHVISION}, so the model cannot load here, and only text can be checked"
+    return replace(info, why_no_vision=why)
+
+
+def _info(config: ModelConfig) -> EngineInfo:
     arguments = engine_arguments(config, [])
     try:
         model = arguments.create_model_config()

@@ -6,6 +6,8 @@ from typing import Any
 from vllm.pooling_params import PoolingParams
 
 from batchmill_workers.engines.engine import Pooled, Pooler, PoolerInput
+from batchmill_workers.engines.vllm_engine import internals
+from batchmill_workers.profile import Module
 
 
 def check_runner(model: Any) -> None:
@@ -23,6 +25,17 @@ def check_runner(model: Any) -> None:
         raise ValueError("it is not a model that generates text, embeds it or reranks it")
     if classifies and model.attn_type != "encoder_only":
         raise ValueError("it reranks through a prompt of its own, and only cross-encoders can run")
+
+
+def check_dense_layers(model: Any, modules: list[Module]) -> None:
+    """Raises ValueError if one of them does not load, where vLLM would go on without it."""
+    if wanted := [module.path for module in modules if module.kind == "Dense"]:
+        loaded = internals.dense_layers(model)
+        if loaded != len(wanted):
+            raise ValueError(
+                f"vLLM reads only {loaded} of its Dense layers ({', '.join(wanted)}), and its"
+                " vectors would be wrong; check their weights and their activation function"
+            )
 
 
 def pooler_of(model: Any, run: Callable[[PoolerInput, bool], Awaitable[Pooled]]) -> Pooler | None:
