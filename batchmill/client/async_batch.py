@@ -113,7 +113,14 @@ class AsyncBatch:
         writer: str | None = None,
         reparse: Reparse | None = None,
     ) -> Exported:
-        """As `Batch.write`. It writes on a thread, which calls `wait` and `on_rows`."""
+        """Write what `results` gives to a .jsonl, .csv, .tsv or .parquet file, whole or not at all.
+
+        `raw` adds each choice's raw text. With `live`, JSON lines are written as they finish.
+        `on_rows` is told how many more have been written. A function as `wait` does the waiting,
+        a moment at each call. A `writer` that gives its name takes over the unfinished file that
+        it left when it was killed. `reparse` is given each stored result, and may replace it.
+        `AsyncBatch` calls `wait` and `on_rows` on a thread.
+        """
         export = Export.among(locals())
         with ProcessPool() as pool:
             file, pages = await self._to_write(export, pool)

@@ -121,6 +121,13 @@ def blocking(
     return call
 
 
+def twin_of(
+    method: Callable[Concatenate[Any, P], Awaitable[R]],
+) -> Callable[[Callable[..., R]], Callable[Concatenate[Any, P], R]]:
+    """The same, for a twin with a body of its own."""
+    return wraps(method)
+
+
 def iterating(
     method: Callable[Concatenate[Any, P], AsyncGenerator[R, None]],
 ) -> Callable[Concatenate[Blocking, P], Iterator[R]]:

@@ -1,12 +1,13 @@
 """The blocking handle on a batch: `AsyncBatch`, run on its client's thread."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from os import PathLike
+from typing import Any
 
 from batchmill.client.async_batch import AsyncBatch
-from batchmill.client.export import Export, Exported, Facets, Wait
-from batchmill.client.loop_thread import Blocking, LoopThread, blocking
-from batchmill.follow import Pages, Reparse
+from batchmill.client.export import Export, Exported, Facets
+from batchmill.client.loop_thread import Blocking, LoopThread, blocking, twin_of
+from batchmill.follow import Pages
 from batchmill.processes import ProcessPool
 from batchmill.protocol import Result, RowFilter, result_of
 
@@ -50,28 +51,9 @@ class Batch(Blocking):
         wanted = RowFilter.of(where, text, confidence_below)
         return self._results(self._inner._ordered(wait, wanted))
 
-    def write(
-        self,
-        path: str | PathLike[str],
-        *,
-        wait: Wait = True,
-        where: Facets = None,
-        text: str | None = None,
-        confidence_below: float | None = None,
-        raw: bool = False,
-        live: bool = False,
-        on_rows: Callable[[int], object] | None = None,
-        writer: str | None = None,
-        reparse: Reparse | None = None,
-    ) -> Exported:
-        """Write what `results` gives to a .jsonl, .csv, .tsv or .parquet file, whole or not at all.
-
-        `raw` adds each choice's raw text. With `live`, JSON lines are written as they finish.
-        `on_rows` is told how many more have been written. A function as `wait` does the waiting,
-        a moment at each call. A `writer` that gives its name takes over the unfinished file that
-        it left when it was killed. `reparse` is given each stored result, and may replace it.
-        """
-        export = Export.among(locals())
+    @twin_of(AsyncBatch.write)
+    def write(self, path: str | PathLike[str], **options: Any) -> Exported:
+        export = Export(path=path, **options)
         with ProcessPool() as pool:
             file, pages = self._thread.run(self._inner._to_write(export, pool))
             return export.write(file, pool, self._thread.iterate(pages))
