@@ -109,20 +109,26 @@ class Chaos:
         rows[0] |= first
         path = write_rows(self.folder / "in.jsonl", rows)
         arguments = [BATCHMILL, "submit", "--model", "m", "--key", str(number), "--redis", url]
-        if action:  # a pipe that stays open keeps it in mid-upload
+
+        def strike_in_mid_upload():
+            """A command whose very first call gets no reply ends at once, before it is struck."""
             process = psutil.Popen(
                 [*arguments, "/dev/stdin"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
             )
-            process.stdin.write(path.read_bytes() + b"\n" * (1 << 17))
-            process.stdin.flush()
-            self.strike(action, process, 2)
-            with suppress(BrokenPipeError):
-                process.stdin.close()
+            struck = False
+            with suppress(BrokenPipeError), process.stdin as pipe:  # an open pipe keeps it waiting
+                pipe.write(path.read_bytes() + b"\n" * (1 << 17))
+                pipe.flush()
+                self.strike(action, process, 2)
+                struck = True
             process.wait()
+            return struck
 
         def attempt():
             return subprocess.run([*arguments, path], capture_output=True, text=True).stdout.strip()
 
+        if action:
+            until(strike_in_mid_upload, PATIENCE)
         return until(attempt, PATIENCE)
 
     def fault(self, client, url, number, size, action, part):
@@ -133,7 +139,7 @@ class Chaos:
         if (action, part) == ("damage", "rows"):
             return self.submit_damaged(client, number, size)
         if part == "during a retry":
-            return self.kill_a_retry(client, url, number, size)
+            return self.kill_a_retry(client, number, size)
         first = {}
         if action == "row":
             first, self.expected[number][0] = BAD_ROWS[part]
@@ -184,7 +190,7 @@ class Chaos:
         batch.retry()
         self.rows_rerun += len(lost)
 
-    def kill_a_retry(self, client, url, number, size):
+    def kill_a_retry(self, client, number, size):
         """Every other row is cut short, and passes `check` only with the retry's setting."""
         rows = rows_of(number, size)
         for chosen in rows[1::2]:
@@ -197,7 +203,8 @@ class Chaos:
         parcels = Objects(self.direct, batch.id, self.folder / "storage").parcels
         longer = ("--flag", "truncated", "--set", "max_tokens=100")
         reopened = self.random.randint(1, max(1, parcels // 4))
-        kill_after("reopen", reopened, "retry", batch.id, *longer, "--redis", url)
+        # Not through the proxy: were its first reply lost, it would end before it is killed.
+        kill_after("reopen", reopened, "retry", batch.id, *longer, "--redis", self.direct)
         left = batch.status()
         assert left.retrying and 0 < left.pending < size // 2, left
 
