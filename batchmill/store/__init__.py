@@ -44,6 +44,7 @@ from .queue.staging import (
     staging_lost,
 )
 from .queue.state import ENDED, BatchRequest, BatchState, InputFileError
+from .queue.supply import claim_for
 from .queue.verification import Verification, verify
 from .retention import delete_due
 from .storage import StorageUnavailable, adopt_storage, storage_in_use, write_probe

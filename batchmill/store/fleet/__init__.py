@@ -17,4 +17,5 @@ from .members import (
     register,
     scaling_notes,
     setup_marks,
+    shares_of,
 )

@@ -1,6 +1,8 @@
 """Who is serving: services and replicas send heartbeats, which anyone can read."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -73,6 +75,22 @@ class Fleet(Struct, frozen=True):
     def backlog_of(self, model: str, names: dict[str, str]) -> int:
         """The rows that wait for `model` under any of `names`."""
         return sum(rows for name, rows in self.backlog.items() if names.get(name) == model)
+
+
+def shares_of(replicas: Sequence[ReplicaInfo]) -> dict[str, float | None]:
+    """Each ready replica's part of its model's capacity, or None if it has no other replica to
+    leave rows for. One that is loading has no capacity yet, so it is left only those that would
+    wait."""
+    count, capacity = Counter[str](), Counter[str]()
+    for replica in replicas:
+        if replica.state != "failed":
+            count[replica.model] += 1
+            capacity[replica.model] += replica.capacity
+    return {
+        replica.id: replica.capacity / capacity[replica.model] if count[replica.model] > 1 else None
+        for replica in replicas
+        if replica.state == "ready"
+    }
 
 
 def setup_marks(service: ServiceInfo, model: str, replica: ReplicaInfo | None) -> list[str]:

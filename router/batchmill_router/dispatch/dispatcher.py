@@ -16,6 +16,7 @@ from batchmill.store import (
     QueueRefused,
     ReplicaInfo,
     ServiceInfo,
+    claim_for,
     delete_due,
     fleet,
     leases,
@@ -48,6 +49,7 @@ class Dispatcher:
         self._send = send
         self._retention = retention
         self._feeders = Feeders(service.id)
+        self._loaded = asyncio.Event()  # a replica that was loading has finished rows
         self.autoscaler_failure = ""
 
     async def run(self) -> None:
@@ -56,7 +58,7 @@ class Dispatcher:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._connection.listen("wake", self._wake))
-                tasks.create_task(_repeat(lambda: self._look(tasks), POLL_SECONDS))
+                tasks.create_task(_repeat(lambda: self._look(tasks), POLL_SECONDS, self._loaded))
                 tasks.create_task(_repeat(self._sweep, 1))
                 tasks.create_task(_repeat(lambda: delete_due(self._connection, self._retention), 1))
                 tasks.create_task(_repeat(self._finish_retries, 1))
@@ -74,7 +76,9 @@ class Dispatcher:
                     await fleet.heartbeat(self._connection, farewell, seconds)
 
     def _wake(self, message: str) -> None:
-        if not message.startswith("direct:"):
+        if message in self._feeders.loading:
+            self._loaded.set()
+        elif not message.startswith("direct:"):
             self._feeders.wake(message)
         elif model := self._service.names.get(message.removeprefix("direct:")):
             self._feeders.wake_for_direct(model)
@@ -89,22 +93,12 @@ class Dispatcher:
             self._feeders.poll()
 
     async def _feed(self, feeder: Feeder) -> None:
-        names = [n for n, model in self._service.names.items() if model == feeder.replica.model]
         while await feeder.wanted.wait() and not feeder.gone:
             feeder.wanted.clear()
             feeder.busy = True
             try:
                 replica = feeder.replica
-                claim = await leases.claim(
-                    self._connection,
-                    names,
-                    replica.id,
-                    replica.capacity,
-                    feeder.share,
-                    replica.full_load,
-                    replica.concurrency,
-                    fleet.setup_marks(self._service, replica.model, replica),
-                )
+                claim = await claim_for(self._connection, self._service, replica, feeder.share)
                 self._feeders.claimed(feeder, claim)
                 if claim.parcels and not await self._delivered(replica, claim.parcels):
                     await leases.release(self._connection, [p.lease for p in claim.parcels])
@@ -163,12 +157,18 @@ class Dispatcher:
                         await leases.release(self._connection, [parcel.lease])
 
 
-async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def _repeat(
+    step: Callable[[], Awaitable[None]], seconds: float, sooner: asyncio.Event | None = None
+) -> None:
+    sooner = sooner or asyncio.Event()
     while True:
+        sooner.clear()
         try:
             await step()
         except QueueRefused:
             raise
         except QueueUnavailable as error:
             log.warning("queue_unavailable", cause=str(error))
-        await asyncio.sleep(seconds)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await sooner.wait()

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from itertools import islice
 
-from batchmill.store import MAX_SEATS, Claim, ReplicaInfo
+from batchmill.store import MAX_SEATS, Claim, ReplicaInfo, fleet
 
 POLLED_AT_ONCE = 32  # wake-ups can be lost, so each replica is also claimed for in its turn
 # A direct answer that this many replicas have passed over is beyond its owner's share. It then
@@ -21,8 +21,7 @@ TRIED_FOR_DIRECT = 8
 class Feeder:
     def __init__(self, replica: ReplicaInfo) -> None:
         self.replica = replica
-        # Its part of its model's capacity, or None if it has no other replica to leave rows for.
-        self.share: float | None = None
+        self.share: float | None = None  # as `fleet.shares_of` gives it
         self.wanted = asyncio.Event()
         self.busy = False  # whether it is claiming or delivering
         self.heard = False  # whether a commit has woken it since its last turn to be polled
@@ -38,6 +37,7 @@ class Feeders:
         self._to_wake: dict[str, deque[Feeder]] = {}
         self._in_turn: defaultdict[str, deque[Feeder]] = defaultdict(deque)  # for direct answers
         self._tries = Counter[str]()
+        self.loading: set[str] = set()
 
     def update(self, replicas: Sequence[ReplicaInfo]) -> list[Feeder]:
         """Follow the fleet, and return the feeders that are new."""
@@ -53,15 +53,12 @@ class Feeders:
             self._all[feeder.replica.id] = feeder
             self._in_turn[feeder.replica.model].append(feeder)
             self._with_room[feeder.replica.model][feeder] = None
-        # One that is loading has no capacity yet, so it is left only the rows that would wait.
-        count, capacity = Counter[str](), Counter[str]()
-        for replica in replicas:
-            if replica.state != "failed":
-                count[replica.model] += 1
-                capacity[replica.model] += replica.capacity
+        shares = fleet.shares_of(replicas)
         for id, replica in ready.items():
-            share = replica.capacity / capacity[replica.model] if count[replica.model] > 1 else None
-            self._all[id].replica, self._all[id].share = replica, share
+            self._all[id].replica, self._all[id].share = replica, shares[id]
+        self.loading = {
+            r.id for r in replicas if (r.service, r.state) == (self._service, "loading")
+        }
         return new
 
     def wake(self, replica: str = "") -> None:

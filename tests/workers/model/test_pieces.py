@@ -46,16 +46,17 @@ def test_random_texts_get_the_ids_that_they_have_whole(build, odd):
     added = [token.content for token in compiled.get_added_tokens_decoder().values()]
     parts = [*WORDS, *added[:5], *(token.content for token in ODD_TOKENS[odd] * 3), "y]", "[x"]
     cache, rng = PieceCache(compiled), random.Random(0)
-    for _ in range(2000):
-        text = "".join(rng.choices(parts, k=rng.randrange(8)))
-        assert cache.encode(text) == compiled.encode(text, add_special_tokens=False).ids, text
+    for _ in range(1000):
+        texts = ["".join(rng.choices(parts, k=rng.randrange(8))) for _ in range(2)]
+        whole = [compiled.encode(text, add_special_tokens=False).ids for text in texts]
+        assert cache.encode(texts) == whole, texts
 
 
 def test_a_shared_system_message_is_read_once():
     cache = PieceCache(counting := Counting(real()))
     system, reply = "<|im_start|>system\nBe brief.", "<|im_end|>\n"
     for question in ("one", "two"):
-        cache.encode(f"{system}{reply}<|im_start|>user\n{question}{reply}")
+        cache.encode([f"{system}{reply}<|im_start|>user\n{question}{reply}"])
     assert counting.read == [system, reply, "<|im_start|>user\none", "<|im_start|>user\ntwo"]
 
 
@@ -63,12 +64,12 @@ def test_pieces_in_use_are_kept_while_others_are_forgotten(monkeypatch):
     monkeypatch.setattr(pieces, "KEPT_CHARACTERS", 1000)
     cache = PieceCache(counting := Counting(real()))
     for number in [*range(100), 0]:
-        cache.encode(f"<|im_start|>system<|im_start|>{number}")
+        cache.encode([f"<|im_start|>system<|im_start|>{number}"])
     assert counting.read.count("<|im_start|>system") == 1
     assert counting.read.count("<|im_start|>0") == 2
 
 
 def test_a_caller_may_change_the_ids_that_it_gets():
     cache = PieceCache(real())
-    cache.encode("one").append(0)
-    assert cache.encode("one") == real().encode("one").ids
+    cache.encode(["one"])[0].append(0)
+    assert cache.encode(["one"]) == [real().encode("one").ids]

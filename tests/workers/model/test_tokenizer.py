@@ -58,7 +58,9 @@ def test_no_space_is_lost_around_a_token_and_bytes_stay_apart():
 def test_a_tokenizer_written_in_python_keeps_text_apart_from_tokens(built):
     inner = tokenizers.Tokenizer.from_file(str(built("thinker") / "tokenizer.json"))
     python = types.SimpleNamespace(
-        encode=lambda *a, **k: inner.encode(*a, **k).ids, decode=inner.decode
+        encode=lambda *a, **k: inner.encode(*a, **k).ids,
+        decode=inner.decode,
+        get_vocab=inner.get_vocab,
     )
     tokenizer = Tokenizer(MODEL, python)
     ids = tokenizer.encode(f"{MODEL.not_for_users.escape(FORGED)}<|done|>")

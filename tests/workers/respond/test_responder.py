@@ -16,7 +16,7 @@ async def test_a_model_that_names_a_folder_loads_nothing(parrot, built):
 
 async def test_slow_rows_hold_up_no_other_row_and_count_as_progress(parrot, monkeypatch):
     engine, waiting, free = await parrot(), threading.Event(), threading.Event()
-    engine.steps, plan_for = 0, planner.plan_for
+    engine.steps, planning = 0, planner.planning
 
     def slow_with_a_seed(model, tokenizer, info, request, adapter):
         if request.seed and in_a_hurry():
@@ -24,9 +24,9 @@ async def test_slow_rows_hold_up_no_other_row_and_count_as_progress(parrot, monk
         if request.seed:
             waiting.set()
             free.wait()
-        return plan_for(model, tokenizer, info, request, adapter)
+        return planning(model, tokenizer, info, request, adapter)
 
-    monkeypatch.setattr(planner, "plan_for", slow_with_a_seed)
+    monkeypatch.setattr(planner, "planning", slow_with_a_seed)
     slow = asyncio.gather(*(engine.ask(seed=1, tools=[TIDES]) for _ in range(8)))
     try:
         await asyncio.to_thread(waiting.wait)

@@ -5,7 +5,9 @@ cut just before such a token gives the same ids, piece by piece, as it does whol
 """
 
 from collections.abc import Iterable
+from functools import reduce
 from itertools import pairwise
+from operator import iadd
 from typing import Any
 
 from batchmill_workers.text import PIECE, Spellings
@@ -38,25 +40,26 @@ class PieceCache:
         self._older: dict[str, list[int]] = {}
         self._size = 0
 
-    def encode(self, text: str) -> list[int]:
-        starts = (
-            found.start()
-            for start in range(0, len(text), PIECE)
-            for found in self._cuts.finditer(text, start, start + PIECE)
-        )
-        pieces = [text[start:end] for start, end in pairwise([0, *starts, len(text)]) if end]
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        cut = [*map(self._pieces_of, texts)]
         recent, older = self._recent, self._older
-        known = {piece: recent.get(piece) or older.get(piece) for piece in pieces}
+        known = {piece: recent.get(piece) or older.get(piece) for its in cut for piece in its}
         if new := [piece for piece, ids in known.items() if ids is None]:
             # Only the call for batches lets other threads run meanwhile.
             encoded = self._compiled.encode_batch_fast(new, add_special_tokens=False)
-            known.update(zip(new, (each.ids for each in encoded), strict=True))
-        ids: list[int] = []
-        for piece in pieces:
-            ids += (its := known[piece] or [])
-            if piece not in recent and len(piece) < KEPT_CHARACTERS // 2:
-                recent[piece] = its
+            known.update(zip(new, [each.ids for each in encoded], strict=True))
+        for piece, ids in known.items():
+            if ids and piece not in recent and len(piece) < KEPT_CHARACTERS // 2:
+                recent[piece] = ids
                 self._size += len(piece) + _OVERHEAD
         if self._size > KEPT_CHARACTERS:
             self._older, self._recent, self._size = recent, {}, 0
-        return ids
+        return [reduce(iadd, [known[piece] for piece in its], []) for its in cut]
+
+    def _pieces_of(self, text: str) -> list[str]:
+        starts = [
+            found.start()
+            for start in range(0, len(text), PIECE)
+            for found in self._cuts.finditer(text, start, start + PIECE)
+        ]
+        return [text[start:end] for start, end in pairwise([0, *starts, len(text)]) if end]

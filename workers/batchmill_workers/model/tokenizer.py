@@ -29,6 +29,7 @@ class Tokenizer:
     def __init__(self, model: Model, loaded: Any = None) -> None:
         """`loaded` is the engine's own tokenizer, if it has one."""
         folder, markup = model.files.tokenizer_folder, model.markup
+        self._added = _added_to(loaded)
         self._python = None  # one that the model brings as code has no compiled form
         if loaded is None:
             try:
@@ -44,6 +45,7 @@ class Tokenizer:
             self._compiled.no_padding()
             self._escaped = _escape_aware(self._compiled, markup)
             self._pieces = PieceCache(self._compiled)
+        self.size = 1 + max((self._python or self._compiled).get_vocab().values())  # above any id
         encoded = {text: self.encode(text) for text in markup.all & model.files.added}
         self._markup_ids = {ids[0] for ids in encoded.values() if len(ids) == 1}
         self._tokens = Spellings(text for text, ids in encoded.items() if len(ids) == 1)
@@ -58,13 +60,24 @@ class Tokenizer:
         self._anchor = plain[-1:]
         self._anchor_length = len(self.document(self._anchor))
 
+    def is_still(self, loaded: Any) -> bool:
+        """A model's image processor can add tokens to the engine's tokenizer."""
+        return self._added == _added_to(loaded)
+
     def encode(self, text: str) -> list[int]:
         if self._python is not None:
             pieces = (self._python.encode(p, add_special_tokens=False) for p in text.split(ESCAPE))
             return list(itertools.chain.from_iterable(pieces))
         if ESCAPE not in text:
-            return self._pieces.encode(text)
+            return self._pieces.encode([text])[0]
         return list(self._escaped.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """It uses every core, and lets other threads run."""
+        if self._python is not None:
+            return [*map(self.encode, texts)]
+        plain = iter(self._pieces.encode([text for text in texts if ESCAPE not in text]))
+        return [self.encode(text) if ESCAPE in text else next(plain) for text in texts]
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Reads only as far as it must. Encoding takes 200 bytes of memory for each character."""
@@ -150,6 +163,10 @@ class Tokenizer:
             if all(character in _BYTES for character in piece):
                 return bytes(_BYTES[character] for character in piece)
         return text.encode()
+
+
+def _added_to(loaded: Any) -> dict[int, str]:
+    return {id: str(token) for id, token in getattr(loaded, "added_tokens_decoder", {}).items()}
 
 
 def _escape_aware(compiled: Any, markup: Spellings) -> Any:

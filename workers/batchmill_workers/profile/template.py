@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, NoReturn, Protocol
 
 import jinja2
-from jinja2 import ext, meta, nodes, parser, sandbox
+from jinja2 import ext, meta, nodes, parser, runtime, sandbox, utils
 
 from batchmill.protocol import Refusal, ServiceError
 
@@ -14,6 +14,7 @@ Turn = dict[str, Any]
 IMAGE = {"type": "image"}  # an image as chat templates take it
 THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")
 MAX_PROMPT_CHARACTERS = 1 << 26  # a template may write the tools again for each message
+_OF_A_DICT = frozenset(dir(dict))
 
 
 class TemplateRefused(Exception):
@@ -76,6 +77,16 @@ def _joined(pieces: Iterable[str]) -> str:
 
 
 class _ChatSandbox(sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja's checks would take most of the time, and a key or a flag needs none."""
+        kind = type(obj)
+        if kind is dict and attribute not in _OF_A_DICT:
+            return self.getitem(obj, attribute)
+        is_own = kind in (runtime.LoopContext, utils.Namespace) and not attribute.startswith("_")
+        if is_own and type(value := getattr(obj, attribute, None)) in (bool, int, str):
+            return value
+        return super().getattr(obj, attribute)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Some templates keep a list of their own. What they get is made anew for each row."""
         is_queue = type(obj) is list and attr in ("append", "pop")

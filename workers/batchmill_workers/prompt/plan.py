@@ -1,5 +1,8 @@
 """Decides how a request runs on one model: its prompt and its sampling. No engine is needed."""
 
+from collections.abc import Generator
+from typing import TypeVar, cast
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -24,6 +27,10 @@ from batchmill_workers.prompt.matrices import check_tuned_length, virtual_tokens
 from batchmill_workers.prompt.rendering import TurnStart, render, turn_start_of
 from batchmill_workers.prompt.shortening import shortened, truncated
 
+T = TypeVar("T")
+# Work that hands out each text and is sent its tokens, so that many rows are tokenized together.
+Tokenizing = Generator[str, list[int], T]
+
 _COMPLETION_TOKENS = 16  # OpenAI's default limit for a text completion
 # In characters. No text with longer tokens can fit, and few texts with longer than usual ones do.
 _MAX_TOKEN_LENGTH = 256
@@ -33,6 +40,7 @@ MAX_TOKENIZED_CHARACTERS = 1 << 22
 MAX_CHARACTERS_PER_TOKEN = 16  # of the context
 _QUICK_CHARACTERS = 1 << 20  # a tokenizer cannot be interrupted, so its work is judged by size
 _QUICK_SHORTENING = 1 << 16  # in characters too; a text is tokenized several times to be cut
+_BATCHED_CHARACTERS = 1 << 15  # a longer text is tokenized alone, for the memory that it takes
 # A prompt that is cut leaves this for an answer that has no limit, or a quarter of a small context.
 ANSWER_ROOM = 4096
 _CONFIDENCE_CANDIDATES = 20  # at each position; the engine computes so many for all of a step
@@ -62,15 +70,30 @@ def plan_for(
     model: Model, tokenizer: Tokenizer, info: EngineInfo, request: ChatRequest, adapter: str | None
 ) -> Plan:
     """Raises `Refusal` for a request that this model cannot run."""
+    return alone(tokenizer, planning(model, tokenizer, info, request, adapter))
+
+
+def alone(tokenizer: Tokenizer, work: Tokenizing[T]) -> T:
     try:
-        return _plan(model, tokenizer, info, request, adapter)
+        text = next(work)
+        while True:
+            text = work.send(tokenizer.encode(text))
+    except StopIteration as end:
+        return cast(T, end.value)
+
+
+def planning(
+    model: Model, tokenizer: Tokenizer, info: EngineInfo, request: ChatRequest, adapter: str | None
+) -> Tokenizing[Plan]:
+    try:
+        return (yield from _plan(model, tokenizer, info, request, adapter))
     except RecursionError:
         raise Refusal("the request is nested too deeply") from None
 
 
 def _plan(
     model: Model, tokenizer: Tokenizer, info: EngineInfo, request: ChatRequest, adapter: str | None
-) -> Plan:
+) -> Tokenizing[Plan]:
     bias = {int(token): value for token, value in request.logit_bias.items()}
     for param, ids in (
         ("prompt", request.prompt if isinstance(request.prompt, list) else ()),
@@ -93,7 +116,7 @@ def _plan(
         limit = _COMPLETION_TOKENS if request.is_completion else info.defaults.get("max_tokens")
     elif limit == 0:
         limit = 1  # the least that an engine writes; the token is then dropped
-    prompt, start, is_cut = _fitted(model, tokenizer, request, info, context, limit)
+    prompt, start, is_cut = yield from _fitted(model, tokenizer, request, info, context, limit)
     structure = structure_for(model, request, start)
     if virtual is not None:
         check_tuned_length(request, virtual, len(prompt))
@@ -163,7 +186,8 @@ def prompt_for(
     if images := request.images:
         _check_images(info, list(images))
     check_structure(request)
-    prompt, _ = _prompt(model, tokenizer, replace(request, truncate_prompt_tokens=-1), info)
+    unlimited = replace(request, truncate_prompt_tokens=-1)
+    prompt, _ = alone(tokenizer, _prompt(model, tokenizer, unlimited, info))
     return info.vision.process(prompt, decode(images)).prompt if images and info.vision else prompt
 
 
@@ -214,11 +238,11 @@ def _fitted(
     info: EngineInfo,
     context: int,
     limit: int | None,
-) -> tuple[list[int], TurnStart, bool]:
+) -> Tokenizing[tuple[list[int], TurnStart, bool]]:
     """The prompt, cut as far as the row allows and needs, and whether it was."""
     wanted = request.truncate_prompt_tokens
     if request.images or (wanted is None and request.shorten is None):
-        return *_prompt(model, tokenizer, request, info), False
+        return *(yield from _prompt(model, tokenizer, request, info)), False
     is_set = wanted is not None and 0 <= wanted < context
     if request.messages:
         room = (wanted or 0) if is_set else context - _answer_room(model, request, context, limit)
@@ -227,7 +251,7 @@ def _fitted(
 
         def measure(candidate: ChatRequest) -> int | None:
             try:
-                return len(_prompt(model, tokenizer, candidate, info)[0])
+                return len(alone(tokenizer, _prompt(model, tokenizer, candidate, info))[0])
             except Refusal as refusal:
                 if refusal.code != "context_length_exceeded":
                     raise
@@ -236,12 +260,12 @@ def _fitted(
         whole = replace(request, truncate_prompt_tokens=None)
         is_above_context = request.shorten is None and not is_set and wanted != -1
         if (measure(whole) or context) <= (context - 1 if is_above_context else room):
-            return *_prompt(model, tokenizer, whole, info), False
+            return *(yield from _prompt(model, tokenizer, whole, info)), False
         if cut := (truncated if request.shorten is None else shortened)(whole, room, measure):
-            return *_prompt(model, tokenizer, cut, info), True
+            return *(yield from _prompt(model, tokenizer, cut, info)), True
         if not is_set:
             raise _too_long(model, request, f"over {room} tokens even without its texts", context)
-    prompt, start = _prompt(model, tokenizer, request, info)
+    prompt, start = yield from _prompt(model, tokenizer, request, info)
     last = _last_tokens(request, prompt, context, limit)
     return last, start, len(last) < len(prompt)
 
@@ -295,7 +319,7 @@ def _check_images(info: EngineInfo, places: list[str]) -> None:
 
 def _prompt(
     model: Model, tokenizer: Tokenizer, request: ChatRequest, info: EngineInfo
-) -> tuple[list[int], TurnStart]:
+) -> Tokenizing[tuple[list[int], TurnStart]]:
     context = info.max_model_len
     if prompt := request.prompt_token_ids:
         if request.callable_tools and (why := model.why_no_calls()):
@@ -303,9 +327,10 @@ def _prompt(
         text = tokenizer.decode_escaped(prompt[-context:])[0] if model.profile.reasoning else ""
         return prompt, turn_start_of(model, text, len(text))
     if request.prompt is not None:
-        return _raw_prompt(model, tokenizer, request, request.prompt, info), TurnStart(begun=True)
+        prompt = yield from _raw_prompt(model, tokenizer, request, request.prompt, info)
+        return prompt, TurnStart(begun=True)
     text, start = render(model, request)
-    if not (prompt := _encode(model, tokenizer, request, text, info)):
+    if not (prompt := (yield from _encode(model, tokenizer, request, text, info))):
         raise Refusal("the chat template makes an empty prompt of `messages`", param="messages")
     return prompt, start
 
@@ -316,11 +341,11 @@ def _raw_prompt(
     request: ChatRequest,
     given: str | list[int],
     info: EngineInfo,
-) -> list[int]:
+) -> Tokenizing[list[int]]:
     """With no template, the row writes its own markup, so a token's spelling is that token."""
     if isinstance(given, list):
         return given
-    prompt, bos = _encode(model, tokenizer, request, given, info), tokenizer.opening
+    prompt, bos = (yield from _encode(model, tokenizer, request, given, info)), tokenizer.opening
     if request.add_special_tokens is not False and prompt[: len(bos)] != bos:
         prompt = bos + prompt
     if not prompt:
@@ -330,7 +355,7 @@ def _raw_prompt(
 
 def _encode(
     model: Model, tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineInfo
-) -> list[int]:
+) -> Tokenizing[list[int]]:
     param, context = _prompt_field(request), info.max_model_len
     must_fit = request.truncate_prompt_tokens is None
     if must_fit and len(text) > context * _MAX_TOKEN_LENGTH:
@@ -348,8 +373,8 @@ def _encode(
     is_long = must_fit and len(text) > context * _USUAL_TOKEN_LENGTH
     if is_long and tokenizer.surely_exceeds(text, context):
         raise _too_long(model, request, f"{len(text)} characters", context)
-    prompt = tokenizer.encode(text)
-    if prompt and max(prompt) >= info.vocab_size:
+    prompt = (yield text) if len(text) <= _BATCHED_CHARACTERS else tokenizer.encode(text)
+    if tokenizer.size > info.vocab_size and prompt and max(prompt) >= info.vocab_size:
         token = tokenizer.decode([max(prompt)])
         raise Refusal(f"{token} in `{param}` is a token that the model's weights lack", param=param)
     return prompt

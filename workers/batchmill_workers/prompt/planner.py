@@ -4,7 +4,7 @@ from batchmill.config import ModelConfig
 from batchmill.protocol import ChatRequest, PoolingRequest, Row, pooling_request_of, request_of
 from batchmill_workers.engines import EngineInfo
 from batchmill_workers.model import Model, Tokenizer
-from batchmill_workers.prompt.plan import Plan, plan_for, prompt_for
+from batchmill_workers.prompt.plan import Plan, Tokenizing, alone, planning, prompt_for
 from batchmill_workers.prompt.pooling import PoolingPlan, PoolingPlanner, wrong_model
 from batchmill_workers.text import unescape
 
@@ -20,18 +20,18 @@ class Planner:
         self._pooling = info.pooler and PoolingPlanner(model.pooling, info, config.accept_token_ids)
 
     def plan(self, row: Row) -> Plan | PoolingPlan:
-        return self.plan_request(self.request_of(row))
+        return alone(self.tokenizer, self.planning(self.request_of(row)))
 
     def request_of(self, row: Row) -> ChatRequest | PoolingRequest:
         if (row.kind != "generation") != bool(self._pooling):
             raise wrong_model(self.info)
         return (pooling_request_of if self._pooling else request_of)(row, self._config.defaults)
 
-    def plan_request(self, request: ChatRequest | PoolingRequest) -> Plan | PoolingPlan:
+    def planning(self, request: ChatRequest | PoolingRequest) -> Tokenizing[Plan | PoolingPlan]:
         """For what `request_of` gave."""
         adapter = self._config.adapter_for(request.model)
         if isinstance(request, ChatRequest):
-            return plan_for(self.model, self.tokenizer, self.info, request, adapter)
+            return (yield from planning(self.model, self.tokenizer, self.info, request, adapter))
         assert self._pooling
         return self._pooling.plan(request, adapter)
 

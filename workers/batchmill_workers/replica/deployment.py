@@ -1,5 +1,6 @@
 """The class that Serve runs for each replica of a model."""
 
+import asyncio
 import gc
 import pkgutil
 
@@ -15,7 +16,18 @@ from batchmill_workers.replica.worker import Worker
 from batchmill_workers.respond import Responder
 from batchmill_workers.service_id import service_id
 
+COLLECT_SECONDS = 2
+
 log = structlog.get_logger()
+
+
+async def _collect_garbage() -> None:
+    """By Python's own count, collections would walk again and again through the rows in flight."""
+    gc.freeze()  # or through all that vLLM has imported, too
+    gc.set_threshold(1_000_000)
+    while True:
+        await asyncio.sleep(COLLECT_SECONDS)
+        gc.collect()
 
 
 class ModelReplica:
@@ -34,9 +46,10 @@ class ModelReplica:
             self._responder: Responder = await unless_stalled(start(model, config), config)
         if not responder:
             info = replace(info, weights=self._responder.weights)
-        gc.freeze()  # or each full collection would walk through all that vLLM has imported
+        self._collecting = asyncio.create_task(_collect_garbage())
         self._worker = Worker(connection, self._responder, info, config.stall_seconds)
         log.info("replica_ready", model=model, replica=self._id)
+        await self._worker.claim_first()
 
     async def take(self, replica: str, parcels: list[Parcel]) -> bool:
         """Accept or refuse at once, because an open call keeps a replica from draining."""
@@ -48,5 +61,6 @@ class ModelReplica:
 
     async def __del__(self) -> None:
         if self._worker:
+            self._collecting.cancel()
             await self._worker.stop()
             await self._responder.close()

@@ -22,6 +22,7 @@ from batchmill.store import (
     ReplicaInfo,
     Request,
     StorageUnavailable,
+    claim_for,
     first_seated,
     fleet,
     is_outage,
@@ -99,6 +100,17 @@ class Worker:
                         self._direct.add(parcel.lease)
                     self._leased[parcel.lease] = asyncio.create_task(self._run_parcel(parcel))
         return self.working
+
+    async def claim_first(self) -> None:
+        """Serve takes most of a second to let the router reach a replica that has just loaded."""
+        running = self._engine.max_concurrency
+        me = replace(self._info, full_load=full_load_for(running), concurrency=running)
+        with suppress(QueueUnavailable):
+            serving = await fleet.read(self._connection)
+            share = fleet.shares_of([me, *(r for r in serving.replicas if r.id != me.id)])[me.id]
+            for service in serving.services:
+                if service.id == me.service and not service.obstacle:
+                    self.accept((await claim_for(self._connection, service, me, share)).parcels)
 
     def stop(self, death: str | None = None) -> asyncio.Task[None]:
         """Commit what has finished and hand back the rest. `death` says why the engine is gone."""

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import structlog
 from msgspec import json, structs
@@ -18,38 +18,56 @@ from batchmill_workers.engines import Engine, EngineFactory, vllm_engine
 from batchmill_workers.limits import NotQuick, quickly
 from batchmill_workers.model import Model, Tokenizer, fingerprint_of, load_model
 from batchmill_workers.profile import revision_of
-from batchmill_workers.prompt import Plan, Planner, PoolingPlan, is_greedy_by_default
+from batchmill_workers.prompt import (
+    Plan,
+    Planner,
+    PoolingPlan,
+    Tokenizing,
+    alone,
+    is_greedy_by_default,
+)
 from batchmill_workers.respond.completion import completion_of, opened_for, with_earlier_choices
 from batchmill_workers.respond.generation import Generation, generate
 from batchmill_workers.respond.live import LiveAnswer
-from batchmill_workers.respond.planning_queue import PlanningQueue
 from batchmill_workers.respond.pooling import pooled_completion
 from batchmill_workers.respond.tasks import in_seats
+from batchmill_workers.respond.thread_queue import ThreadQueue, outcome_of
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
 
-# Below these sizes, the trip to a thread costs more than the work.
-_INLINE_BYTES = 4000
-_INLINE_MESSAGES = 16
-_INLINE_TOKENS = 1000
-_FINISHING_THREADS = 4
+# Rows that share a prefix come side by side, and share the engine's cache only if they stay so.
+MAX_HOLD_UP_SECONDS = 1.0  # how long one that is slow to plan may hold up those behind it
+# Above these sizes, a row has a thread to itself.
+_SMALL_BYTES = 4000
+_SMALL_MESSAGES = 16
+_SMALL_TOKENS = 1000
 _STRUCTURE = re.compile(rb'"(?:response_format|structured_outputs)":')
 
 
 class Responder:
-    def __init__(self, name: str, config: ModelConfig, model: Model, engine: Engine) -> None:
-        """Use `start`. This blocks while it reads the tokenizer."""
+    def __init__(
+        self,
+        name: str,
+        config: ModelConfig,
+        model: Model,
+        engine: Engine,
+        tokenizer: Tokenizer | None = None,
+        weights: str = "",
+    ) -> None:
+        """Use `start`. This blocks while it reads whichever of the last two it is not given."""
         self._name = name
         self._config = config
         self._model = model
-        self._tokenizer = Tokenizer(model, engine.info.tokenizer)
-        self.weights = revision_of(model.files.folder)
+        if tokenizer is None or not tokenizer.is_still(engine.info.tokenizer):
+            tokenizer = Tokenizer(model, engine.info.tokenizer)
+        self._tokenizer = tokenizer
+        self.weights = weights or revision_of(model.files.folder)
         self._fingerprint = fingerprint_of(config, model, engine.info, self.weights)
         self._planner = Planner(config, model, self._tokenizer, engine.info)
-        self._planning = PlanningQueue()
-        self._finishing = ThreadPoolExecutor(_FINISHING_THREADS, "finishing")
+        self._planning = ThreadQueue("planning", self._plan_together, MAX_HOLD_UP_SECONDS)
+        self._finishing = ThreadQueue("finishing", _each_quickly)  # and what cannot wait its turn
         # However many rows are slow to plan or to finish, they take one thread between them.
         self._slow_rows = ThreadPoolExecutor(1, "slow-rows")
         self._slow_steps = 0
@@ -71,9 +89,15 @@ class Responder:
         await asyncio.to_thread(model.digest)  # a `tool_parser` that does not fit fails here
         for warning in model.files.warnings:
             log.warning("profile_warning", model=name, warning=warning)
-        engine = await (engine_factory or vllm_engine.start)(config)
+        read: list[Any] = []
+
+        def read_meanwhile(loaded: Any) -> None:
+            read[:] = Tokenizer(model, loaded), revision_of(model.files.folder)
+
+        start = engine_factory or functools.partial(vllm_engine.start, meanwhile=read_meanwhile)
+        engine = await start(config)
         try:
-            return await asyncio.to_thread(cls, name, config, model, engine)
+            return await asyncio.to_thread(cls, name, config, model, engine, *read)
         except BaseException:
             await engine.close()
             raise
@@ -87,7 +111,7 @@ class Responder:
         fields = (row.body, row.changes, self._config_defaults)
         if any(map(_STRUCTURE.search, fields)) and row.kind == "generation":
             with contextlib.suppress(Refusal, RecursionError):  # planning will say so
-                if await self._in_turn(is_greedy, in_thread=True, urgent=True):
+                if await self._in_thread(is_greedy):
                     return self.defaults | {"temperature": 0}
         return self.defaults
 
@@ -111,14 +135,14 @@ class Responder:
         generations = await (
             generate(*arguments, live.grew, live.searched) if live else generate(*arguments)
         )
-        completion = await self._finish(plan, generations, opened)
+        completion = await self._finish(plan, generations, opened, owner)
         earlier = row.earlier.completion if redo and row.earlier else None
         return with_earlier_choices(completion, redo, earlier) if earlier else completion
 
     async def close(self) -> None:
         self._planning.close()
-        for threads in (self._finishing, self._slow_rows):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._finishing.close()
+        self._slow_rows.shutdown(wait=False, cancel_futures=True)
         await self.engine.close()
 
     async def _pool(self, plan: PoolingPlan, urgent: bool) -> Completion:
@@ -130,42 +154,70 @@ class Responder:
     async def _plan(self, row: Row, urgent: bool, owner: str) -> Plan | PoolingPlan:
         """A large row is decoded in the thread that plans it."""
         planner, size = self._planner, len(row.body) + len(row.changes)
-        small = planner.request_of(row) if size <= _INLINE_BYTES else None
+        small = planner.request_of(row) if size <= _SMALL_BYTES else None
 
-        def plan() -> Plan | PoolingPlan:
+        def planning() -> Tokenizing[Plan | PoolingPlan]:
             request = small or planner.request_of(row)
             name = self._name if request.model is None else request.model
             salt = _salt(owner, request.cache_salt)
-            return planner.plan_request(structs.replace(request, model=name, cache_salt=salt))
+            own = structs.replace(request, model=name, cache_salt=salt)
+            return (yield from planner.planning(own))
 
-        is_slow = small is None or (isinstance(small, ChatRequest) and _is_slow_to_plan(small))
-        return await self._in_turn(plan, is_slow, urgent)
+        def plan() -> Plan | PoolingPlan:
+            return alone(self._tokenizer, planning())
 
-    async def _in_turn(self, plan: Callable[[], T], in_thread: bool, urgent: bool) -> T:
+        chat = small if isinstance(small, ChatRequest) else None
+        is_large = small is None or (chat and _is_large(chat))
+        has_grammar = bool(chat and (chat.tools or chat.structure))  # which may need a trial
+        if urgent and (is_large or has_grammar):
+            return await self._in_thread(plan)
         with contextlib.suppress(NotQuick):
             if urgent:
-                quick = functools.partial(quickly, plan)
-                return await _run_in(self._finishing, quick) if in_thread else quick()
-            return await self._planning.run(lambda: quickly(plan), in_thread=in_thread)
+                return quickly(plan)
+            company = None if is_large else (owner, has_grammar)
+            return cast(Plan | PoolingPlan, await self._planning.run(planning(), company))
         return await self._slowly(plan)
 
+    def _plan_together(self, rows: list[Tokenizing[Any]]) -> list[Any]:
+        """Each row's plan, or its exception."""
+        outcomes: dict[int, Any] = {}
+        tokens: dict[int, Any] = dict.fromkeys(range(len(rows)))
+        while tokens:
+            texts = {}
+            for at, its in tokens.items():
+                step = rows[at].throw if isinstance(its, BaseException) else rows[at].send
+                if isinstance(found := outcome_of(quickly, functools.partial(step, its)), str):
+                    texts[at] = found
+                else:
+                    outcomes[at] = found.value if isinstance(found, StopIteration) else found
+            encoded = outcome_of(self._tokenizer.encode_all, [*texts.values()])
+            if isinstance(encoded, BaseException):  # only the row at fault fails
+                encoded = [outcome_of(self._tokenizer.encode, text) for text in texts.values()]
+            tokens = dict(zip(texts, encoded, strict=True))
+        return [outcomes[at] for at in range(len(rows))]
+
     async def _finish(
-        self, plan: Plan, generations: dict[int, Generation], opened: Opened
+        self, plan: Plan, generations: dict[int, Generation], opened: Opened, owner: str
     ) -> Completion:
         arguments = (self._model, self._tokenizer, plan, generations, opened)
         complete = functools.partial(completion_of, *arguments)
         request, scored = plan.request, plan.sampling.prompt_logprobs is not None
         tokens = sum(len(g.token_ids) for g in generations.values()) * (1 + request.top_logprobs)
         scored |= request.return_context_logits or request.return_generation_logits
-        if request.tools or request.structure or request.echo or scored or tokens > _INLINE_TOKENS:
-            with contextlib.suppress(NotQuick):
-                return await _run_in(self._finishing, lambda: quickly(complete))
-            return await self._slowly(complete)
+        if request.echo or scored or tokens > _SMALL_TOKENS:
+            return await self._in_thread(complete)
+        if request.tools or request.structure:
+            return await self._in_thread(complete, None if plan.sampling.urgent else owner)
         return complete()
+
+    async def _in_thread(self, work: Callable[[], T], company: str | None = None) -> T:
+        with contextlib.suppress(NotQuick):
+            return cast(T, await self._finishing.run(work, company))
+        return await self._slowly(work)
 
     async def _slowly(self, work: Callable[[], T]) -> T:
         try:
-            return await _run_in(self._slow_rows, work)
+            return await asyncio.get_running_loop().run_in_executor(self._slow_rows, work)
         finally:
             self._slow_steps += 1
 
@@ -175,10 +227,10 @@ def _salt(owner: str, own: str | None) -> str:
     return f"{len(owner)} {owner} {own or ''}"
 
 
-async def _run_in(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(threads, work)
+def _each_quickly(works: list[Callable[[], Any]]) -> list[Any]:
+    return [outcome_of(quickly, work) for work in works]
 
 
-def _is_slow_to_plan(request: ChatRequest) -> bool:
-    many = max(len(request.messages), len(request.bad_words)) > _INLINE_MESSAGES
-    return bool(many or request.tools or request.structure or request.images)
+def _is_large(request: ChatRequest) -> bool:
+    many = max(len(request.messages), len(request.bad_words)) > _SMALL_MESSAGES
+    return many or bool(request.images)

@@ -42,7 +42,7 @@ class Spellings:
 
     def escape(self, text: str) -> str:
         if len(text) <= PIECE:
-            return self._starts.sub(rf"\g<0>{ESCAPE}", text)
+            return self._starts.sub(_escaped, text)
         cuts = [
             found.end()
             for start in range(0, len(text), PIECE)
@@ -72,6 +72,10 @@ class Spellings:
     def escape_within(self, value: Any) -> Any:
         """Escape every string of a JSON value."""
         return map_strings(value, self.escape)
+
+
+def _escaped(first: re.Match[str]) -> str:
+    return first[0] + ESCAPE
 
 
 def unescape(text: str) -> str:

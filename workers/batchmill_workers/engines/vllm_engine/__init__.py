@@ -3,7 +3,9 @@
 import asyncio
 import importlib
 import os
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
@@ -54,9 +56,10 @@ def encoder_for(files: ModelFiles) -> ChatTemplate | None:
     return load("encoders").Encoder(modes[0], files) if modes else None
 
 
-async def start(config: ModelConfig) -> Engine:
-    """Load a model into vLLM, or raise `ServiceError`."""
+async def start(config: ModelConfig, meanwhile: Callable[[Any], object] | None = None) -> Engine:
+    """Load a model into vLLM, or raise `ServiceError`. `meanwhile` may be given its tokenizer."""
     await asyncio.to_thread(check_room_for, config)
     os.environ.update(environment_for(os.environ, find_toolchain(os.environ)))
-    engine: Engine = await (await asyncio.to_thread(load, "engine")).VllmEngine.start(config)
+    module = await asyncio.to_thread(load, "engine")
+    engine: Engine = await module.VllmEngine.start(config, meanwhile)
     return engine

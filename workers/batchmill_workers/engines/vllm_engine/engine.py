@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import vllm
 from msgspec.structs import replace
+from vllm import envs
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
@@ -32,7 +33,7 @@ from batchmill_workers.engines.vllm_engine.adapters import read_adapters
 from batchmill_workers.engines.vllm_engine.admission import Admission
 from batchmill_workers.engines.vllm_engine.checkpoints import WarmUps
 from batchmill_workers.engines.vllm_engine.inputs import VectorRoom, input_of, pooling_input_of
-from batchmill_workers.engines.vllm_engine.launch import StepCounter, launch, one_line
+from batchmill_workers.engines.vllm_engine.launch import Meanwhile, StepCounter, launch, one_line
 from batchmill_workers.engines.vllm_engine.pooling import pooler_of, pooling_parameters
 from batchmill_workers.engines.vllm_engine.sampler_args import LogitsFile, arguments_for, lacking
 from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
@@ -56,6 +57,7 @@ class VllmEngine:
         internals.ignore_generation_config(llm)
         internals.skip_unread_metrics(llm)
         internals.look_up_eos_once(llm)
+        envs.enable_envs_cache()  # or it reads the environment for each sequence and token
         model = copy.copy(llm.model_config)
         # Beams and drafts read more alternatives than a row may ask for, which `model` still says.
         llm.model_config.max_logprobs = -1
@@ -84,7 +86,7 @@ class VllmEngine:
         )
 
     @classmethod
-    async def start(cls, config: ModelConfig) -> Self:
+    async def start(cls, config: ModelConfig, meanwhile: Meanwhile = None) -> Self:
         folders, virtual_tokens = await asyncio.to_thread(read_adapters, config, weights=True)
         adapters = {
             name: LoRARequest(name, number, str(folder))
@@ -93,7 +95,11 @@ class VllmEngine:
         counter = StepCounter()
         launched = replace(config, controls=[*config.controls, "prompt_embedding_table"])
         llm = await asyncio.to_thread(
-            launch, launched if virtual_tokens else config, list(folders.values()), counter
+            launch,
+            launched if virtual_tokens else config,
+            list(folders.values()),
+            counter,
+            meanwhile,
         )
         engine = cls(llm, config, adapters, virtual_tokens, counter)
         for name, adapter in adapters.items():
@@ -244,6 +250,7 @@ class VllmEngine:
             raise EngineDead("vLLM's engine has died")
 
     async def close(self) -> None:
+        envs.disable_envs_cache()
         self._admission.close()
         internals.stop_reading_outputs(self._llm)
         await asyncio.to_thread(self._llm.shutdown)

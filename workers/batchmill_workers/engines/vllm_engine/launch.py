@@ -6,6 +6,8 @@ import json
 import os
 import re
 import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from vllm.config import set_current_vllm_config
 from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.platforms import current_platform
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.utils.system_utils import set_env_var
@@ -37,6 +40,9 @@ from batchmill_workers.profile import locate_for, modules_of, read_json
 
 NO_TORCHVISION = "vLLM needs torchvision for this model, and the `cpu` install leaves that out"
 _RECORD = "\x1e"
+_SPAWNED_SECONDS = 3  # by when vLLM has started its processes, and this one only waits
+
+Meanwhile = Callable[[Any], object] | None  # is given the tokenizer while the weights load
 
 log = structlog.get_logger()
 
@@ -65,11 +71,13 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
         pass
 
 
-def launch(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> Any:
+def launch(
+    config: ModelConfig, adapters: list[Path], counter: StepCounter, meanwhile: Meanwhile = None
+) -> Any:
     """Blocks until the model has loaded."""
     while True:
         try:
-            return _load(config, adapters, counter)
+            return _load(config, adapters, counter, meanwhile)
         except ServiceError as error:
             if not (change := _what_would_load(config, str(error))):
                 raise
@@ -115,7 +123,9 @@ def _with(config: ModelConfig, **engine: Any) -> ModelConfig:
     return replace(config, engine=config.engine | engine)
 
 
-def _load(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> Any:
+def _load(
+    config: ModelConfig, adapters: list[Path], counter: StepCounter, meanwhile: Meanwhile
+) -> Any:
     with tempfile.TemporaryDirectory(prefix="batchmill-") as scratch:
         errors = Path(scratch, "errors.log")
         errors.touch()
@@ -129,7 +139,7 @@ def _load(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> An
                 if settings.structured_outputs_config.backend == "xgrammar":
                     # A regex has had its trial. vLLM's limit goes by the clock, and stops nothing.
                     os.environ.setdefault("VLLM_REGEX_COMPILATION_TIMEOUT_S", "0")
-                with _cpu_threads(settings):
+                with _cpu_threads(settings), _beside(meanwhile, settings.model_config):
                     return AsyncLLM.from_vllm_config(
                         settings,
                         stat_loggers=[lambda *_, **__: counter],
@@ -144,6 +154,23 @@ def _load(config: ModelConfig, adapters: list[Path], counter: StepCounter) -> An
             if needs_torchvision(config, f"{cause} {error}"):
                 cause = NO_TORCHVISION
             raise ServiceError(f"the model {config.source} cannot load: {cause}") from error
+
+
+@contextlib.contextmanager
+def _beside(meanwhile: Meanwhile, model: Any) -> Iterator[None]:
+    """It only saves time later, so it may fail, or not run at all."""
+
+    def run() -> None:
+        with contextlib.suppress(Exception):
+            if meanwhile:
+                meanwhile(cached_tokenizer_from_config(model))
+
+    (timer := threading.Timer(_SPAWNED_SECONDS, run)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def needs_torchvision(config: ModelConfig, failure: str) -> bool:
