@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from batchmill_workers.engines import EngineInfo, Output
+from batchmill_workers.engines.engine import EngineInfo, EngineLoad, Output
 from tests.support.models import Parrot, ask
 
 
@@ -14,7 +14,11 @@ class ToyEngine(Parrot):
 
     def __init__(self, folder, letters="abcdefgh", spread=2.0):
         super().__init__(folder)
-        self.info = EngineInfo(8, 4096, self.info.vocab_size, "toy", hidden_size=2)
+        self.info = EngineInfo(
+            8, 4096, self.info.vocab_size, "toy", hidden_size=2, step_tokens=100, block_tokens=16
+        )
+        self.load = EngineLoad()
+        self.keeps_blocks = True
         self.eos = self.tokenizer.token_to_id("<|eos|>")
         self.tokens = [*self.tokenizer.encode(letters).ids, self.eos]
         self.spread = spread
@@ -60,6 +64,8 @@ class ToyEngine(Parrot):
             scored = [
                 self.candidates(prompt[:at], prompt[at], sampling.prompt_logprobs) for at in places
             ]
+        known, block = len(prompt) - sampling.scored_tail - 1, self.info.block_tokens
+        cached = known - known % block if sampling.written and self.keeps_blocks else 0
         ids, draw, logprobs, sent, ended_by = [*prompt], random.Random(sampling.seed), [], 0, None
         while not ended_by:
             count = len(ids) - len(prompt)
@@ -76,6 +82,6 @@ class ToyEngine(Parrot):
             ended_by = "stop" if token in sampling.stop_token_ids else ended_by
             if ended_by or (sampling.stream and (count + 1) % self.stride == 0):
                 yield Output(
-                    ids[len(prompt) + sent :], ended_by, 0, logprobs[sent:], scored, logits
+                    ids[len(prompt) + sent :], ended_by, cached, logprobs[sent:], scored, logits
                 )
                 sent = count + 1

@@ -7,10 +7,20 @@ import numpy as np
 import pytest
 
 from batchmill_workers.engines import Sampling
+from batchmill_workers.engines.engine import EngineLoad
 from tests.support.models import as_openai
 from tests.support.toy_engine import ToyEngine
 
 ENDLESS = {"min_tokens": 40}
+BUSY = EngineLoad(sequences=256)
+
+
+def predicting(text):
+    return {"prediction": {"type": "content", "content": text}}
+
+
+def passes(toy):
+    return [sampling.scored_tail for sampling in toy.samplings if sampling.scored_tail]
 
 
 def counts(result):
@@ -48,20 +58,100 @@ async def test_no_draft_changes_a_greedy_answer(toy):
         assert drafted["usage"]["completion_tokens"] == len(plain["token_ids"]) + rejected
 
 
-async def test_a_right_draft_takes_one_pass(toy):
-    plain = await toy.ask(**ENDLESS)
-    for given in (
-        {"draft_input_ids": plain["token_ids"]},
-        {"prediction": {"type": "content", "content": plain["content"]}},
-        {
-            "prediction": {
-                "type": "content",
-                "content": [{"type": "text", "text": plain["content"]}],
-            }
-        },
-    ):
-        assert counts(await toy.ask(**ENDLESS, **given)) == (40, 0)
-        assert [(s.max_tokens, s.scored_tail, s.written) for s in toy.samplings] == [(1, 39, 0)]
+async def test_the_load_changes_neither_a_predicted_answer_nor_its_counts(toy):
+    draw, checked = random.Random(0), 0
+    for number in range(200):
+        fields = {
+            "min_tokens": draw.choice([10, 40]),
+            "prompt_token_ids": [number, 1000 + number % 9],
+            "stop": draw.choice([[], ["ab", "gg"]]),
+            "logprobs": True,
+        }
+        toy.stride = draw.choice([1, 5])
+        plain = await toy.ask(**fields)
+        ids = spoiled(plain["token_ids"], toy.tokens[:-1], draw)
+        found = set()
+        for toy.load in (EngineLoad(), EngineLoad(sequences=3), BUSY):
+            result = await toy.ask(**fields, **predicting(toy.tokenizer.decode(ids) or "a"))
+            assert result["choices"] == plain["choices"], (fields, ids)
+            found.add(counts(result))
+            checked += bool(passes(toy))
+        assert len(found) == 1
+    assert checked > 100
+
+
+@pytest.mark.parametrize("load", [EngineLoad(), BUSY])
+async def test_right_draft_input_ids_take_one_pass_whatever_the_load(toy, load):
+    toy.load, plain = load, await toy.ask(**ENDLESS)
+    assert counts(await toy.ask(**ENDLESS, draft_input_ids=plain["token_ids"])) == (40, 0)
+    assert [(s.max_tokens, s.scored_tail, s.written) for s in toy.samplings] == [(1, 39, 0)]
+
+
+async def test_a_right_prediction_is_checked_once_the_engine_has_written_its_first_token(toy):
+    text = (await toy.ask(**ENDLESS, prompt_token_ids=[5, 6]))["content"]
+    for content in (text, [{"type": "text", "text": text}]):
+        result = await toy.ask(**ENDLESS, prompt_token_ids=[5, 6], **predicting(content))
+        assert counts(result) == (40, 0)
+        assert [(s.scored_tail, s.written) for s in toy.samplings] == [(0, 0), (38, 1)]
+
+
+async def test_a_busy_engine_writes_a_predicted_answer_as_it_does_any_other(toy):
+    toy.load = BUSY
+    text, plain = (await toy.ask(**ENDLESS))["content"], [*toy.samplings]
+    assert counts(await toy.ask(**ENDLESS, **predicting(text))) == (40, 0)
+    assert toy.samplings == plain
+
+
+async def test_a_prediction_is_dropped_when_the_engine_fills(toy, monkeypatch):
+    fields, generate = {"min_tokens": 2000, "max_tokens": 2000}, toy.generate
+    text = (await toy.ask(**fields))["content"]
+
+    def filling(prompt, sampling):
+        toy.load = BUSY if sampling.scored_tail else toy.load
+        return generate(prompt, sampling)
+
+    monkeypatch.setattr(toy, "generate", filling)
+    assert counts(await toy.ask(**fields, **predicting(text))) == (2000, 0)
+    assert [bool(sampling.scored_tail) for sampling in toy.samplings] == [False, True, False]
+
+
+async def test_a_wrong_prediction_costs_no_pass(toy):
+    assert counts(await toy.ask(**ENDLESS, **predicting("x" * 40))) == (0, 40)
+    assert len(toy.samplings) == 1 and not passes(toy)
+
+
+async def test_passes_end_when_the_cache_makes_them_cost_more_than_they_give(toy):
+    fields = {"prompt_token_ids": [5] * 2000, "min_tokens": 400, "max_tokens": 400}
+    text = (await toy.ask(**fields))["content"]
+    draft = "".join("x" if at % 8 == 7 else letter for at, letter in enumerate(text))
+    found = []
+    for toy.keeps_blocks in (True, False):
+        await toy.ask(**fields, **predicting(draft))
+        found.append(len(passes(toy)))
+    assert found[0] > 40 and found[1] == 1
+
+
+async def test_a_prediction_does_not_change_what_a_seed_samples(toy):
+    fields = ENDLESS | {"temperature": 0.8, "seed": 3}
+    plain = await toy.ask(**fields)
+    for toy.load in (EngineLoad(), BUSY):
+        result = await toy.ask(**fields, **predicting(plain["content"]))
+        assert (result["token_ids"], counts(result)) == (plain["token_ids"], (40, 0))
+
+
+async def test_a_prediction_leaves_the_odds_of_later_tokens_alone(built):
+    toy = await ToyEngine(built("thinker"), "ab", spread=0.5).start(built("thinker"))
+    fields = {"prompt_token_ids": [5, 6], "min_tokens": 6, "max_tokens": 6}
+    likeliest, found, checked, rows = await toy.ask(**fields), Counter(), 0, 2000
+    for _ in range(rows):
+        result = await toy.ask(**fields, temperature=1, **predicting(likeliest["content"]))
+        found[tuple(result["token_ids"][:4])] += 1
+        checked += bool(passes(toy))
+    assert checked > rows / 3
+    for ids in itertools.product(toy.tokens[:2], repeat=4):
+        odds = (toy.shares([5, 6, *ids[:at]], Sampling(1, []), [toy.eos]) for at in range(4))
+        share = np.prod([each[token] for each, token in zip(odds, ids, strict=True)])
+        assert abs(found[ids] - rows * share) <= 6 * np.sqrt(rows * share * (1 - share)) + 1
 
 
 @pytest.mark.parametrize(
@@ -83,10 +173,10 @@ async def test_the_draft_is_rejoined_after_a_mistake(toy, change, least):
     assert len(toy.samplings) <= 6
 
 
-async def test_a_wrong_draft_costs_two_passes(toy):
+async def test_wrong_draft_input_ids_cost_one_pass(toy):
     result = await toy.ask(**ENDLESS, draft_input_ids=toy.tokenizer.encode("x" * 40).ids)
     assert counts(result) == (0, 40)
-    assert [bool(sampling.scored_tail) for sampling in toy.samplings] == [True, True, False]
+    assert [bool(sampling.scored_tail) for sampling in toy.samplings] == [True, False]
 
 
 @pytest.mark.parametrize("with_logits", [False, True])
@@ -123,10 +213,10 @@ async def test_a_draft_leaves_the_odds_of_a_sampled_token_alone(
         assert abs(found[token] - rows * expected[token]) <= 4 * spread + 1
 
 
-async def test_a_seed_gives_the_same_answer_however_the_tokens_arrive(toy):
+async def test_a_seed_gives_the_same_answer_whatever_the_load_and_however_the_tokens_arrive(toy):
     draft = {"draft_input_ids": (await toy.ask(**ENDLESS))["token_ids"], "temperature": 0.8}
     found = []
-    for toy.stride in (1, 7):
+    for toy.stride, toy.load in ((1, EngineLoad()), (7, BUSY)):
         found.append((await toy.ask(**ENDLESS, **draft, seed=3, n=8))["choices"])
     assert found[0] == found[1]
     assert len({choice["message"]["content"] for choice in found[0]}) == 8

@@ -77,6 +77,8 @@ class EngineInfo(Struct, frozen=True):
     virtual_tokens: dict[str, Any] = {}  # of each prompt-tuning adapter, as in `Sampling`
     lacks: dict[str, str] = {}  # the controls that do not work here, and why
     pooler: Pooler | None = None  # None if the model generates text
+    step_tokens: int = 0  # a step's fixed cost, as the tokens whose arithmetic takes as long
+    block_tokens: int = 1  # its prefix cache is sure to keep only whole runs of this many
 
 
 class TopPDecay(Struct, frozen=True):
@@ -144,12 +146,13 @@ class Output(Struct, frozen=True):
     logprobs: list[Candidates] = []  # one for each token, if asked for
     prompt_logprobs: list[Candidates] = []  # from the second prompt token on; sent once
     logits: bytes = b""  # little-endian float32, if asked for
-    drafted: bool = False  # whether this is one token, which the row's draft had
+    drafted: int = 0  # how many of the tokens the row's draft had
 
 
 class EngineLoad(Struct, frozen=True):
     tokens: int = 0  # written since its start
     kv_cache_use: float | None = None  # from 0 to 1
+    sequences: int = 0  # running or waiting, for each data-parallel rank
 
 
 class Engine(Protocol):

@@ -22,13 +22,14 @@ class RowDraft(Struct, frozen=True):
     logits: Any = None  # a row for each id
     threshold: float | None = None
     ends: dict[tuple[int, ...], list[int]] = {}  # where each run of `REJOINING_TOKENS` ends
+    is_hint: bool = False  # a prediction, which need not be checked
 
 
-def _indexed(ids: list[int]) -> RowDraft:
+def _indexed(ids: list[int], is_hint: bool = False) -> RowDraft:
     ends = defaultdict(list)
     for end in range(REJOINING_TOKENS, len(ids)):
         ends[tuple(ids[end - REJOINING_TOKENS : end])].append(end)
-    return RowDraft(ids, ends=ends)
+    return RowDraft(ids, ends=ends, is_hint=is_hint)
 
 
 def draft_for(
@@ -41,7 +42,7 @@ def draft_for(
         if "draft_input_ids" in info.lacks or clash_with("draft_input_ids", request, sampling):
             return RowDraft([])  # as a hint, it fails no row
         ids = tokenizer.encode(text[: min(limit * _CHARACTERS_PER_TOKEN, _MAX_CHARACTERS)])
-        return _indexed([token for token in ids[:limit] if token < info.vocab_size])
+        return _indexed([token for token in ids[:limit] if token < info.vocab_size], is_hint=True)
     if text:
         raise Refusal("`prediction` cannot go with `draft_input_ids`", param="prediction")
     if not (request.draft_logits or request.draft_acceptance_threshold):

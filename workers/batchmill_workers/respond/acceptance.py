@@ -19,6 +19,10 @@ _GREEDY = 1e-5  # vLLM takes a lower temperature for 0
 _ALTERNATIVES, _MOST_ALTERNATIVES = 20, 64
 
 
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _GREEDY
+
+
 class Judge:
     def __init__(self, draft: RowDraft, sampling: Sampling, vocab_size: int) -> None:
         self._draft = draft
@@ -31,7 +35,7 @@ class Judge:
         """How many of a position's likeliest tokens `verdict` needs."""
         sampling = self._sampling
         count = sampling.top_k if 0 < sampling.top_k <= _MOST_ALTERNATIVES else _ALTERNATIVES
-        count = 2 if sampling.temperature < _GREEDY else count
+        count = 2 if is_greedy(sampling) else count
         count += len(sampling.stop_token_ids) if sampling.min_tokens else 0
         return min(max(count, sampling.logprobs or 0), self._vocab_size)
 
@@ -61,7 +65,7 @@ class Judge:
         """The probabilities with which the engine would sample, and whether those are all."""
         sampling = self._sampling
         ranked = sorted((c for c in seen if c[0] not in barred), key=lambda c: (-c[1], c[0]))
-        if sampling.temperature < _GREEDY:
+        if is_greedy(sampling):
             return {ranked[0][0]: 1.0}, True
         best = ranked[0][1]
         weights = {c[0]: math.exp((c[1] - best) / sampling.temperature) for c in ranked}

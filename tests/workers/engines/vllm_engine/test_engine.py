@@ -173,6 +173,16 @@ async def test_fewer_long_sequences_fit_than_short_ones(model):
     assert max_concurrency[0] == model.responder.engine.info.max_num_seqs > max_concurrency[1] > 1
 
 
+async def test_the_load_counts_sequences_until_they_end_or_are_aborted(model):
+    engine = model.responder.engine
+    row = asyncio.create_task(model.say("stops", ignore_eos=True, max_tokens=4000, n=2))
+    while engine.load.sequences < 2:
+        await model.say("ends")
+    assert engine.load.sequences == 2 and row.cancel()
+    await asyncio.wait([row])
+    assert engine.load.sequences == 0
+
+
 async def test_cancelling_aborts_the_generation(model):
     llm = model.responder.engine._llm
     row = asyncio.create_task(model.say("stops", max_tokens=4000, n=2))

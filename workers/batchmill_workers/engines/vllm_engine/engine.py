@@ -36,7 +36,8 @@ from batchmill_workers.engines.vllm_engine.inputs import VectorRoom, input_of, p
 from batchmill_workers.engines.vllm_engine.launch import Meanwhile, StepCounter, launch, one_line
 from batchmill_workers.engines.vllm_engine.pooling import pooler_of, pooling_parameters
 from batchmill_workers.engines.vllm_engine.sampler_args import LogitsFile, arguments_for, lacking
-from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
+from batchmill_workers.engines.vllm_engine.seats import ranks_of, seats_in_cache, seats_of
+from batchmill_workers.engines.vllm_engine.steps import block_tokens, step_tokens
 from batchmill_workers.engines.vllm_engine.vision import vision_of
 
 
@@ -54,6 +55,7 @@ class VllmEngine:
         self._adapters = adapters
         self._room = VectorRoom()
         self._ids = map(str, itertools.count())
+        self._sequences = 0
         internals.ignore_generation_config(llm)
         internals.skip_unread_metrics(llm)
         internals.look_up_eos_once(llm)
@@ -83,6 +85,8 @@ class VllmEngine:
             virtual_tokens=virtual_tokens,
             lacks=lacking(config, bool(llm.vllm_config.speculative_config)),
             pooler=pooler_of(model, self._pool),
+            step_tokens=step_tokens(),
+            block_tokens=block_tokens(llm.vllm_config),
         )
 
     @classmethod
@@ -122,7 +126,8 @@ class VllmEngine:
     @property
     def load(self) -> EngineLoad:
         use = self._counter.cache_use.values()
-        return EngineLoad(self._counter.tokens, max(use, default=0.0))
+        sequences = -(-self._sequences // ranks_of(self._llm.vllm_config))
+        return EngineLoad(self._counter.tokens, max(use, default=0.0), sequences)
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
         outputs = self._outputs(prompt, sampling)
@@ -215,9 +220,13 @@ class VllmEngine:
                 priority=-2 * sampling.urgent - bool(sampling.written),
                 reasoning_ended=True,  # `sampling.structure` makes its own room for reasoning
             )
-            async with contextlib.aclosing(outputs):
-                async for output in outputs:
-                    yield self._output(output, sampling)
+            self._sequences += 1  # vLLM's own count is 0 after a step in which they all ended
+            try:
+                async with contextlib.aclosing(outputs):
+                    async for output in outputs:
+                        yield self._output(output, sampling)
+            finally:
+                self._sequences -= 1
 
     async def _pool(self, given: PoolerInput, urgent: bool) -> Pooled:
         assert self.info.pooler
