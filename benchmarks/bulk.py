@@ -1,12 +1,11 @@
-"""Times `submit` and `results` on a large batch, with no service.
+"""Times `submit` and `results` on a large batch, with no service, and the release's `submit`.
 
     python -m benchmarks.bulk [--rows N] [--rounds N] [--input KIND] [--output KIND]
 
-Each is a whole command, start-up included, on one Redis with a folder as storage.
+Each is a whole command, start-up included, on a Redis with a folder as storage.
 """
 
 import argparse
-import compileall
 import csv
 import json
 import os
@@ -16,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -34,42 +33,61 @@ from batchmill.protocol import (
 )
 from batchmill.store import Connection, StagedBatch, all_parcels
 from batchmill_router.local.private_redis import private_redis
-from benchmarks.rounds import Figures, alternate, print_table
-from benchmarks.services import connection_of, use_storage
+from benchmarks.release import OURS, PYTHON, RELEASE, ROOT, environment_for, run_in, trees
+from benchmarks.rounds import Figures, Target, alternate, print_table, print_targets, ratios
+from benchmarks.services import connection_of
 from benchmarks.setting import Setting
 
-ROOT = Path(__file__).parents[1]
 ROWS = 500_000
 INPUTS = ("short", "documents", "table")
 OUTPUTS = ("jsonl", "jsonl.gz", "csv", "parquet")
 INSTRUCTION = "Say whether this review is good or bad. Answer with one word, and nothing else."
+CLIENT = "import batchmill; from benchmarks import services; client = batchmill.Client({!r}); "
 
 
-def submit_and_export(setting: Setting) -> None:
-    measure(ROWS, setting.rounds)
+def submit_and_export(setting: Setting) -> list[Target]:
+    return measure(ROWS, setting.rounds)
 
 
-def measure(rows: int, rounds: int, kind: str = "short", extension: str = "jsonl") -> None:
+def measure(rows: int, rounds: int, kind: str = "short", extension: str = "jsonl") -> list[Target]:
     with (
-        tempfile.TemporaryDirectory(prefix="bulk-") as name,
-        private_redis(folder := Path(name)) as url,
+        trees() as found,
+        _queue(found[RELEASE]) as (_, old_url),
+        _queue(ROOT) as (folder, url),
         batchmill.Client(url) as client,
     ):
-        use_storage(client, str(folder / "storage"))
-        compileall.compile_dir(ROOT / "batchmill", quiet=1)  # as an installed release has it
-        source = write_input(folder, kind, rows)
+        submit = ("submit", "submit", *write_input(folder, kind, rows), "--model", "m")
         finished: list[str] = []
 
-        def one_round() -> Figures:
-            id, figures = timed(ROOT, url, "submit", "submit", *source, "--model", "m")
+        def ours() -> Figures:
+            id, figures = timed(ROOT, url, *submit)
             if not finished:
                 finished.append(client._thread.run(answered(connection_of(client), id)))
             client.batch(id).delete()
             output = str(folder / f"out.{extension}")
             return figures | timed(ROOT, url, "export", "results", finished[0], "-o", output)[1]
 
-        results = alternate({"Batchmill": one_round}, rounds)
+        def released() -> Figures:
+            id, figures = timed(found[RELEASE], old_url, *submit)
+            run_in(found[RELEASE], CLIENT.format(old_url) + f"client.batch({id!r}).delete()")
+            return figures
+
+        results = alternate({OURS: ours, RELEASE: released}, rounds)
     print_table(f"Submitting and exporting {rows:,} rows ({kind}, {extension})", results)
+    what = f"Submit {rows:,} rows, times as fast as {RELEASE}"
+    return [Target(what, ratios(results, "submit s", RELEASE, OURS), "≥ 1.5")]
+
+
+@contextmanager
+def _queue(tree: Path) -> Iterator[tuple[Path, str]]:
+    """A folder, and the URL of a Redis whose storage is in it."""
+    with (
+        tempfile.TemporaryDirectory(prefix="bulk-") as name,
+        private_redis(folder := Path(name)) as url,
+    ):
+        storage = str(folder / "storage")
+        run_in(tree, CLIENT.format(url) + f"services.use_storage(client, {storage!r})")
+        yield folder, url
 
 
 def write_input(folder: Path, kind: str, rows: int) -> list[str]:
@@ -119,11 +137,11 @@ def answer(row: Row) -> StoredResult:
 
 def timed(tree: Path, url: str, step: str, *arguments: str) -> tuple[str, Figures]:
     """A command's output. Its CPU time and its memory include those of its children."""
-    command = [sys.executable, "-P", "-c", "from batchmill.cli import main; main()", *arguments]
+    command = [*PYTHON, "-c", "from batchmill.cli import main; main()", *arguments]
     started, before = time.monotonic(), os.times()
     with psutil.Popen(
         [*command, "--redis", url],
-        env=os.environ | {"PYTHONPATH": str(tree)},
+        env=environment_for(tree),
         stdout=subprocess.PIPE,
         text=True,
     ) as process:
@@ -147,7 +165,7 @@ def main() -> None:
     parser.add_argument("--input", choices=INPUTS, default=INPUTS[0])
     parser.add_argument("--output", choices=OUTPUTS, default=OUTPUTS[0])
     given = parser.parse_args()
-    measure(given.rows, given.rounds, given.input, given.output)
+    print_targets(measure(given.rows, given.rounds, given.input, given.output))
 
 
 if __name__ == "__main__":

@@ -1,27 +1,32 @@
 """What a row costs the router and Redis when they feed a thousand replicas."""
 
-import asyncio
 import sys
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
 import msgspec
+import psutil
+import redis
 
-import batchmill
 from batchmill.protocol import QueueOptions, Row
 from batchmill.store import Connection, StagedBatch
 from batchmill.submit import PARCEL_ROWS
 from benchmarks import crowd, workloads
-from benchmarks.on_simulated import cpu_seconds
-from benchmarks.rounds import Figures, Target, alternate, print_table
+from benchmarks.release import OURS, RELEASE, run_in, trees
+from benchmarks.rounds import Figures, Target, alternate, print_table, ratios
 from benchmarks.services import own_service
 from benchmarks.setting import Setting
 
 REPLICAS = 1000
-ROWS, ROWS_PER_ROUND = 3_200_000, 160_000  # enough that the batch's tail is not reached
+ROWS, ROWS_PER_ROUND = 3_200_000, 320_000  # enough that the batch's tail is not reached
 # Parcels end as fast as they begin only once the first of them have lost their last rows.
 WARM_UP_SECONDS, SECONDS = 300, 40
-PARTS = {"router": ":router", "Redis": "redis-server"}
+REDIS_COST = "Redis CPU µs a row"
+QUEUE = "import asyncio, benchmarks.fleet as f; print(asyncio.run(f._queue({!r}, {})))"
 
 
 async def _queue(url: str, rows: int) -> str:
@@ -37,33 +42,57 @@ async def _queue(url: str, rows: int) -> str:
     return batch
 
 
-def _measure(batch: batchmill.Batch) -> Figures:
-    def sample() -> tuple[float, int, dict[str, float]]:
-        spent = {part: cpu_seconds(title) for part, title in PARTS.items()}
-        return time.monotonic(), batch.status().succeeded, spent
+@contextmanager
+def _service(tree: Path) -> Iterator[tuple[str, psutil.Process]]:
+    """Its queue's URL, and its router."""
+    others = _routers()
+    with own_service("benchmarks.crowd", str(REPLICAS), tree=tree) as url:
+        (router,) = _routers() - others
+        yield url, router
 
-    began, first, before = sample()
+
+def _routers() -> set[psutil.Process]:
+    family = psutil.Process().children(recursive=True)
+    return {p for p in family if p.status() != "zombie" and ":router" in " ".join(p.cmdline())}
+
+
+def _measure(url: str, router: psutil.Process, batch: str) -> Figures:
+    def sample() -> tuple[float, int, int, list[float]]:
+        # This tree's client would try to migrate the release's queue.
+        with redis.Redis.from_url(url) as queue:
+            rows = queue.hmget(f"batchmill:batch:{batch}", ["succeeded", "failed"])
+            server = psutil.Process(queue.info()["process_id"])
+        spent = [sum(process.cpu_times()[:2]) for process in (router, server)]
+        return time.monotonic(), int(rows[0] or 0), int(rows[1] or 0), spent
+
+    began, first, _, before = sample()
     time.sleep(SECONDS)
-    ended, last, after = sample()
+    ended, last, failed, after = sample()
     pace = (last - first) / (ended - began) * crowd.SLOWDOWN / REPLICAS
-    if batch.status().failed or pace < 0.8 * crowd.ROWS_PER_SECOND:
+    if failed or pace < 0.8 * crowd.ROWS_PER_SECOND:
         sys.exit(f"the simulated replicas did not keep their pace, but did {pace:.1f} rows/s")
-    costs = {part: (after[part] - before[part]) / (last - first) * 1e6 for part in PARTS}
-    return {"rows/s of a replica": pace} | {f"{p} CPU µs a row": us for p, us in costs.items()}
+    costs = [(b - a) / (last - first) * 1e6 for a, b in zip(before, after, strict=True)]
+    return {"rows/s of a replica": pace, "router CPU µs a row": costs[0], REDIS_COST: costs[1]}
 
 
 def cost_of_a_row(setting: Setting) -> list[Target]:
-    """The rounds follow each other in one service, which is slow to warm up."""
-    with own_service("benchmarks.crowd", str(REPLICAS)) as url, batchmill.Client(url) as client:
-        batch = client.batch(asyncio.run(_queue(url, ROWS + setting.rounds * ROWS_PER_ROUND)))
+    """A service is slow to warm up, so both run throughout, and are measured in turn."""
+    rows = ROWS + setting.rounds * ROWS_PER_ROUND
+    with trees() as found, ExitStack() as stack:
+        services = {name: stack.enter_context(_service(tree)) for name, tree in found.items()}
+        with ThreadPoolExecutor() as threads:
+            ids = {
+                name: threads.submit(run_in, found[name], QUEUE.format(url, rows))
+                for name, (url, _) in services.items()
+            }
+        contenders = {n: partial(_measure, *services[n], ids[n].result()) for n in found}
         time.sleep(WARM_UP_SECONDS)
-        results = alternate({"Batchmill": partial(_measure, batch)}, setting.rounds)
+        results = alternate(dict(contenders), setting.rounds)
     print_table(f"{REPLICAS:,} simulated replicas, each asked for 20 rows a second", results)
     return [
         Target(
-            f"CPU µs a row in {name}, with {REPLICAS:,} simulated replicas",
-            [figures[f"{part} CPU µs a row"] for figures in results["Batchmill"]],
-            "≤ 40",
+            f"Redis's CPU for a row with {REPLICAS:,} simulated replicas, as a part of {RELEASE}'s",
+            ratios(results, REDIS_COST, OURS, RELEASE),
+            "≤ 0.7",
         )
-        for part, name in (("router", "the router"), ("Redis", "Redis"))
     ]

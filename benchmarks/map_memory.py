@@ -18,8 +18,9 @@ import psutil
 
 import batchmill
 from batchmill.config import ModelConfig
-from benchmarks.bulk import ROOT, reviews
+from benchmarks.bulk import reviews
 from benchmarks.instant import RESPONDER
+from benchmarks.release import ROOT
 from benchmarks.rounds import Figures, print_table
 from benchmarks.scale import high_water_megabytes
 from benchmarks.services import batchmill_service, use_storage

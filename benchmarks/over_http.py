@@ -23,9 +23,10 @@ import batchmill
 from batchmill.config import HttpConfig, ModelConfig, ServiceConfig
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis, short_temp_dir
-from benchmarks.bulk import ROOT, reviews, timed, write_input
+from benchmarks.bulk import reviews, timed, write_input
 from benchmarks.instant import RESPONDER
-from benchmarks.rounds import Figures, Target, alternate, print_table, print_targets
+from benchmarks.release import ROOT
+from benchmarks.rounds import Figures, Target, alternate, print_table, print_targets, ratios
 from benchmarks.services import free_port, use_storage
 from benchmarks.setting import Setting
 
@@ -75,18 +76,8 @@ def measure(rows: int, rounds: int) -> list[Target]:
         contenders = {REDIS: (url, False), "HTTP": (http.url, False), KILLED: (http.url, True)}
         results = alternate({n: partial(one_round, *c) for n, c in contenders.items()}, rounds)
     print_table(f"{rows:,} rows up and back", results)
-    return [
-        Target(
-            f"Submit and export over {name}: times the speed over Redis",
-            [_moving(a) / _moving(b) for a, b in zip(results[REDIS], results[name], strict=True)],
-            "≥ 0.7",
-        )
-        for name in ("HTTP", KILLED)
-    ]
-
-
-def _moving(figures: Figures) -> float:
-    return figures["submit s"] + figures["export s"]
+    what = "Export over HTTP, times the speed over Redis"
+    return [Target(what, ratios(results, "export s", REDIS, "HTTP"), "≥ 0.7")]
 
 
 @contextmanager

@@ -45,11 +45,14 @@ def print_table(title: str, results: Results) -> None:
     print(flush=True)
 
 
+def ratios(results: Results, what: str, ours: str, theirs: str) -> list[float]:
+    """They are taken within each round."""
+    return [a[what] / b[what] for a, b in zip(results[ours], results[theirs], strict=True)]
+
+
 def print_ratio(results: Results, what: str, ours: str, theirs: str, target: str = "") -> None:
-    """Ratios are taken within each round."""
-    ratios = [a[what] / b[what] for a, b in zip(results[ours], results[theirs], strict=True)]
-    aim = f"; target {target}" if target else ""
-    print(f"- {what}, {ours} / {theirs}: {spread(ratios)}{aim}", flush=True)
+    found, aim = ratios(results, what, ours, theirs), f"; target {target}" if target else ""
+    print(f"- {what}, {ours} / {theirs}: {spread(found)}{aim}", flush=True)
 
 
 def spread(values: Sequence[float]) -> str:

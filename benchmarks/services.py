@@ -1,6 +1,5 @@
 """Services on real Redis and Ray with a stand-in for the model, which they call "m"."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.loopback import private_ray_environment
 from batchmill_router.local.private_redis import private_redis, short_temp_dir
 from batchmill_router.local.processes import end_session
+from benchmarks.release import PYTHON, ROOT, environment_for
 
 
 def connection_of(client: batchmill.Client) -> Connection:
@@ -69,14 +69,15 @@ def per_row_service(model: ModelConfig, responder: str) -> AbstractContextManage
 
 
 @contextmanager
-def own_service(module: str, *arguments: str) -> Iterator[str]:
+def own_service(module: str, *arguments: str, tree: Path = ROOT) -> Iterator[str]:
     """The queue's URL, once a module that starts its own Ray has printed that it is ready."""
     with (
         _queue() as (folder, url),
         (folder / "log").open("w") as log,
         subprocess.Popen(
-            [sys.executable, "-m", module, url, *arguments],
-            env=os.environ | private_ray_environment(folder) | {REDIS_VARIABLE: url},
+            [*PYTHON, "-m", module, url, *arguments],
+            cwd=tree,
+            env=environment_for(tree) | private_ray_environment(folder) | {REDIS_VARIABLE: url},
             stdout=subprocess.PIPE,
             stderr=log,
             start_new_session=True,
