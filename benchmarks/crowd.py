@@ -10,7 +10,7 @@ import gc
 import random
 import signal
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,7 @@ class Extra:
         self._waiting: deque[tuple[Parcel, int, Row]] = deque()
         self._running: list[tuple[Parcel, int, Row]] = []
         self._left: Counter[Lease] = Counter()
+        self._writes: defaultdict[Lease, list[committer.Write]] = defaultdict(list)
         self._tasks = {asyncio.create_task(self._heartbeat())}
 
     async def accept(self, parcels: list[Parcel]) -> None:
@@ -68,15 +69,15 @@ class Extra:
         for _ in range(min(rows, len(running))):
             parcel, slot, row = running.pop(random.randrange(len(running)))
             result = PendingResult(parcel.lease, slot, record_for(row, ANSWER, 1))
-            written = self._committer.commit(result, 1)
+            self._writes[parcel.lease].append(self._committer.commit(result, 1))
             self._left[parcel.lease] -= 1
             if not self._left[parcel.lease]:
-                self._tasks.add(sealing := asyncio.create_task(self._seal(parcel, written)))
+                self._tasks.add(sealing := asyncio.create_task(self._seal(parcel)))
                 sealing.add_done_callback(self._tasks.discard)
 
-    async def _seal(self, parcel: Parcel, written: asyncio.Future[None]) -> None:
-        await written
-        await leases.seal(self._connection, parcel)
+    async def _seal(self, parcel: Parcel) -> None:
+        stored = await asyncio.gather(*self._writes.pop(parcel.lease))
+        await leases.seal(self._connection, parcel, stored)
         del self._left[parcel.lease]
 
     async def _heartbeat(self) -> None:

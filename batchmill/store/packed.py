@@ -77,6 +77,12 @@ def pack_record(record: StoredResult) -> bytes:
     return checked + zlib.crc32(checked).to_bytes(4)
 
 
+def pack_committed(committed: list[bytes]) -> bytes:
+    """What `pack` gives for these records, without decoding them."""
+    added = len(_CRC_FIELD) + 4
+    return pack([msgspec.Raw(b"%c%b" % (each[0] - 1, each[1:-added])) for each in committed])
+
+
 def unpack_record(committed: bytes) -> StoredResult:
     checked, crc = committed[:-4], int.from_bytes(committed[-4:])
     if checked.endswith(_CRC_FIELD) and zlib.crc32(checked) != crc:

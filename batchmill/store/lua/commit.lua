@@ -2,10 +2,11 @@
 -- Store results and count them. A row's first result under the current lease wins. If any result
 -- is stale or repeated, nothing changes, and the caller sends the others again.
 --
--- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, bytes,
---       parcels}: what its results add to its counters, to the ledger, to its owner's work and to
---       what is stored, and a list of {parcel, token, slots, facets}), and optionally full_load
---       (the replica's; with it, the router is woken only once it holds no more seats than that)
+-- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, bytes, facets,
+--       parcels}: what its results add to its counters, to the ledger, to its owner's work, to what
+--       is stored and to its facets, and a list of [parcel as text, token, slots in rising order, a
+--       field of the work key and the JSON of facets to note there]), and optionally full_load (the
+--       replica's; with it, the router is woken only once it holds no more seats than that)
 -- payloads: the records, in the order of the slots
 -- returns: the places, from 0, of the payloads that are stale or repeated
 
@@ -38,44 +39,55 @@ local function extend_history(batch, done, tokens_before)
   redis.call('HSET', parcels_key(batch), 'history', cjson.encode(history), 'history:due', due)
 end
 
+local UNDONE = ('0'):byte()
+
 local stale, place = {}, 0
 for _, its in ipairs(args.batches) do
   local state, retry = fields_of(its.batch, 'state', 'retry')
   for _, group in ipairs(its.parcels) do
-    local token, done, name, replica =
-      unpack(redis.call('HMGET', work_key(its.batch, group.parcel), 'token', 'done', 'name', 'replica'))
-    local holds = token == group.token and state == 'running' and not retry
-    group.first = place + 2
-    for _, slot in ipairs(group.slots) do
-      if holds and done:sub(slot + 1, slot + 1) == '0' then
-        done = done:sub(1, slot) .. '1' .. done:sub(slot + 2)
-      else
-        stale[#stale + 1] = place
-      end
-      place = place + 1
+    local work = redis.call('HMGET', work_key(its.batch, group[1]), 'token', 'done', 'name', 'replica', 'bytes', 'unindexed')
+    local holds, done, last = work[1] == group[2] and state == 'running' and not retry, work[2], -1
+    for _, slot in ipairs(group[3]) do
+      if not (holds and slot > last and done:byte(slot + 1) == UNDONE) then stale[#stale + 1] = place end
+      place, last = place + 1, slot
     end
-    group.done, group.name, group.replica = done, name, replica
+    group[2] = work
   end
 end
 if #stale > 0 then return stale end
 
+local function with_done(done, slots)
+  local pieces, from = {}, 1
+  for i, slot in ipairs(slots) do pieces[i], from = done:sub(from, slot), slot + 2 end
+  pieces[#pieces + 1] = done:sub(from)
+  return table.concat(pieces, '1')
+end
+
 local replica, was_direct
+local first = 2 -- in ARGV
 for _, its in ipairs(args.batches) do
-  local batch, by_name, memory = its.batch, {}, 0
+  local batch, by_name, memory, held, index = its.batch, {}, 0, {}, index_of(its.batch)
   local owner, priority, total, paused, uploader, open =
     fields_of(batch, 'owner', 'priority', 'total', 'paused', 'uploader', 'open')
   local is_direct = tonumber(priority) == DIRECT
   local is_counted = uploader and not is_direct
   for _, group in ipairs(its.parcels) do
-    local before = memory
-    replica = group.replica
-    for at = group.first, group.first + #group.slots - 1 do memory = memory + #ARGV[at] end
-    if is_counted then redis.call('HINCRBY', work_key(batch, group.parcel), 'bytes', memory - before) end
-    by_name[group.name] = (by_name[group.name] or 0) + #group.slots
-    redis.call('RPUSH', committed_key(batch, group.parcel), unpack(ARGV, group.first, group.first + #group.slots - 1))
-    redis.call('HSET', work_key(batch, group.parcel), 'done', group.done)
-    redis.call('HSET', held_key(replica), batch .. ':' .. group.parcel, count_undone(group.done))
+    local parcel, work, slots, note, facets = unpack(group)
+    local _, done, name, holder, bytes, unindexed = unpack(work)
+    local key, last, before = work_key(batch, parcel), first + #slots - 1, memory
+    for at = first, last do memory = memory + #ARGV[at] end
+    redis.call('RPUSH', committed_key(batch, parcel), unpack(ARGV, first, last))
+    first, replica, done = last + 1, holder, with_done(done, slots)
+    redis.call('HSET', key, 'done', done, note, facets, 'bytes', is_counted and (bytes or 0) + memory - before or 0)
+    if index and not unindexed then
+      redis.call('HSET', key, 'unindexed', 1)
+      index_parcel(batch, index, parcel, {[UNINDEXED] = 1})
+    end
+    by_name[name] = (by_name[name] or 0) + #slots
+    local rows = held[holder] or {}
+    held[holder], rows[#rows + 1], rows[#rows + 2] = rows, batch .. ':' .. parcel, count_undone(done)
   end
+  for holder, rows in pairs(held) do redis.call('HSET', held_key(holder), unpack(rows)) end
   local kept, replaced = fields_of(batch, 'completion_tokens', 'replaced:completion_tokens')
   for counter, count in pairs(its.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
 
@@ -93,7 +105,7 @@ for _, its in ipairs(args.batches) do
   if is_counted then add_stored(owner, batch, its.bytes, memory) end
   local rows = rows_done(batch)
   mark_progress(batch, rows)
-  index_facets(batch, its.parcels)
+  if index then count_facets(batch, index, its.facets) end
   if not is_direct then extend_history(batch, rows, (kept or 0) + (replaced or 0)) end
   set_holding('rows', owner, batch, total - rows)
   if rows == tonumber(total) and not open then

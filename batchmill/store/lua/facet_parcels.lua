@@ -4,7 +4,7 @@
 -- args: batch, facets, first (a parcel), count
 -- returns: {the parcels, the parcel to go on from or -1}; nil if there is no such batch
 
-local MAX_GROUPS = 128
+local MAX_GROUPS, MAX_OPEN = 128, 256
 
 local batch = args.batch
 local state, parcels = fields_of(batch, 'state', 'parcels')
@@ -18,20 +18,28 @@ for _, facet in ipairs(index and args.facets or {}) do
 end
 table.sort(known, function(one, other) return index.rows[one] < index.rows[other] end)
 
-local found, parcel = {}, args.first
+local function bytes_of(facet, group) return redis.call('HGET', parcels_key(batch), facet_field(facet, group)) or '' end
+local function next_counted(bytes, at) return bytes:find('[^%z]', at) or FACET_GROUP + 1 end
+
+local found, parcel, open = {}, args.first, 0
+local function goes_on() return #found < args.count and open < MAX_OPEN end
 for _ = 1, MAX_GROUPS do
   local group, strings = math.floor(parcel / FACET_GROUP), {}
   local start = group * FACET_GROUP
   local stop = math.min(start + FACET_GROUP, parcels)
-  for i, facet in ipairs(known) do strings[i] = redis.call('HGET', parcels_key(batch), facet_field(facet, group)) or '' end
-  while parcel < stop and #found < args.count do
-    if strings[1] then parcel = start + (strings[1]:find('[^%z]', parcel - start + 1) or FACET_GROUP + 1) - 1 end
+  for i, facet in ipairs(known) do strings[i] = bytes_of(facet, group) end
+  local unindexed = strings[1] and bytes_of(UNINDEXED, group) or ''
+  while parcel < stop and goes_on() do
+    local at = parcel - start + 1
+    if strings[1] then at = math.min(next_counted(strings[1], at), next_counted(unindexed, at)) end
+    parcel = start + at - 1
     if parcel >= stop then break end
-    local has_all = true
-    for _, bytes in ipairs(strings) do has_all = has_all and (bytes:byte(parcel - start + 1) or 0) > 0 end
+    local has_all, gained = true, {}
+    if (unindexed:byte(at) or 0) > 0 then gained, open = unindexed_facets(batch, parcel), open + 1 end
+    for i, bytes in ipairs(strings) do has_all = has_all and (bytes:byte(at) or 0) + (gained[known[i]] or 0) > 0 end
     if has_all then found[#found + 1] = parcel end
     parcel = parcel + 1
   end
-  if parcel >= parcels or #found == args.count then break end
+  if parcel >= parcels or not goes_on() then break end
 end
 return {found, parcel < parcels and parcel or -1}

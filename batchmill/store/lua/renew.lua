@@ -2,7 +2,7 @@
 -- Extend leases. End those whose batch has been cancelled, has expired or is being deleted, and
 -- those whose rows have not begun while their batch is paused or another replica stands idle.
 --
--- args: leases (a list of {batch, parcel, token, and if none of its rows has begun, spare: their
+-- args: leases (a list of {batch, parcel as text, token, and if none of its rows has begun, spare: their
 --       seats}, oldest first), lease_ms
 -- returns: for each lease, 1 if it still holds, else 0
 
@@ -14,6 +14,9 @@ local function is_wanted_elsewhere(lease)
   return true
 end
 
+local AT_ONCE = 1000
+
+local deadline, extended = tostring(now + args.lease_ms), {}
 local kept, states, gave = {}, {}, false
 for i = #args.leases, 1, -1 do
   local lease = args.leases[i]
@@ -28,9 +31,10 @@ for i = #args.leases, 1, -1 do
     requeue(lease.batch, lease.parcel)
     gave = true
   else
-    redis.call('ZADD', LEASES, now + args.lease_ms, lease.batch .. ':' .. lease.parcel)
+    extended[#extended + 1], extended[#extended + 2] = deadline, lease.batch .. ':' .. lease.parcel
     kept[i] = 1
   end
 end
+for at = 1, #extended, AT_ONCE do redis.call('ZADD', LEASES, unpack(extended, at, math.min(at + AT_ONCE - 1, #extended))) end
 if gave then wake_routers() end
 return kept

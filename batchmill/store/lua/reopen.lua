@@ -30,6 +30,7 @@ if waits_for ~= args.names[1] then
   if waits then redis.call('LREM', todo_key(batch, waits_for), 1, entry) end
   redis.call('RPUSH', todo_key(batch, args.names[1]), entry)
 end
+index_commits(batch, parcel)
 close_parcel(batch, parcel)
 redis.call('HSET', parcels_key(batch), parcel, ARGV[2], parcel .. ':done', args.done, parcel .. ':names', cjson.encode(args.names))
 redis.call('HSET', results_key(batch), parcel, ARGV[3])

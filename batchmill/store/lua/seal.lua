@@ -20,6 +20,7 @@ local uploader, priority = fields_of(args.batch, 'uploader', 'priority')
 if uploader and tonumber(priority) ~= DIRECT then
   add_holding('memory', uploader, args.batch, #ARGV[2] - redis.call('HSTRLEN', results_key(args.batch), args.parcel))
 end
+index_commits(args.batch, args.parcel)
 close_parcel(args.batch, args.parcel)
 redis.call('HDEL', parcels_key(args.batch), args.parcel .. ':done', args.parcel .. ':names')
 redis.call('HSET', results_key(args.batch), args.parcel, ARGV[2])

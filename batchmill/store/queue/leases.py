@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 
 import msgspec
 import structlog
@@ -11,7 +12,7 @@ from msgspec.structs import asdict, force_setattr
 from batchmill.protocol import BatchNotFound, Refusal, Row, StoredResult
 from batchmill.store import counters
 from batchmill.store.connection import Connection, milliseconds
-from batchmill.store.packed import Damaged, pack, pack_record, unpack_rows
+from batchmill.store.packed import Damaged, pack, pack_committed, pack_record, unpack_rows
 from batchmill.store.queue import damage, facets
 from batchmill.store.queue.parcels import read_parcel
 from batchmill.store.storage import ObjectStore
@@ -172,7 +173,12 @@ async def renew(
 
     `spare` has the seats of those whose rows have not begun. An idle replica may take them.
     """
-    entries = [asdict(each) | ({"spare": spare[each]} if each in spare else {}) for each in leases]
+    entries = [
+        asdict(each)
+        | {"parcel": str(each.parcel)}
+        | ({"spare": spare[each]} if each in spare else {})
+        for each in leases
+    ]
     kept = await connection.run("renew", leases=entries, lease_ms=milliseconds(LEASE_SECONDS))
     return [lease for lease, holds in zip(leases, kept, strict=True) if not holds]
 
@@ -182,11 +188,15 @@ async def commit(
     model: str,
     results: Sequence[PendingResult],
     full_load: int | None = None,
-) -> None:
-    """Store results. Those under a lost lease are dropped. `full_load` is their replica's."""
+) -> bool:
+    """Store results. Those under a lost lease are dropped. `full_load` is their replica's.
+
+    Returns whether every one of them is known to be what its row now has.
+    """
+    offered = len(results)
     while results:
         grouped: dict[str, dict[Lease, list[PendingResult]]] = {}
-        for pending in results:
+        for pending in sorted(results, key=attrgetter("slot")):
             grouped.setdefault(pending.lease.batch, {}).setdefault(pending.lease, []).append(
                 pending
             )
@@ -198,34 +208,47 @@ async def commit(
             full_load=full_load,
             batches=[_to_commit(batch, its) for batch, its in grouped.items()],
         )
+        if not stale:
+            return len(results) == offered
         dropped = set(stale)
-        results = [each for place, each in enumerate(results) if stale and place not in dropped]
+        results = [each for place, each in enumerate(results) if place not in dropped]
+    return not offered
 
 
 def _to_commit(batch: str, results: dict[Lease, list[PendingResult]]) -> dict[str, object]:
-    parcels = [
-        {
-            "parcel": lease.parcel,
-            "token": lease.token,
-            "slots": [each.slot for each in group],
-            "facets": facets.gained((each.record, each.earlier) for each in group),
-        }
-        for lease, group in results.items()
-    ]
+    parcels, in_all = [], dict[str, int]()
+    for lease, group in results.items():
+        slots = [each.slot for each in group]
+        gained = facets.gained((each.record, each.earlier) for each in group)
+        note = msgspec.json.encode(gained).decode()
+        # Lua is slow to write a number as text, which each key of a parcel needs.
+        parcels.append((str(lease.parcel), lease.token, slots, f"facets:{slots[0]}", note))
+        for facet, rows in gained.items():
+            in_all[facet] = in_all.get(facet, 0) + rows
     pairs = ((each.record, each.earlier) for group in results.values() for each in group)
-    return {"batch": batch, "parcels": parcels, **counters.count_commit(pairs)}
+    return {"batch": batch, "parcels": parcels, "facets": in_all, **counters.count_commit(pairs)}
 
 
-async def seal(connection: Connection, parcel: Parcel) -> bool:
-    """Compress a full parcel's records and end its lease. False if that was not possible."""
+async def seal(
+    connection: Connection, parcel: Parcel, committed: Sequence[bytes | None] = ()
+) -> bool:
+    """Compress a full parcel's records and end its lease. False if that was not possible.
+
+    `committed` has the `packed` of each result that `commit` vouched for under this lease. Unless
+    that is the whole parcel, its records are read back.
+    """
     lease, objects = parcel.lease, parcel.objects
-    try:
-        stored = await read_parcel(connection, lease.batch, lease.parcel, with_rows=False)
-    except BatchNotFound:
-        return False
-    if len(stored.records) != len(parcel.done):
-        return False
-    held = await objects.put(f"results-{lease.parcel}", pack(stored.records))
+    if len(known := [each for each in committed if each]) == len(parcel.done):
+        packed = pack_committed(known)
+    else:
+        try:
+            stored = await read_parcel(connection, lease.batch, lease.parcel, with_rows=False)
+        except BatchNotFound:
+            return False
+        if len(stored.records) != len(parcel.done):
+            return False
+        packed = pack(stored.records)
+    held = await objects.put(f"results-{lease.parcel}", packed)
     payload = [held] if len(held) <= MAX_VALUE_BYTES else []
     outcome = await connection.run("seal", *payload, records=len(parcel.done), **asdict(lease))
     if outcome < 0:

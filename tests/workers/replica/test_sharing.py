@@ -101,7 +101,7 @@ def test_copies_are_made_only_as_fast_as_they_are_stored(
 
     async def noting(*arguments):
         unwritten.append(len(worker._committer._unwritten))
-        await commit(*arguments)
+        return await commit(*arguments)
 
     monkeypatch.setattr(leases, "commit", noting)
     monkeypatch.setattr(committer, limit, value)

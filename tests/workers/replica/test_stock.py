@@ -23,7 +23,7 @@ def test_a_wide_engine_commits_about_a_parcel_at_a_time(rig, client, monkeypatch
 
     async def counted(connection, model, results, full_load):
         sizes.append(len(results))
-        await commit(connection, model, results, full_load)
+        return await commit(connection, model, results, full_load)
 
     monkeypatch.setattr(leases, "commit", counted)
     rig.add_replica(max_num_seqs=256, seconds=0.05)

@@ -14,8 +14,10 @@ HURRIED_SECONDS = 0.01  # so that a flood of single jobs still travels in groups
 GROUP_ROWS = 256
 GROUP_BYTES = 8 << 20
 WAITING_GROUPS = 4  # beyond so many, results that can wait are not made yet
+KEPT_BYTES = 16 << 10  # a larger record does not stay in memory until its parcel is sealed
 
-Group = dict[asyncio.Future[None], PendingResult]
+Write = asyncio.Future[bytes | None]  # it gives what `leases.seal` takes
+Group = dict[Write, PendingResult]
 
 log = structlog.get_logger()
 
@@ -35,7 +37,7 @@ class Committer:
         self._next_for_room = asyncio.Lock()
         self._writing: asyncio.Task[None] | None = None
 
-    def commit(self, pending: PendingResult, seats: int) -> asyncio.Future[None]:
+    def commit(self, pending: PendingResult, seats: int) -> Write:
         """Return a future for the write. The write goes ahead even if that is cancelled.
 
         An outage only delays it. Any other failure goes to the results of the lease at fault.
@@ -95,10 +97,10 @@ class Committer:
         return group
 
     async def _send(self, group: Group) -> None:
-        failure = None
+        failure, is_stored = None, False
         try:
             results = list(group.values())
-            await leases.commit(self._connection, self._model, results, self._full_load)
+            is_stored = await leases.commit(self._connection, self._model, results, self._full_load)
         except Exception as error:
             if is_outage(error):
                 log.warning("commit_delayed", rows=len(self._unwritten), cause=str(error))
@@ -111,10 +113,11 @@ class Committer:
             return
         self._wrote.set()
         for written in group:
-            self._unwritten_bytes -= len(self._unwritten.pop(written).packed)
+            packed = self._unwritten.pop(written).packed
+            self._unwritten_bytes -= len(packed)
             if written.done():
                 continue
             if failure:
                 written.set_exception(failure)
             else:
-                written.set_result(None)
+                written.set_result(packed if is_stored and len(packed) <= KEPT_BYTES else None)

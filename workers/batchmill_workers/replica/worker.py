@@ -32,7 +32,7 @@ from batchmill.store import (
 from batchmill_workers.engines import EngineDead
 from batchmill_workers.limits import Stall
 from batchmill_workers.replica import quarantine, sharing
-from batchmill_workers.replica.committer import Committer
+from batchmill_workers.replica.committer import Committer, Write
 from batchmill_workers.replica.stock import capacity_for, commit_size_for, full_load_for
 from batchmill_workers.replica.streamer import Streamer
 from batchmill_workers.respond import Responder
@@ -174,9 +174,9 @@ class Worker:
             # A batch ends with small parcels, or with the engine running out of rows.
             if len(seated) <= MAX_SEATS // 2 or len(self._in_engine) < self._engine.max_concurrency:
                 self._committer.hurry()
-            await asyncio.gather(*(written for task in running for written in task.result()))
+            stored = await asyncio.gather(*(write for task in running for write in task.result()))
             # Sealing fails if Redis lost commits in a restart; their rows then run again.
-            if len(seated) < len(undone) or not await leases.seal(self._connection, parcel):
+            if len(seated) < len(undone) or not await leases.seal(self._connection, parcel, stored):
                 await leases.release(self._connection, [parcel.lease])
         except ExceptionGroup as errors:
             await self._drop(parcel.lease, errors.exceptions[0])
@@ -202,7 +202,7 @@ class Worker:
 
     async def _run_twins(
         self, parcel: Parcel, request: Request | None, twins: sharing.Twins
-    ) -> list[asyncio.Future[None]]:
+    ) -> list[Write]:
         """Run one row for itself and any that are identical. Returns the writes of the results."""
         slot, row = next(iter(twins.items()))
         suspicion = quarantine.suspicion_of(parcel, slot)
@@ -231,9 +231,9 @@ class Worker:
 
     async def _commit(
         self, parcel: Parcel, twins: sharing.Twins, outcome: sharing.Outcome
-    ) -> list[asyncio.Future[None]]:
+    ) -> list[Write]:
         self._begun.add(parcel.lease)
-        writes: list[asyncio.Future[None]] = []
+        writes: list[Write] = []
         if outcome is None:
             return writes
         for slot, row in twins.items():

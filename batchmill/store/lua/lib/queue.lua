@@ -157,9 +157,10 @@ local function add_parcel(batch, about, rows, records)
   redis.call('HINCRBY', batch_key(batch), 'total', about.rows)
   if about.name then redis.call('HSET', parcels_key(batch), parcel .. ':name', about.name) end
   if about.seats then redis.call('HSET', parcels_key(batch), parcel .. ':seats', about.seats) end
-  if about.facets then
-    if parcel == 0 then redis.call('HSET', parcels_key(batch), 'facets', '{"rows":{},"size":0}') end
-    index_facets(batch, {about})
+  local index = about.facets and (parcel == 0 and {rows = {}, size = 0} or index_of(batch))
+  if index then
+    count_facets(batch, index, about.facets)
+    index_parcel(batch, index, parcel, about.facets)
   end
   if about.counts then
     redis.call('HSET', results_key(batch), parcel, records)

@@ -103,3 +103,21 @@ async def test_names_with_separators_do_not_mix(store):
     second = await queued(store, [1], name="a", owner="c:d", key="e")
     assert first != second
     assert [p.lease.batch for p in await claim(store, names=["a"])] == [second]
+
+
+async def test_of_two_results_for_a_row_in_one_commit_the_first_wins(store):
+    batch = await queued(store, [3])
+    (parcel,) = await claim(store)
+    await answer(store, parcel, [2, 0, 2, 1])
+    assert sorted(record.index for record in await fresh(stream_of(store, batch))) == [0, 1, 2]
+    assert (await status(store, batch)).succeeded == 3
+
+
+async def test_a_renewal_of_thousands_of_leases_extends_them_all(store, raw):
+    await queued(store, [1] * 600)
+    held = []
+    while parcels := await claim(store):
+        held += [parcel.lease for parcel in parcels]
+    raw.zadd("batchmill:leases", dict.fromkeys(raw.zrange("batchmill:leases", 0, -1), 0))
+    assert await leases.renew(store, held * 8) == []
+    assert await leases.sweep(store) == 0
