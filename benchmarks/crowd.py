@@ -39,6 +39,7 @@ def slow_the_timers() -> None:
     committer.GATHER_SECONDS *= SLOWDOWN
     dispatcher.POLL_SECONDS *= SLOWDOWN
     leases.LEASE_SECONDS *= SLOWDOWN
+    fleet.ALIVE_SECONDS *= SLOWDOWN
 
 
 class Extra:
@@ -83,8 +84,7 @@ class Extra:
     async def _heartbeat(self) -> None:
         await asyncio.sleep(random.uniform(0, JOIN_SECONDS))
         while True:
-            await fleet.heartbeat(self._connection, self._info, fleet.ALIVE_SECONDS * SLOWDOWN)
-            await leases.renew(self._connection, list(self._left))
+            await leases.renew(self._connection, list(self._left), holder=self._info)
             await asyncio.sleep(HEARTBEAT_SECONDS * SLOWDOWN)
 
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,12 +16,12 @@ from batchmill.store import Connection, StagedBatch
 from batchmill.submit import PARCEL_ROWS
 from benchmarks import crowd, workloads
 from benchmarks.release import OURS, RELEASE, run_in, trees
-from benchmarks.rounds import Figures, Target, alternate, print_table, ratios
+from benchmarks.rounds import Figures, Target, print_table, ratios
 from benchmarks.services import own_service
 from benchmarks.setting import Setting
 
 REPLICAS = 1000
-ROWS, ROWS_PER_ROUND = 3_200_000, 320_000  # enough that the batch's tail is not reached
+ROWS, ROWS_PER_ROUND = 3_200_000, 160_000  # enough that the batch's tail is not reached
 # Parcels end as fast as they begin only once the first of them have lost their last rows.
 WARM_UP_SECONDS, SECONDS = 300, 40
 REDIS_COST = "Redis CPU µs a row"
@@ -76,18 +75,15 @@ def _measure(url: str, router: psutil.Process, batch: str) -> Figures:
 
 
 def cost_of_a_row(setting: Setting) -> list[Target]:
-    """A service is slow to warm up, so both run throughout, and are measured in turn."""
+    """Both services run throughout, so that in each round the machine is as busy for both."""
     rows = ROWS + setting.rounds * ROWS_PER_ROUND
-    with trees() as found, ExitStack() as stack:
-        services = {name: stack.enter_context(_service(tree)) for name, tree in found.items()}
-        with ThreadPoolExecutor() as threads:
-            ids = {
-                name: threads.submit(run_in, found[name], QUEUE.format(url, rows))
-                for name, (url, _) in services.items()
-            }
-        contenders = {n: partial(_measure, *services[n], ids[n].result()) for n in found}
+    with trees() as found, ExitStack() as stack, ThreadPoolExecutor() as threads:
+        services = [stack.enter_context(_service(tree)) for tree in found.values()]
+        urls, routers = zip(*services, strict=True)
+        ids = list(threads.map(run_in, found.values(), [QUEUE.format(url, rows) for url in urls]))
         time.sleep(WARM_UP_SECONDS)
-        results = alternate(dict(contenders), setting.rounds)
+        rounds = [list(threads.map(_measure, urls, routers, ids)) for _ in range(setting.rounds)]
+    results = {name: [each[at] for each in rounds] for at, name in enumerate(found)}
     print_table(f"{REPLICAS:,} simulated replicas, each asked for 20 rows a second", results)
     return [
         Target(

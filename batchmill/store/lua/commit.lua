@@ -4,9 +4,9 @@
 --
 -- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, bytes, facets,
 --       parcels}: what its results add to its counters, to the ledger, to its owner's work, to what
---       is stored and to its facets, and a list of [parcel as text, token, slots in rising order, a
---       field of the work key and the JSON of facets to note there]), and optionally full_load (the
---       replica's; with it, the router is woken only once it holds no more seats than that)
+--       is stored and to its facets, and a list of [parcel as text, token, slots in rising order,
+--       the note of their facets]), and optionally full_load (the replica's; with it, the router is
+--       woken only once it holds no more seats than that)
 -- payloads: the records, in the order of the slots
 -- returns: the places, from 0, of the payloads that are stale or repeated
 
@@ -45,7 +45,7 @@ local stale, place = {}, 0
 for _, its in ipairs(args.batches) do
   local state, retry = fields_of(its.batch, 'state', 'retry')
   for _, group in ipairs(its.parcels) do
-    local work = redis.call('HMGET', work_key(its.batch, group[1]), 'token', 'done', 'name', 'replica', 'bytes', 'unindexed')
+    local work = redis.call('HMGET', work_key(its.batch, group[1]), 'token', 'done', 'name', 'replica', 'bytes')
     local holds, done, last = work[1] == group[2] and state == 'running' and not retry, work[2], -1
     for _, slot in ipairs(group[3]) do
       if not (holds and slot > last and done:byte(slot + 1) == UNDONE) then stale[#stale + 1] = place end
@@ -72,24 +72,23 @@ for _, its in ipairs(args.batches) do
   local is_direct = tonumber(priority) == DIRECT
   local is_counted = uploader and not is_direct
   for _, group in ipairs(its.parcels) do
-    local parcel, work, slots, note, facets = unpack(group)
-    local _, done, name, holder, bytes, unindexed = unpack(work)
-    local key, last, before = work_key(batch, parcel), first + #slots - 1, memory
+    local parcel, work, slots, note = unpack(group)
+    local _, done, name, holder, bytes = unpack(work)
+    local last, before = first + #slots - 1, memory
     for at = first, last do memory = memory + #ARGV[at] end
     redis.call('RPUSH', committed_key(batch, parcel), unpack(ARGV, first, last))
     first, replica, done = last + 1, holder, with_done(done, slots)
-    redis.call('HSET', key, 'done', done, note, facets, 'bytes', is_counted and (bytes or 0) + memory - before or 0)
-    if index and not unindexed then
-      redis.call('HSET', key, 'unindexed', 1)
-      index_parcel(batch, index, parcel, {[UNINDEXED] = 1})
-    end
+    redis.call('HSET', work_key(batch, parcel), 'done', done, 'bytes', is_counted and (bytes or 0) + memory - before or 0)
+    if index then note_facets(batch, index, parcel, note) end
     by_name[name] = (by_name[name] or 0) + #slots
     local rows = held[holder] or {}
     held[holder], rows[#rows + 1], rows[#rows + 2] = rows, batch .. ':' .. parcel, count_undone(done)
   end
   for holder, rows in pairs(held) do redis.call('HSET', held_key(holder), unpack(rows)) end
   local kept, replaced = fields_of(batch, 'completion_tokens', 'replaced:completion_tokens')
-  for counter, count in pairs(its.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
+  for counter, count in pairs(its.counts) do
+    if count ~= 0 then redis.call('HINCRBY', batch_key(batch), counter, count) end
+  end
 
   was_direct = was_direct or is_direct
   for name, rows in pairs(by_name) do

@@ -2,39 +2,46 @@
 -- Extend leases. End those whose batch has been cancelled, has expired or is being deleted, and
 -- those whose rows have not begun while their batch is paused or another replica stands idle.
 --
--- args: leases (a list of {batch, parcel as text, token, and if none of its rows has begun, spare: their
---       seats}, oldest first), lease_ms
--- returns: for each lease, 1 if it still holds, else 0
-
-local function is_wanted_elsewhere(lease)
-  if redis.call('HEXISTS', batch_key(lease.batch), 'paused') == 1 then return true end
-  local name = redis.call('HGET', work_key(lease.batch, lease.parcel), 'name')
-  if tonumber(redis.call('GET', idle_key(name)) or 0) <= 0 then return false end
-  redis.call('DECRBY', idle_key(name), lease.spare)
-  return true
-end
+-- args: leases (oldest first, a flat list of each one's batch, parcel as text, and token), spare
+--       ("batch:parcel" -> the seats of one whose rows have not begun), lease_ms, and to be a
+--       heartbeat too, replica (its id) and alive_ms
+-- payload: with replica, what it says about itself, as JSON
+-- returns: the places, from 0, of the leases that no longer hold
 
 local AT_ONCE = 1000
 
-local deadline, extended = tostring(now + args.lease_ms), {}
-local kept, states, gave = {}, {}, false
-for i = #args.leases, 1, -1 do
-  local lease = args.leases[i]
-  states[lease.batch] = states[lease.batch] or state_of(lease.batch)
-  kept[i] = 0
-  if not holds_lease(lease) then
-    forgive_loss(lease)
-  elseif states[lease.batch] ~= 'running' and states[lease.batch] ~= 'completed' then
-    requeue(lease.batch, lease.parcel)
-  elseif lease.spare and is_wanted_elsewhere(lease) then
-    redis.call('HINCRBY', work_key(lease.batch, lease.parcel), 'attempts', -1)
-    requeue(lease.batch, lease.parcel)
+if args.replica then
+  if not stored_format then redis.call('SET', FORMAT, args.format) end
+  keep_alive(REPLICAS, args.replica, ARGV[2], args.alive_ms)
+end
+
+local function is_wanted_elsewhere(batch, parcel, seats)
+  if redis.call('HEXISTS', batch_key(batch), 'paused') == 1 then return true end
+  local name = redis.call('HGET', work_key(batch, parcel), 'name')
+  if tonumber(redis.call('GET', idle_key(name)) or 0) <= 0 then return false end
+  redis.call('DECRBY', idle_key(name), seats)
+  return true
+end
+
+local leases, deadline = args.leases, string.format('%.0f', now + args.lease_ms)
+local lost, extended, states, gave = {}, {}, {}, false
+for at = #leases - 2, 1, -3 do
+  local batch, parcel, token = leases[at], leases[at + 1], leases[at + 2]
+  local id, holds = batch .. ':' .. parcel, false
+  states[batch] = states[batch] or state_of(batch)
+  if redis.call('HGET', work_key(batch, parcel), 'token') ~= token then
+    forgive_loss({batch = batch, parcel = parcel, token = token})
+  elseif states[batch] ~= 'running' and states[batch] ~= 'completed' then
+    requeue(batch, parcel)
+  elseif args.spare[id] and is_wanted_elsewhere(batch, parcel, args.spare[id]) then
+    redis.call('HINCRBY', work_key(batch, parcel), 'attempts', -1)
+    requeue(batch, parcel)
     gave = true
   else
-    extended[#extended + 1], extended[#extended + 2] = deadline, lease.batch .. ':' .. lease.parcel
-    kept[i] = 1
+    holds, extended[#extended + 1], extended[#extended + 2] = true, deadline, id
   end
+  if not holds then lost[#lost + 1] = (at - 1) / 3 end
 end
 for at = 1, #extended, AT_ONCE do redis.call('ZADD', LEASES, unpack(extended, at, math.min(at + AT_ONCE - 1, #extended))) end
 if gave then wake_routers() end
-return kept
+return lost

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, force_setattr
 
 from batchmill.protocol import BatchNotFound, Refusal, Row, StoredResult
-from batchmill.store import counters
+from batchmill.store import counters, fleet
 from batchmill.store.connection import Connection, milliseconds
 from batchmill.store.packed import Damaged, pack, pack_committed, pack_record, unpack_rows
 from batchmill.store.queue import damage, facets
@@ -167,20 +167,25 @@ async def suspect(connection: Connection, lease: Lease, slot: int, suspicion: Su
 
 
 async def renew(
-    connection: Connection, leases: Sequence[Lease], spare: Mapping[Lease, int] = {}
+    connection: Connection,
+    leases: Sequence[Lease],
+    spare: Mapping[Lease, int] = {},
+    holder: fleet.ReplicaInfo | None = None,
 ) -> list[Lease]:
-    """Extend the leases, and return those that are lost.
+    """Extend the leases, and return those that are lost. It is also the heartbeat of a `holder`.
 
     `spare` has the seats of those whose rows have not begun. An idle replica may take them.
     """
-    entries = [
-        asdict(each)
-        | {"parcel": str(each.parcel)}
-        | ({"spare": spare[each]} if each in spare else {})
-        for each in leases
-    ]
-    kept = await connection.run("renew", leases=entries, lease_ms=milliseconds(LEASE_SECONDS))
-    return [lease for lease, holds in zip(leases, kept, strict=True) if not holds]
+    lost = await connection.run(
+        "renew",
+        *([msgspec.json.encode(holder)] if holder else []),
+        leases=[part for each in leases for part in (each.batch, str(each.parcel), each.token)],
+        spare={f"{each.batch}:{each.parcel}": seats for each, seats in spare.items()},
+        lease_ms=milliseconds(LEASE_SECONDS),
+        replica=holder and holder.id,
+        alive_ms=milliseconds(fleet.ALIVE_SECONDS),
+    )
+    return [leases[place] for place in sorted(lost)]
 
 
 async def commit(
@@ -220,9 +225,9 @@ def _to_commit(batch: str, results: dict[Lease, list[PendingResult]]) -> dict[st
     for lease, group in results.items():
         slots = [each.slot for each in group]
         gained = facets.gained((each.record, each.earlier) for each in group)
-        note = msgspec.json.encode(gained).decode()
+        note = "," + msgspec.json.encode(gained).decode()
         # Lua is slow to write a number as text, which each key of a parcel needs.
-        parcels.append((str(lease.parcel), lease.token, slots, f"facets:{slots[0]}", note))
+        parcels.append((str(lease.parcel), lease.token, slots, note))
         for facet, rows in gained.items():
             in_all[facet] = in_all.get(facet, 0) + rows
     pairs = ((each.record, each.earlier) for group in results.values() for each in group)

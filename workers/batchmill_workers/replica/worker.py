@@ -282,9 +282,8 @@ class Worker:
                     tokens_per_second=rate,
                     kv_cache_use=load.kv_cache_use,
                 )
-                await fleet.heartbeat(self._connection, info)
                 spare = self._not_begun(running)
-                for lost in await leases.renew(self._connection, list(self._leased), spare):
+                for lost in await leases.renew(self._connection, list(self._leased), spare, info):
                     self._abandon(lost)
             except QueueRefused:
                 raise

@@ -4,6 +4,11 @@
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
+-- about: what a service or a replica says about itself, as JSON
+local function keep_alive(members, id, about, alive_ms)
+  redis.call('HSET', members, id, cjson.encode({deadline = now + alive_ms, about = about}))
+end
+
 local function read_hash(name)
   local flat, fields = redis.call('HGETALL', name), {}
   for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end

@@ -44,13 +44,15 @@ local function index_parcel(batch, index, parcel, gained)
   redis.call('HSET', key, unpack(written))
 end
 
+-- note: as `gained_key` has it
+local function note_facets(batch, index, parcel, note)
+  if redis.call('APPEND', gained_key(batch, parcel), note) == #note then index_parcel(batch, index, parcel, {[UNINDEXED] = 1}) end
+end
+
 -- What an open parcel's commits have changed, which its counts in the index do not show yet.
 local function unindexed_facets(batch, parcel)
-  local flat, commits, gained = redis.call('HGETALL', work_key(batch, parcel)), {}, {}
-  for i = 1, #flat, 2 do
-    if flat[i]:find('^facets:') then commits[#commits + 1] = flat[i + 1] end
-  end
-  for _, its in ipairs(cjson.decode('[' .. table.concat(commits, ',') .. ']')) do
+  local notes, gained = redis.call('GET', gained_key(batch, parcel)) or '', {}
+  for _, its in ipairs(cjson.decode('[{}' .. notes .. ']')) do
     for facet, rows in pairs(its) do gained[facet] = (gained[facet] or 0) + rows end
   end
   return gained

@@ -62,11 +62,12 @@ local function open_key(batch) return 'batchmill:open:' .. batch end
 -- hash for an open parcel: name, done (for each row 1 if it has a result, 0 if it is to run, or from
 -- 2 up the place of its model in "parcel:names"), attempts, token, replica, bytes (of its records),
 -- suspects and running (JSON: slot -> a suspicion), losses (leases that ran out) with a
--- "lost:TOKEN" for each, unsealed if its records are too large to seal, and for each commit
--- "facets:SLOT" (JSON: facet -> rows gained), with unindexed set once it has any
+-- "lost:TOKEN" for each, and unsealed if its records are too large to seal
 local function work_key(batch, parcel) return 'batchmill:work:' .. batch .. ':' .. parcel end
 -- list for an open parcel: its records so far
 local function committed_key(batch, parcel) return 'batchmill:staged:' .. batch .. ':' .. parcel end
+-- string for an open parcel: for each commit, a comma and JSON of facet -> rows gained
+local function gained_key(batch, parcel) return 'batchmill:gained:' .. batch .. ':' .. parcel end
 -- list for a streamed answer: what has been written of it
 local function deltas_key(batch) return 'batchmill:deltas:' .. batch end
 -- hash: "batch:parcel" -> its owner, for the direct answers that a replica holds

@@ -15,6 +15,10 @@ end
 -- The rows and the seats that a replica holds.
 local function held_by(replica)
   local rows, seats, each = 0, 0, read_hash(seats_key(replica))
+  if not next(each) then
+    for _, count in ipairs(redis.call('HVALS', held_key(replica))) do rows = rows + count end
+    return rows, rows
+  end
   for lease, count in pairs(read_hash(held_key(replica))) do
     rows, seats = rows + count, seats + (each[lease] and seats_for(tonumber(count), each[lease]) or count)
   end
@@ -43,7 +47,7 @@ local function close_parcel(batch, parcel)
   if bytes then add_holding('memory', fields_of(batch, 'uploader'), batch, -bytes) end
   drop_lease(batch, parcel)
   redis.call('SREM', open_key(batch), parcel)
-  redis.call('UNLINK', work_key(batch, parcel), committed_key(batch, parcel))
+  redis.call('UNLINK', work_key(batch, parcel), committed_key(batch, parcel), gained_key(batch, parcel))
 end
 
 -- After retries, a parcel's rows can be for several models. It goes to one after another.

@@ -18,16 +18,22 @@ end
 
 local function weight_of(owner) return limits_of(owner).weight or 1 end
 
+local function change_holding(holdings, id, had, amount)
+  if amount == had then return end
+  if amount > 0 then redis.call('HSET', holdings, id, amount) else redis.call('HDEL', holdings, id) end
+  if redis.call('HINCRBY', holdings, '', amount - had) <= 0 then redis.call('DEL', holdings) end
+end
+
 local function set_holding(kind, owner, id, amount)
   local holdings = holdings_key(kind, owner)
-  local change = amount - (redis.call('HGET', holdings, id) or 0)
-  if change == 0 then return end
-  if amount > 0 then redis.call('HSET', holdings, id, amount) else redis.call('HDEL', holdings, id) end
-  if redis.call('HINCRBY', holdings, '', change) <= 0 then redis.call('DEL', holdings) end
+  change_holding(holdings, id, tonumber(redis.call('HGET', holdings, id) or 0), amount)
 end
 
 local function add_holding(kind, owner, id, more)
-  if more ~= 0 then set_holding(kind, owner, id, math.max(0, (redis.call('HGET', holdings_key(kind, owner), id) or 0) + more)) end
+  if more == 0 then return end
+  local holdings = holdings_key(kind, owner)
+  local had = tonumber(redis.call('HGET', holdings, id) or 0)
+  change_holding(holdings, id, had, math.max(0, had + more))
 end
 
 -- What the keys of one batch, ticket or file take in Redis, besides their payloads.
@@ -80,7 +86,7 @@ local function add_to_ledger(owner, model, spent)
   local tokens = 0
   redis.call('ZADD', DAYS, today, today)
   for counter, count in pairs(spent) do
-    if counter == 'succeeded' or counter == 'failed' or counter:find('_tokens$') then
+    if count ~= 0 and (counter == 'succeeded' or counter == 'failed' or counter:find('_tokens$')) then
       redis.call('HINCRBY', ledger_key(today), cjson.encode({owner, model, counter}), count)
     end
     if is_served and count > 0 and not counter:find('^fingerprint:') then

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from batchmill.store import leases
+from batchmill.store import FORMAT, fleet, leases
 from batchmill.store.queue.leases import Suspicion
 from tests.support.store import USAGE, answer, claim, fresh, queued, status, stream_of
 
@@ -121,3 +121,10 @@ async def test_a_renewal_of_thousands_of_leases_extends_them_all(store, raw):
     raw.zadd("batchmill:leases", dict.fromkeys(raw.zrange("batchmill:leases", 0, -1), 0))
     assert await leases.renew(store, held * 8) == []
     assert await leases.sweep(store) == 0
+
+
+async def test_a_renewal_is_its_holders_heartbeat_even_with_no_leases(store, raw):
+    holder = fleet.ReplicaInfo("a", "service", "m", "ready", 7)
+    assert await leases.renew(store, [], holder=holder) == []
+    assert (await fleet.read(store)).replicas == [holder]
+    assert raw.get("batchmill:format") == str(FORMAT)
