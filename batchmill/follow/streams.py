@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
-from contextlib import closing
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, closing
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from batchmill.follow.rendering import Rendering, formed, unpacked
 from batchmill.follow.waiter import BatchWaiter
@@ -15,6 +15,7 @@ from batchmill.store import (
     PARCELS_PER_READ,
     PARCELS_PER_STEP,
     Cursor,
+    FetchedParcel,
     ParcelSource,
     StaleCursor,
     Step,
@@ -23,9 +24,17 @@ from batchmill.store import (
 
 POLL_SECONDS = 0.2
 PAGE_ROWS = 256
-AHEAD_BYTES = 16 << 20  # of the pages that are read before they are asked for
+AHEAD_BYTES = 16 << 20  # of the parcels, and of the pages, that are read before they are asked for
 
+T = TypeVar("T")
 Pages = AsyncGenerator[list[Any], None]  # of `StoredResult`, or with a `Rendering`, of `Rendered`
+
+
+def _started(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Its failure is not logged if the stream is closed before it is awaited."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    return task
 
 
 class ResultStream:
@@ -43,8 +52,11 @@ class ResultStream:
         self._pool = pool or ProcessPool(0)
         self._cursor = Cursor(source.batch)
         self._seen: dict[int, int] = {}  # an open parcel -> how many of its records have been read
-        self._reads: deque[asyncio.Task[list[Any]]] = deque()  # of sealed parcels
-        self._page_bytes = 0  # of the last of those
+        # Sealed parcels are fetched, wait as they are stored, and are unpacked a few at a time.
+        self._fetches: deque[tuple[list[int], asyncio.Task[list[FetchedParcel]]]] = deque()
+        self._fetched: deque[FetchedParcel] = deque()
+        self._reads: deque[asyncio.Task[list[Any]]] = deque()
+        self._fetch_bytes = self._page_bytes = 0  # of the last of each
         self._given = bytearray()
         self._count = 0
         self.complete = False
@@ -79,37 +91,47 @@ class ResultStream:
             self._cursor, self._seen = Cursor(self._cursor.batch, position=position), {}
 
     def close(self) -> None:
-        for read in self._reads:
-            read.cancel()
+        for task in (*self._reads, *(fetch for _, fetch in self._fetches)):
+            task.cancel()
 
     async def _read_sealed(self, step: Step) -> Pages:
-        """While more are listed, some reads stay under way, to keep the pool's processes busy."""
+        """While more are listed, some work stays under way, to keep the pool's processes busy."""
         listed = iter(step.parcels if step.kind == "sealed" and not self._needs_rows else ())
         while True:
             ahead = self._pool.ahead if step.kind in ("sealed", "more") else 0
-            if len(self._reads) <= min(ahead, AHEAD_BYTES // (self._page_bytes + 1)):
-                if not (numbers := list(islice(listed, PARCELS_PER_READ))):
-                    return
-                self._reads.append(read := asyncio.create_task(self._sealed(numbers)))
-                read.add_done_callback(lambda read: read.cancelled() or read.exception())  # no log
-                continue
-            results = await self._reads.popleft()
-            if self._rendering:
-                self._page_bytes = sum([len(each.data) for each in results])
-            if page := self._not_given(results, step.total):
-                yield page
+            if len(self._reads) > min(ahead, AHEAD_BYTES // (self._page_bytes + 1)):
+                results = await self._reads.popleft()
+                if self._rendering:
+                    self._page_bytes = sum([len(each.data) for each in results])
+                if page := self._not_given(results, step.total):
+                    yield page
+            elif count := min(len(self._fetched), PARCELS_PER_READ):
+                some = [self._fetched.popleft() for _ in range(count)]
+                self._reads.append(_started(self._unpacked(some)))
+            elif len(self._fetches) > min(ahead, AHEAD_BYTES // (self._fetch_bytes + 1)):
+                numbers, fetch = self._fetches.popleft()
+                self._fetched += await fetch
+                self._fetch_bytes = sum([each.size for each in self._fetched])
+                if left := numbers[len(self._fetched) :]:
+                    self._fetches.appendleft((left, _started(self._first_of(left))))
+            elif numbers := list(islice(listed, self._source.parcels_per_fetch)):
+                self._fetches.append((numbers, _started(self._first_of(numbers))))
+            else:
+                return
 
-    async def _sealed(self, numbers: list[int]) -> list[Any]:
-        results = []
+    async def _first_of(self, numbers: list[int]) -> list[FetchedParcel]:
+        """As many of these parcels as one reply holds."""
         for number in numbers:
             self._seen.pop(number, None)
-        async for fetched in self._source.fetch(numbers, False, {}):
-            unpacking = self._pool.submit(unpacked, fetched, self._rendering)
-            whole, damaged = await asyncio.wrap_future(unpacking)
-            results += whole
-            for number in damaged:
-                parcel = await self._source.salvage(number)
-                results += formed(parcel.records, self._rendering)
+        async with aclosing(self._source.fetch(numbers, False, {})) as replies:
+            return await anext(replies)
+
+    async def _unpacked(self, fetched: list[FetchedParcel]) -> list[Any]:
+        unpacking = self._pool.submit(unpacked, fetched, self._rendering)
+        results, damaged = await asyncio.wrap_future(unpacking)
+        for number in damaged:
+            parcel = await self._source.salvage(number)
+            results += formed(parcel.records, self._rendering)
         return results
 
     async def _read_here(self, step: Step) -> Pages:

@@ -21,7 +21,7 @@ from batchmill.protocol import (
     record_for,
 )
 from batchmill.store import (
-    PARCELS_PER_READ,
+    PARCELS_PER_STEP,
     Advance,
     FetchedParcel,
     LedgerEntry,
@@ -56,6 +56,8 @@ def _path(batch: str, action: str = "", under: str = f"{wire.QUEUE}/batches") ->
 class HttpParcels:
     """Parcels come as they are stored, so the reader and not the API unpacks them."""
 
+    parcels_per_fetch = PARCELS_PER_STEP  # a call through Serve costs as much as reading dozens
+
     def __init__(self, session: HttpSession, batch: str) -> None:
         self._session = session
         self.batch = batch
@@ -65,10 +67,10 @@ class HttpParcels:
 
     async def fetch(
         self, numbers: Sequence[int], with_rows: bool, seen: Mapping[int, int]
-    ) -> AsyncIterator[list[FetchedParcel]]:
+    ) -> AsyncGenerator[list[FetchedParcel], None]:
         left, path = list(numbers), _path(self.batch, "parcels")
         while left:
-            wanted = wire.ParcelsWanted(left[:PARCELS_PER_READ], with_rows, dict(seen))
+            wanted = wire.ParcelsWanted(left[:PARCELS_PER_STEP], with_rows, dict(seen))
             fetched = await self._session.call("POST", path, list[FetchedParcel], wanted)
             del left[: len(fetched)]  # a large reply has only the first of them
             yield fetched

@@ -5,7 +5,7 @@ from typing import Annotated, Generic, TypeVar
 from msgspec import Meta, Struct
 
 from batchmill.protocol import Row, RowError
-from batchmill.store import FORMAT, PARCELS_PER_READ, Count, damage
+from batchmill.store import FORMAT, PARCELS_PER_STEP, Count, damage
 from batchmill.submit import PARCEL_ROWS
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class StagedPart(Struct, frozen=True):
 
 
 class ParcelsWanted(Struct, frozen=True):
-    numbers: Annotated[list[Count], Meta(min_length=1, max_length=PARCELS_PER_READ)]
+    numbers: Annotated[list[Count], Meta(min_length=1, max_length=PARCELS_PER_STEP)]
     with_rows: bool = True
     seen: dict[Count, Count] = {}
 

@@ -1,7 +1,7 @@
 """Reading stored parcels with their results, a few at a time. Damage costs only what it touches."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -111,7 +111,7 @@ async def fetch_parcels(
     with_rows: bool = True,
     seen: Mapping[int, int] = {},
     skip_sealed: bool = False,
-) -> AsyncIterator[list[FetchedParcel]]:
+) -> AsyncGenerator[list[FetchedParcel], None]:
     """It waits, and computes nothing. Of an open parcel, the first `seen` results are left out."""
     options = {"with_rows": with_rows, "skip_sealed": skip_sealed, "seen": seen}
     wanted, start = list(numbers), 0

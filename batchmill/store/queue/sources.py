@@ -1,6 +1,6 @@
 """What a reader of a batch's results needs, whether it has the store itself or goes over HTTP."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Annotated, Protocol
 
 import msgspec
@@ -9,7 +9,13 @@ from msgspec.structs import asdict
 
 from batchmill.store.connection import Connection
 from batchmill.store.queue import batches
-from batchmill.store.queue.parcels import FetchedParcel, StoredParcel, fetch_parcels, salvage_parcel
+from batchmill.store.queue.parcels import (
+    PARCELS_PER_READ,
+    FetchedParcel,
+    StoredParcel,
+    fetch_parcels,
+    salvage_parcel,
+)
 
 PARCELS_PER_STEP = 128  # several reads' worth, since over HTTP each step is a call
 
@@ -42,18 +48,21 @@ class Advance(Struct, frozen=True, array_like=True):
 
 class ParcelSource(Protocol):
     batch: str
+    parcels_per_fetch: int  # that one reply has, unless they are large
 
     async def advance(self, place: Place) -> Advance: ...
 
     def fetch(
         self, numbers: Sequence[int], with_rows: bool, seen: Mapping[int, int]
-    ) -> AsyncIterator[list[FetchedParcel]]:
+    ) -> AsyncGenerator[list[FetchedParcel], None]:
         """Of a parcel that is open, the first `seen` records are left out."""
 
     async def salvage(self, number: int) -> StoredParcel: ...
 
 
 class StoredParcels:
+    parcels_per_fetch = PARCELS_PER_READ
+
     def __init__(self, connection: Connection, batch: str) -> None:
         self._connection = connection
         self.batch = batch
@@ -66,7 +75,7 @@ class StoredParcels:
 
     def fetch(
         self, numbers: Sequence[int], with_rows: bool, seen: Mapping[int, int]
-    ) -> AsyncIterator[list[FetchedParcel]]:
+    ) -> AsyncGenerator[list[FetchedParcel], None]:
         return fetch_parcels(self._connection, self.batch, numbers, with_rows, seen)
 
     async def salvage(self, number: int) -> StoredParcel:

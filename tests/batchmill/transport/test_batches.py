@@ -6,10 +6,13 @@ import pytest
 
 import batchmill
 from batchmill.store import files
+from batchmill.submit import packing
 from batchmill.transport import http_staging
+from batchmill_router.api.routes import queue as queue_routes
 from tests.support.damage import HARMS, Objects
 from tests.support.http import create, line, sdk
-from tests.support.queue import limit, numbered, outcomes, row, until, use_storage
+from tests.support.pool import use_children
+from tests.support.queue import json_lines, limit, numbered, outcomes, row, until, use_storage
 
 
 @pytest.mark.parametrize("storage", [False, True])
@@ -260,3 +263,18 @@ def test_past_the_days_tokens_accepted_rows_wait_and_say_why(rig, client, url):
     assert client.generate(row("x"), owner="bob").content == "x"
     limit(url, default={"tokens_per_day": 10**6})
     assert batch.wait().succeeded == 400
+
+
+@pytest.mark.parametrize("reply_bytes", [1, queue_routes.REPLY_BYTES])
+def test_an_export_with_reads_under_way_has_each_row_once_however_little_a_reply_holds(
+    served, monkeypatch, tmp_path, reply_bytes
+):
+    monkeypatch.setattr(packing, "PARCEL_ROWS", 1)
+    monkeypatch.setattr(queue_routes, "REPLY_BYTES", reply_bytes)
+    batch = served.submit(numbered(300))
+    batch.wait()
+    answers = use_children(monkeypatch)
+    assert batch.write(tmp_path / "out.jsonl").rows == 300
+    lines = json_lines((tmp_path / "out.jsonl").read_text())
+    assert [each["custom_id"] for each in lines] == [f"r{n}" for n in range(300)]
+    assert answers
