@@ -13,7 +13,9 @@ ROWS_PER_INSERT = 128
 def scratch_database(schema: str) -> sqlite3.Connection:
     """A private database under TMPDIR that disappears when it is closed."""
     database = sqlite3.connect("", check_same_thread=False)
-    database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -8192; {schema}")
+    # The thread sorts one part of a large table while the next is read.
+    settings = "PRAGMA journal_mode = OFF; PRAGMA cache_size = -8192; PRAGMA threads = 1"
+    database.executescript(f"{settings}; {schema}")
     return database
 
 

@@ -5,7 +5,7 @@ import errno
 import functools
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -52,11 +52,24 @@ class ObjectStore:
 
     async def put(self, label: str, packed: bytes) -> bytes:
         """Return what Redis should hold."""
+        return (await self.put_all({label: packed}))[0]
+
+    async def put_all(self, objects: Mapping[str, bytes]) -> list[bytes]:
+        """The same for several. In a folder, a thread for each costs more than it saves."""
         if not self._storage:
-            return packed
-        name = f"{label}-{secrets.token_hex(4)}"
-        await self._use(lambda files, folder: _write(files, folder, name, packed, self._is_new))
-        return REFERENCE + name.encode()
+            return list(objects.values())
+        named = {f"{label}-{secrets.token_hex(4)}": packed for label, packed in objects.items()}
+
+        def write(names: Iterable[str], files: Any, folder: str) -> None:
+            for name in names:
+                _write(files, folder, name, named[name], self._is_new)
+
+        shares = [[name] for name in named] if "://" in self._storage else [list(named)]
+        writes = (self._use(functools.partial(write, names)) for names in shares)
+        for outcome in await asyncio.gather(*writes, return_exceptions=True):
+            if isinstance(outcome, BaseException):  # and now none is still being written
+                raise outcome
+        return [REFERENCE + name.encode() for name in named]
 
     async def get(self, held: bytes) -> bytes:
         """Raises `Damaged` for an object that is missing or cannot be read."""

@@ -17,6 +17,7 @@ _HASH = "I"
 _HASH_BYTES = array(_HASH).itemsize
 NO_LIMIT = 1 << 31  # above any that a request can state
 _NOTHING = -1  # what the first and the last row share with the outside
+_BEFORE_TURNS = ("tools", "chat_template_kwargs", "prompt", "prompt_token_ids", "input", "query")
 
 _RANK = struct.Struct(">I?Q")
 
@@ -55,9 +56,8 @@ def _pieces(request: dict[str, Any]) -> list[bytes]:
     is_shown = request.get("show_schema", bool(wanted)) and bool(messages)
     pieces = [_encode(wanted or request.get("structured_outputs"))] if is_shown else []
     pieces += _message(messages[0]) if opening else []
-    for field in ("tools", "chat_template_kwargs", "prompt", "prompt_token_ids", "input", "query"):
-        if value := request.get(field):
-            pieces.append(_encode(value))
+    if not request.keys().isdisjoint(_BEFORE_TURNS):
+        pieces += [_encode(request[field]) for field in _BEFORE_TURNS if request.get(field)]
     for message in messages[opening:]:
         pieces += _message(message)
     return pieces
@@ -66,9 +66,10 @@ def _pieces(request: dict[str, Any]) -> list[bytes]:
 def _message(message: dict[str, Any]) -> list[bytes]:
     pieces = [message["role"].encode()]
     content = message.get("content") or ""
-    for part in [{"text": content}] if isinstance(content, str) else content:
-        text = part.get("text")
-        pieces.append(text.encode() if text is not None else _encode(part))
+    if isinstance(content, str):
+        pieces.append(content.encode())
+    else:
+        pieces += [_encode(p) if p.get("text") is None else p["text"].encode() for p in content]
     if calls := message.get("tool_calls"):
         pieces.append(_encode(calls))
     return pieces
@@ -94,10 +95,11 @@ def groups(runs: Iterable[Run], max_rows: int) -> Iterator[PrefixGroup]:
             window.append(run)
         is_last = len(window) <= 2 * max_rows
         links += [_NOTHING] * is_last
-        at = 0
-        while at < len(window) - (0 if is_last else max_rows):
-            end = _group_end(window, links, at, max_rows)
-            yield window[at][0][: max(links[at], links[end], 0) * _HASH_BYTES], window[at:end]
+        at, stop = 0, len(window) - (0 if is_last else max_rows)
+        while at < stop:
+            end = at + 1 if links[at + 1] <= 0 else _group_end(window, links, at, max_rows)
+            outer = links[at] if links[at] > links[end] else links[end]
+            yield window[at][0][: outer * _HASH_BYTES] if outer > 0 else b"", window[at:end]
             at = end
         if is_last:
             return

@@ -27,7 +27,7 @@ GROUP_BYTES = 8 << 20  # a parcel may grow to this to keep a prefix group whole
 # A parcel has at most one in so many of the rows that are left, so that a small batch, and the
 # end of a large one, can spread over this many replicas.
 SPREAD = 32
-PARCELS_AT_ONCE = 16  # made in one turn of the sorting thread, unless they are large
+PARCELS_AT_ONCE = 64  # made in one turn of the sorting thread, unless they are large
 
 # A row goes by where it starts in the scratch file, which is in the order of the input.
 SCHEMA = """
@@ -220,10 +220,12 @@ class Packer:
 
 
 def _group_row(outer_prefix: bytes, runs: list[Run]) -> tuple[object, ...]:
-    _, first, _, tokens = runs[0]
-    for _, at, _, its_tokens in runs[1:]:
+    _, first, length, tokens = runs[0]
+    places = [(first, length)]
+    for _, at, length, its_tokens in runs[1:]:
         first, tokens = min(first, at), max(tokens, its_tokens)
-    return outer_prefix, group_rank(first, tokens), tokens, _encode([run[1:3] for run in runs])
+        places.append((at, length))
+    return outer_prefix, group_rank(first, tokens), tokens, _encode(places)
 
 
 def _some_of(parcels: Iterator[Parcel]) -> list[Parcel]:

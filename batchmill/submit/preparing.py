@@ -10,21 +10,24 @@ from batchmill.submit.ordering import SortKey, expected_tokens, prefix_key
 from batchmill.submit.repeats import request_hash
 from batchmill.submit.row_builder import parse_item
 
-# A row's file and line, the fields of its `ParsedRow` unless it is blank, and its key unless it is
-# refused. These are plain tuples, which pass between processes several times faster than objects.
-Prepared = tuple[str, int | None, tuple[Any, ...] | None, SortKey | None]
+# Each row's file and line, with the fields of its `ParsedRow` unless it is blank; and for each that
+# is not blank, its key unless it is refused. These are plain tuples, which pass between processes
+# several times faster than objects.
+Prepared = tuple[list[tuple[str, int | None, tuple[Any, ...] | None]], list[SortKey | None]]
 
 
-def prepare(items: list[object], overrides: dict[str, Any], dedupe: bool) -> list[Prepared]:
+def prepare(items: list[object], overrides: dict[str, Any], dedupe: bool) -> Prepared:
     """It stops early if a template or the overrides make the rows large."""
-    prepared: list[Prepared] = []
+    prepared: Prepared = ([], [])
+    rows, keys = prepared
     size = 0
     for item in items:
         file, line, parsed = parse_item(item, overrides)
-        key = sort_key(parsed.body, dedupe) if parsed and not parsed.refusal else None
-        prepared.append((file, line, astuple(parsed) if parsed else None, key))
-        if parsed and (size := size + len(parsed.body) + len(parsed.metadata)) > 4 * CHUNK_BYTES:
-            break
+        rows.append((file, line, astuple(parsed) if parsed else None))
+        if parsed:
+            keys.append(None if parsed.refusal else sort_key(parsed.body, dedupe))
+            if (size := size + len(parsed.body) + len(parsed.metadata)) > 4 * CHUNK_BYTES:
+                break
     return prepared
 
 

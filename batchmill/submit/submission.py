@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from batchmill.inputs import InputTypes, fields_in_overrides, labels_for, with_schema
@@ -72,7 +73,7 @@ class Submission:
         self._packer = Packer(self._staged)
         self._pool = ProcessPool(None if parallel else 0)
         self._prepare = partial(prepare, overrides=self._overrides, dedupe=dedupe)
-        self._chunks: deque[tuple[list[object], Future[list[Prepared]]]] = deque()
+        self._chunks: deque[tuple[list[object], Future[Prepared]]] = deque()
         self._rows = RowBuilder(self._overrides)
         self._known: dict[str, str] = {}
         self._names: set[str] = set()
@@ -106,8 +107,8 @@ class Submission:
                     await self._staged.discard()
 
     async def add(self, items: list[object]) -> None:
-        for item in items:
-            self._types.add(item.types if isinstance(item, InputRow) else b"")
+        for types, _ in groupby(i.types if isinstance(i, InputRow) else b"" for i in items):
+            self._types.add(types)
         self._chunks.append((items, preparing := self._pool.submit(self._prepare, items)))
         await self._take_chunks(leaving=0 if preparing.done() else self._pool.ahead)
         await asyncio.sleep(0)
@@ -146,17 +147,17 @@ class Submission:
     async def _take_chunks(self, leaving: int) -> None:
         while len(self._chunks) > leaving:
             items, preparing = self._chunks.popleft()
-            prepared = (
+            rows, keys = (
                 preparing.result() if preparing.done() else await asyncio.wrap_future(preparing)
             )
-            while prepared:
-                for file, line, fields, key in prepared:
-                    if taken := self._rows.number(
-                        file, line, ParsedRow(*fields) if fields else None
-                    ):
-                        self._add(*taken, key)
-                items = items[len(prepared) :]
-                prepared = self._prepare(items)
+            while rows:
+                parsed = [
+                    (file, line, ParsedRow(*its) if its else None) for file, line, its in rows
+                ]
+                for (row, found), key in zip(self._rows.number(parsed), keys, strict=True):
+                    self._add(row, found, key)
+                items = items[len(rows) :]
+                rows, keys = self._prepare(items)
 
     def _add(self, row: Row, parsed: ParsedRow, key: SortKey | None) -> None:
         self._watch(row.line, parsed)

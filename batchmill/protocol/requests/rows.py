@@ -33,6 +33,7 @@ _KINDS: dict[str | None, RowKind] = {EMBEDDINGS_URL: "embedding", RERANK_URL: "r
 _OWN_KEYS = frozenset({"messages", "prompt", "prompt_token_ids", "input_ids", "body"})
 
 _split_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode = msgspec.json.Decoder().decode
 _ID_KEYS = ("custom_id", *providers.ID_KEYS)
 
 
@@ -117,7 +118,7 @@ def _request_in(fields: dict[str, Raw], parsed: ParsedRow) -> dict[str, Any]:
         if "body" in fields:
             fields = with_text_columns_read(_open_envelope(fields, parsed))
             _take_metadata(fields, parsed)
-        body = {name: msgspec.json.decode(value) for name, value in fields.items()}
+        body = {name: _decode(value) for name, value in fields.items()}
         if parsed.url == RESPONSES_URL:
             body = providers.chat_body(body)
             check_json(msgspec.json.encode(body).decode())
@@ -138,7 +139,7 @@ def _translated(wrapper: str, fields: dict[str, Raw], parsed: ParsedRow) -> dict
 
 
 def _take_id(fields: dict[str, Raw], name: str) -> str | None:
-    given = as_whole(msgspec.json.decode(fields.pop(name, b"null")))
+    given = as_whole(_decode(fields.pop(name, b"null")))
     if given is not None and type(given) not in (str, int):
         raise Refusal(f"`{name}` must be a string", param=name)
     return None if given in (None, "") else str(given)
@@ -148,7 +149,7 @@ def _take_metadata(fields: dict[str, Raw], parsed: ParsedRow) -> None:
     if "metadata" not in fields:
         return
     metadata = bytes(fields.pop("metadata"))
-    if msgspec.json.decode(metadata) is None:
+    if _decode(metadata) is None:
         return
     if parsed.metadata != b"null":
         raise Refusal("`metadata` is both beside `body` and in it; keep one", param="metadata")
@@ -185,7 +186,7 @@ def _match_url(body: dict[str, Any], parsed: ParsedRow) -> None:
 
 
 def _take_one_of(fields: dict[str, Raw], name: str, *allowed: str) -> str | None:
-    given: str | None = msgspec.json.decode(fields.pop(name, b"null"))
+    given: str | None = _decode(fields.pop(name, b"null"))
     if given is None or given in allowed:
         return given
     for value in allowed:

@@ -18,10 +18,16 @@ def plain_history(messages: list[Any]) -> list[Any]:
     """A message that is valid as it stands is not changed."""
     return [
         _with_plain_parts(_with_known_keys(_with_tools(messages, index), index))
-        if isinstance(each, dict)
+        if isinstance(each, dict) and not _is_text(each)
         else each
         for index, each in enumerate(messages)
     ]
+
+
+def _is_text(message: dict[str, Any]) -> bool:
+    """Most messages are, and no step below would change them."""
+    is_bare = len(message) == 2 and isinstance(message.get("content"), str)
+    return is_bare and message.get("role", "function") != "function"
 
 
 def _with_tools(messages: list[Any], index: int) -> dict[str, Any]:

@@ -25,18 +25,23 @@ class _Fields(Struct):
     return_generation_logits: bool | None = None
 
 
+_MAY_WIDEN = re.compile(rb'"(?:n|beam_width|return_(?:context|generation)_logits)":')
 _WIDENS = re.compile(rb'"(?:beam_width|return_(?:context|generation)_logits)":')
 _decode = msgspec.json.Decoder(_Fields).decode
 
 
 def seats_of(row: Row) -> int:
+    is_plain = row.kind == "generation" and row.changes == b"{}" and not row.redo
+    size = len(row.body) + len(row.metadata)
+    if is_plain and size < SEAT_BYTES and not _MAY_WIDEN.search(row.body):
+        return 1
     choices = len(row.redo) if row.kind == "generation" else count_inputs(row.body)
     for fields in (row.changes, row.body):
         if fields and not choices and b'"n":' in fields:
             choices = int(_decode(fields).n or 0)
     if _WIDENS.search(row.body) or _WIDENS.search(row.changes):
         choices = max(choices, _width_of(row))
-    return min(max(choices, (len(row.body) + len(row.metadata)) // SEAT_BYTES + 1), MAX_SEATS)
+    return min(max(choices, size // SEAT_BYTES + 1), MAX_SEATS)
 
 
 def _width_of(row: Row) -> int:
@@ -77,7 +82,7 @@ def _seats_in_turn(rows: Iterable[Row]) -> Iterator[float]:
     """A row that shares an earlier one's answer takes only memory."""
     seen: set[Request] = set()
     for row in rows:
-        request = fixed_request(row)
+        request = fixed_request(row) if row.repeated else None
         yield (len(row.body) + len(row.metadata)) / SEAT_BYTES if request in seen else seats_of(row)
         if request:
             seen.add(request)

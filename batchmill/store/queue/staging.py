@@ -23,8 +23,10 @@ STAGED_SECONDS = 6 * 3600
 # How long a batch of each kind outlives its end, if its caller has died.
 KEEP_SECONDS = {"listed": None, "single": 600, "direct": 30, "streamed": 30}
 _COUNTED = ("listed", "single")  # the kinds that count among their owner's stored bytes
-UPLOADS_AT_ONCE = 16  # an object store takes tens of milliseconds for each
-UPLOAD_BYTES = 32 << 20  # of those that are under way
+PARCELS_PER_UPLOAD = 16  # they share a call of Redis, which costs more than packing one does
+UPLOADS_AT_ONCE = 16  # a folder on a network takes milliseconds for each object
+UPLOAD_BYTES = 2 << 20  # an upload ends with the parcel that takes it past this
+UNSTAGED_BYTES = 32 << 20  # of those that are under way
 
 
 class Opening(Struct, frozen=True):
@@ -128,7 +130,9 @@ class PackedStaging(Staging):
         if kind == "streamed":
             rows = [replace(row, streamed=True) for row in rows]
         packed = {f"rows-{number}": pack(rows)}
-        about: dict[str, Any] = {"parcel": number, "rows": len(rows), "name": name}
+        about: dict[str, Any] = {"parcel": number, "rows": len(rows)}
+        if name is not None:
+            about["name"] = name
         if kind in _COUNTED:
             about["bytes"] = sum([*map(counters.bytes_in, rows), *map(counters.bytes_of, records)])
         if kind == "listed":
@@ -136,14 +140,23 @@ class PackedStaging(Staging):
         if records:
             packed[f"results-{number}"] = pack(records)
             about["counts"] = counters.count(records)
-        else:
-            about["seats"] = mean_seats(rows)
+        elif (seats := mean_seats(rows)) is not None:
+            about["seats"] = seats
         await self.put(PackedStep("stage", packed, about))
 
     async def put_ids(self, group: int, ids: list[list[Row]]) -> None:
         packed = pack(ids)
         about = {"group": group, "first": group * damage.PARCELS_PER_IDS, "bytes": len(packed)}
         await self.put(PackedStep("stage_ids", {f"ids-{group}": packed}, about))
+
+
+class _Upload(Struct, frozen=True):
+    """One call of a script, whose objects are being written."""
+
+    script: str
+    about: dict[str, Any]
+    size: int
+    held: asyncio.Future[list[bytes]]
 
 
 class StagedBatch(PackedStaging):
@@ -167,7 +180,8 @@ class StagedBatch(PackedStaging):
         self._connection = connection
         self._idle_ms = milliseconds(idle_seconds or STAGED_SECONDS)
         self._objects = None if storage is None else ObjectStore(storage, self.id, is_new=True)
-        self._uploads: deque[tuple[PackedStep, asyncio.Future[list[bytes]]]] = deque()
+        self._gathered: list[PackedStep] = []
+        self._uploads: deque[_Upload] = deque()
 
     async def open(self) -> Opening:
         connection, options = self._connection, self._options
@@ -197,9 +211,14 @@ class StagedBatch(PackedStaging):
     async def put(self, step: PackedStep) -> None:
         if self._objects is None:
             await self.start()
-        assert self._objects
-        held = asyncio.gather(*map(self._objects.put, step.objects, step.objects.values()))
-        self._uploads.append((step, held))
+        if step.script != "stage":
+            self._upload_gathered()
+            self._upload(step.script, step.about, step.objects)
+        else:
+            self._gathered.append(step)
+            size = sum([each.size for each in self._gathered])
+            if len(self._gathered) < PARCELS_PER_UPLOAD and size < UPLOAD_BYTES:
+                return
         await self.stage(leaving=UPLOADS_AT_ONCE)
 
     async def publish_parcels(
@@ -234,16 +253,33 @@ class StagedBatch(PackedStaging):
             await batches.delete(self._connection, self.id, only="staged")
 
     async def stage(self, leaving: int) -> None:
-        """Tell Redis of what has been put, but for the latest few."""
+        """Tell Redis of what has been put, but for so many uploads that are not written yet."""
+        self._upload_gathered()
         uploads, batch = self._uploads, {"batch": self.id, "idle_ms": self._idle_ms}
-        while len(uploads) > leaving or sum(step.size for step, _ in uploads) > UPLOAD_BYTES:
-            step, held = uploads.popleft()
-            if not await self._connection.run(step.script, *await held, **batch, **step.about):
+        while uploads and (
+            uploads[0].held.done()
+            or len(uploads) > leaving
+            or sum(each.size for each in uploads) > UNSTAGED_BYTES
+        ):
+            held = await asyncio.shield(uploads[0].held)  # a cancel leaves it for `settle`
+            upload = uploads.popleft()
+            if not await self._connection.run(upload.script, *held, **batch, **upload.about):
                 raise staging_lost()
 
     async def settle(self) -> None:
         """Wait for the objects that are being written, so that none appears after a delete."""
-        await asyncio.gather(*(held for _, held in self._uploads), return_exceptions=True)
+        await asyncio.gather(*(each.held for each in self._uploads), return_exceptions=True)
+
+    def _upload_gathered(self) -> None:
+        if steps := self._gathered:
+            self._gathered = []
+            objects = {label: data for step in steps for label, data in step.objects.items()}
+            self._upload("stage", {"parcels": [step.about for step in steps]}, objects)
+
+    def _upload(self, script: str, about: dict[str, Any], objects: dict[str, bytes]) -> None:
+        assert self._objects
+        held = asyncio.create_task(self._objects.put_all(objects))
+        self._uploads.append(_Upload(script, about, sum(map(len, objects.values())), held))
 
 
 def check_setups(keyed: BatchState, serving: fleet.Fleet) -> None:

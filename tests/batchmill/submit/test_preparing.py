@@ -69,5 +69,5 @@ async def test_the_async_client_uses_them_too_and_a_fault_of_the_file_queues_not
 
 def test_rows_that_overrides_make_large_are_prepared_a_few_at_a_time(client):
     overrides = {"chat_template_kwargs": {"notes": "x" * (1 << 20)}}
-    assert len(prepare(numbered(10), overrides, True)) == 4
+    assert len(prepare(numbered(10), overrides, True)[0]) == 4
     assert client.submit(numbered(10), model="m", overrides=overrides).status().pending == 10

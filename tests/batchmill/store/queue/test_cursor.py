@@ -41,7 +41,7 @@ async def test_a_stream_fetches_only_the_new_records_of_an_open_parcel(store, mo
     monkeypatch.setattr(parcels, "unpack_record", lambda r: decoded.append(r) or decode(r))
     for slots in ([3, 0], [2]):
         await answer(store, parcel, slots)
-        assert [record.index for record in await fresh(stream)] == slots
+        assert [record.index for record in await fresh(stream)] == sorted(slots)
         assert await fresh(stream) == []
     assert len(decoded) == 3
 

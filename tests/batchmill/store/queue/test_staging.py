@@ -1,7 +1,8 @@
 import pytest
 
 from batchmill import QueueUnavailable
-from batchmill.store import batches, delete_due, fleet
+from batchmill.protocol import QueueOptions, Refusal, Row, record_for
+from batchmill.store import StagedBatch, all_parcels, batches, delete_due, fleet
 from batchmill.store.queue import staging
 from tests.support.store import claim, staged_batch
 
@@ -22,3 +23,19 @@ async def test_an_abandoned_draft_is_swept_and_cannot_be_published(store, monkey
     await delete_due(store)
     with pytest.raises(QueueUnavailable, match="nothing was queued"):
         await staged.publish("digest")
+
+
+@pytest.mark.parametrize("upload_bytes", [1, 300, staging.UPLOAD_BYTES])
+async def test_parcels_that_go_up_together_each_keep_their_own_rows_and_results(
+    store, monkeypatch, upload_bytes
+):
+    monkeypatch.setattr(staging, "UPLOAD_BYTES", upload_bytes)
+    staged, added = StagedBatch(store, QueueOptions()), []
+    for n in range(150):
+        each = Row(n, n + 1, f"r{n}", b"{}")
+        record = None if n % 3 else record_for(each, Refusal("no"), 0)
+        await staged.add(name := None if n % 6 == 0 else "m", [each], [record] if record else [])
+        added.append((name, [(each, record)]))
+    batch, _ = await staged.publish("digest")
+    assert [(p.name, p.rows) async for p in all_parcels(store, batch)] == added
+    assert (await fleet.read(store)).backlog == {"m": 100}
