@@ -31,7 +31,7 @@ class CappedChild:
     def __init__(self, process: ChildProcess) -> None:
         self.process = process
 
-    async def tell(self, message: object) -> None:
+    async def _tell(self, message: object) -> None:
         with suppress(OSError):  # it has ended, which the next `ask` finds
             await self.process.send(message)
 
@@ -40,7 +40,7 @@ class CappedChild:
         try:
             async with asyncio.timeout(FROZEN_SECONDS):
                 for message in messages:
-                    await self.tell(message)
+                    await self._tell(message)
                 reply = await self.process.receive()
         except (TimeoutError, EOFError, OSError):
             raise InvalidInput(

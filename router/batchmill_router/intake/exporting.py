@@ -7,6 +7,7 @@ packed. What is then sent comes from scratch disk, and a slow reader holds only 
 import asyncio
 import io
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from multiprocessing.connection import Connection as Link
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from batchmill.processes import ProcessPool
 from batchmill.protocol import BatchmillError, RowFilter, StoredResult
 from batchmill.store import (
     MAX_SEATS,
+    PARCELS_PER_READ,
     Advance,
     Connection,
     FetchedParcel,
@@ -61,9 +63,9 @@ async def export(
                 case int():
                     asked = await child.ask(await source.salvage(asked))
                 case _:
-                    async for fetched in source.fetch(*asked):
-                        await child.tell([each.to_send() for each in fetched])
-                    asked = await child.ask(None)
+                    async with aclosing(source.fetch(*asked)) as replies:
+                        fetched = [each.to_send() for each in await anext(replies)]
+                    asked = await child.ask(fetched)
     return Path(folder, _name(order))
 
 
@@ -105,6 +107,8 @@ def _drawn(pages: AsyncIterator[list[Rendered]]) -> Iterator[list[Rendered]]:
 
 
 class _FromParent:
+    parcels_per_fetch = PARCELS_PER_READ
+
     def __init__(self, link: Link, batch: str) -> None:
         self._link = link
         self.batch = batch
@@ -119,9 +123,11 @@ class _FromParent:
 
     async def fetch(
         self, numbers: Sequence[int], with_rows: bool, seen: Mapping[int, int]
-    ) -> AsyncIterator[list[FetchedParcel]]:
-        self._link.send((numbers, with_rows, seen))
-        for fetched in list(iter(self._link.recv, None)):
+    ) -> AsyncGenerator[list[FetchedParcel], None]:
+        left = list(numbers)
+        while left:
+            fetched: list[FetchedParcel] = self._ask((left, with_rows, seen))
+            del left[: len(fetched)]
             yield fetched
 
     async def salvage(self, number: int) -> StoredParcel:
