@@ -27,6 +27,7 @@ from .queue.parcels import (
     FetchedParcel,
     StoredParcel,
     all_parcels,
+    fetch_parcels,
     read_parcel,
     read_parcels,
 )

@@ -20,6 +20,7 @@ from batchmill.store.packed import Damaged
 REFERENCE = b"@"  # packed data starts with zstd's magic number instead
 _OF_ONE_OBJECT = (errno.EIO, errno.EBADMSG, errno.EISDIR)  # errors that a bad sector can give
 THREADS = 32
+READS_PER_THREAD = 4
 
 T = TypeVar("T")
 
@@ -49,41 +50,65 @@ class ObjectStore:
         self._is_new = is_new
         self._storage = storage  # empty: everything stays in Redis
         self._batch = batch
+        self._turn = asyncio.Semaphore(THREADS // 2)  # so that others never wait behind its queue
 
     async def put(self, label: str, packed: bytes) -> bytes:
         """Return what Redis should hold."""
         return (await self.put_all({label: packed}))[0]
 
     async def put_all(self, objects: Mapping[str, bytes]) -> list[bytes]:
-        """The same for several. In a folder, a thread for each costs more than it saves."""
+        """The same for several, by their labels."""
         if not self._storage:
             return list(objects.values())
         named = {f"{label}-{secrets.token_hex(4)}": packed for label, packed in objects.items()}
 
-        def write(names: Iterable[str], files: Any, folder: str) -> None:
-            for name in names:
-                _write(files, folder, name, named[name], self._is_new)
+        def write(files: Any, folder: str, name: str) -> None:
+            _write(files, folder, name, named[name], self._is_new)
 
-        shares = [[name] for name in named] if "://" in self._storage else [list(named)]
-        writes = (self._use(functools.partial(write, names)) for names in shares)
-        for outcome in await asyncio.gather(*writes, return_exceptions=True):
-            if isinstance(outcome, BaseException):  # and now none is still being written
-                raise outcome
+        await self._for_each(write, list(named), len(named))
         return [REFERENCE + name.encode() for name in named]
 
     async def get(self, held: bytes) -> bytes:
         """Raises `Damaged` for an object that is missing or cannot be read."""
-        if not (self._storage and held.startswith(REFERENCE)):
+        if not self._is_reference(held):
             return held
-        name = held.removeprefix(REFERENCE).decode(errors="replace")
-        found = await self._use(lambda files, folder: _read(files, folder, name))
+        found = await self._use(lambda files, folder: _read(files, folder, _name_in(held)))
         if isinstance(found, Damaged):
             raise found
         return found
 
+    async def get_all(self, held: Iterable[bytes]) -> dict[bytes, bytes]:
+        """Each object under what Redis holds for it. Those that are damaged are left out."""
+        found: dict[bytes, bytes | Damaged] = {each: each for each in held}
+        references = [*filter(self._is_reference, found)]
+        read = await self._for_each(_read, [*map(_name_in, references)], READS_PER_THREAD)
+        found.update(zip(references, read, strict=True))
+        return {each: content for each, content in found.items() if isinstance(content, bytes)}
+
     async def purge(self) -> None:
         if self._storage:
             await self._use(_remove)
+
+    def _is_reference(self, held: bytes) -> bool:
+        return bool(self._storage) and held.startswith(REFERENCE)
+
+    async def _for_each(
+        self, action: Callable[[Any, str, str], T], names: list[str], per_thread: int
+    ) -> list[T]:
+        """In a folder names share threads, since waking one costs more than a small file does."""
+
+        async def for_some(some: list[str]) -> list[T]:
+            async with self._turn:
+                return await self._use(lambda files, at: [action(files, at, n) for n in some])
+
+        count = 1 if "://" in self._storage else per_thread
+        running = (for_some(names[first : first + count]) for first in range(0, len(names), count))
+        results: list[T] = []
+        for outcome in await asyncio.gather(*running, return_exceptions=True):
+            if isinstance(outcome, BaseException):  # and now none is still at work
+                raise outcome
+            results += outcome
+        return results
 
     async def _use(self, action: Callable[[Any, str], T]) -> T:
         def act() -> T:
@@ -98,6 +123,10 @@ class ObjectStore:
             where = without_secrets(self._storage)
             cause = f"{type(error).__name__}: {error}"  # the repr of an OSError lacks its path
             raise StorageUnavailable(f"cannot use the storage {where}: {cause}") from error
+
+
+def _name_in(reference: bytes) -> str:
+    return reference.removeprefix(REFERENCE).decode(errors="replace")
 
 
 def _read(files: Any, folder: str, name: str) -> bytes | Damaged:

@@ -21,7 +21,6 @@ from batchmill.protocol import (
     record_for,
 )
 from batchmill.store import (
-    PARCELS_PER_STEP,
     Advance,
     FetchedParcel,
     LedgerEntry,
@@ -56,7 +55,7 @@ def _path(batch: str, action: str = "", under: str = f"{wire.QUEUE}/batches") ->
 class HttpParcels:
     """Parcels come as they are stored, so the reader and not the API unpacks them."""
 
-    parcels_per_fetch = PARCELS_PER_STEP  # a call through Serve costs as much as reading dozens
+    parcels_per_fetch = wire.FETCH_PARCELS
 
     def __init__(self, session: HttpSession, batch: str) -> None:
         self._session = session
@@ -70,7 +69,7 @@ class HttpParcels:
     ) -> AsyncGenerator[list[FetchedParcel], None]:
         left, path = list(numbers), _path(self.batch, "parcels")
         while left:
-            wanted = wire.ParcelsWanted(left[:PARCELS_PER_STEP], with_rows, dict(seen))
+            wanted = wire.ParcelsWanted(left[: wire.FETCH_PARCELS], with_rows, dict(seen))
             fetched = await self._session.call("POST", path, list[FetchedParcel], wanted)
             del left[: len(fetched)]  # a large reply has only the first of them
             yield fetched

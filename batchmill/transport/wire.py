@@ -5,7 +5,7 @@ from typing import Annotated, Generic, TypeVar
 from msgspec import Meta, Struct
 
 from batchmill.protocol import Row, RowError
-from batchmill.store import FORMAT, PARCELS_PER_STEP, Count, damage
+from batchmill.store import FORMAT, Count, damage
 from batchmill.submit import PARCEL_ROWS
 
 T = TypeVar("T")
@@ -14,6 +14,7 @@ T = TypeVar("T")
 QUEUE = f"queue/{FORMAT}"
 MSGPACK = "application/vnd.msgpack"
 PART_PARCELS = 256
+FETCH_PARCELS = 128  # a call through Serve costs as much as reading dozens
 MAX_IDS = 2000  # in one question about which batches are running
 
 Short = Annotated[str, Meta(max_length=4096)]
@@ -51,7 +52,7 @@ class StagedPart(Struct, frozen=True):
 
 
 class ParcelsWanted(Struct, frozen=True):
-    numbers: Annotated[list[Count], Meta(min_length=1, max_length=PARCELS_PER_STEP)]
+    numbers: Annotated[list[Count], Meta(min_length=1, max_length=FETCH_PARCELS)]
     with_rows: bool = True
     seen: dict[Count, Count] = {}
 

@@ -11,7 +11,7 @@
 --          "open": open parcels, while the batch runs; a scan other than "0" gives more of them;
 --          "rest": the next parcels that were never sealed, once it has ended;
 --          "end": none
-local MAX_SEALED, MAX_SCANNED = 128, 1000
+local MAX_SEALED, MAX_SCANNED = 512, 1000
 
 local batch, position, rest, sealed, list = args.batch, args.position, args.rest, {}, {}
 enforce_deadline(batch)

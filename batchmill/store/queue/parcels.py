@@ -1,6 +1,5 @@
 """Reading stored parcels with their results, a few at a time. Damage costs only what it touches."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
 
@@ -111,23 +110,25 @@ async def fetch_parcels(
     with_rows: bool = True,
     seen: Mapping[int, int] = {},
     skip_sealed: bool = False,
+    at_once: int = PARCELS_PER_READ,
 ) -> AsyncGenerator[list[FetchedParcel], None]:
-    """It waits, and computes nothing. Of an open parcel, the first `seen` results are left out."""
+    """It waits, and computes nothing. Of an open parcel, the first `seen` results are left out.
+
+    It takes `at_once` parcels from the storage at a time.
+    """
     options = {"with_rows": with_rows, "skip_sealed": skip_sealed, "seen": seen}
     wanted, start = list(numbers), 0
     while page := wanted[start : start + PARCELS_PER_READ]:
         passed, objects, found = await _read(connection, batch, parcels=page, **options)
         start += passed
-        names = [name for held in found for name in (held.rows, held.results) if name]
-        fetched = await asyncio.gather(*map(objects.get, names), return_exceptions=True)
-        contents: dict[bytes, bytes | None] = {b"": b""}
-        for name, content in zip(names, fetched, strict=True):
-            if isinstance(content, StorageUnavailable):
+        for first in range(0, len(found), at_once):
+            some = found[first : first + at_once]
+            try:
+                got = await objects.get_all(n for held in some for n in (held.rows, held.results))
+            except StorageUnavailable:
                 await batches.describe_rows(connection, batch)  # it may just have been deleted
-            if isinstance(content, BaseException) and not isinstance(content, Damaged):
-                raise content
-            contents[name] = None if isinstance(content, Damaged) else content
-        yield [FetchedParcel(h, contents[h.rows], contents[h.results], with_rows) for h in found]
+                raise
+            yield [FetchedParcel(h, got.get(h.rows), got.get(h.results), with_rows) for h in some]
 
 
 async def _read(

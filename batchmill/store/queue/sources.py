@@ -17,7 +17,7 @@ from batchmill.store.queue.parcels import (
     salvage_parcel,
 )
 
-PARCELS_PER_STEP = 128  # several reads' worth, since over HTTP each step is a call
+PARCELS_PER_STEP = 512  # several reads' worth, since over HTTP each step is a call
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 40)]
 

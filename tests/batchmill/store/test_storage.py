@@ -131,6 +131,15 @@ async def test_an_object_is_read_from_s3_in_one_call(storage, s3_calls):
     assert (await store.get(held), s3_calls.made) == (b"packed", ["get_object"])
 
 
+async def test_of_objects_that_are_read_together_a_missing_one_costs_only_itself(storage):
+    store, contents = ObjectStore(storage, "batch", is_new=True), [b"%d" % n for n in range(40)]
+    held = await store.put_all({f"rows-{n}": each for n, each in enumerate(contents)})
+    await store._use(lambda files, folder: files.rm_file(f"{folder}/{held[5][1:].decode()}"))
+    expected = dict(zip(held, contents, strict=True)) | {b"": b""}
+    del expected[held[5]]
+    assert await store.get_all([*held, b""]) == expected
+
+
 async def test_slow_calls_wait_neither_for_each_other_nor_for_the_loops_threads(tmp_path):
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(5))  # as Serve does
     store, together = ObjectStore(str(tmp_path), "batch"), threading.Barrier(16, timeout=60)

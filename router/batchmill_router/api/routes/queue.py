@@ -1,6 +1,7 @@
 """What only the client asks about batches. `transport/over_http.py` is the caller."""
 
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Annotated, Any
 
 import msgspec
@@ -9,7 +10,7 @@ from msgspec import Meta
 
 from batchmill.follow import BatchFilter, status_of
 from batchmill.follow import State as StateName
-from batchmill.store import FetchedParcel, Place, batches, fleet
+from batchmill.store import FetchedParcel, Place, batches, fetch_parcels, fleet
 from batchmill.transport import wire
 from batchmill_router.api.dependencies import State, Visible, Who, takes
 from batchmill_router.api.http.bodies import json_body
@@ -70,11 +71,20 @@ async def advance(batch: Visible, request: Request, state: State) -> Response:
 @routes.post("/batches/{id}/parcels", dependencies=[takes("downloads")])
 async def fetch(batch: Visible, request: Request, state: State) -> Response:
     wanted = await json_body(request, wire.ParcelsWanted)
-    source, found, size = state.queue.parcels(batch.id), list[FetchedParcel](), 0
-    while size < REPLY_BYTES and (some := wanted.numbers[len(found) :][:PARCELS_AT_ONCE]):
-        async for fetched in source.fetch(some, wanted.with_rows, wanted.seen):
+    found, size = list[FetchedParcel](), 0
+    fetches = fetch_parcels(
+        state.connection,
+        batch.id,
+        wanted.numbers,
+        wanted.with_rows,
+        wanted.seen,
+        at_once=PARCELS_AT_ONCE,
+    )
+    async with aclosing(fetches):
+        async for fetched in fetches:
             found += [each.to_send() for each in fetched]
-            size += sum(each.size for each in fetched)
+            if (size := size + sum(each.size for each in fetched)) >= REPLY_BYTES:
+                break
     return Response(msgspec.msgpack.encode(found), media_type=wire.MSGPACK)
 
 
