@@ -1,10 +1,13 @@
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 POOLING_MODELS := sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
 READY := .venv/.ready
+GPU_EXTRA := .venv/gpu-extra
+# Only what is imported is compiled. In one cache, the releases of vLLM would evict each other.
+GPU_PYTHON := PYTHONDONTWRITEBYTECODE= VLLM_CACHE_ROOT="$(CURDIR)/$(GPU_EXTRA)/cache" $(GPU_EXTRA)/bin/python
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install fixtures
+.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install check-gpu-extra fixtures
 
 demo: $(READY)
 	.venv/bin/batchmill run examples/questions.jsonl -o answers.jsonl --model $(MODEL)
@@ -26,8 +29,8 @@ lint: $(READY)
 bench: $(READY)
 	.venv/bin/python -m benchmarks $(ARGS)
 
-census: $(READY)
-	.venv/bin/python -m census $(ARGS)
+census: $(GPU_EXTRA)/.ready
+	$(GPU_PYTHON) -m census $(ARGS)
 
 chaos: fixtures
 	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.harness --rows 100000 --faults 50 --seed 1
@@ -42,8 +45,10 @@ scale: $(READY)
 	.venv/bin/python -m benchmarks.scale 100000 1000000
 
 check-install: fixtures
-	.venv/bin/python scripts/check_gpu_extra.py
 	scripts/check_install $(MODEL)
+
+check-gpu-extra: fixtures $(GPU_EXTRA)/.ready
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m "not engine" $(or $(ARGS),tests/gpu_extra tests/workers/engines)
 
 # Tests reach nothing but loopback, so their servers and models are fetched first.
 # transformers asks for each file by name, so it also works on a mirror that cannot list them.
@@ -56,4 +61,8 @@ fixtures: $(READY)
 
 $(READY): pyproject.toml scripts/setup $(wildcard requirements/*)
 	scripts/setup
+	touch $@
+
+$(GPU_EXTRA)/.ready: $(READY) scripts/setup_gpu_extra.py tests/gpu_extra/plugin/pyproject.toml
+	.venv/bin/python scripts/setup_gpu_extra.py
 	touch $@

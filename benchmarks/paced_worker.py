@@ -14,12 +14,15 @@ says when the model was loaded. Rows must set `max_tokens`.
 
 import os
 import time
+from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWindowSpec
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
@@ -55,24 +58,46 @@ class PacedWorker(WorkerBase):  # type: ignore[misc]
             self.cache_config.block_size = self.cache_config.mamba_block_size = STATE_TOKENS
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        model, cache = self.model_config.hf_text_config, self.cache_config
-        shape = {"block_size": cache.block_size, "dtype": torch.bfloat16}
-        shape |= {"num_kv_heads": HEADS, "head_size": HEAD_SIZE}
+        """The CPU build's release asks for this."""
+        cache, window = self.cache_config, self.model_config.get_sliding_window()
+        return self._layers(
+            full_attention=lambda: specs.FullAttentionSpec(**self._attention()),
+            sliding_attention=lambda: specs.SlidingWindowSpec(
+                **self._attention(), sliding_window=window
+            ),
+            linear_attention=lambda: self._state(mamba_cache_mode=cache.mamba_cache_mode),
+        )
 
-        def spec(kind: str) -> Any:
-            if kind == "sliding_attention":
-                return SlidingWindowSpec(**shape, sliding_window=model.sliding_window)
-            if kind == "linear_attention":
-                return MambaSpec(
-                    block_size=cache.mamba_block_size,
-                    shapes=((STATE_TOKENS, 2, HEADS, HEAD_SIZE),),
-                    dtypes=(torch.bfloat16,),
-                    mamba_cache_mode=cache.mamba_cache_mode,
-                )
-            return FullAttentionSpec(**shape)
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """The release for GPUs asks for this."""
+        cache, window = self.cache_config, self.model_config.get_sliding_window()
+        attention = specs.AttentionSpec(**self._attention())
+        return self._layers(
+            full_attention=lambda: managers.FullAttentionManager.layer_config(attention),
+            sliding_attention=lambda: managers.SlidingWindowManager.layer_config(
+                attention, sliding_window=window
+            ),
+            linear_attention=lambda: managers.MambaManager.layer_config(
+                self._state(), enable_prefix_caching=cache.enable_prefix_caching
+            ),
+        )
 
+    def _layers(self, **makers: Callable[[], Any]) -> dict[str, Any]:
+        model = self.model_config.hf_text_config
         kinds = cycle(getattr(model, "layer_types", None) or ["full_attention"])
-        return {f"model.layers.{layer}.attn": spec(next(kinds)) for layer in range(LAYERS)}
+        return {f"model.layers.{layer}.attn": makers[next(kinds)]() for layer in range(LAYERS)}
+
+    def _attention(self) -> dict[str, Any]:
+        shape = {"num_kv_heads": HEADS, "head_size": HEAD_SIZE, "dtype": torch.bfloat16}
+        return shape | {"block_size": self.cache_config.block_size}
+
+    def _state(self, **more: Any) -> Any:
+        return specs.MambaSpec(
+            block_size=self.cache_config.mamba_block_size,
+            shapes=((STATE_TOKENS, 2, HEADS, HEAD_SIZE),),
+            dtypes=(torch.bfloat16,),
+            **more,
+        )
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
@@ -93,7 +118,7 @@ class PacedWorker(WorkerBase):  # type: ignore[misc]
         self._log.write(f"{time.time():.4f} {time.time():.4f} 0 0\n")
         return CompilationTimes(0.0, 0.0)
 
-    def execute_model(self, step: Any) -> ModelRunnerOutput:
+    def execute_model(self, step: Any) -> ModelRunnerOutput | None:
         for request in step.finished_req_ids:
             self._prompts.pop(request, None)
         if not step.total_num_scheduled_tokens:
@@ -120,5 +145,17 @@ class PacedWorker(WorkerBase):  # type: ignore[misc]
         self._free_at = start + cost
         time.sleep(start - now)
         self._log.write(f"{start:.4f} {self._free_at:.4f} {tokens} {len(ids)}\n")
-        index = {request: at for at, request in enumerate(ids)}
-        return ModelRunnerOutput(req_ids=ids, req_id_to_index=index, sampled_token_ids=sampled)
+        self._sampled = dict(zip(ids, sampled, strict=True))
+        return None
+
+    def sample_tokens(self, grammars: Any) -> ModelRunnerOutput:
+        """A sequence with a grammar gets the last token that it allows."""
+        for at, request in enumerate(grammars.structured_output_request_ids if grammars else ()):
+            if sampled := self._sampled[request]:
+                allowed = np.unpackbits(grammars.grammar_bitmask[at].view("u1"), bitorder="little")
+                sampled[0] = int(np.flatnonzero(allowed)[-1])
+        ids = list(self._sampled)
+        output: dict[str, Any] = {"req_ids": ids, "sampled_token_ids": list(self._sampled.values())}
+        if hasattr(EMPTY_MODEL_RUNNER_OUTPUT, "req_id_to_index"):  # in the CPU build's release
+            output["req_id_to_index"] = {request: at for at, request in enumerate(ids)}
+        return ModelRunnerOutput(**output)

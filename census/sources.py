@@ -14,7 +14,7 @@ import httpx
 # Each package, and the folder of its templates.
 PACKAGES = {
     "llama-cpp-python==0.3.38": "vendor/llama.cpp/models/templates",
-    "vllm==0.32.0": "examples",
+    "vllm==0.36.0": "examples",
     "trl==1.20.0": "trl/chat_templates",
     "axolotl==0.19.0": "src/axolotl/utils/chat_templates/templates",
 }
@@ -23,16 +23,15 @@ LEFT_OUT = ("*_training", "*-tts", "*-ASR")
 
 
 def templates(cache: Path) -> dict[str, str]:
-    """Each distinct template, under its package's name and its own."""
+    """Each template, under its package's name and its own."""
     found: dict[str, str] = {}
     for package in PACKAGES:
         if not (folder := cache / package).exists():
             _fetch(package, folder)
         for file in sorted(folder.iterdir(), key=lambda file: file.stem.lower()):
             if not any(fnmatch(file.stem, pattern) for pattern in LEFT_OUT):
-                name = f"{package.partition('==')[0]}/{file.stem}"
-                found.setdefault(file.read_text("utf-8"), name)
-    return {name: source for source, name in found.items()}
+                found[f"{package.partition('==')[0]}/{file.stem}"] = file.read_text("utf-8")
+    return found
 
 
 def _fetch(package: str, folder: Path) -> None:

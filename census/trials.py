@@ -15,7 +15,7 @@ from batchmill_workers.offline import finish_line
 from batchmill_workers.prompt import render
 from census.turns import ANSWER, EFFORT, QUESTION, THINKING, THOUGHT, TOOLS, Call, Writer
 
-Verdict = Literal["right", "refused", "wrong"]
+Verdict = Literal["exact", "refused", "wrong"]
 
 FIRST: Call = ("tide_times", {"harbour": "North quay", "days": 3})
 SECOND: Call = ("berths", {"harbour": "Süd 7", "channel": "007", "tidal": True})
@@ -58,7 +58,7 @@ class Report(Struct, frozen=True):
     @property
     def verdict(self) -> Verdict:
         found = {outcome.verdict for outcome in self.outcomes.values()}
-        return "wrong" if "wrong" in found else "refused" if "refused" in found else "right"
+        return "wrong" if "wrong" in found else "refused" if "refused" in found else "exact"
 
 
 class Trial(Struct, frozen=True):
@@ -147,7 +147,7 @@ def _judge(model: Model, trial: Trial) -> Outcome:
     is_exact = found == json.dumps([trial.content, trial.thought, trial.calls], sort_keys=True)
     is_warned = not WARNINGS.isdisjoint(choice["flags"])
     if (is_exact and not choice["flags"]) or (is_warned and trial.may_flag):
-        return Outcome("right")
+        return Outcome("exact")
     if "invalid_tool_call" in choice["flags"]:
         return Outcome("refused", f"its call is flagged as malformed: {trial.raw!r}")
     return Outcome("wrong", f"{trial.raw!r} gives {found}, flagged {choice['flags']}")

@@ -15,6 +15,13 @@ from .addresses import (
 from .durations import seconds_in
 from .live_owners import OWNERS_FILE_VARIABLE, LiveOwners
 from .logs import configure_logging
-from .model import PARALLEL_SIZES, Delimiters, ModelConfig, Name, ProfileConfig
+from .model import (
+    GPU_MEMORY_UTILIZATION,
+    PARALLEL_SIZES,
+    Delimiters,
+    ModelConfig,
+    Name,
+    ProfileConfig,
+)
 from .owners import OwnerConfig
 from .service import HttpConfig, ServiceConfig, converted, load_config, service_config

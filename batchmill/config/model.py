@@ -17,6 +17,9 @@ PARALLEL_SIZES = (
     "data_parallel_size",
 )
 
+# vLLM would take all the memory that it has not seen in use, and leave none for our processors.
+GPU_MEMORY_UTILIZATION = 0.92
+
 # Any other engine argument is taken to change results, which at worst costs a rerun.
 CAPACITY_ARGUMENTS = frozenset(
     {

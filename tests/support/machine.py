@@ -13,7 +13,7 @@ def h100(id, free_gib=79):
     return Gpu(str(id), "H100", 80 * GIB, free_gib * GIB)
 
 
-def with_gpus(monkeypatch, *gpus, cuda=(13, 0)):
+def with_gpus(monkeypatch, *gpus, cuda=(13, 2)):
     """The `gpu` extra, on a machine where Triton has never run."""
     monkeypatch.setattr(checks, "vllm_is_cpu_build", lambda: False)
     monkeypatch.setattr(install, "read_torch", lambda: install.TorchBuild("2.13.0", "13.0", False))

@@ -8,20 +8,13 @@ import psutil
 import structlog
 from huggingface_hub import constants
 
-from batchmill.config import ModelConfig
+from batchmill.config import GPU_MEMORY_UTILIZATION, ModelConfig
 from batchmill.doctor import Finding, check_disks, failure_of
 from batchmill.protocol import ServiceError
 from batchmill_router.autoscale import gpus_for, vllm_is_cpu_build
 from batchmill_router.doctor import compiler, gpus, install, weights
 from batchmill_router.doctor.disk_uses import disk_uses
-from batchmill_router.local import (
-    GPU_MEMORY_UTILIZATION,
-    VISIBLE_VARIABLE,
-    Gpu,
-    asks_to_scale,
-    memory_share,
-    read_driver,
-)
+from batchmill_router.local import VISIBLE_VARIABLE, Gpu, asks_to_scale, memory_share, read_driver
 from batchmill_workers.engines import vllm_engine
 from batchmill_workers.offline import Preflight
 from batchmill_workers.profile import locate_for, read_weights

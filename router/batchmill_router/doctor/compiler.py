@@ -85,6 +85,6 @@ def judge_toolchain(toolchain: vllm_engine.Toolchain) -> Finding:
         "warning",
         f"FlashInfer cannot build kernels without {' and '.join(toolchain.lacks)}, so vLLM "
         "samples with its own, and a model that needs another of them does not load",
-        f"if one does not, install g++ and the CUDA {vllm_engine.CUDA_MAJOR} toolkit, and set "
-        "CUDA_HOME",
+        f"if one does not, install g++ and the CUDA {vllm_engine.KERNELS_CUDA[0]} toolkit, and "
+        "set CUDA_HOME",
     )

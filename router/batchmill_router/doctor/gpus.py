@@ -8,6 +8,7 @@ from batchmill.doctor import Finding, failure_of
 from batchmill.protocol import ServiceError
 from batchmill_router.autoscale import limits_on_machine
 from batchmill_router.local import VISIBLE_VARIABLE, Driver, Gpu, all_sleep, free_and_busy
+from batchmill_workers.engines import vllm_engine
 
 CONTEXT_BYTES = 1 << 30  # what CUDA may take in vLLM's process before vLLM looks at the free memory
 
@@ -19,9 +20,17 @@ def has_newer_cuda(environment: Mapping[str, str]) -> bool:
 
 
 def judge_driver(driver: Driver, torch_cuda: str, may_be_newer: bool) -> Finding:
-    """A driver runs every minor release of its major version of CUDA."""
+    """A driver runs every minor release of its major version of CUDA, but compiles no newer PTX."""
     message = "the driver {} runs CUDA {}.{}".format(driver.version, *driver.cuda)
     major = int(torch_cuda.partition(".")[0])
+    if major <= driver.cuda[0] and driver.cuda < vllm_engine.KERNELS_CUDA and not may_be_newer:
+        needed = "CUDA {}.{}".format(*vllm_engine.KERNELS_CUDA)
+        message += (
+            f", and vLLM's kernels are built with {needed}, so on an H100 or a later GPU, some"
+            " models may not load, such as those quantized to 4 bits"
+        )
+        remedy = f"if one does not, install a driver for {needed}"
+        return Finding("driver", "warning", message, remedy)
     if driver.cuda[0] >= major:
         return Finding("driver", "ok", f"{message}, and torch is built for {torch_cuda}")
     message += f", but torch is built for {torch_cuda}"

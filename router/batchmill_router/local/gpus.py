@@ -6,13 +6,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from batchmill.config import ModelConfig
+from batchmill.config import GPU_MEMORY_UTILIZATION, ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_router.autoscale import limits_on_machine
 from batchmill_router.ray_internals import nvml_bindings
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
-GPU_MEMORY_UTILIZATION = 0.92  # vLLM's default
 
 
 class Gpu(Struct, frozen=True):
@@ -23,7 +22,7 @@ class Gpu(Struct, frozen=True):
     free_bytes: int
 
     def is_free(self, share: float) -> bool:
-        """vLLM refuses a GPU on which less than `share` of the memory is free."""
+        """With less than `share` of the memory free, vLLM refuses a GPU or crowds its user."""
         return self.free_bytes >= share * self.total_bytes
 
     def __str__(self) -> str:

@@ -10,15 +10,17 @@ from tests.support.machine import h100
 @pytest.mark.parametrize(
     ("cuda", "environment", "status"),
     [
-        ((13, 0), {}, "ok"),
+        ((13, 2), {}, "ok"),
+        ((13, 0), {}, "warning"),
+        ((13, 0), {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}, "ok"),
         ((14, 0), {}, "ok"),
         ((12, 9), {}, "failed"),
         ((12, 9), {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}, "warning"),
         ((12, 9), {"LD_LIBRARY_PATH": "/usr/local/cuda/compat"}, "warning"),
     ],
 )
-def test_the_driver_must_run_torchs_major_version_of_cuda(cuda, environment, status):
-    finding = judge_driver(Driver("1", cuda, []), "13.2", has_newer_cuda(environment))
+def test_the_driver_must_run_the_cuda_of_torch_and_vllm(cuda, environment, status):
+    finding = judge_driver(Driver("1", cuda, []), "13.0", has_newer_cuda(environment))
     assert finding.status == status
 
 

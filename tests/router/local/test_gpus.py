@@ -7,7 +7,7 @@ from batchmill.config import ModelConfig, ServiceConfig
 from batchmill.config.model import Replicas
 from batchmill.protocol import ServiceError
 from batchmill_router import autoscale
-from batchmill_router.local import gpus, host
+from batchmill_router.local import host
 from batchmill_router.local.gpus import (
     Gpu,
     environment_without,
@@ -142,10 +142,3 @@ def test_ray_counts_only_the_free_gpus_and_the_user_is_told(machine, monkeypatch
     assert reports == [HostStatus(busy_gpus=["GPU 1 (H100, 20.0 of 79.0 GiB free)"])]
     assert Nvidia.get_current_process_visible_accelerator_ids() == ["0", "2"]
     assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
-
-
-@pytest.mark.slow
-def test_the_default_share_is_vllms():
-    from vllm.config import CacheConfig
-
-    assert CacheConfig().gpu_memory_utilization == gpus.GPU_MEMORY_UTILIZATION

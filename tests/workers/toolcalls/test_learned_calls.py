@@ -21,7 +21,7 @@ REASONS = ("addressed", "compound", "plain words")
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_all_that_the_template_writes_is_read_back(name, tmp_path):
     report = report_on(f"own/{name}", TEMPLATES[name], tmp_path / "model")
-    assert [outcome for outcome in report.outcomes.values() if outcome.verdict != "right"] == []
+    assert [outcome for outcome in report.outcomes.values() if outcome.verdict != "exact"] == []
     assert ("reasoning" in report.outcomes) == (name in REASONS)
     if name != "plain words":
         assert (report.reader, CALLS - report.outcomes.keys()) == ("template", set())

@@ -4,6 +4,7 @@ Setting an attribute that has gone raises nothing, so those are looked for in th
 """
 
 import inspect
+from importlib.util import find_spec
 
 import pytest
 
@@ -19,6 +20,14 @@ def internals():
 
 def test_torch_says_whether_the_cpu_has_bfloat16(internals):
     assert isinstance(internals.cpu_has_bfloat16(), bool)
+
+
+def test_vllm_says_which_runner_it_uses_if_it_has_two(internals):
+    from vllm.config import VllmConfig
+
+    has_v1 = find_spec("vllm.v1.sample.logits_processor") is not None
+    assert hasattr(VllmConfig, "use_v2_model_runner") == has_v1
+    assert has_v1 or internals.has_v2_runner(VllmConfig)
 
 
 def test_vllm_takes_its_extra_eos_ids_from_the_field_that_is_emptied(internals):
@@ -39,7 +48,7 @@ def test_vllm_records_each_step_in_the_list_of_loggers_that_is_thinned(internals
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.metrics.loggers import StatLoggerManager
 
-    assert "self.logger_manager = StatLoggerManager(" in inspect.getsource(AsyncLLM.__init__)
+    assert "self.logger_manager: StatLoggerManager" in inspect.getsource(AsyncLLM.__init__)
     assert "in self.stat_loggers:" in inspect.getsource(StatLoggerManager.record)
 
 

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from batchmill.config.model import ModelConfig
 from batchmill.protocol import Refusal, Row, parse_request
+from batchmill_router.autoscale import vllm_is_cpu_build
 from batchmill_workers.engines import vllm_engine
 from batchmill_workers.model import load_model
 from batchmill_workers.offline import Preflight, finish_line
@@ -57,7 +58,9 @@ def test_a_deepseek_with_no_template_takes_chats_and_gives_reasoning_and_calls(
     call = {"name": NORTH[0], "arguments": NORTH[1]}
     said = {"role": "assistant", "content": "", "reasoning": "Hm."}
     said["tool_calls"] = [{"id": "a", "type": "function", "function": call}]
-    whole = model.template.render([*HELLO, said], [TIDES], variables={"thinking": True})
+    thinking = {"thinking": True}
+    whole = model.template.render([*HELLO, said], [TIDES], generate=False, variables=thinking)
+    assert whole.endswith(END)
     request = {"tools": [TIDES], "reasoning_effort": "high"}
     line = {"model": "m", "raw": whole.rpartition("<think>")[2], "request": request}
     choice = finish_line(json.dumps(line).encode(), lambda _: model)
@@ -81,11 +84,14 @@ def seeing_mistral(folder):
     return ModelConfig(str(folder))
 
 
-def test_a_mistral_that_sees_is_read_as_transformers_has_it_even_with_no_torchvision(tmp_path):
-    config = seeing_mistral(tmp_path / "m")
-    arguments = vllm_engine.load("arguments").engine_arguments(config, [])
+def test_a_mistral_that_sees_is_read_as_transformers_has_it(tmp_path):
+    arguments = vllm_engine.load("arguments").engine_arguments(seeing_mistral(tmp_path / "m"), [])
     assert (arguments.config_format, arguments.load_format) == ("hf", "hf")
-    preflight = Preflight(config)
+
+
+@pytest.mark.skipif(not vllm_is_cpu_build(), reason="the `gpu` extra has torchvision")
+def test_its_rows_of_text_are_checked_even_with_no_torchvision(tmp_path):
+    preflight = Preflight(seeing_mistral(tmp_path / "m"))
     assert preflight.info.max_model_len == 777
     assert preflight.plan(Row(0, 1, "a", json.dumps({"messages": HELLO}).encode())).prompt
     assert "torchvision" in preflight.model.files.warnings[-1]

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from batchmill.config import ModelConfig
+from batchmill_router.autoscale import vllm_is_cpu_build
 from batchmill_workers.engines import Sampling, TopPDecay, vllm_engine
 from batchmill_workers.engines.vllm_engine.sampler_args import (
     LogitsFile,
@@ -87,12 +88,13 @@ def temperatures(rows):
     return torch.tensor([[parameters.temperature] for parameters, _, _ in rows])
 
 
-@pytest.fixture(params=[V1, V2])
+@pytest.fixture(params=[V1, V2] if vllm_is_cpu_build() else [V2])
 def runner(request, monkeypatch):
     vllm_engine.load("processors")
     from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
 
-    monkeypatch.setattr("vllm.v1.worker.gpu.buffer_utils.UvaBuffer", UvaBuffer)  # none is pinned
+    for kind in ("UvaBuffer", "NonUvaBuffer"):  # which are pinned, or on the GPU
+        monkeypatch.setattr(f"vllm.v1.worker.gpu.buffer_utils.{kind}", UvaBuffer)
     return request.param()
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from batchmill.config.model import ModelConfig
 from batchmill.protocol.errors import ServiceError
+from batchmill_router.autoscale import vllm_is_cpu_build
 from batchmill_workers.engines import vllm_engine
 from batchmill_workers.engines.vllm_engine.sampler_args import lacking, processors_for
 from batchmill_workers.engines.vllm_engine.seats import seats_in_cache, seats_of
@@ -48,13 +49,22 @@ def test_only_the_default_context_is_capped_and_check_agrees(settings, config, g
 
 def test_a_capped_context_is_still_fitted_to_a_small_cache(settings):
     import torch
-    from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
-    from vllm.v1.kv_cache_interface import FullAttentionSpec
+    from vllm.v1 import kv_cache_interface as specs
 
     capped = settings()
     capped.cache_config.kv_cache_layout = "LBNHC"  # which the engine would settle first
-    layer = FullAttentionSpec(block_size=32, num_kv_heads=1, head_size=64, dtype=torch.float16)
-    get_kv_cache_configs(capped, [{"layer": layer}], [100 * layer.page_size_bytes])
+    shape = {"block_size": 32, "num_kv_heads": 1, "head_size": 64, "dtype": torch.float16}
+    memory = [100 * specs.AttentionSpec(**shape).page_size_bytes]
+    if vllm_is_cpu_build():
+        from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
+
+        get_kv_cache_configs(capped, [{"layer": specs.FullAttentionSpec(**shape)}], memory)
+    else:
+        from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+        layers = [{"layer": FullAttentionManager.layer_config(specs.AttentionSpec(**shape))}]
+        plan_kv_cache(capped, layers, memory, get_global_kv_cache_groups(capped, layers))
     assert 3000 < capped.model_config.max_model_len <= 3200
 
 
@@ -117,7 +127,7 @@ def hybrid_loads(launch, monkeypatch):
 
 def test_a_hybrid_model_loads_again_with_the_seats_that_fit(launch, config, hybrid_loads):
     launch.launch(config(), [], launch.StepCounter())
-    assert hybrid_loads == [256, 90]
+    assert hybrid_loads == [256 if vllm_is_cpu_build() else 1024, 90]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +162,8 @@ def test_a_hybrid_whose_cache_refuses_the_unit_loads_again_without(launch, confi
 
     def load(settings, **_):
         units.append(settings.cache_config.prefix_match_unit)
-        group = SimpleNamespace(kv_cache_spec=SimpleNamespace(dcp_sharded=False))
+        group = SimpleNamespace(dcp_sharded=False)
+        group.kv_cache_spec = group  # the releases look for that flag in different places
         resolve_kv_cache_block_sizes(SimpleNamespace(kv_cache_groups=[group]), settings)
 
     monkeypatch.setattr(ModelConfig, "is_hybrid", True)
@@ -167,33 +178,12 @@ def test_seats_that_the_user_chose_are_not_lowered(launch, config, hybrid_loads)
     assert hybrid_loads == [200]
 
 
-@pytest.mark.parametrize(("is_v2", "names"), [(False, ["V1Before", "V1After"]), (True, ["V2"])])
-def test_only_a_listed_control_changes_the_engine(
-    launch, config, tmp_path, monkeypatch, is_v2, names
-):
-    from vllm.config import VllmConfig
-
+def test_only_a_listed_control_changes_the_engine(launch, config, tmp_path):
     def model_with(*controls, **engine):
         listing = replace(config(**engine), controls=[*controls])
         return launch.engine_settings(listing, [], tmp_path / "errors")[1].model_config
 
-    make = launch.engine_arguments
-
-    def with_runner(*given):
-        """This build of vLLM would refuse the GPU's runner as it makes its config."""
-        arguments = make(*given)
-        create = arguments.create_engine_config
-
-        def created(context):
-            with monkeypatch.context() as patch:
-                patch.setattr(VllmConfig, "use_v2_model_runner", False)
-                return create(context)
-
-        arguments.create_engine_config = created
-        return arguments
-
-    monkeypatch.setattr(launch, "engine_arguments", with_runner)
-    monkeypatch.setattr(VllmConfig, "use_v2_model_runner", is_v2)
+    names = ["V1Before", "V1After"] if vllm_is_cpu_build() else ["V2"]
     plain, tuned = model_with(), model_with("prompt_embedding_table")
     assert (plain.logits_processors, plain.enable_prompt_embeds) == (None, False)
     assert (tuned.logits_processors, tuned.enable_prompt_embeds) == (None, True)

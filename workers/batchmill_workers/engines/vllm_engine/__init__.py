@@ -11,7 +11,7 @@ from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.engine import Engine
 from batchmill_workers.engines.vllm_engine.toolchain import (
-    CUDA_MAJOR,
+    KERNELS_CUDA,
     Toolchain,
     environment_for,
     find_toolchain,
@@ -27,6 +27,7 @@ _ENVIRONMENT = {
     # These go by the clock. A replica's own watch on loads and steps allows for a busy machine.
     "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",
+    "VLLM_MAX_STOP_TOKEN_IDS": "65536",  # a row has a limit of its own, and the model adds more
 }
 if os.uname().sysname == "Linux":
     _ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"

@@ -12,7 +12,7 @@ from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 
-from batchmill.config import PARALLEL_SIZES, ModelConfig
+from batchmill.config import GPU_MEMORY_UTILIZATION, PARALLEL_SIZES, ModelConfig
 from batchmill.protocol import ServiceError
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.profile import format_arguments, locate_for, read_json
@@ -80,6 +80,8 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
             defaults["dtype"] = "float32"  # emulated half precision is many times slower
         if "gpu_memory_utilization" not in given:
             defaults["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
+    else:
+        defaults["gpu_memory_utilization"] = GPU_MEMORY_UTILIZATION
     if adapters and current_platform.is_cpu():
         # Beside rows with an adapter, vLLM's CPU kernels run a row that has none with whatever is
         # in the last slot. So that slot must stay empty.

@@ -41,7 +41,8 @@ class Encoder:
             read["reasoning_effort"] = "low"
         # To these programs, a developer is a kind of user, whose message they may drop.
         turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
+        read |= {"tokenize": False, "add_generation_prompt": generate}
         try:
-            return str(self._tokenizer.apply_chat_template(turns, tools, tokenize=False, **read))
+            return str(self._tokenizer.apply_chat_template(turns, tools, **read))
         except Exception as error:
             raise TemplateRefused(str(error)) from error

@@ -1,4 +1,5 @@
-"""Every use of a name that vLLM, xgrammar or torch keeps private. Each has a test of its own."""
+"""Every use of a name that vLLM, xgrammar or torch keeps private, or that only one of the two
+releases of vLLM has. Each has a test of its own."""
 
 import functools
 from typing import Any
@@ -12,6 +13,11 @@ from xgrammar.testing import _is_grammar_accept_string
 
 def cpu_has_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # type: ignore[no-any-return]
+
+
+def has_v2_runner(settings: Any) -> bool:
+    """The release for GPUs has no other, and does not say."""
+    return getattr(settings, "use_v2_model_runner", True)
 
 
 def ignore_generation_config(llm: Any) -> None:

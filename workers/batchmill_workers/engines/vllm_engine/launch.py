@@ -28,6 +28,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
+from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.arguments import (
     engine_arguments,
     fit_cache_to_layout,
@@ -112,7 +113,7 @@ def engine_settings(config: ModelConfig, adapters: list[Path], errors: Path) -> 
         return arguments, settings
     fit_cache_to_layout(settings, config.engine)
     if not settings.speculative_config and (
-        ours := processors_for(config, settings.use_v2_model_runner)
+        ours := processors_for(config, internals.has_v2_runner(settings))
     ):
         model = settings.model_config
         model.logits_processors = [*(model.logits_processors or ()), *ours]

@@ -1,19 +1,14 @@
-"""Logits processors that hand `apply_rules` the batch of each of vLLM's runners.
+"""A logits processor that hands `apply_rules` the batch of vLLM's V2 runner, which a GPU uses.
 
-vLLM loads them in its sampler's process. It uses the V1 runner on a CPU, and mostly V2 on a GPU.
+vLLM loads it in its sampler's process.
 """
 
 import contextlib
-from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-from msgspec.structs import replace
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from vllm.v1.sample import logits_processor as v1
 from vllm.v1.worker.gpu.sample.logits_processor import interface as v2
 
 from batchmill_workers.engines.vllm_engine.logit_rules import apply_rules, on_device
@@ -43,56 +38,10 @@ class V2Processor(v2.LogitsProcessor):  # type: ignore[misc]
             held = on_device([slots[row] for row in rows], logits)
             return self._states.all_token_ids.gpu[held, : max(lengths)], lengths
 
-        return _apply(logits, wanted, sequences)
+        return apply_to_rows(logits, wanted, sequences)
 
 
-class _V1Processor(v1.LogitsProcessor):  # type: ignore[misc]
-    def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
-        # By row. vLLM goes on adding to the list of output tokens.
-        self._rows: dict[int, tuple[LogitRules, Tensor, list[int]]] = {}
-
-    @abstractmethod
-    def own_part(self, rules: LogitRules) -> LogitRules | None: ...
-
-    def update_state(self, batch_update: Any) -> None:
-        def new_state(parameters: Any, prompt: list[int], output: list[int]) -> Any:
-            own = (rules := rules_of(parameters)) and self.own_part(rules)
-            return own and (own, torch.tensor(prompt), output)
-
-        v1.process_dict_updates(self._rows, batch_update, new_state)
-
-    def apply(self, logits: Tensor) -> Tensor:
-        def sequences(rows: list[int]) -> tuple[Tensor, list[int]]:
-            whole = [
-                torch.cat([prompt, torch.tensor(output, dtype=prompt.dtype)])
-                for _, prompt, output in (self._rows[row] for row in rows)
-            ]
-            return pad_sequence(whole, batch_first=True).to(logits.device), [*map(len, whole)]
-
-        return _apply(logits, {row: state[0] for row, state in self._rows.items()}, sequences)
-
-
-class V1BeforeTemperature(_V1Processor):
-    """It runs before the penalties too, which change no ban."""
-
-    def is_argmax_invariant(self) -> bool:
-        return False
-
-    def own_part(self, rules: LogitRules) -> LogitRules | None:
-        return replace(rules, nucleus=None) if rules.ngram or rules.logits_file else None
-
-
-class V1AfterTemperature(_V1Processor):
-    def is_argmax_invariant(self) -> bool:
-        return True
-
-    def own_part(self, rules: LogitRules) -> LogitRules | None:
-        if rules.nucleus is None:
-            return None
-        return replace(rules, ngram=0, nucleus=replace(rules.nucleus, temperature=1.0))
-
-
-def _apply(
+def apply_to_rows(
     logits: Tensor,
     wanted: dict[int, LogitRules],
     sequences: Callable[[list[int]], tuple[Tensor, list[int]]],

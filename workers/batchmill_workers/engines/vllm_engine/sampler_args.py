@@ -11,7 +11,8 @@ from batchmill.protocol import LISTED_CONTROLS, Refusal
 from batchmill_workers.engines.engine import Sampling, TopPDecay
 
 _KEY = "batchmill"
-_MODULE = "batchmill_workers.engines.vllm_engine.processors"
+_V2_PROCESSORS = ["processors:V2Processor"]
+_V1_PROCESSORS = ["v1_processors:V1BeforeTemperature", "v1_processors:V1AfterTemperature"]
 _IN_SAMPLER = frozenset(LISTED_CONTROLS) - {"prompt_embedding_table"}
 _READ_LOGPROBS = ("beam_width", "draft_input_ids", "return_confidence")
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
@@ -57,8 +58,7 @@ def processors_for(config: ModelConfig, is_v2: bool) -> list[str]:
     """An engine whose config lists no such control runs none."""
     if _speculates(config) or _IN_SAMPLER.isdisjoint(config.controls):
         return []
-    names = ["V2Processor"] if is_v2 else ["V1BeforeTemperature", "V1AfterTemperature"]
-    return [f"{_MODULE}:{name}" for name in names]
+    return [f"{__package__}.{name}" for name in (_V2_PROCESSORS if is_v2 else _V1_PROCESSORS)]
 
 
 def _speculates(config: ModelConfig) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-CUDA_MAJOR = 13  # what the pinned vLLM and torch are built for
+KERNELS_CUDA = (13, 2)  # what the kernels in the `gpu` extra's vLLM are built with
 _OLDEST_NVCC = (12, 9)  # that FlashInfer supports
 _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 
