@@ -12,6 +12,7 @@ from batchmill.follow import ResultPage
 from batchmill.protocol import Refusal, record_for
 from batchmill.store import Cursor, leases
 from batchmill.submit import packing
+from batchmill_workers.replica import committer
 from tests.support.damage import HARMS, Objects, flipped, without_checksum
 from tests.support.queue import json_lines, numbered, row, until, use_storage
 
@@ -145,9 +146,11 @@ def test_a_cancelled_batch_names_its_damaged_rows(stored):
     assert outcomes(batch) == expected(range(ROWS), "batch_cancelled")
 
 
-def test_a_result_damaged_before_its_parcel_is_sealed_costs_one_row(
-    rig, client, url, tmp_path, monkeypatch
+@pytest.mark.parametrize(("kept", "code"), [(0, "result_damaged"), (committer.KEPT_BYTES, None)])
+def test_a_result_damaged_before_its_parcel_is_sealed_costs_one_row_unless_its_replica_has_it(
+    rig, client, url, tmp_path, monkeypatch, kept, code
 ):
+    monkeypatch.setattr(committer, "KEPT_BYTES", kept)
     monkeypatch.setattr(packing, "SPREAD", 1)
     batch = client.submit([row("a"), row(f"hold {tmp_path}/go")])
     objects, staged = Objects(url, batch.id, None), f"batchmill:staged:{batch.id}:0"
@@ -157,7 +160,7 @@ def test_a_result_damaged_before_its_parcel_is_sealed_costs_one_row(
     (tmp_path / "go").touch()
     batch.wait()
     until(objects.all_sealed)
-    assert [r.error and r.error.code for r in batch.results()] == ["result_damaged", None]
+    assert [r.error and r.error.code for r in batch.results()] == [code, None]
     batch.retry()
     assert next(batch.results()).content == "a"
     assert (batch.status().succeeded, batch.status().usage) == (2, total(batch))
