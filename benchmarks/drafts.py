@@ -81,8 +81,8 @@ def _compare(
         changed = sum(d.raw[0].token_ids != ids for d, ids in zip(found, expected, strict=True))
         return {"s": seconds, "accepted in a row": accepted, "rows changed": changed}
 
-    contenders = {name: partial(one_round, d) for name, d in ({NONE: None} | DRAFTS).items()}
-    results = alternate(contenders, setting.rounds)
+    drafts = {NONE: None} | DRAFTS
+    results = alternate({name: partial(one_round, d) for name, d in drafts.items()}, setting.rounds)
     for figures in results.values():
         for own, plain in zip(figures, results[NONE], strict=True):
             own["times as fast"] = plain["s"] / own["s"]

@@ -4,13 +4,18 @@ import asyncio
 import random
 
 import pytest
+import pytest_asyncio
+from msgspec.structs import replace
 
 from batchmill.config.model import ModelConfig
+from batchmill_workers.engines import Sampling, next_token
+from batchmill_workers.prompt import RowDraft
+from batchmill_workers.respond import drafting
 from batchmill_workers.respond.responder import Responder
 from tests.support import scripted_model
 from tests.support.models import OWN, SMALL, ask
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.asyncio(loop_scope="module")]
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64, "num_hidden_layers": 2}
 SHAPE |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 1024}
@@ -52,20 +57,42 @@ def greedy(model, prompt):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-async def test_rows_share_a_document_and_answer_as_transformers_does(tmp_path, layout):
-    model, draw = build(tmp_path / "m", layout), random.Random(0)
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=LAYOUTS)
+async def loaded(request, tmp_path_factory):
+    model = build(folder := tmp_path_factory.mktemp("layout") / "m", request.param)
+    responder = await Responder.start("m", ModelConfig(str(folder), SMALL | {"dtype": "float32"}))
+    yield model, responder
+    await responder.close()
+
+
+async def test_rows_share_a_document_and_answer_as_transformers_does(loaded):
+    (model, responder), draw = loaded, random.Random(0)
     documents = [draw.choices(range(1000, 1200), k=DOCUMENT) for _ in range(3)]
     prompts = [d + draw.choices(range(1000, 1200), k=QUESTION) for d in documents for _ in range(4)]
     fields = {"temperature": 0, "max_tokens": ANSWER, "ignore_eos": True}
-    config = ModelConfig(str(tmp_path / "m"), SMALL | {"dtype": "float32"})
-    responder = await Responder.start("m", config)
-    try:
-        asked = (ask(responder, prompt=prompt, **fields) for prompt in prompts)
-        bodies = await asyncio.gather(*asked)
-    finally:
-        await responder.close()
+    bodies = await asyncio.gather(*(ask(responder, prompt=prompt, **fields) for prompt in prompts))
     answers = [body["raw"].token_ids for body in bodies]
     assert answers == [greedy(model, prompt) for prompt in prompts]
     cached = [body["usage"]["prompt_tokens_details"]["cached_tokens"] for body in bodies]
     assert cached == [0, 192, 192, 192] * 3
+
+
+async def test_passes_over_a_prediction_change_no_token(loaded, monkeypatch):
+    """It stays in the hybrid's first block: on a CPU, vLLM dies of a prompt that crosses one."""
+    engine, prompt, windows = loaded[1].engine, [*range(1000, 1020)], []
+    monkeypatch.setattr(engine, "info", replace(engine.info, step_tokens=100))  # as on a GPU
+    (plain,) = [each async for each in engine.generate(prompt, Sampling(240, [], temperature=0))]
+
+    def counted(engine, prompt, sampling):
+        windows.append(sampling.scored_tail)
+        return next_token(engine, prompt, sampling)
+
+    monkeypatch.setattr(drafting, "next_token", counted)
+    ids = [*plain.token_ids]
+    ids[120] ^= 1
+    sampling = Sampling(240, [], temperature=0, cache_salt="own")
+    outputs = drafting.Drafting(engine, prompt, sampling, RowDraft(ids, is_hint=True)).generate()
+    found = [output async for output in outputs]
+    assert [token for output in found for token in output.token_ids] == plain.token_ids
+    assert sum(output.drafted for output in found) == 239
+    assert sum(windows) > 120
