@@ -31,7 +31,9 @@ LAYOUTS = {
         {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 48},
     ),
 }
-DOCUMENT, QUESTION, ANSWER = 200, 100, 6
+DOCUMENT, QUESTION, ANSWER = 390, 100, 6  # a block of the hybrid has 288 tokens
+ENGINE = SMALL | {"dtype": "float32"}
+AS_IN_VLLM = {"prefix_cache_retention_interval": 0, "prefix_match_unit": None, "watermark": 0}
 
 
 def build(folder, layout):
@@ -60,25 +62,38 @@ def greedy(model, prompt):
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=LAYOUTS)
 async def loaded(request, tmp_path_factory):
     model = build(folder := tmp_path_factory.mktemp("layout") / "m", request.param)
-    responder = await Responder.start("m", ModelConfig(str(folder), SMALL | {"dtype": "float32"}))
+    responder = await Responder.start("m", ModelConfig(str(folder), ENGINE))
     yield model, responder
     await responder.close()
 
 
-async def test_rows_share_a_document_and_answer_as_transformers_does(loaded):
-    (model, responder), draw = loaded, random.Random(0)
+async def cached_for_questions(model, responder):
+    """Four questions on each of three documents. The answers must be those of Transformers."""
+    draw = random.Random(0)
     documents = [draw.choices(range(1000, 1200), k=DOCUMENT) for _ in range(3)]
     prompts = [d + draw.choices(range(1000, 1200), k=QUESTION) for d in documents for _ in range(4)]
     fields = {"temperature": 0, "max_tokens": ANSWER, "ignore_eos": True}
     bodies = await asyncio.gather(*(ask(responder, prompt=prompt, **fields) for prompt in prompts))
     answers = [body["raw"].token_ids for body in bodies]
     assert answers == [greedy(model, prompt) for prompt in prompts]
-    cached = [body["usage"]["prompt_tokens_details"]["cached_tokens"] for body in bodies]
-    assert cached == [0, 192, 192, 192] * 3
+    return [body["usage"]["prompt_tokens_details"]["cached_tokens"] for body in bodies]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+async def test_vllms_own_settings_give_the_same_answers_and_share_less(layout, tmp_path):
+    model = build(folder := tmp_path / "m", layout)
+    responder = await Responder.start("m", ModelConfig(str(folder), ENGINE | AS_IN_VLLM))
+    try:
+        assert sum(await cached_for_questions(model, responder)) < 9 * 384
+    finally:
+        await responder.close()
+
+
+async def test_rows_share_a_document_and_answer_as_transformers_does(loaded):
+    assert await cached_for_questions(*loaded) == [0, 384, 384, 384] * 3
 
 
 async def test_passes_over_a_prediction_change_no_token(loaded, monkeypatch):
-    """It stays in the hybrid's first block: on a CPU, vLLM dies of a prompt that crosses one."""
     engine, prompt, windows = loaded[1].engine, [*range(1000, 1020)], []
     monkeypatch.setattr(engine, "info", replace(engine.info, step_tokens=100))  # as on a GPU
     (plain,) = [each async for each in engine.generate(prompt, Sampling(240, [], temperature=0))]

@@ -1,6 +1,7 @@
 """What a model's config becomes in vLLM's own config classes. No engine is started."""
 
 import json
+import queue
 from types import SimpleNamespace
 
 import pytest
@@ -128,6 +129,18 @@ def hybrid_loads(launch, monkeypatch):
 def test_a_hybrid_model_loads_again_with_the_seats_that_fit(launch, config, hybrid_loads):
     launch.launch(config(), [], launch.StepCounter())
     assert hybrid_loads == [256 if vllm_is_cpu_build() else 1024, 90]
+
+
+def test_the_tokenizer_is_read_while_the_weights_load_and_may_fail(launch, config, monkeypatch):
+    given = queue.Queue()
+
+    def meanwhile(tokenizer):
+        given.put(tokenizer)
+        raise ValueError
+
+    monkeypatch.setattr(launch, "_SPAWNED_SECONDS", 0)
+    monkeypatch.setattr(launch.AsyncLLM, "from_vllm_config", lambda *_, **__: given.get(timeout=60))
+    assert launch.launch(config(), [], launch.StepCounter(), meanwhile).encode("Hello")
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def engine_arguments(config: ModelConfig, adapters: list[Path]) -> Any:
     given = checked_arguments(config.engine)
     processes = math.prod(given.get(name, 1) for name in PARALLEL_SIZES)
     folder = Path(config.source).expanduser()
-    defaults = {
+    defaults: dict[str, Any] = {
         "model": str(folder) if folder.is_dir() else config.source,
         "distributed_executor_backend": "mp" if processes > 1 else "uni",
         "max_model_len": -1,  # the model's own, or as much of it as the cache holds
@@ -97,6 +97,9 @@ def fit_cache_to_layout(settings: Any, given: dict[str, Any]) -> None:
     model, cache = settings.model_config, settings.cache_config
     if model.runner_type != "generate":
         return
+    has_state = model.is_hybrid or model.is_attention_free
+    if has_state and current_platform.is_cpu() and given.get("worker_cls") is None:
+        settings.parallel_config.worker_cls = f"{__package__}.cpu_worker.HybridCpuWorker"
     # A hybrid's blocks have hundreds of tokens. Layers with a window match only whole ones.
     can_match = model.is_hybrid and cache.enable_prefix_caching and not model.get_sliding_window()
     if can_match and "prefix_match_unit" not in given:
