@@ -51,6 +51,7 @@ class ObjectStore:
         self._storage = storage  # empty: everything stays in Redis
         self._batch = batch
         self._turn = asyncio.Semaphore(THREADS // 2)  # so that others never wait behind its queue
+        self._is_stopped = False
 
     async def put(self, label: str, packed: bytes) -> bytes:
         """Return what Redis should hold."""
@@ -63,10 +64,16 @@ class ObjectStore:
         named = {f"{label}-{secrets.token_hex(4)}": packed for label, packed in objects.items()}
 
         def write(files: Any, folder: str, name: str) -> None:
+            if self._is_stopped:
+                raise OSError("the writing was stopped")
             _write(files, folder, name, named[name], self._is_new)
 
         await self._for_each(write, list(named), len(named))
         return [REFERENCE + name.encode() for name in named]
+
+    def stop(self) -> None:
+        """The writes that have not begun fail at once."""
+        self._is_stopped = True
 
     async def get(self, held: bytes) -> bytes:
         """Raises `Damaged` for an object that is missing or cannot be read."""

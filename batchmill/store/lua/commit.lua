@@ -76,6 +76,7 @@ for _, its in ipairs(args.batches) do
     local _, done, name, holder, bytes = unpack(work)
     local last, before = first + #slots - 1, memory
     for at = first, last do memory = memory + #ARGV[at] end
+    if index then memory = memory + #note end
     redis.call('RPUSH', committed_key(batch, parcel), unpack(ARGV, first, last))
     first, replica, done = last + 1, holder, with_done(done, slots)
     redis.call('HSET', work_key(batch, parcel), 'done', done, 'bytes', is_counted and (bytes or 0) + memory - before or 0)

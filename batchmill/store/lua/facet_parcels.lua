@@ -4,7 +4,7 @@
 -- args: batch, facets, first (a parcel), count
 -- returns: {the parcels, the parcel to go on from or -1}; nil if there is no such batch
 
-local MAX_GROUPS, MAX_OPEN = 128, 256
+local MAX_GROUPS, MAX_OPEN, MAX_NOTE_BYTES = 128, 256, 2 ^ 20
 
 local batch = args.batch
 local state, parcels = fields_of(batch, 'state', 'parcels')
@@ -21,8 +21,8 @@ table.sort(known, function(one, other) return index.rows[one] < index.rows[other
 local function bytes_of(facet, group) return redis.call('HGET', parcels_key(batch), facet_field(facet, group)) or '' end
 local function next_counted(bytes, at) return bytes:find('[^%z]', at) or FACET_GROUP + 1 end
 
-local found, parcel, open = {}, args.first, 0
-local function goes_on() return #found < args.count and open < MAX_OPEN end
+local found, parcel, open, noted = {}, args.first, 0, 0
+local function goes_on() return #found < args.count and open < MAX_OPEN and noted < MAX_NOTE_BYTES end
 for _ = 1, MAX_GROUPS do
   local group, strings = math.floor(parcel / FACET_GROUP), {}
   local start = group * FACET_GROUP
@@ -35,7 +35,10 @@ for _ = 1, MAX_GROUPS do
     parcel = start + at - 1
     if parcel >= stop then break end
     local has_all, gained = true, {}
-    if (unindexed:byte(at) or 0) > 0 then gained, open = unindexed_facets(batch, parcel), open + 1 end
+    if (unindexed:byte(at) or 0) > 0 then
+      gained, open = unindexed_facets(batch, parcel), open + 1
+      noted = noted + redis.call('STRLEN', gained_key(batch, parcel))
+    end
     for i, bytes in ipairs(strings) do has_all = has_all and (bytes:byte(at) or 0) + (gained[known[i]] or 0) > 0 end
     if has_all then found[#found + 1] = parcel end
     parcel = parcel + 1

@@ -82,7 +82,7 @@ def _seats_in_turn(rows: Iterable[Row]) -> Iterator[float]:
     """A row that shares an earlier one's answer takes only memory."""
     seen: set[Request] = set()
     for row in rows:
-        request = fixed_request(row) if row.repeated else None
+        request = fixed_request(row)
         yield (len(row.body) + len(row.metadata)) / SEAT_BYTES if request in seen else seats_of(row)
         if request:
             seen.add(request)

@@ -150,7 +150,7 @@ class PackedStaging(Staging):
         await self.put(PackedStep("stage_ids", {f"ids-{group}": packed}, about))
 
 
-class _Upload(Struct, frozen=True):
+class _StepUpload(Struct, frozen=True):
     """One call of a script, whose objects are being written."""
 
     script: str
@@ -181,7 +181,7 @@ class StagedBatch(PackedStaging):
         self._idle_ms = milliseconds(idle_seconds or STAGED_SECONDS)
         self._objects = None if storage is None else ObjectStore(storage, self.id, is_new=True)
         self._gathered: list[PackedStep] = []
-        self._uploads: deque[_Upload] = deque()
+        self._uploads: deque[_StepUpload] = deque()
 
     async def open(self) -> Opening:
         connection, options = self._connection, self._options
@@ -268,6 +268,8 @@ class StagedBatch(PackedStaging):
 
     async def settle(self) -> None:
         """Wait for the objects that are being written, so that none appears after a delete."""
+        if self._objects:
+            self._objects.stop()
         await asyncio.gather(*(each.held for each in self._uploads), return_exceptions=True)
 
     def _upload_gathered(self) -> None:
@@ -279,7 +281,7 @@ class StagedBatch(PackedStaging):
     def _upload(self, script: str, about: dict[str, Any], objects: dict[str, bytes]) -> None:
         assert self._objects
         held = asyncio.create_task(self._objects.put_all(objects))
-        self._uploads.append(_Upload(script, about, sum(map(len, objects.values())), held))
+        self._uploads.append(_StepUpload(script, about, sum(map(len, objects.values())), held))
 
 
 def check_setups(keyed: BatchState, serving: fleet.Fleet) -> None:

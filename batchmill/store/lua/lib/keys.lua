@@ -49,7 +49,8 @@ local function owned_key(owner) return 'batchmill:owned:' .. owner end
 -- that appended it; "labels" -> JSON of its submitter's notes; and "ids:GROUP"
 -- -> the places and ids of the rows in a group of parcels. The rest can be done without: "facets"
 -- -> JSON of the rows that have each facet; "facet:GROUP:NAME" -> a byte for each parcel of a group,
--- which counts its rows of that facet; "history" -> JSON of marks of progress, and "history:due"
+-- which counts its rows of that facet, or for the name "unindexed", is 1 while it has a gained key;
+-- "history" -> JSON of marks of progress, and "history:due"
 local function parcels_key(batch) return 'batchmill:parcels:' .. batch end
 -- hash: parcel -> its records; of a reopened parcel, those that were kept
 local function results_key(batch) return 'batchmill:results:' .. batch end

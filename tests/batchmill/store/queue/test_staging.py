@@ -1,8 +1,11 @@
+import asyncio
+import threading
+
 import pytest
 
 from batchmill import QueueUnavailable
 from batchmill.protocol import QueueOptions, Refusal, Row, record_for
-from batchmill.store import StagedBatch, all_parcels, batches, delete_due, fleet
+from batchmill.store import StagedBatch, all_parcels, batches, delete_due, fleet, storage
 from batchmill.store.queue import staging
 from tests.support.store import claim, staged_batch
 
@@ -39,3 +42,18 @@ async def test_parcels_that_go_up_together_each_keep_their_own_rows_and_results(
     batch, _ = await staged.publish("digest")
     assert [(p.name, p.rows) async for p in all_parcels(store, batch)] == added
     assert (await fleet.read(store)).backlog == {"m": 100}
+
+
+async def test_a_discarded_batch_waits_only_for_the_writes_that_have_begun(
+    store, monkeypatch, tmp_path
+):
+    begun, go = [], threading.Event()
+    monkeypatch.setattr(storage, "_write", lambda *given: begun.append(given) or go.wait(60))
+    staged = StagedBatch(store, QueueOptions(), storage=str(tmp_path))
+    for n in range(4 * staging.PARCELS_PER_UPLOAD):
+        await staged.add("m", [Row(n, n + 1, f"r{n}", b"{}")], [])
+    discarding = asyncio.create_task(staged.discard())
+    await asyncio.sleep(0)
+    go.set()
+    await discarding
+    assert len(begun) <= 4  # one for each upload
