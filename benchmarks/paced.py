@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import contenders, workloads
 from benchmarks.contenders import Contender, Job
-from benchmarks.rounds import Figures, Target, alternate, print_table
+from benchmarks.rounds import Figures, Results, Target, alternate, print_table
 from benchmarks.setting import Setting
 from benchmarks.workloads import Request
 
@@ -67,6 +67,15 @@ class Workload(Struct, frozen=True):
     requests: Callable[[Setting], list[Request]]
     target: float | None  # times as fast as the faster peer
     layout: str = "full attention"
+    relative_to: str = ""  # a workload, if the target is a part of the gain on that
+    busy: float | None = None  # a target for the worker, in percent of the time
+
+    def __str__(self) -> str:
+        return f"{self.title}, `{self.gpu}`, {self.layout}"
+
+
+def _labels(_: Setting) -> list[Request]:
+    return workloads.labels(20_000, 4)
 
 
 def _documents(setting: Setting) -> list[Request]:
@@ -80,22 +89,19 @@ WORKLOADS = {
     "overflow": Workload(
         "Answers that overflow the cache", "h100-8b", lambda _: workloads.reasoning(1000), 1.03
     ),
-    "labels": Workload("Short labels", "h100-8b", lambda _: workloads.labels(20_000, 4), 1.15),
-    "small": Workload("Short labels", "h100-0.6b", lambda _: workloads.labels(20_000, 4), 1.5),
+    "labels": Workload("Short labels", "h100-8b", _labels, None, busy=98),
+    "small": Workload("Short labels", "h100-0.6b", _labels, 3),
     "repeats": Workload(
         "Each value about four times", "h100-8b", lambda _: workloads.labels(20_000, 24, 5000), 2.5
     ),
-    "documents": Workload("Shuffled shared documents", "h100-8b", _documents, 2.5),
-    "hybrid-labels": Workload(
-        "Short labels", "h100-8b", lambda _: workloads.labels(20_000, 4), 3, "hybrid"
-    ),
-    "hybrid-documents": Workload(
-        "Shuffled shared documents", "h100-8b", _documents, None, "hybrid"
-    ),
-    "sliding-documents": Workload(
-        "Shuffled shared documents", "h100-8b", _documents, None, "sliding window"
+    "documents": (_DOCUMENTS := Workload("Shuffled shared documents", "h100-8b", _documents, 2.5)),
+    "hybrid-labels": Workload("Short labels", "h100-8b", _labels, 3, "hybrid"),
+    "hybrid-documents": replace(_DOCUMENTS, target=0.9, layout="hybrid", relative_to="documents"),
+    "sliding-documents": replace(
+        _DOCUMENTS, target=0.9, layout="sliding window", relative_to="documents"
     ),
 }
+_measured: dict[Workload, Results] = {}
 
 
 def write_model(source: Path, layout: str, folder: Path) -> str:
@@ -128,18 +134,31 @@ def measure(contender: Contender, job: Job, gpu: str) -> Figures:
 
 
 def compare(workload: Workload, setting: Setting) -> list[Target]:
-    field = {n: c for n, c in FIELD.items() if c.__name__ not in setting.without}
-    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        model = write_model(Path(setting.folder), workload.layout, Path(folder))
-        job = Job(model, ENGINE | setting.engine, workload.requests(setting))
-        results = alternate(
-            {name: partial(measure, each, job, workload.gpu) for name, each in field.items()},
-            setting.rounds,
-        )
-    title = f"{workload.title}, `{workload.gpu}`, {workload.layout}"
-    print_table(title, results)
-    ours = results.pop(OURS)
-    rounds = zip(ours, *results.values(), strict=True)
-    ratios = [min(peer["s"] for peer in peers) / own["s"] for own, *peers in rounds if peers]
-    goal = f"≥ {workload.target or '0.9 of that with full attention'}"
-    return [Target(f"{title}: times the faster peer", ratios, goal)] if ratios else []
+    gains, targets = _gains(workload, setting), []
+    what = f"{workload}: times the faster peer"
+    goal = f"≥ {workload.target}" if workload.target else ""
+    if other := WORKLOADS.get(workload.relative_to):
+        parts = [own / its for own, its in zip(gains, _gains(other, setting), strict=True)]
+        targets.append(Target(f"{workload}: part of the gain with {other.layout}", parts, goal))
+    if workload.busy:
+        busy = [figures["GPU busy %"] for figures in _results(workload, setting)[OURS]]
+        targets.append(Target(f"{workload}: the worker is busy, %", busy, f"≥ {workload.busy}"))
+    return [t for t in (Target(what, gains, "" if other else goal), *targets) if t.measured]
+
+
+def _gains(workload: Workload, setting: Setting) -> list[float]:
+    rounds = zip(*_results(workload, setting).values(), strict=True)
+    return [min(peer["s"] for peer in peers) / ours["s"] for ours, *peers in rounds if peers]
+
+
+def _results(workload: Workload, setting: Setting) -> Results:
+    """Each workload is timed once in a run, however many targets rest on it."""
+    if workload not in _measured:
+        field = {n: c for n, c in FIELD.items() if c.__name__ not in setting.without}
+        with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+            model = write_model(Path(setting.folder), workload.layout, Path(folder))
+            job = Job(model, ENGINE | setting.engine, workload.requests(setting))
+            timed = {name: partial(measure, its, job, workload.gpu) for name, its in field.items()}
+            _measured[workload] = alternate(timed, setting.rounds)
+        print_table(str(workload), _measured[workload])
+    return _measured[workload]

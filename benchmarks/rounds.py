@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 Figures = dict[str, float]
@@ -23,7 +23,7 @@ def print_targets(targets: Sequence[Target]) -> None:
         print(f"| {target.what} | {spread(target.measured)} | {target.goal} |")
 
 
-def alternate(contenders: dict[str, Callable[[], Figures]], rounds: int) -> Results:
+def alternate(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> Results:
     """Each round starts with another contender, so that none always has the warmest machine."""
     names = list(contenders)
     results: Results = {name: [] for name in names}

@@ -93,7 +93,7 @@ async def responder(name, config, usual=simulated.responder):
         return Pooled(struct.pack("<2f", len(given.ids), 0.5))
 
     if name in POOLERS:
-        tokenizer = mock.Mock(backend_tokenizer=engine.tokenizer, model_input_names=[])
+        tokenizer = mock.MagicMock(backend_tokenizer=engine.tokenizer, model_input_names=[])
         engine.info = replace(engine.info, tokenizer=tokenizer, pooler=Pooler(name, 2, False, pool))
     with mock.patch.object(simulated, "SimulatedEngine", lambda _: engine):
         return await usual(name, config)

@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from batchmill.store import leases
+from batchmill_router.dispatch.feeders import Feeders
 from batchmill_workers.replica import worker
 from tests.support.activity import SPIN, count_looks, running
 from tests.support.queue import numbered, row, until, use_storage
@@ -15,6 +16,13 @@ def test_a_stopping_replica_commits_what_finished_and_hands_back_the_rest(rig, c
     (tmp_path / "go").touch()
     rig.add_replica()
     assert [(r.error, r.attempts) for r in batch.results()] == [(None, 1), (None, 1)]
+
+
+def test_a_replica_takes_its_first_parcels_before_the_router_can_reach_it(rig, client, monkeypatch):
+    monkeypatch.setattr(Feeders, "update", lambda *_: [])
+    batch = client.submit([row("a"), row("b")])
+    rig.thread.run(rig.workers[rig.add_replica()].claim_first())
+    assert [(r.content, r.attempts) for r in batch.results()] == [("a", 1), ("b", 1)]
 
 
 def test_a_long_row_keeps_its_lease(rig, client, raw, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from batchmill_workers.engines import MAX_SCORED_TOKENS, EngineInfo
-from batchmill_workers.respond.draft_window import Progress, costs_of, could_pay, window_for
+from batchmill_workers.respond.draft_window import DraftProgress, costs_of, could_pay, window_for
 
 GPU = EngineInfo(1024, 8192, 1000, "", step_tokens=100, block_tokens=16)
 HYBRID = replace(GPU, block_tokens=528)
@@ -12,7 +12,7 @@ HYBRID = replace(GPU, block_tokens=528)
 
 def window(sequences=1, length=100, info=GPU, most=1000, **progress):
     costs = costs_of(info, sequences, length, interrupts=True)
-    return window_for(costs, Progress(1000, **progress), most) if costs else 0
+    return window_for(costs, DraftProgress(1000, **progress), most) if costs else 0
 
 
 def test_a_draft_that_has_foretold_nothing_gets_no_pass():
@@ -45,7 +45,7 @@ def test_passes_that_all_fail_lose_under_three_hundredths_of_the_draft_and_two_t
     info, sequences
 ):
     costs = costs_of(info, sequences, info.block_tokens + 2, interrupts=True)
-    progress = Progress(2000, hits=500)
+    progress = DraftProgress(2000, hits=500)
     while size := window_for(costs, progress, 2000):
         progress = replace(progress, saved=progress.saved + costs.saved_by(size, 0))
     assert 0 < -progress.saved / costs.token <= 62

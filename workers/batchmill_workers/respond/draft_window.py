@@ -25,7 +25,7 @@ class Costs(Struct, frozen=True):
         return accepted * self.token - (window + missed) * (1 + _SCORING) - self.fixed
 
 
-class Progress(Struct, frozen=True):
+class DraftProgress(Struct, frozen=True):
     """What a row's draft has yielded so far."""
 
     length: int  # of the draft
@@ -51,7 +51,7 @@ def costs_of(info: EngineInfo, sequences: int, length: int, interrupts: bool) ->
     return Costs(token, fixed + interrupts * (token + block / 2), length - uncached)
 
 
-def window_for(costs: Costs, progress: Progress, most: int) -> int:
+def window_for(costs: Costs, progress: DraftProgress, most: int) -> int:
     """Up to `most` tokens, or 0 if the engine had better write."""
     hits, worth = progress.hits, costs.token / (1 + _SCORING)
     if not hits or worth <= 1:
@@ -73,4 +73,4 @@ def window_for(costs: Costs, progress: Progress, most: int) -> int:
 def could_pay(info: EngineInfo, sequences: int, length: int) -> bool:
     """Whether a faultless draft of this length would get a pass at the best moment."""
     costs = costs_of(info, sequences, 1, interrupts=True)
-    return costs is not None and window_for(costs, Progress(length, hits=length), length) > 0
+    return costs is not None and window_for(costs, DraftProgress(length, hits=length), length) > 0

@@ -17,7 +17,13 @@ from batchmill_workers.engines import (
 )
 from batchmill_workers.prompt import REJOINING_TOKENS, RowDraft
 from batchmill_workers.respond.acceptance import Judge, is_greedy
-from batchmill_workers.respond.draft_window import Costs, Progress, costs_of, could_pay, window_for
+from batchmill_workers.respond.draft_window import (
+    Costs,
+    DraftProgress,
+    costs_of,
+    could_pay,
+    window_for,
+)
 
 
 class Follower:
@@ -117,7 +123,7 @@ class Drafting:
             length = self._sampling.num_virtual_tokens + len(self._prompt) + written
             if costs := costs_of(engine.info, sequences, length, interrupts):
                 misses = follower.misses + self._unsure
-                progress = Progress(self._length, follower.hits, misses, self._saved)
+                progress = DraftProgress(self._length, follower.hits, misses, self._saved)
                 self._guess, self._costs = follower.guess(window_for(costs, progress, most)), costs
 
     async def _check(self, guess: list[int]) -> AsyncGenerator[Output, None]:
