@@ -25,6 +25,20 @@ def test_a_replica_takes_its_first_parcels_before_the_router_can_reach_it(rig, c
     assert [(r.content, r.attempts) for r in batch.results()] == [("a", 1), ("b", 1)]
 
 
+def test_a_parcel_whose_replica_was_lost_is_left_for_the_router_to_send(
+    rig, client, raw, monkeypatch
+):
+    with monkeypatch.context() as unreachable:
+        unreachable.setattr(Feeders, "update", lambda *_: [])
+        batch = client.submit([row("a")])
+        rig.claim("lost", 1)
+        raw.zadd("batchmill:leases", {f"{batch.id}:0": 0}, xx=True)
+        until(lambda: not raw.zcard("batchmill:leases"))
+        rig.thread.run(rig.workers[rig.add_replica()].claim_first())
+        assert (raw.zcard("batchmill:leases"), batch.status().succeeded) == (0, 0)
+    assert [(r.content, r.attempts) for r in batch.results()] == [("a", 2)]
+
+
 def test_a_long_row_keeps_its_lease(rig, client, raw, tmp_path):
     rig.add_replica()
     batch = client.submit([row(f"hold {tmp_path}/go")])

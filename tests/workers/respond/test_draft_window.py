@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from batchmill_workers.engines import MAX_SCORED_TOKENS, EngineInfo
 from batchmill_workers.respond.draft_window import DraftProgress, costs_of, could_pay, window_for
 
-GPU = EngineInfo(1024, 8192, 1000, "", step_tokens=100, block_tokens=16)
+GPU = EngineInfo(1024, 8192, 1000, "", step_tokens=100, block_tokens=64)
 HYBRID = replace(GPU, block_tokens=528)
 
 
@@ -20,7 +20,7 @@ def test_a_draft_that_has_foretold_nothing_gets_no_pass():
 
 
 def test_a_window_shrinks_as_the_engine_fills_and_is_gone_on_a_full_one():
-    windows = [window(sequences, hits=50) for sequences in (1, 8, 16, 32, 256, 1024)]
+    windows = [window(sequences, hits=50) for sequences in (1, 4, 8, 16, 256, 1024)]
     assert windows == sorted(windows, reverse=True)
     assert windows[0] == MAX_SCORED_TOKENS > windows[3] > windows[4] == 0
 
@@ -62,10 +62,10 @@ def test_no_pass_scores_a_long_sequence_that_the_engine_does_not_cache():
 
 
 def test_the_engine_is_not_interrupted_as_it_fills_a_block():
-    assert [length for length in range(17, 33) if not window(1, length, hits=50)] == [
-        *range(29, 33)
+    assert [length for length in range(65, 129) if not window(1, length, hits=50)] == [
+        *range(125, 129)
     ]
-    assert all(costs_of(GPU, 1, length, interrupts=False) for length in range(17, 33))
+    assert all(costs_of(GPU, 1, length, interrupts=False) for length in range(65, 129))
 
 
 def test_a_pass_is_charged_for_what_the_cache_did_not_hold():

@@ -1,14 +1,16 @@
 """Planning beside the event loop, and the order in which rows enter the engine."""
 
 import asyncio
+import itertools
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from batchmill_workers.model import Tokenizer
 from batchmill_workers.prompt import planner
-from batchmill_workers.respond import responder
+from batchmill_workers.respond import responder, thread_queue
 from batchmill_workers.respond.thread_queue import GROUP_ROWS, ThreadQueue, outcome_of
 from tests.support.models import HELLO, TIDES, ask
 
@@ -55,17 +57,45 @@ async def test_rows_enter_the_engine_in_the_order_that_they_came(parrot, held, m
 
 
 async def test_a_trip_takes_neighbours_of_one_company_up_to_a_limit():
-    queue = ThreadQueue("test", lambda items: [len(items)] * len(items))
+    queue = ThreadQueue("test", lambda items, _: [len(items)] * len(items))
     companies = ["a", "a", "b", None, None, *["a"] * (GROUP_ROWS + 1)]
     sizes = await asyncio.gather(*(queue.run(0, company) for company in companies))
     assert sizes == [2, 2, 1, 1, 1, *[GROUP_ROWS] * GROUP_ROWS, 1]
 
 
 async def test_any_error_goes_to_its_own_row():
-    queue = ThreadQueue("test", lambda works: [*map(outcome_of, works)])
+    queue = ThreadQueue("test", lambda works, _: [*map(outcome_of, works)])
     works = (lambda: next(iter(())), lambda: 1 / 0, sys.exit, lambda: "planned")
     outcomes = await asyncio.gather(*(queue.run(w, "a") for w in works), return_exceptions=True)
     assert [*map(type, outcomes)] == [RuntimeError, ZeroDivisionError, RuntimeError, str]
+
+
+@pytest.fixture
+def slow_steps(monkeypatch):
+    """There is one thread, and a trip has time for one step."""
+    clock = itertools.count(step=thread_queue.TRIP_SECONDS * 0.6)
+    monkeypatch.setattr(thread_queue, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    monkeypatch.setattr(thread_queue, "_THREADS", 1)
+
+
+async def test_a_slow_group_lets_others_pass_and_its_cancelled_rows_are_dropped(slow_steps):
+    queue, ran = ThreadQueue("test", responder._each_quickly), []
+    rows = [
+        asyncio.create_task(queue.run(lambda name=name: ran.append(name), company=name[0]))
+        for name in ("a1", "a2", "a3", "a4", "b1")
+    ]
+    await rows[0]
+    rows.pop(3).cancel()
+    await asyncio.gather(*rows)
+    assert ran == ["a1", "b1", "a2", "a3"]
+
+
+async def test_rows_that_take_several_trips_get_their_own_prompts(parrot, slow_steps):
+    engine = await parrot()
+    rows = [saying(text) for text in ("one", "two", "three")]
+    alone = [(await engine.ask(**row))["prompt_token_ids"] for row in rows]
+    together = await asyncio.gather(*(engine.ask(**row) for row in rows))
+    assert [result["prompt_token_ids"] for result in together] == alone
 
 
 @pytest.fixture

@@ -29,9 +29,10 @@ from batchmill_workers.prompt import (
 from batchmill_workers.respond.completion import completion_of, opened_for, with_earlier_choices
 from batchmill_workers.respond.generation import Generation, generate
 from batchmill_workers.respond.live import LiveAnswer
+from batchmill_workers.respond.planning import Planning, plan_together
 from batchmill_workers.respond.pooling import pooled_completion
 from batchmill_workers.respond.tasks import in_seats
-from batchmill_workers.respond.thread_queue import ThreadQueue, outcome_of
+from batchmill_workers.respond.thread_queue import UNFINISHED, IsLate, ThreadQueue, outcome_of
 
 log = structlog.get_logger()
 
@@ -66,7 +67,8 @@ class Responder:
         self.weights = weights or revision_of(model.files.folder)
         self._fingerprint = fingerprint_of(config, model, engine.info, self.weights)
         self._planner = Planner(config, model, self._tokenizer, engine.info)
-        self._planning = ThreadQueue("planning", self._plan_together, MAX_HOLD_UP_SECONDS)
+        together = functools.partial(plan_together, tokenizer)
+        self._planning = ThreadQueue("planning", together, MAX_HOLD_UP_SECONDS)
         self._finishing = ThreadQueue("finishing", _each_quickly)  # and what cannot wait its turn
         # However many rows are slow to plan or to finish, they take one thread between them.
         self._slow_rows = ThreadPoolExecutor(1, "slow-rows")
@@ -175,26 +177,8 @@ class Responder:
             if urgent:
                 return quickly(plan)
             company = None if is_large else (owner, has_grammar)
-            return cast(Plan | PoolingPlan, await self._planning.run(planning(), company))
+            return cast(Plan | PoolingPlan, await self._planning.run(Planning(planning()), company))
         return await self._slowly(plan)
-
-    def _plan_together(self, rows: list[Tokenizing[Any]]) -> list[Any]:
-        """Each row's plan, or its exception."""
-        outcomes: dict[int, Any] = {}
-        tokens: dict[int, Any] = dict.fromkeys(range(len(rows)))
-        while tokens:
-            texts = {}
-            for at, its in tokens.items():
-                step = rows[at].throw if isinstance(its, BaseException) else rows[at].send
-                if isinstance(found := outcome_of(quickly, functools.partial(step, its)), str):
-                    texts[at] = found
-                else:
-                    outcomes[at] = found.value if isinstance(found, StopIteration) else found
-            encoded = outcome_of(self._tokenizer.encode_all, [*texts.values()])
-            if isinstance(encoded, BaseException):  # only the row at fault fails
-                encoded = [outcome_of(self._tokenizer.encode, text) for text in texts.values()]
-            tokens = dict(zip(texts, encoded, strict=True))
-        return [outcomes[at] for at in range(len(rows))]
 
     async def _finish(
         self, plan: Plan, generations: dict[int, Generation], opened: Opened, owner: str
@@ -227,8 +211,8 @@ def _salt(owner: str, own: str | None) -> str:
     return f"{len(owner)} {owner} {own or ''}"
 
 
-def _each_quickly(works: list[Callable[[], Any]]) -> list[Any]:
-    return [outcome_of(quickly, work) for work in works]
+def _each_quickly(works: list[Callable[[], Any]], is_late: IsLate) -> list[Any]:
+    return [UNFINISHED if is_late() else outcome_of(quickly, work) for work in works]
 
 
 def _is_large(request: ChatRequest) -> bool:

@@ -1,6 +1,7 @@
 """Takes rows' work to threads in groups, since the trip costs as much as a small row does."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,11 @@ from msgspec import Struct
 S = TypeVar("S")
 
 GROUP_ROWS = 64
+TRIP_SECONDS = 0.1  # of CPU time, after which the rest of a group queues again, behind the others
+UNFINISHED = object()  # the outcome of such an item
 _THREADS = 4
+
+IsLate = Callable[[], bool]
 
 
 class _Group(Struct):
@@ -22,7 +27,7 @@ class _Group(Struct):
 
 class ThreadQueue(Generic[S]):
     def __init__(
-        self, name: str, work_on: Callable[[list[S]], list[Any]], hold_up_seconds: float = 0
+        self, name: str, work_on: Callable[[list[S], IsLate], list[Any]], hold_up_seconds: float = 0
     ) -> None:
         """`work_on` gives each item's result or its exception. Results come in the order of the
         calls, except that a group holds the later ones up for `hold_up_seconds` at most."""
@@ -49,39 +54,45 @@ class ThreadQueue(Generic[S]):
 
     def _start(self) -> None:
         groups, self._gathered = self._gathered, []
-        for group in groups:
-            try:
-                self._started.append(
-                    (group, asyncio.wrap_future(self._threads.submit(self._work, group)))
-                )
-            except RuntimeError:  # it is closed
-                for result in group.items:
-                    result.cancel()
+        self._started += [(group, work) for group in groups if (work := self._submit(group))]
         if self._delivering is None or self._delivering.done():
             self._delivering = asyncio.create_task(self._deliver_in_order())
 
+    def _submit(self, group: _Group) -> asyncio.Future[list[Any]] | None:
+        try:
+            return asyncio.wrap_future(self._threads.submit(self._work, group))
+        except RuntimeError:  # it is closed
+            for result in group.items:
+                result.cancel()
+            return None
+
     def _work(self, group: _Group) -> list[Any]:
         group.items = {result: item for result, item in group.items.items() if not result.done()}
-        return self._work_on(list(group.items.values()))
+        until = time.thread_time() + TRIP_SECONDS
+        return self._work_on(list(group.items.values()), lambda: time.thread_time() > until)
 
     async def _deliver_in_order(self) -> None:
         while self._started:
             group, work = self._started.popleft()
             if self._hold_up_seconds and not work.done():
                 await asyncio.wait([work], timeout=self._hold_up_seconds)
-            work.add_done_callback(partial(_deliver, group))
+            work.add_done_callback(partial(self._deliver, group))
 
-
-def _deliver(group: _Group, work: asyncio.Future[list[Any]]) -> None:
-    for at, result in enumerate(group.items):
-        if result.done() or work.cancelled():
-            result.cancel()
-        elif not isinstance(outcome := work.exception() or work.result()[at], BaseException):
-            result.set_result(outcome)
-        elif isinstance(outcome, Exception) and not isinstance(outcome, StopIteration):
-            result.set_exception(outcome)
-        else:  # such as a panic in the tokenizer, which would stop the event loop
-            result.set_exception(RuntimeError(repr(outcome)))
+    def _deliver(self, group: _Group, work: asyncio.Future[list[Any]]) -> None:
+        rest = _Group(group.company)
+        for at, (result, item) in enumerate(group.items.items()):
+            if result.done() or work.cancelled():
+                result.cancel()
+            elif (outcome := work.exception() or work.result()[at]) is UNFINISHED:
+                rest.items[result] = item
+            elif not isinstance(outcome, BaseException):
+                result.set_result(outcome)
+            elif isinstance(outcome, Exception) and not isinstance(outcome, StopIteration):
+                result.set_exception(outcome)
+            else:  # such as a panic in the tokenizer, which would stop the event loop
+                result.set_exception(RuntimeError(repr(outcome)))
+        if rest.items and (again := self._submit(rest)):
+            again.add_done_callback(partial(self._deliver, rest))
 
 
 def outcome_of(work: Callable[..., Any], *arguments: Any) -> Any:
