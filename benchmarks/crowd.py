@@ -30,7 +30,7 @@ from benchmarks.instant import completion_for
 MAX_NUM_SEQS = 256
 ROWS_PER_SECOND = 20
 TICKS_PER_SECOND = 5
-SLOWDOWN = 5
+SLOWDOWN = 8
 JOIN_SECONDS = 60  # replicas that all began at once would stay in step
 ANSWER = completion_for("The river turns the wheel. " * 8)
 

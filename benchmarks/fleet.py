@@ -23,7 +23,7 @@ from benchmarks.setting import Setting
 REPLICAS = 1000
 ROWS, ROWS_PER_ROUND = 3_200_000, 160_000  # enough that the batch's tail is not reached
 # Parcels end as fast as they begin only once the first of them have lost their last rows.
-WARM_UP_SECONDS, SECONDS = 300, 40
+WARM_UP_SECONDS, SECONDS = 60 * crowd.SLOWDOWN, 8 * crowd.SLOWDOWN
 REDIS_COST = "Redis CPU µs a row"
 QUEUE = "import asyncio, benchmarks.fleet as f; print(asyncio.run(f._queue({!r}, {})))"
 
@@ -48,6 +48,12 @@ def _service(tree: Path) -> Iterator[tuple[str, psutil.Process]]:
     with own_service("benchmarks.crowd", str(REPLICAS), tree=tree) as url:
         (router,) = _routers() - others
         yield url, router
+
+
+def _slow_as_ours(its_crowd: Path) -> None:
+    """The release's own pace is for one service on two cores."""
+    pace = f"SLOWDOWN = {crowd.SLOWDOWN}"
+    its_crowd.write_text(its_crowd.read_text().replace("SLOWDOWN = 5", pace))
 
 
 def _routers() -> set[psutil.Process]:
@@ -78,6 +84,7 @@ def cost_of_a_row(setting: Setting) -> list[Target]:
     """Both services run throughout, so that in each round the machine is as busy for both."""
     rows = ROWS + setting.rounds * ROWS_PER_ROUND
     with trees() as found, ExitStack() as stack, ThreadPoolExecutor() as threads:
+        _slow_as_ours(found[RELEASE] / "benchmarks/crowd.py")
         services = [stack.enter_context(_service(tree)) for tree in found.values()]
         urls, routers = zip(*services, strict=True)
         ids = list(threads.map(run_in, found.values(), [QUEUE.format(url, rows) for url in urls]))
