@@ -25,8 +25,9 @@ class _Fields(Struct):
     return_generation_logits: bool | None = None
 
 
-_MAY_WIDEN = re.compile(rb'"(?:n|beam_width|return_(?:context|generation)_logits)":')
-_WIDENS = re.compile(rb'"(?:beam_width|return_(?:context|generation)_logits)":')
+_WIDENING = rb"beam_width|return_(?:context|generation)_logits"
+_WIDENS = re.compile(rb'"(?:%b)":' % _WIDENING)
+_MAY_WIDEN = re.compile(rb'"(?:n|%b)":' % _WIDENING)
 _decode = msgspec.json.Decoder(_Fields).decode
 
 

@@ -103,8 +103,7 @@ class Worker:
 
     async def claim_first(self) -> None:
         """Serve takes most of a second to let the router reach a replica that has just loaded."""
-        running = self._engine.max_concurrency
-        me = replace(self._info, full_load=full_load_for(running), concurrency=running)
+        me = self._info_when(self._engine.max_concurrency)
         with suppress(QueueUnavailable):
             serving = await fleet.read(self._connection)
             share = fleet.shares_of([me, *(r for r in serving.replicas if r.id != me.id)])[me.id]
@@ -281,9 +280,7 @@ class Worker:
                 running = self._engine.max_concurrency
                 self._committer.enough = commit_size_for(running)
                 info = replace(
-                    self._info,
-                    full_load=full_load_for(running),
-                    concurrency=running,
+                    self._info_when(running),
                     tokens_per_second=rate,
                     kv_cache_use=load.kv_cache_use,
                 )
@@ -295,6 +292,10 @@ class Worker:
             except QueueUnavailable as error:
                 log.warning("renewal_delayed", cause=str(error))
             await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    def _info_when(self, running: int) -> ReplicaInfo:
+        """What the queue must know of a replica whose engine runs so many sequences at once."""
+        return replace(self._info, full_load=full_load_for(running), concurrency=running)
 
     def _not_begun(self, running: int) -> Counter[Lease]:
         """The leases whose rows all wait, with those rows. An engine starts rows in their order."""
