@@ -1,14 +1,10 @@
 """Decides how a request runs on one model: its prompt and its sampling. No engine is needed."""
 
-from collections.abc import Generator
-from typing import TypeVar, cast
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from batchmill.protocol import SAMPLING_FIELDS, ChatRequest, Refusal
 from batchmill_workers.engines import EngineInfo, Sampling, TopPDecay
-from batchmill_workers.limits import NotQuick, in_a_hurry
 from batchmill_workers.model import Model, Tokenizer
 from batchmill_workers.prompt.clashes import check_clashes, check_logits_size, has_controls
 from batchmill_workers.prompt.closed_sets import ClosedFields, asks_for_labels, closed_fields
@@ -22,27 +18,17 @@ from batchmill_workers.prompt.grammar import (
     structure_for,
 )
 from batchmill_workers.prompt.images import decode
-from batchmill_workers.prompt.instruction import instruction_for
 from batchmill_workers.prompt.matrices import check_tuned_length, virtual_tokens_for
-from batchmill_workers.prompt.rendering import TurnStart, render, turn_start_of
-from batchmill_workers.prompt.shortening import shortened, truncated
-
-T = TypeVar("T")
-# Work that hands out each text and is sent its tokens, so that many rows are tokenized together.
-Tokenizing = Generator[str, list[int], T]
+from batchmill_workers.prompt.rendering import TurnStart, render
+from batchmill_workers.prompt.tokenizing import (
+    Tokenizing,
+    alone,
+    fitted_prompt,
+    too_long,
+    whole_prompt,
+)
 
 _COMPLETION_TOKENS = 16  # OpenAI's default limit for a text completion
-# In characters. No text with longer tokens can fit, and few texts with longer than usual ones do.
-_MAX_TOKEN_LENGTH = 256
-_USUAL_TOKEN_LENGTH = 6
-# Tokenizing takes memory by the character. The larger of these two is the limit.
-MAX_TOKENIZED_CHARACTERS = 1 << 22
-MAX_CHARACTERS_PER_TOKEN = 16  # of the context
-_QUICK_CHARACTERS = 1 << 20  # a tokenizer cannot be interrupted, so its work is judged by size
-_QUICK_SHORTENING = 1 << 16  # in characters too; a text is tokenized several times to be cut
-_BATCHED_CHARACTERS = 1 << 15  # a longer text is tokenized alone, for the memory that it takes
-# A prompt that is cut leaves this for an answer that has no limit, or a quarter of a small context.
-ANSWER_ROOM = 4096
 _CONFIDENCE_CANDIDATES = 20  # at each position; the engine computes so many for all of a step
 MAX_ECHOED_TOKENS = 1 << 21  # in the choices after the first, where they cost the engine nothing
 
@@ -71,15 +57,6 @@ def plan_for(
 ) -> Plan:
     """Raises `Refusal` for a request that this model cannot run."""
     return alone(tokenizer, planning(model, tokenizer, info, request, adapter))
-
-
-def alone(tokenizer: Tokenizer, work: Tokenizing[T]) -> T:
-    try:
-        text = next(work)
-        while True:
-            text = work.send(tokenizer.encode(text))
-    except StopIteration as end:
-        return cast(T, end.value)
 
 
 def planning(
@@ -116,7 +93,9 @@ def _plan(
         limit = _COMPLETION_TOKENS if request.is_completion else info.defaults.get("max_tokens")
     elif limit == 0:
         limit = 1  # the least that an engine writes; the token is then dropped
-    prompt, start, is_cut = yield from _fitted(model, tokenizer, request, info, context, limit)
+    prompt, start, is_cut = yield from fitted_prompt(
+        model, tokenizer, request, info, context, limit
+    )
     structure = structure_for(model, request, start)
     if virtual is not None:
         check_tuned_length(request, virtual, len(prompt))
@@ -132,7 +111,7 @@ def _plan(
         pictured = " with its images" if images else ""
         tuned = "" if virtual is None else f" after {len(virtual)} of prompt tuning"
         size = f"{len(prompt)} tokens{pictured}{tuned}{wanted}"
-        raise _too_long(model, request, size, info.max_model_len)
+        raise too_long(model, request, size, info.max_model_len)
     if request.echo:
         _check_echo(request, len(prompt))
     scored = request.prompt_logprobs
@@ -187,7 +166,7 @@ def prompt_for(
         _check_images(info, list(images))
     check_structure(request)
     unlimited = replace(request, truncate_prompt_tokens=-1)
-    prompt, _ = alone(tokenizer, _prompt(model, tokenizer, unlimited, info))
+    prompt, _ = alone(tokenizer, whole_prompt(model, tokenizer, unlimited, info))
     return info.vision.process(prompt, decode(images)).prompt if images and info.vision else prompt
 
 
@@ -231,70 +210,6 @@ def _reset_ids(request: ChatRequest) -> list[int]:
     return given if isinstance(given, list) else [given]
 
 
-def _fitted(
-    model: Model,
-    tokenizer: Tokenizer,
-    request: ChatRequest,
-    info: EngineInfo,
-    context: int,
-    limit: int | None,
-) -> Tokenizing[tuple[list[int], TurnStart, bool]]:
-    """The prompt, cut as far as the row allows and needs, and whether it was."""
-    wanted = request.truncate_prompt_tokens
-    if request.images or (wanted is None and request.shorten is None):
-        return *(yield from _prompt(model, tokenizer, request, info)), False
-    is_set = wanted is not None and 0 <= wanted < context
-    if request.messages:
-        room = (wanted or 0) if is_set else context - _answer_room(model, request, context, limit)
-        if in_a_hurry() and sum(len(each.text) for each in request.messages) > _QUICK_SHORTENING:
-            raise NotQuick
-
-        def measure(candidate: ChatRequest) -> int | None:
-            try:
-                return len(alone(tokenizer, _prompt(model, tokenizer, candidate, info))[0])
-            except Refusal as refusal:
-                if refusal.code != "context_length_exceeded":
-                    raise
-                return None
-
-        whole = replace(request, truncate_prompt_tokens=None)
-        is_above_context = request.shorten is None and not is_set and wanted != -1
-        if (measure(whole) or context) <= (context - 1 if is_above_context else room):
-            return *(yield from _prompt(model, tokenizer, whole, info)), False
-        if cut := (truncated if request.shorten is None else shortened)(whole, room, measure):
-            return *(yield from _prompt(model, tokenizer, cut, info)), True
-        if not is_set:
-            raise _too_long(model, request, f"over {room} tokens even without its texts", context)
-    prompt, start = yield from _prompt(model, tokenizer, request, info)
-    last = _last_tokens(request, prompt, context, limit)
-    return last, start, len(last) < len(prompt)
-
-
-def _answer_room(model: Model, request: ChatRequest, context: int, limit: int | None) -> int:
-    """A limit that fills the context by itself says nothing of the room that is wanted."""
-    room = limit if limit and limit < context else min(context // 4, ANSWER_ROOM)
-    if request.truncate_prompt_tokens != -1:  # a generous limit must not crowd the text out
-        room = min(room, context // 2)
-    wanted = request.structure
-    if wanted and wanted.choice and not (request.callable_tools or model.profile.reasoning):
-        room = min(room, max(len(choice.encode()) for choice in wanted.choice) + 1)
-    return max(room, request.min_tokens)
-
-
-def _last_tokens(
-    request: ChatRequest, prompt: list[int], context: int, limit: int | None
-) -> list[int]:
-    """The end is kept, since the answer goes on from there."""
-    kept, param = request.truncate_prompt_tokens or 0, "truncate_prompt_tokens"
-    if kept == -1:
-        if limit is None and len(prompt) >= context:
-            raise Refusal(f"a `{param}` of -1 needs `max_tokens`, to leave room for", param=param)
-        kept = context - max(limit or 1, request.min_tokens)
-    if kept < 1:
-        raise Refusal(f"`{param}` would leave nothing of the prompt", param=param)
-    return prompt[-kept:]
-
-
 def _check_echo(request: ChatRequest, tokens: int) -> None:
     each = 2 + request.top_logprobs if request.logprobs else 1
     if (request.n - 1) * tokens * each > MAX_ECHOED_TOKENS:
@@ -317,89 +232,8 @@ def _check_images(info: EngineInfo, places: list[str]) -> None:
         )
 
 
-def _prompt(
-    model: Model, tokenizer: Tokenizer, request: ChatRequest, info: EngineInfo
-) -> Tokenizing[tuple[list[int], TurnStart]]:
-    context = info.max_model_len
-    if prompt := request.prompt_token_ids:
-        if request.callable_tools and (why := model.why_no_calls()):
-            raise Refusal(f"`tools`: {why}", param="tools", code="unsupported_parameter")
-        text = tokenizer.decode_escaped(prompt[-context:])[0] if model.profile.reasoning else ""
-        return prompt, turn_start_of(model, text, len(text))
-    if request.prompt is not None:
-        prompt = yield from _raw_prompt(model, tokenizer, request, request.prompt, info)
-        return prompt, TurnStart(begun=True)
-    text, start = render(model, request)
-    if not (prompt := (yield from _encode(model, tokenizer, request, text, info))):
-        raise Refusal("the chat template makes an empty prompt of `messages`", param="messages")
-    return prompt, start
-
-
-def _raw_prompt(
-    model: Model,
-    tokenizer: Tokenizer,
-    request: ChatRequest,
-    given: str | list[int],
-    info: EngineInfo,
-) -> Tokenizing[list[int]]:
-    """With no template, the row writes its own markup, so a token's spelling is that token."""
-    if isinstance(given, list):
-        return given
-    prompt, bos = (yield from _encode(model, tokenizer, request, given, info)), tokenizer.opening
-    if request.add_special_tokens is not False and prompt[: len(bos)] != bos:
-        prompt = bos + prompt
-    if not prompt:
-        raise Refusal("`prompt` is empty, and this model has no token to start on", param="prompt")
-    return prompt
-
-
-def _encode(
-    model: Model, tokenizer: Tokenizer, request: ChatRequest, text: str, info: EngineInfo
-) -> Tokenizing[list[int]]:
-    param, context = _prompt_field(request), info.max_model_len
-    must_fit = request.truncate_prompt_tokens is None
-    if must_fit and len(text) > context * _MAX_TOKEN_LENGTH:
-        raise _too_long(model, request, f"{len(text)} characters", context)
-    if len(text) > (most := max(MAX_TOKENIZED_CHARACTERS, context * MAX_CHARACTERS_PER_TOKEN)):
-        message = f"the prompt is too long: it has {len(text):,} characters, and {most:,} can be"
-        raise Refusal(f"{message} tokenized", param=param, code="context_length_exceeded")
-    if len(text) > _QUICK_CHARACTERS and in_a_hurry():
-        raise NotQuick
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        message = f"there is a lone surrogate in `{param}`, which is not text"
-        raise Refusal(message, param=param) from None
-    is_long = must_fit and len(text) > context * _USUAL_TOKEN_LENGTH
-    if is_long and tokenizer.surely_exceeds(text, context):
-        raise _too_long(model, request, f"{len(text)} characters", context)
-    prompt = (yield text) if len(text) <= _BATCHED_CHARACTERS else tokenizer.encode(text)
-    if tokenizer.size > info.vocab_size and prompt and max(prompt) >= info.vocab_size:
-        token = tokenizer.decode([max(prompt)])
-        raise Refusal(f"{token} in `{param}` is a token that the model's weights lack", param=param)
-    return prompt
-
-
-def _prompt_field(request: ChatRequest) -> str:
-    if request.is_completion:
-        return "prompt"
-    return "prompt_token_ids" if request.prompt_token_ids else "messages"
-
-
 def _banned(tokenizer: Tokenizer, words: list[str], vocab_size: int) -> list[list[int]]:
     """Each word as it starts a text, and after a space. vLLM often leaves the second out."""
     forms = (form for word in words for form in (word.lstrip() or word, f" {word.lstrip()}"))
     unique = dict.fromkeys(tuple(tokenizer.encode(form)) for form in forms)
     return [list(ids) for ids in unique if ids and max(ids) < vocab_size]
-
-
-def _too_long(model: Model, request: ChatRequest, size: str, context: int) -> Refusal:
-    told = len(instruction_for(model, request) or "") if request.messages else 0
-    shown = f"; the schema or choices take {told:,} characters, unless `show_schema` is false"
-    return Refusal(
-        f"the prompt is too long: it has {size}, and the model's context (`max_model_len`)"
-        f" holds {context} tokens, the answer included; name a column to `shorten`, or if the"
-        " model takes more, raise that engine argument" + shown * (told > context // 2),
-        param=_prompt_field(request),
-        code="context_length_exceeded",
-    )

@@ -4,8 +4,9 @@ from batchmill.config import ModelConfig
 from batchmill.protocol import ChatRequest, PoolingRequest, Row, pooling_request_of, request_of
 from batchmill_workers.engines import EngineInfo
 from batchmill_workers.model import Model, Tokenizer
-from batchmill_workers.prompt.plan import Plan, Tokenizing, alone, planning, prompt_for
+from batchmill_workers.prompt.plan import Plan, planning, prompt_for
 from batchmill_workers.prompt.pooling import PoolingPlan, PoolingPlanner, wrong_model
+from batchmill_workers.prompt.tokenizing import Tokenizing, alone
 from batchmill_workers.text import unescape
 
 

@@ -16,8 +16,8 @@ from batchmill.protocol import (
 )
 from batchmill_workers.engines import EngineInfo, PoolerInput
 from batchmill_workers.profile import PoolingProfile
-from batchmill_workers.prompt.plan import MAX_TOKENIZED_CHARACTERS
 from batchmill_workers.prompt.shortening import most_of_spans, with_spans_cut
+from batchmill_workers.prompt.tokenizing import MAX_TOKENIZED_CHARACTERS
 
 MAX_ROW_TOKENS = 1 << 20
 _MAX_TOKEN_LENGTH = 64  # in characters, on average; only so much of a long text is tokenized

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar, cast
 
 import structlog
-from msgspec import json, structs
+from msgspec import Struct, json, structs
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ChatRequest, Completion, Refusal, Row, overlay, request_of
@@ -47,6 +47,13 @@ _SMALL_TOKENS = 1000
 _STRUCTURE = re.compile(rb'"(?:response_format|structured_outputs)":')
 
 
+class _ReadAhead(Struct, frozen=True):
+    """What can be read of a model while its weights load."""
+
+    tokenizer: Tokenizer
+    revision: str
+
+
 class Responder:
     def __init__(
         self,
@@ -54,22 +61,23 @@ class Responder:
         config: ModelConfig,
         model: Model,
         engine: Engine,
-        tokenizer: Tokenizer | None = None,
-        weights: str = "",
+        ahead: _ReadAhead | None = None,
     ) -> None:
-        """Use `start`. This blocks while it reads whichever of the last two it is not given."""
+        """Use `start`. This blocks while it reads what has not been read `ahead`."""
         self._name = name
         self._config = config
         self._model = model
-        if tokenizer is None or not tokenizer.is_still(engine.info.tokenizer):
-            tokenizer = Tokenizer(model, engine.info.tokenizer)
-        self._tokenizer = tokenizer
-        self.weights = weights or revision_of(model.files.folder)
+        if ahead and ahead.tokenizer.is_still(engine.info.tokenizer):
+            self._tokenizer = ahead.tokenizer
+        else:
+            self._tokenizer = Tokenizer(model, engine.info.tokenizer)
+        self.weights = ahead.revision if ahead else revision_of(model.files.folder)
         self._fingerprint = fingerprint_of(config, model, engine.info, self.weights)
         self._planner = Planner(config, model, self._tokenizer, engine.info)
-        together = functools.partial(plan_together, tokenizer)
+        together = functools.partial(plan_together, self._tokenizer)
         self._planning = ThreadQueue("planning", together, MAX_HOLD_UP_SECONDS)
-        self._finishing = ThreadQueue("finishing", _each_quickly)  # and what cannot wait its turn
+        # For finishing, and for the planning that cannot wait its turn.
+        self._quick_work = ThreadQueue("quick-work", _each_quickly)
         # However many rows are slow to plan or to finish, they take one thread between them.
         self._slow_rows = ThreadPoolExecutor(1, "slow-rows")
         self._slow_steps = 0
@@ -91,15 +99,16 @@ class Responder:
         await asyncio.to_thread(model.digest)  # a `tool_parser` that does not fit fails here
         for warning in model.files.warnings:
             log.warning("profile_warning", model=name, warning=warning)
-        read: list[Any] = []
+        ahead: _ReadAhead | None = None
 
         def read_meanwhile(loaded: Any) -> None:
-            read[:] = Tokenizer(model, loaded), revision_of(model.files.folder)
+            nonlocal ahead
+            ahead = _ReadAhead(Tokenizer(model, loaded), revision_of(model.files.folder))
 
         start = engine_factory or functools.partial(vllm_engine.start, meanwhile=read_meanwhile)
         engine = await start(config)
         try:
-            return await asyncio.to_thread(cls, name, config, model, engine, *read)
+            return await asyncio.to_thread(cls, name, config, model, engine, ahead)
         except BaseException:
             await engine.close()
             raise
@@ -143,7 +152,7 @@ class Responder:
 
     async def close(self) -> None:
         self._planning.close()
-        self._finishing.close()
+        self._quick_work.close()
         self._slow_rows.shutdown(wait=False, cancel_futures=True)
         await self.engine.close()
 
@@ -196,7 +205,7 @@ class Responder:
 
     async def _in_thread(self, work: Callable[[], T], company: str | None = None) -> T:
         with contextlib.suppress(NotQuick):
-            return cast(T, await self._finishing.run(work, company))
+            return cast(T, await self._quick_work.run(work, company))
         return await self._slowly(work)
 
     async def _slowly(self, work: Callable[[], T]) -> T:
