@@ -1,5 +1,6 @@
 """The `batchmill` command."""
 
+import gc
 import io
 import signal
 import sys
@@ -55,6 +56,7 @@ def _top(
 
 
 def main() -> None:
+    gc.freeze()  # or each full collection of a large submit goes through all that was imported
     configure_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):  # data is UTF-8, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8")

@@ -6,8 +6,9 @@ import msgspec
 
 from batchmill.protocol import InputRow
 
-# These bound the memory of a chunk, and how long it can hold an event loop.
-CHUNK_ROWS = 256
+# These bound the memory of a chunk, and how long it can hold an event loop. With fewer rows,
+# passing chunks between threads and processes takes a noticeable part of a submit.
+CHUNK_ROWS = 1024
 CHUNK_BYTES = 1 << 20
 
 

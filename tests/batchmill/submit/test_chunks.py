@@ -7,7 +7,7 @@ from tests.support.queue import numbered, row
 
 
 def test_a_chunk_ends_at_its_rows_or_its_bytes():
-    assert [len(chunk) for chunk in chunks_of(numbered(600))] == [256, 256, 88]
+    assert [len(chunk) for chunk in chunks_of(numbered(2100))] == [1024, 1024, 52]
     assert [len(chunk) for chunk in chunks_of([row("x" * 400_000)] * 7)] == [3, 3, 1]
     assert list(chunks_of([object, "a"])) == [[object], ["a"]]
 
