@@ -7,7 +7,7 @@ GPU_PYTHON := PYTHONDONTWRITEBYTECODE= VLLM_CACHE_ROOT="$(CURDIR)/$(GPU_EXTRA)/c
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install check-gpu-extra fixtures
+.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install check-census check-gpu-extra fixtures
 
 demo: $(READY)
 	.venv/bin/batchmill run examples/questions.jsonl -o answers.jsonl --model $(MODEL)
@@ -31,6 +31,9 @@ bench: $(READY)
 
 census: $(GPU_EXTRA)/.ready
 	$(GPU_PYTHON) -m census $(ARGS)
+
+check-census: $(GPU_EXTRA)/.ready
+	$(GPU_PYTHON) -m census --check
 
 chaos: fixtures
 	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.harness --rows 100000 --faults 50 --seed 1

@@ -58,6 +58,7 @@ def test_other_processes_give_the_same_parcels_errors_and_digest(client, monkeyp
 async def test_the_async_client_uses_them_too_and_a_fault_of_the_file_queues_nothing(
     url, monkeypatch
 ):
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 100)
     answers = use_children(monkeypatch)
     save("in.json", json.dumps(numbered(2000))[:-1])
     async with batchmill.AsyncClient(url) as client:
