@@ -32,8 +32,8 @@ bench: $(READY)
 census: $(GPU_EXTRA)/.ready
 	$(GPU_PYTHON) -m census $(ARGS)
 
-check-census: $(GPU_EXTRA)/.ready
-	$(GPU_PYTHON) -m census --check
+check-census: ARGS = --check
+check-census: census
 
 chaos: fixtures
 	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.harness --rows 100000 --faults 50 --seed 1
