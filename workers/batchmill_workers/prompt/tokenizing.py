@@ -57,18 +57,23 @@ def fitted_prompt(
         if in_a_hurry() and sum(len(each.text) for each in request.messages) > _QUICK_SHORTENING:
             raise NotQuick
 
-        def measure(candidate: ChatRequest) -> int | None:
+        def made(candidate: ChatRequest) -> Tokenizing[tuple[list[int], TurnStart] | None]:
             try:
-                return len(alone(tokenizer, whole_prompt(model, tokenizer, candidate, info))[0])
+                return (yield from whole_prompt(model, tokenizer, candidate, info))
             except Refusal as refusal:
                 if refusal.code != "context_length_exceeded":
                     raise
                 return None
 
+        def measure(candidate: ChatRequest) -> int | None:
+            found = alone(tokenizer, made(candidate))
+            return len(found[0]) if found else None
+
         whole = replace(request, truncate_prompt_tokens=None)
         is_above_context = request.shorten is None and not is_set and wanted != -1
-        if (measure(whole) or context) <= (context - 1 if is_above_context else room):
-            return *(yield from whole_prompt(model, tokenizer, whole, info)), False
+        uncut = yield from made(whole)
+        if uncut and len(uncut[0]) <= (context - 1 if is_above_context else room):
+            return *uncut, False
         if cut := (truncated if request.shorten is None else shortened)(whole, room, measure):
             return *(yield from whole_prompt(model, tokenizer, cut, info)), True
         if not is_set:
