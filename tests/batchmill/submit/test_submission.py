@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import batchmill
+from batchmill.submit.chunks import CHUNK_ROWS
 from tests.support.queue import numbered, row
 
 
@@ -26,7 +27,7 @@ def test_racing_submits_with_one_key_make_one_batch(client):
 
 def test_an_input_that_raises_queues_nothing(client):
     def rows():
-        yield from numbered(600)
+        yield from numbered(2 * CHUNK_ROWS + 1)
         raise KeyError("mine")
 
     with pytest.raises(KeyError, match="mine"):
