@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Coroutine
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator
+from contextlib import closing
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
+from batchmill.follow.prefetch import AHEAD_BYTES, Prefetcher, started
 from batchmill.follow.rendering import Rendering, formed, unpacked
 from batchmill.follow.waiter import BatchWaiter
 from batchmill.processes import ProcessPool
@@ -24,17 +25,8 @@ from batchmill.store import (
 
 POLL_SECONDS = 0.2
 PAGE_ROWS = 256
-AHEAD_BYTES = 16 << 20  # of the parcels, and of the pages, that are read before they are asked for
 
-T = TypeVar("T")
 Pages = AsyncGenerator[list[Any], None]  # of `StoredResult`, or with a `Rendering`, of `Rendered`
-
-
-def _started(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Its failure is not logged if the stream is closed before it is awaited."""
-    task = asyncio.create_task(work)
-    task.add_done_callback(lambda task: task.cancelled() or task.exception())
-    return task
 
 
 class ResultStream:
@@ -52,11 +44,9 @@ class ResultStream:
         self._pool = pool or ProcessPool(0)
         self._cursor = Cursor(source.batch)
         self._seen: dict[int, int] = {}  # an open parcel -> how many of its records have been read
-        # Sealed parcels are fetched, wait as they are stored, and are unpacked a few at a time.
-        self._fetches: deque[tuple[list[int], asyncio.Task[list[FetchedParcel]]]] = deque()
-        self._fetched: deque[FetchedParcel] = deque()
-        self._reads: deque[asyncio.Task[list[Any]]] = deque()
-        self._fetch_bytes = self._page_bytes = 0  # of the last of each
+        self._sealed = Prefetcher(source)
+        self._reads: deque[asyncio.Task[list[Any]]] = deque()  # each unpacks a few sealed parcels
+        self._page_bytes = 0  # of the last one
         self._given = bytearray()
         self._count = 0
         self.complete = False
@@ -91,12 +81,16 @@ class ResultStream:
             self._cursor, self._seen = Cursor(self._cursor.batch, position=position), {}
 
     def close(self) -> None:
-        for task in (*self._reads, *(fetch for _, fetch in self._fetches)):
-            task.cancel()
+        self._sealed.close()
+        for read in self._reads:
+            read.cancel()
 
     async def _read_sealed(self, step: Step) -> Pages:
         """While more are listed, some work stays under way, to keep the pool's processes busy."""
-        listed = iter(step.parcels if step.kind == "sealed" and not self._needs_rows else ())
+        numbers = step.parcels if step.kind == "sealed" and not self._needs_rows else {}
+        for number in numbers:
+            self._seen.pop(number, None)
+        listed = iter(numbers)
         while True:
             ahead = self._pool.ahead if step.kind in ("sealed", "more") else 0
             if len(self._reads) > min(ahead, AHEAD_BYTES // (self._page_bytes + 1)):
@@ -105,26 +99,10 @@ class ResultStream:
                     self._page_bytes = sum([len(each.data) for each in results])
                 if page := self._not_given(results, step.total):
                     yield page
-            elif count := min(len(self._fetched), PARCELS_PER_READ):
-                some = [self._fetched.popleft() for _ in range(count)]
-                self._reads.append(_started(self._unpacked(some)))
-            elif len(self._fetches) > min(ahead, AHEAD_BYTES // (self._fetch_bytes + 1)):
-                numbers, fetch = self._fetches.popleft()
-                self._fetched += await fetch
-                self._fetch_bytes = sum([each.size for each in self._fetched])
-                if left := numbers[len(self._fetched) :]:
-                    self._fetches.appendleft((left, _started(self._first_of(left))))
-            elif numbers := list(islice(listed, self._source.parcels_per_fetch)):
-                self._fetches.append((numbers, _started(self._first_of(numbers))))
+            elif fetched := await self._sealed.take(listed, ahead):
+                self._reads.append(started(self._unpacked(fetched)))
             else:
                 return
-
-    async def _first_of(self, numbers: list[int]) -> list[FetchedParcel]:
-        """As many of these parcels as one reply holds."""
-        for number in numbers:
-            self._seen.pop(number, None)
-        async with aclosing(self._source.fetch(numbers, False, {})) as replies:
-            return await anext(replies)
 
     async def _unpacked(self, fetched: list[FetchedParcel]) -> list[Any]:
         unpacking = self._pool.submit(unpacked, fetched, self._rendering)
