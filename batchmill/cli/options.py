@@ -176,6 +176,9 @@ class Input:
         bool | None,
         Option("--quoted/--unquoted", help="Whether double quotes enclose cells or are text."),
     ] = None
+    documents: Annotated[
+        bool, Option("--documents", help="Make each file one record, with `path` and `text`.")
+    ] = False
     limit: Annotated[int | None, Option(metavar="N", min=1, help="Take only the first N rows.")] = (
         None
     )

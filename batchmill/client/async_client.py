@@ -76,6 +76,7 @@ class AsyncClient:
         show_schema: bool | None = None,
         shorten: str | None = None,
         limit: int | None = None,
+        documents: bool = False,
         on_refusal: Callable[[str], object] | None = None,
     ) -> AsyncBatch:
         """As `Client.submit`. `rows` may also be an async iterable."""

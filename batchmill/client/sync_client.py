@@ -61,12 +61,14 @@ class Client(Blocking):
         show_schema: bool | None = None,
         shorten: str | None = None,
         limit: int | None = None,
+        documents: bool = False,
         on_refusal: Callable[[str], object] | None = None,
     ) -> Batch:
         """Queue `rows`, an iterable, a table, or a path, a glob or a URL, wholly or not at all.
 
         With a `prompt`, they are records of any columns, which fill it and `system` as templates.
         `embed` is a template for a text to embed, in place of a `prompt`.
+        With `documents`, each file is one record, with the columns `path` and `text`.
         Every answer must match the `schema`, which is a class, a JSON schema or its path, or be
         one of the `choices`. Those get a confidence, as closed fields do with `confidence`.
         The model is told either, unless `show_schema` is false.

@@ -34,6 +34,7 @@ class ReadOptions(Options, frozen=True, kw_only=True):
     shorten: str | None = None
     encoding: str | None = None
     quoted: bool | None = None
+    documents: bool = False
     limit: Annotated[int, Meta(ge=1, lt=1 << 53)] | None = None
 
 
