@@ -13,6 +13,7 @@ from .errors import (
     UnknownModel,
     WrongState,
     excerpt,
+    missing_extra,
     over_quota,
 )
 from .requests.bad_fields import nearest

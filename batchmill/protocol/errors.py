@@ -1,5 +1,7 @@
 """The exceptions that callers can catch. Each message is fit to show to a person as it is."""
 
+import re
+
 QUOTED_CHARACTERS = 100
 MAX_MESSAGE_CHARACTERS = 2000
 REFUSALS_SHOWN = 10
@@ -12,11 +14,20 @@ _QUOTAS = {  # each takes what the amount would come to, and the limit
     "`max_redis_bytes` is {1:,}; delete batches or files, or keep them in a `storage`",
     "tokens_per_day": "the owner has used its `tokens_per_day`; the count starts anew at 00:00 UTC",
 }
+_EXTRAS = {"s3": "s3a?", "gcs": "gc?s", "azure": "abfss?|az"}  # with the schemes of their URLs
 
 
 def excerpt(text: str, limit: int = QUOTED_CHARACTERS) -> str:
     """The start of a user's text, for a message. It can be stored even if the text cannot."""
     return text[:limit].encode(errors="backslashreplace").decode() + "…" * (len(text) > limit)
+
+
+def missing_extra(url: str, error: Exception) -> str | None:
+    """What to install, if fsspec raised `error` because it has no back end for this URL."""
+    for extra, schemes in _EXTRAS.items() if isinstance(error, ImportError) else ():
+        if re.search(f"(^|::)({schemes})://", url):
+            return f"it needs the `{extra}` extra; install Batchmill as `batchmill[{extra}]`"
+    return None
 
 
 class BatchmillError(Exception):
