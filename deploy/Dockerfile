@@ -11,8 +11,7 @@ FROM ubuntu:24.04 AS cpu
 
 FROM ${DEVICE}
 ARG DEVICE
-# fsspec's back ends for `storage`. Azure's is adlfs.
-ARG EXTRA_PACKAGES="s3fs gcsfs"
+ARG EXTRA_PACKAGES=""
 
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
@@ -29,7 +28,8 @@ COPY pyproject.toml ./
 COPY requirements requirements
 RUN if [ "$DEVICE" = cpu ]; then export UV_OVERRIDE=requirements/cpu-overrides.txt; fi \
     && uv pip install --no-cache --compile-bytecode --constraints requirements/constraints.txt \
-        --requirements pyproject.toml --extra "$DEVICE" $EXTRA_PACKAGES
+        --requirements pyproject.toml --extra "$DEVICE" --extra s3 --extra gcs --extra azure \
+        $EXTRA_PACKAGES
 # Or each new machine builds FlashInfer's kernels while its GPUs wait. `vllm download-kernels` runs
 # this same command, but does not start without a GPU.
 ARG PRECOMPILED_KERNELS=true

@@ -16,7 +16,7 @@ from typing import IO, Any, Literal
 from msgspec import Struct
 from xopen import xopen
 
-from batchmill.protocol import BatchmillError, InvalidInput
+from batchmill.protocol import BatchmillError, InvalidInput, missing_extra
 
 STANDARD_INPUT = "-"
 JSON_LINES = (".jsonl", ".ndjson")
@@ -140,7 +140,7 @@ def _explained(name: str) -> Iterator[None]:
         if isinstance(error, FileNotFoundError):
             cause = "No such file or directory"
         cause = re.sub(r"https?://[^\s'\"]+", lambda url: shown(url[0]), cause)
-        raise InvalidInput(f"cannot read {name}: {cause}") from error
+        raise InvalidInput(f"cannot read {name}: {missing_extra(name, error) or cause}") from error
 
 
 @contextmanager

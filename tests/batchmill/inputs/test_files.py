@@ -8,7 +8,10 @@ import io
 import json
 import lzma
 import os
+import re
+import sys
 import threading
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -21,7 +24,7 @@ import zstandard
 import batchmill
 from batchmill import InvalidInput
 from tests.support.files import parquet, prompts, reader, save
-from tests.support.queue import row
+from tests.support.queue import ROOT, row
 
 
 def zipped(data):
@@ -99,6 +102,25 @@ def test_a_name_that_looks_like_a_glob_is_a_file_first():
 def test_an_input_that_cannot_be_read_gets_the_cause(source, cause):
     with pytest.raises(InvalidInput, match=cause):
         prompts(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "package", "extra"),
+    [
+        ("s3://b/in.csv", "s3fs", "s3"),
+        ("gs://b/*.csv", "gcsfs", "gcs"),
+        ("zip://in.csv::az://b/in.zip", "adlfs", "azure"),
+    ],
+)
+def test_a_missing_back_end_names_its_extra(monkeypatch, source, package, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    for scheme in ("s3", "gs", "az"):  # another test may have loaded its class
+        monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, scheme, raising=False)
+    with pytest.raises(InvalidInput, match=re.escape(f"`batchmill[{extra}]`")):
+        prompts(source)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"][extra][0].startswith(package)
+    assert f"--extra {extra} " in (ROOT / "deploy/Dockerfile").read_text()
 
 
 async def test_the_async_client_reads_urls_and_records(rig, url, tmp_path):
