@@ -1,6 +1,7 @@
 """Cells as JSON values and as text, and the names of their columns."""
 
 import base64
+import io
 import json
 import math
 import re
@@ -16,6 +17,7 @@ from uuid import UUID
 import msgspec
 
 MAX_COLUMNS = 100_000
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 class Spelled(float):
@@ -61,9 +63,23 @@ def plain(value: Any) -> Any:
     library, name = type(value).__module__.partition(".")[0], type(value).__name__
     if library == "pandas" and name in ("NAType", "Period", "Interval"):
         return None if name == "NAType" else str(value)
-    if library == "PIL":
-        raise TypeError("it holds an image, which can only be sent as an image_url in `messages`")
+    if library == "PIL" and hasattr(value, "save"):
+        return _of_pillow(value)
     raise TypeError(f"a {name} is not a JSON value")
+
+
+def _of_pillow(image: Any) -> Any:
+    """As the bytes of a file would be. A photograph is too large for a row as a PNG."""
+    file = io.BytesIO()
+    try:
+        if image.format in ("JPEG", "MPO"):
+            image.save(file, "JPEG", quality=95, exif=image.getexif())
+        else:
+            fitting = image if image.mode in _PNG_MODES else image.convert("RGB")
+            fitting.save(file, "PNG", exif=image.getexif())
+    except (OSError, ValueError) as error:  # Pillow decodes only now, and this must cost one row
+        return {"error": str(error)}
+    return plain(file.getvalue())
 
 
 def _of_numpy(value: Any) -> Any:

@@ -16,7 +16,8 @@ from typing import IO, Any, Literal
 from msgspec import Struct
 from xopen import xopen
 
-from batchmill.protocol import BatchmillError, InvalidInput, missing_extra
+from batchmill.inputs.option_names import Interface
+from batchmill.protocol import MAX_ROW_CHARACTERS, BatchmillError, InvalidInput, missing_extra
 
 STANDARD_INPUT = "-"
 JSON_LINES = (".jsonl", ".ndjson")
@@ -27,10 +28,6 @@ _SIGNATURE = re.compile(
 )
 _UNREAD_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 WORKBOOKS = (".xlsx", ".xlsm", *_UNREAD_WORKBOOKS)
-_DOCUMENTS = (
-    *(".md", ".markdown", ".rst", ".tex", ".rtf", ".htm", ".html", ".xml", ".pdf", ".epub", ".eml"),
-    *(".doc", ".docx", ".odt", ".pptx", ".py", ".ipynb", ".png", ".jpg", ".jpeg", ".webp", ".gif"),
-)
 
 Container = Literal["parquet", "workbook", "text"]
 
@@ -73,26 +70,26 @@ def extension_of(name: str) -> str:
     return PurePath(path.stem).suffix if path.suffix in COMPRESSED else path.suffix
 
 
-def files_of(addresses: Sequence[str]) -> list[InputFile]:
+def files_of(addresses: Sequence[str], interface: Interface = Interface.PYTHON) -> list[InputFile]:
     """Raises InvalidInput for a local file that cannot be read, without reading any."""
     found: list[InputFile] = []
     for address in addresses:
         if is_glob(address):
-            found += [InputFile(match, is_shard=True) for match in _matches(address)]
+            found += [InputFile(match, is_shard=True) for match in matches_of(address)]
         else:
             found.append(InputFile(address, is_shard=len(addresses) > 1))
     for file in found:
-        _check(file)
+        _check(file, interface)
     return list(dict.fromkeys(found))
 
 
 def file_from(name: str, source: Callable[[], bytes]) -> InputFile:
-    _check(file := InputFile(name, source=source))
+    _check(file := InputFile(name, source=source), Interface.HTTP)
     return file
 
 
-def _matches(pattern: str) -> list[str]:
-    with _explained(shown(pattern)):
+def matches_of(pattern: str) -> list[str]:
+    with explained(shown(pattern)):
         if is_url(pattern):
             import fsspec
 
@@ -111,26 +108,24 @@ def _matches(pattern: str) -> list[str]:
     return sorted(matches)
 
 
-def _check(file: InputFile) -> None:
-    with _explained(file.name):
+def _check(file: InputFile, interface: Interface) -> None:
+    with explained(file.name):
         if file.extension in _UNREAD_WORKBOOKS:
             raise ValueError("this kind of workbook is not read; save it as .xlsx or CSV UTF-8")
-        if file.extension in _DOCUMENTS:
-            raise ValueError(
-                "it is a document, and an input holds rows; put each document's text into a column "
-                "of JSON lines, CSV or Parquet"
-            )
         if file.source or file.address == STANDARD_INPUT or is_url(file.address):
             return
         path = Path(file.address)
         if path.is_dir():
-            raise ValueError(f"it is a folder; name its files, as in '{path / '*.parquet'}'")
+            raise ValueError(
+                f"it is a folder; name its files, as in '{path / '*.parquet'}', or make each a "
+                f"record with {interface.option('documents', True)}"
+            )
         if not os.access(path, os.R_OK):
             path.open("rb").close()  # raises, with the cause
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str) -> Iterator[None]:
     try:
         yield
     except BatchmillError:
@@ -146,7 +141,7 @@ def _explained(name: str) -> Iterator[None]:
 @contextmanager
 def opened(file: InputFile) -> Iterator[tuple[IO[bytes], Container]]:
     """The uncompressed bytes, and what they are. Unless that is text, they can seek."""
-    with _explained(file.name), ExitStack() as stack:
+    with explained(file.name), ExitStack() as stack:
         stored = _open(file, stack)
         plain = _uncompressed(stored, stack)
         start = plain.peek(4)
@@ -160,6 +155,15 @@ def opened(file: InputFile) -> Iterator[tuple[IO[bytes], Container]]:
         if container != "text" and not (plain is stored and stored.seekable()):
             plain = _on_disk(plain, stack)
         yield plain, container
+
+
+def content_of(file: InputFile) -> bytes:
+    """All the uncompressed bytes of a file that is to go into one row."""
+    with explained(file.name), ExitStack() as stack:
+        content: bytes = _uncompressed(_open(file, stack), stack).read(MAX_ROW_CHARACTERS + 1)
+        if len(content) > MAX_ROW_CHARACTERS:
+            raise ValueError(f"it has over {MAX_ROW_CHARACTERS:,} bytes, too many for one row")
+        return content
 
 
 def _open(file: InputFile, stack: ExitStack) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import jinja2
@@ -10,9 +10,12 @@ import msgspec
 from jinja2 import meta, nodes
 
 from batchmill.inputs import cells
+from batchmill.inputs.documents import TEXT, Document
+from batchmill.inputs.images import ImageReader, hosts_in
 from batchmill.inputs.option_names import Interface
 from batchmill.inputs.records import record_in
 from batchmill.inputs.sandbox import Sandbox, media_in, no_media, rendered
+from batchmill.inputs.template_uses import WHOLE_ROW, bind_images, needed_by, picked
 from batchmill.inputs.text import is_undecoded
 from batchmill.protocol import (
     EMBEDDINGS_URL,
@@ -21,10 +24,10 @@ from batchmill.protocol import (
     InvalidInput,
     Refusal,
     TextSpan,
+    check_counts,
     detached,
 )
 
-WHOLE_ROW = "row"
 # Unicode sets these aside for a program's own use.
 _START, _END = "\ufdd0", "\ufdd1"
 _MARKED = re.compile(f"{_START}([^{_START}{_END}]*){_END}")
@@ -74,6 +77,7 @@ class Prompter:
         self._templates: dict[str, jinja2.Template] = {}
         self._variables: set[str] = set()
         self._picks_from_row = False
+        self._images: ImageReader | None = None
         needed: list[str] = []
         uses = 0
         for role, option, source in (("system", "system", system), ("user", asking, prompt)):
@@ -82,17 +86,21 @@ class Prompter:
             sandbox = Sandbox()
             try:
                 tree = sandbox.parse(source)
+                has_images = _has_images(tree, option, shorten, interface)
                 variables = meta.find_undeclared_variables(tree)
-                needed += _needed(tree, variables)
+                needed += needed_by(tree, variables)
                 uses += sum(node.name in variables for node in tree.find_all(nodes.Name))
-                self._picks_from_row |= any(_picked(node) for node in tree.find_all(nodes.Expr))
-                self._templates[role] = sandbox.from_string(source)
+                self._picks_from_row |= any(picked(node) for node in tree.find_all(nodes.Expr))
+                self._templates[role] = sandbox.from_string(tree)
             except jinja2.TemplateSyntaxError as error:
                 raise InvalidInput(
                     f"{interface.option(option)} is not a valid template: {error.message}; "
                     + _SPELLING
                 ) from None
             self._variables |= variables
+            if has_images:
+                texts = (node.value for node in tree.find_all(nodes.Const))
+                self._images = ImageReader(hosts_in(texts), interface is not Interface.HTTP)
         if not self._variables:
             raise InvalidInput(
                 f"{interface.option(asking)} names no column, so every row would be the same; "
@@ -127,49 +135,67 @@ class Prompter:
 
         A row that is refused still has its id, if it can, and its metadata.
         """
-        record, as_json, unreadable = record_in(item.value, self._id_column)
+        document = item.value if isinstance(item.value, Document) else None
+        value = document.record if document else item.value
+        record, as_json, unreadable = record_in(value, self._id_column)
         row: dict[str, Any] = {"metadata": msgspec.Raw(as_json)}
         columns = _Columns({name: "" if cell is None else cell for name, cell in record.items()})
         refusal = unreadable = item.refusal or unreadable
+        text = ""
         try:
             if self._id_column and _spellings(self._id_column, columns):
                 row["custom_id"] = _id_from(columns[self._id_column])
             if refusal is None:
-                request = self._request(columns)
-                row |= {"body": request} if self._embeds else request
+                request = self._request(columns, document)
+                whole = self._line(row | ({"body": request} if self._embeds else request))
+                check_counts(characters=len(whole))  # here, the row can still keep its metadata
+                text = whole
         except Refusal as error:
             refusal = refusal or detached(error)
-        if self._embeds:
-            row |= {"url": EMBEDDINGS_URL, "body": row.get("body", {})}
-        text = msgspec.json.encode(row).decode()
+        text = text or self._line(row)
         filled = InputRow(text, item.line, item.file, refusal, item.types, item.exact)
         return filled, () if unreadable else record
 
-    def _request(self, columns: _Columns) -> dict[str, Any]:
+    def _line(self, row: dict[str, Any]) -> str:
+        envelope = {"url": EMBEDDINGS_URL, "body": row.get("body", {})} if self._embeds else {}
+        return msgspec.json.encode(row | envelope).decode()
+
+    def _request(self, columns: _Columns, document: Document | None) -> dict[str, Any]:
+        if document and document.why_no_text and self._needs_text():
+            raise Refusal(document.why_no_text)
         if lacking := self.lacking(columns):
             raise Refusal(cells.no_column(lacking[0], columns))
         # Such as a line of totals or of units, whose answer would be about nothing.
         if self._asked and not any(str(columns[name]).strip() for name in self._asked):
             raise Refusal(f"the row is empty in {cells.listed(self._asked)}")
-        texts = self._texts(columns)
+        pieces = self._pieces(columns)
+        texts = {role: "".join(its) for role, its in pieces.items()}
         for name in columns if WHOLE_ROW in self._variables else self._variables:
             starts = media_in(columns[name]) if _spellings(name, columns) else ()
             if any(start in text for start in starts for text in texts.values()):
                 raise no_media(name)
+        contents: dict[str, Any] = dict(texts)
+        if self._images and len(pieces["user"]) > 1:
+            held = {document.path: document.image} if document else {}
+            contents["user"] = self._images.parts_of(pieces["user"], held)
         request: dict[str, Any] = (
             {"input": texts["user"]}
             if self._embeds
-            else {"messages": [{"role": role, "content": text} for role, text in texts.items()]}
+            else {"messages": [{"role": role, "content": its} for role, its in contents.items()]}
         )
         return request | {"shorten": self._spans(columns, texts)} if self._shorten else request
 
-    def _texts(self, columns: _Columns) -> dict[str, str]:
+    def _needs_text(self) -> bool:
+        prints_row = WHOLE_ROW in self._variables and not self._picks_from_row
+        return prints_row or bool(cells.spellings_of(TEXT, self.needed))
+
+    def _pieces(self, columns: _Columns) -> dict[str, list[str]]:
         """By role."""
         values = {name: columns[name] for name in self._variables if _spellings(name, columns)}
         if self._picks_from_row or WHOLE_ROW not in values:
             values[WHOLE_ROW] = columns
-        texts = {role: rendered(each, values) for role, each in self._templates.items()}
-        return {role: text for role, text in texts.items() if text or role == "user"}
+        pieces = {role: rendered(each, values) for role, each in self._templates.items()}
+        return {role: its for role, its in pieces.items() if any(its) or role == "user"}
 
     def _spans(self, columns: _Columns, texts: dict[str, str]) -> list[TextSpan]:
         """Where the column to shorten stands. Only the replica knows how much of it will fit."""
@@ -178,8 +204,8 @@ class Prompter:
             return []
         marked = _Columns(columns | {name: cell.replace(text, f"{_START}{text}{_END}", 1)})
         spans = []
-        for index, (whole, shown) in enumerate(
-            zip(texts.values(), self._texts(marked).values(), strict=False)
+        for index, (whole, (shown,)) in enumerate(
+            zip(texts.values(), self._pieces(marked).values(), strict=False)
         ):
             if _MARKED.sub(r"\1", shown) != whole:  # the template has taken the text apart
                 continue
@@ -194,38 +220,22 @@ def _prompter(*given: Any) -> Prompter:
     return Prompter(*given)
 
 
+def _has_images(
+    tree: nodes.Template, option: str, shorten: str | None, interface: Interface
+) -> bool:
+    try:
+        if not bind_images(tree):
+            return False
+        if option != "prompt":
+            raise ValueError(f"image() can only be in {interface.option('prompt')}")
+        if shorten is not None:
+            raise ValueError(f"image() cannot go with {interface.option('shorten')}")
+    except ValueError as error:
+        raise InvalidInput(f"{interface.option(option)} is not a valid template: {error}") from None
+    return True
+
+
 def _id_from(cell: object) -> str:
     # One empty cell is enough for pandas to turn a column of whole numbers into floats.
     whole = isinstance(cell, float) and cell.is_integer()
     return cells.text_of(cell).removesuffix(".0" if whole else "")
-
-
-def _picked(node: nodes.Node) -> str | None:
-    """The column in `row.name` or `row["name"]`."""
-    if not isinstance(node, nodes.Getattr | nodes.Getitem):
-        return None
-    if not (isinstance(node.node, nodes.Name) and node.node.name == WHOLE_ROW):
-        return None
-    if isinstance(node, nodes.Getattr):
-        return node.attr
-    return str(node.arg.value) if isinstance(node.arg, nodes.Const) else None
-
-
-def _needed(tree: nodes.Template, variables: set[str]) -> Iterator[str]:
-    """The columns that a template names, but for those that it can do without."""
-
-    def column(node: nodes.Node | None) -> str | None:
-        if isinstance(node, nodes.Name):
-            return node.name if node.name in variables - {WHOLE_ROW} else None
-        return _picked(node) if node and WHOLE_ROW in variables else None
-
-    guards = ("default", "d", "defined", "undefined")
-    optional = {
-        column(node.node)
-        for node in tree.find_all((nodes.Filter, nodes.Test))
-        if isinstance(node, nodes.Filter | nodes.Test) and node.name in guards
-    }
-    methods = {id(call.node) for call in tree.find_all(nodes.Call)}
-    for node in tree.find_all(nodes.Expr):
-        if id(node) not in methods and (name := column(node)) and name not in optional:
-            yield name

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from batchmill.inputs import cells, delimited
+from batchmill.inputs import cells, delimited, documents
 from batchmill.inputs.files import JSON_LINES, InputFile, files_of, opened
 from batchmill.inputs.frames import Frame, frame_of
 from batchmill.inputs.header import NO_DELIMITER, Layout, find_layout
@@ -104,6 +104,8 @@ class Reader:
         self._encoding = encoding or "utf-8"
         self._tell = tell
         self._quoted = options.quoted
+        self._documents = options.documents
+        self._interface = interface
         self._prompter: Prompter | None = None
         self._needed: list[str] = []
         try:
@@ -124,13 +126,28 @@ class Reader:
         for name, value in (("system", system), ("id_column", id_column), ("shorten", shorten)):
             if value is not None and template is None:
                 raise InvalidInput(f"{option(name)} needs {option('prompt')}")
+        if self._documents:
+            documents.check_options(options, self._needed, interface)
 
     def items(self, source: Source) -> Iterator[object]:
+        if self._documents:
+            return self.read(self.files(documents.paths_among(source)))
         if paths := paths_in(source):
-            return self.read(files_of(paths))
+            return self.read(self.files(paths))
         return islice(self._all_of(source), self._limit)
 
+    def files(self, addresses: Sequence[str]) -> list[InputFile]:
+        """Those that these paths, globs and URLs name. None is read yet."""
+        if self._documents:
+            return documents.files_among(addresses)
+        return files_of(addresses, self._interface)
+
     def read(self, files: Sequence[InputFile]) -> Iterator[InputRow]:
+        if self._documents:
+            found = (documents.row_of(f, self._encoding, self._interface) for f in files)
+            return self._filled(islice(found, self._limit), self._defer)
+        for file in files:
+            documents.check_holds_rows(file, self._interface)
         return islice(self._all_in(files), self._limit)
 
     def _all_of(self, source: Any) -> Iterator[object]:
@@ -151,6 +168,8 @@ class Reader:
 
     def item(self, value: object, line: int) -> object:
         """One row of a source that `items` cannot walk."""
+        if self._documents:
+            raise documents.needs_files("an async iterable")
         return self._prompter.row_for(InputRow(value, line))[0] if self._prompter else value
 
     def _all_in(self, files: Sequence[InputFile]) -> Iterator[InputRow]:
@@ -327,8 +346,11 @@ class Reader:
                 raise InvalidInput(f"cannot read {name}: {cells.no_column(lacking[0], seen)}")
         yield from held
         held.clear()
+        yield from self._filled(records, defer)
+
+    def _filled(self, records: Iterator[InputRow], defer: bool) -> Iterator[InputRow]:
         for item in records:
-            row = Unfilled(**asdict(item), prompter=prompter)
+            row = Unfilled(**asdict(item), prompter=self._prompter)
             yield row if defer else row.filled()
 
 

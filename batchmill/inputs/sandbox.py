@@ -11,13 +11,9 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchmill.inputs import cells
+from batchmill.inputs.images import MEDIA, ImageCell, image_cell
 from batchmill.protocol import Refusal, check_counts, excerpt
 
-# PNG, JPEG, GIF, WebP and WAV, TIFF, BMP, AVIF and MP4, PDF, and FLAC, Ogg and MP3, in base64.
-_MEDIA = re.compile(
-    r"(?:data:(?:image|audio|video)/[\w.+-]+;base64,|iVBORw0KGg|/9j/|R0lGOD|UklGR|SUkqA|TU0AK"
-    r"|Qk[0-3].{5}AAAA|AAAA.GZ0eX|JVBERi0|ZkxhQ|T2dnUw|SUQz[A-B])[A-Za-z0-9+/]{24,}+=*"
-)
 _MEDIA_PATH = re.compile(
     r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|wav|flac|ogg|mp[34])$", re.IGNORECASE
 )
@@ -42,6 +38,7 @@ class _Missing(jinja2.StrictUndefined):
 
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*"})
+    image = staticmethod(image_cell)  # as a global, it would hide a column of that name
 
     def __init__(self) -> None:
         super().__init__(undefined=_Missing, keep_trailing_newline=True, finalize=_printed)
@@ -60,28 +57,36 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-def rendered(template: jinja2.Template, values: dict[str, Any]) -> str:
-    """Raises `Refusal`. A loop over a row's list can write far more than the row holds."""
+def rendered(template: jinja2.Template, values: dict[str, Any]) -> list[str]:
+    """Its text, or with images, the texts around them and each `ImageCell` in its place.
+
+    Raises `Refusal`. A loop over a row's list can write far more than the row holds.
+    """
+    pieces: list[str] = []
     text = io.StringIO()
     characters = 0
     try:
         for count, piece in enumerate(template.generate(values)):
             characters += len(piece)
-            check_counts(characters, values=count)
-            text.write(piece)
+            check_counts(characters, values=count, objects=len(pieces))
+            if isinstance(piece, ImageCell):
+                pieces += [text.getvalue(), piece]
+                text = io.StringIO()
+            else:
+                text.write(piece)
     except Refusal:
         raise
     except Exception as error:  # a template can raise whatever its operators do
         cause = excerpt(str(error) or type(error).__name__, 300)
         cause = re.sub(r"\b_(?:Columns|Filled)\b", "dict", cause).replace("'Spelled'", "'float'")
         raise Refusal(f"the template fails on this row: {cause}") from None
-    return text.getvalue()
+    return [*pieces, text.getvalue()]
 
 
 def media_in(value: object) -> list[str]:
     """The start of each image or recording within a cell, as a template would print it."""
     if isinstance(value, str):
-        return [value[:64]] if _MEDIA.fullmatch(value) else []
+        return [value[:64]] if MEDIA.fullmatch(value) else []
     if isinstance(value, dict | list):
         parts = value.values() if isinstance(value, dict) else value
         return [
@@ -96,14 +101,14 @@ def media_in(value: object) -> list[str]:
 def no_media(column: str = "") -> Refusal:
     what = f"the column `{excerpt(column)}` holds" if column else "the template prints"
     return Refusal(
-        f"{what} an image or another file, which a template can only turn into meaningless text;"
-        " send requests whose `messages` have it as an image_url",
+        f"{what} an image or another file, which as text means nothing; to show an image to the"
+        " model, write {{ image(" + (column if column.isidentifier() else "COLUMN") + ") }}",
         code="unsupported_parameter",
     )
 
 
 def _printed(value: object) -> str:
-    if isinstance(value, jinja2.Undefined):
+    if isinstance(value, jinja2.Undefined | ImageCell):
         return str(value)
     if callable(value):  # `{{ order.items }}`, where the order has none
         raise ValueError(f"there is no field `{getattr(value, '__name__', '')}`")

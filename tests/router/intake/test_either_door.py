@@ -5,6 +5,7 @@ import inspect
 import json
 from pathlib import Path
 
+import httpx
 import msgspec
 import openai
 import pyarrow.parquet
@@ -15,7 +16,9 @@ from batchmill.cli.options import Input
 from batchmill.protocol import CHAT_URL, RESPONSES_URL, QueueOptions, ReadOptions, RowOptions
 from batchmill.store import all_parcels
 from tests.batchmill.inputs.test_cases import FILES, FLAGS
-from tests.support.http import download, ended, jsonl, line, upload
+from tests.support.files import parquet
+from tests.support.http import ADA, download, ended, jsonl, line, upload
+from tests.support.models import RED, encoded, picture, shown
 from tests.support.queue import numbered
 
 pytestmark = pytest.mark.slow
@@ -114,6 +117,31 @@ def test_a_file_is_refused_for_one_cause_at_either_door(
         submitted(client, name, content, options)
     messages = [failed.errors.data[0].message, client.batch(failed.id).status().error]
     assert all(cause in each and " --" not in each for each in (*messages, str(refusal.value)))
+
+
+def test_an_upload_can_be_one_document(served):
+    batch = ended(served, uploaded(served, "in.md", b"Mills", SAY | {"documents": True}))
+    (answered,) = download(served, batch.output_file_id)
+    assert answered["batchmill"]["metadata"] == {"path": "in.md", "text": "Mills"}
+    assert answered["response"]["body"]["choices"][0]["message"]["content"] == "Mills"
+
+
+def test_an_uploads_template_gets_the_images_in_it_and_none_from_the_disk(served, base_url):
+    def checked(name, content, **options):
+        asked = {"input_file_id": upload(served, content, name).id, "model": "m"} | options
+        reply = httpx.post(f"{base_url}/batches/check", json=asked, headers=ADA, timeout=60)
+        return reply.json()["data"]
+
+    (file := Path("a.png").absolute()).write_bytes(png := encoded(RED))
+    cells = [{"bytes": png, "path": None}, {"bytes": None, "path": str(file)}]
+    table, show = parquet(pyarrow.table({"path": cells})), {"prompt": "{{ image(path) }}"}
+    held, named = checked("in.parquet", table, **show)
+    (own,) = checked("b.png", png, documents=True, **show)
+    assert held["request"]["messages"] == own["request"]["messages"] == shown(picture(png))
+    assert (named["request"], named["error"]["code"]) == (None, "invalid_image_url")
+    batch = ended(served, uploaded(served, "in.parquet", table, show))
+    error = download(served, batch.error_file_id)[-1]["response"]["body"]["error"]
+    assert "a service opens no path or URL" in error["message"]
 
 
 def test_an_idempotency_key_is_the_batchs_key_and_holds_every_parameter(served, client):

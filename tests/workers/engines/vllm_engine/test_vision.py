@@ -1,6 +1,7 @@
 """A tiny vision model with random weights, in real vLLM."""
 
 import asyncio
+import json
 
 import pytest
 import pytest_asyncio
@@ -14,6 +15,7 @@ from batchmill_workers.model.tokenizer import Tokenizer
 from batchmill_workers.prompt.plan import plan_for
 from batchmill_workers.respond.responder import Responder
 from tests.support import scripted_model
+from tests.support.files import taken
 from tests.support.models import OWN, SMALL, as_openai, ask, picture, shown
 
 pytestmark = [pytest.mark.engine, pytest.mark.asyncio(loop_scope="module")]
@@ -89,6 +91,18 @@ async def test_each_image_gives_what_vllms_own_chat_gives(seer):
         assert [choice["token_ids"] for choice in result["choices"]] == [output] * 2
         assert as_openai(result["body"]).usage.prompt_tokens == len(prompt)
     assert len({tuple(result["token_ids"]) for result in results}) == len(cases)
+
+
+async def test_a_folder_of_images_is_answered_about(seer, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    images = {"a.png": RED, "b.gif": BLUE}
+    for name, image in images.items():
+        image.save(folder / name)
+    rows = taken(folder, "{{ image(path) }}What?", documents=True)
+    for (row, _), image in zip(rows, images.values(), strict=True):
+        result = await ask(seer.responder, **json.loads(row.body), temperature=0, max_tokens=6)
+        expected = await seer.reference("What?", image)
+        assert (result["prompt_token_ids"], result["token_ids"]) == expected
 
 
 async def test_the_cache_serves_the_same_image_and_no_other(seer):
