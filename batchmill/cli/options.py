@@ -17,7 +17,7 @@ from typer import Option
 from batchmill.cli import progress
 from batchmill.config import REDIS_VARIABLE, URL_VARIABLE, ModelConfig, seconds_in, service_config
 from batchmill.follow import Status
-from batchmill.inputs import Interface, Reader, files_of, with_schema
+from batchmill.inputs import Interface, Reader, with_schema
 from batchmill.outputs import output_path
 from batchmill.protocol import (
     FAILED,
@@ -199,7 +199,7 @@ class Input:
 
         asked = ReadOptions.among(vars(self))
         reader = Reader(asked, tell=tell, defer=True, interface=Interface.COMMAND)
-        return reader.read(files_of(self.sources))
+        return reader.read(reader.files(self.sources))
 
 
 def takes_input(command: Callable[..., None]) -> Callable[..., None]:
