@@ -58,6 +58,19 @@ def _of_filter(option: typer.CallbackParam, value: Any) -> Any:
     return None if value == [] else value
 
 
+def _listed(text: str) -> list[str]:
+    """As a line of CSV, so that double quotes can enclose an item that has a comma."""
+    lines = csv.reader(text.splitlines(), skipinitialspace=True)
+    return [item.strip() for line in lines for item in line]
+
+
+def _column_names(values: list[str] | None) -> list[str]:
+    names = [name for value in values or [] for name in _listed(value) or [""]]
+    if not all(names):
+        raise typer.BadParameter("a name is empty; give names such as id,content")
+    return names
+
+
 flags_or_failed = _among(*FLAGS, FAILED)
 
 
@@ -95,6 +108,10 @@ Output = Annotated[
         parser=_as_usage()(output_path),
         help="A .jsonl, .csv, .tsv or .parquet file; - prints.",
     ),
+]
+Columns = Annotated[
+    list[str] | None,
+    Option(metavar="A,B,C", callback=_column_names, help="Write only these columns of a table."),
 ]
 ShowSchema = Annotated[
     bool | None,
@@ -185,9 +202,7 @@ class Input:
     settings: Settings = None
 
     def overrides(self) -> dict[str, Any]:
-        # As a line of CSV, so that double quotes can enclose a choice that has a comma.
-        lines = csv.reader((self.choices or "").splitlines(), skipinitialspace=True)
-        choices = None if self.choices is None else [c.strip() for line in lines for c in line]
+        choices = None if self.choices is None else _listed(self.choices)
         overrides = overrides_from(self.settings)
         return with_schema(overrides, self.schema, choices, self.confidence, self.show_schema)
 

@@ -107,6 +107,7 @@ class AsyncBatch:
         where: Facets = None,
         text: str | None = None,
         confidence_below: float | None = None,
+        columns: str | Sequence[str] | None = None,
         raw: bool = False,
         live: bool = False,
         on_rows: Callable[[int], object] | None = None,
@@ -115,6 +116,7 @@ class AsyncBatch:
     ) -> Exported:
         """Write what `results` gives to a .jsonl, .csv, .tsv or .parquet file, whole or not at all.
 
+        A table has only the `columns`, in their order, if any are named.
         `raw` adds each choice's raw text. With `live`, JSON lines are written as they finish.
         `on_rows` is told how many more have been written. A function as `wait` does the waiting,
         a moment at each call. A `writer` that gives its name takes over the unfinished file that
@@ -205,9 +207,10 @@ class AsyncBatch:
 
     async def _to_write(self, export: Export, pool: ProcessPool) -> tuple[ResultWriter, Pages]:
         wanted = RowFilter.of(export.where, export.text, export.confidence_below)
-        check_writable(path := output_path(fspath(export.path)))
+        chosen = [export.columns] if isinstance(export.columns, str) else [*(export.columns or ())]
+        check_writable(path := output_path(fspath(export.path)), chosen)
         check_measured(await self._validated(wait := bool(export.wait)), wanted)
-        file = ResultWriter(path, await self._columns(), export.raw, self._judge)
+        file = ResultWriter(path, await self._columns(), export.raw, self._judge, chosen=chosen)
         rendering = Rendering(file.render, wanted, export.reparse)
         if export.live and not is_table(path):
             return file, self._pages(wait, rendering, pool)

@@ -27,6 +27,7 @@ class Export(Options, frozen=True, kw_only=True):
     where: Facets = None
     text: str | None = None
     confidence_below: float | None = None
+    columns: str | Sequence[str] | None = None
     raw: bool = False
     live: bool = False
     on_rows: Callable[[int], object] | None = None

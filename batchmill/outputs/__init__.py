@@ -1,6 +1,7 @@
 """Writing results as JSON lines, as a table or for the console, and reading them back."""
 
 from .arrow import arrow_table
+from .chosen import checking_columns, form_for
 from .files import STANDARD_OUTPUT, ResultWriter, check_writable, is_stream, is_table, output_path
 from .lines import TableForm, packed_lines
 from .reading import records_in

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -69,8 +69,10 @@ def output_path(given: str | Path) -> Path:
     return Path(name)
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, chosen: Sequence[str] = ()) -> None:
     """Fail now rather than after the work. An existing file is left as it is."""
+    if chosen and not is_table(path):
+        raise InvalidInput(f"cannot choose the columns of {path}: name it .csv, .tsv or .parquet")
     if path.suffix.lower() == ".zip" or extension_of(path.name) in _OTHER_FORMATS:
         raise InvalidInput(f"cannot write {path}: name it .jsonl, .csv, .tsv or .parquet")
     if len(path.parts) > 1 and path.parts[0].endswith(":") and not path.parent.exists():
@@ -95,10 +97,13 @@ class ResultWriter:
         raw: bool = False,
         judge: AnswerType | None = None,
         max_columns: int | None = None,
+        chosen: Sequence[str] = (),
     ) -> None:
         self._path = path
         typed = extension_of(path.name) not in DELIMITERS
-        self._form = TableForm(columns, typed, raw, judge=judge, max_columns=max_columns)
+        self._form = TableForm(
+            columns, typed, raw, judge=judge, max_columns=max_columns, chosen=tuple(chosen)
+        )
         self.render: Callable[[StoredResult], bytes] = (
             partial(packed_lines, self._form) if is_table(path) else partial(output_line, raw=raw)
         )

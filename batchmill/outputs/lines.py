@@ -62,6 +62,7 @@ class TableForm(Struct, frozen=True):
     with_input: bool = True
     judge: AnswerType | None = None
     max_columns: int | None = None
+    chosen: tuple[str, ...] = ()  # the only columns to have, in their order
 
 
 def packed_lines(form: TableForm, record: StoredResult) -> bytes:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchmill.inputs import Kind
+from batchmill.inputs import Kind, cells
 from batchmill.outputs.kinds import common
 from batchmill.outputs.lines import (
     ANSWER,
@@ -99,6 +99,24 @@ class TableBuilder:
                 self._end_page()
 
     def table(self) -> Table:
+        """A chosen column that no row has is empty."""
+        keys, kinds = self._all_columns()
+        if self._form.chosen:
+            keys = {name: _key_for(name, keys) or (INPUT, name) for name in self._form.chosen}
+        columns = {name: kinds.get(key) for name, key in keys.items()}
+        layout = TableLayout(columns, [*keys.values()], self._spellings, frozenset(self._typed))
+        return Table(layout, self._read)
+
+    def lacking(self) -> str | None:
+        """What to say if no row so far has one of the chosen columns."""
+        keys, _ = self._all_columns()
+        absent = (name for name in self._form.chosen if not _key_for(name, keys))
+        return next((cells.no_column(name, keys) for name in absent), None)
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def _all_columns(self) -> tuple[dict[str, Key], dict[Key, Kind]]:
         self._end_page()
         kinds = self._kinds | self._own_kinds()
         if not any(origin == INPUT for origin, _ in kinds):  # as when no row has ended yet
@@ -109,13 +127,7 @@ class TableBuilder:
             *(key for key in kinds if key[0] in (ANSWER, MEASURED)),
             *(key for name in LAST if (key := (OWN, name)) in kinds),
         ]
-        columns = dict(zip(_names(keys), (kinds[key] for key in keys), strict=True))
-        return Table(
-            TableLayout(columns, keys, self._spellings, frozenset(self._typed)), self._read
-        )
-
-    def close(self) -> None:
-        self._scratch.close()
+        return dict(zip(_names(keys), keys, strict=True)), kinds
 
     def _read(self) -> Iterator[list[bytes]]:
         self._scratch.seek(0)
@@ -160,9 +172,19 @@ def table_of(
     pages: Iterable[list[bytes]], form: TableForm, typed: Collection[str] = ()
 ) -> Iterator[Table]:
     with closing(TableBuilder(form, typed)) as builder:
+        has_rows = False
         for page in pages:
             builder.add(page)
+            has_rows |= bool(page)
+        if has_rows and (problem := builder.lacking()):
+            raise InvalidInput(f"cannot write the chosen columns: {problem}")
         yield builder.table()
+
+
+def _key_for(name: str, keys: dict[str, Key]) -> Key | None:
+    """An answer's field goes by its own name too, whichever columns the input gains."""
+    answers = [key for key in keys.values() if key in ((ANSWER, name), (MEASURED, name))]
+    return keys.get(name) or next(iter(answers), None)
 
 
 def _respelled(given: dict[str, Any], spellings: dict[str, str]) -> dict[str, Any]:
