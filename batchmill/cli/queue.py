@@ -144,6 +144,7 @@ def results(
     follow: Annotated[
         bool, Option("--follow", help="Write rows as they finish, until the batch ends.")
     ] = False,
+    columns: options.Columns = None,
     raw: options.Raw = False,
     where: options.Where = None,
     text: options.Text = None,
@@ -157,7 +158,7 @@ def results(
         batch = client.batch(id)
         before = batch.status()
         write = partial(progress.write, batch, output, wait=follow, live=follow, raw=raw)
-        write(where=where, text=text, confidence_below=confidence_below)
+        write(where=where, text=text, confidence_below=confidence_below, columns=columns)
         now = batch.status() if follow else before
     if now.error:
         progress.tell(f"the batch has no rows: {now.error}", "batch_failed", cause=now.error)
