@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import structlog
 
-from batchmill.protocol import QueueUnavailable
+from batchmill.protocol import QueueUnavailable, missing_extra
 from batchmill.store.connection import Connection, without_secrets
 from batchmill.store.packed import Damaged
 
@@ -129,6 +129,7 @@ class ObjectStore:
         except Exception as error:  # each of fsspec's back ends has errors of its own
             where = without_secrets(self._storage)
             cause = f"{type(error).__name__}: {error}"  # the repr of an OSError lacks its path
+            cause = missing_extra(where, error) or cause
             raise StorageUnavailable(f"cannot use the storage {where}: {cause}") from error
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -150,6 +151,12 @@ def test_an_unusable_storage_is_named_before_anything_is_queued(client, tmp_path
     (tmp_path / "file").touch()
     with pytest.raises(batchmill.QueueUnavailable, match="cannot use the storage"):
         use_storage(client, str(tmp_path / "file"))
+
+
+async def test_a_storage_whose_back_end_is_missing_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "adlfs", None)
+    with pytest.raises(StorageUnavailable, match="the `azure` extra"):
+        await ObjectStore("az://container/mill", "batch").purge()
 
 
 def test_a_folder_goes_even_if_a_router_is_removing_it_too(client, tmp_path, monkeypatch):
