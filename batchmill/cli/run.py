@@ -183,6 +183,8 @@ def _check_apart(output: Path, inputs: list[str]) -> None:
         path = Path("/dev/stdin" if address == files.STANDARD_INPUT else address)
         if path.exists() and output.exists() and output.samefile(path):
             raise InvalidInput(f"cannot write {output}: it is the input")
+        if path.is_dir() and output.resolve().is_relative_to(path.resolve()):
+            raise InvalidInput(f"cannot write {output}: {address} would take it for an input")
 
 
 def _check_schema(path: Path, schema: dict[str, Any]) -> None:
