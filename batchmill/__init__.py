@@ -9,6 +9,7 @@ from batchmill.local_client import local
 from batchmill.protocol import (
     BatchmillError,
     BatchNotFound,
+    CacheNotFound,
     Choice,
     Delta,
     InvalidInput,
@@ -22,7 +23,7 @@ from batchmill.protocol import (
     UnknownModel,
     Usage,
 )
-from batchmill.store import LedgerEntry, Verification
+from batchmill.store import CacheInfo, LedgerEntry, Verification
 
 __all__ = [
     "AsyncBatch",
@@ -30,6 +31,8 @@ __all__ = [
     "Batch",
     "BatchNotFound",
     "BatchmillError",
+    "CacheInfo",
+    "CacheNotFound",
     "Choice",
     "Client",
     "Delta",

@@ -60,6 +60,8 @@ def url(redis_server, raw):
     with batchmill.Client(redis_server) as cleaner:
         for status in list(cleaner.batches()):
             cleaner.batch(status.id).delete()
+        for cache in cleaner.caches():
+            cleaner.delete_cache(cache.name, owner=cache.owner)
     assert leftover_keys(raw) == []
 
 

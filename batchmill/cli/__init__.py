@@ -9,7 +9,19 @@ from typing import Annotated
 
 import typer
 
-from batchmill.cli import ask, check, doctor, models, operate, queue, reparse, run, serve, view
+from batchmill.cli import (
+    ask,
+    caches,
+    check,
+    doctor,
+    models,
+    operate,
+    queue,
+    reparse,
+    run,
+    serve,
+    view,
+)
 from batchmill.config import configure_logging
 from batchmill.protocol import BatchmillError
 
@@ -33,6 +45,8 @@ app.command()(queue.delete)
 app.command()(queue.retry)
 app.command()(queue.verify)
 app.command()(queue.usage)
+app.command("caches")(caches.list_caches)
+app.command()(caches.delete_cache)
 app.command()(operate.fleet)
 app.command("models")(models.list_models)
 app.command()(models.inspect)

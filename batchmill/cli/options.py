@@ -1,7 +1,7 @@
 """Options that several commands take."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
@@ -87,6 +87,22 @@ Url = Annotated[
         metavar="URL",
         help=f"A service or its Redis. Default: ${URL_VARIABLE}, or ${REDIS_VARIABLE}.",
     ),
+]
+Service = Annotated[
+    str | None,
+    Option("--url", metavar="URL", help="Use this service or its Redis, and not this machine."),
+]
+Cache = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Run only the rows that this cache lacks, and keep their answers."),
+]
+ServiceCache = Annotated[
+    str | None,
+    Option(metavar="NAME", help="With --url, the cache of answers. Default: the output's own."),
+]
+StateDir = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="For the queue, its cache and the log. Default: OUTPUT.batchmill."),
 ]
 Owner = Annotated[str, Option(help="Whose share and usage it is. With a key, its owner's.")]
 SchemaFile = Annotated[Path | None, Option(metavar="FILE", help="Ask for JSON of this schema.")]
@@ -248,6 +264,18 @@ def model_from(
     if "model" in overrides:
         raise typer.BadParameter("name the model with --model", param_hint="--set")
     return next(iter(models.items()))
+
+
+def check_place(url: str | None, cache: str | None, local: Mapping[str, object]) -> None:
+    """`local` has the options that are only for a run on this machine."""
+    for name, value in local.items():
+        if url and value is not None:
+            raise typer.BadParameter(
+                "it is for a run on this machine, without --url", param_hint=f"--{name}"
+            )
+    if cache is not None and not url:
+        advice = "it names a cache of the service at --url; here, runs share one by --state-dir"
+        raise typer.BadParameter(advice, param_hint="--cache")
 
 
 def overrides_from(

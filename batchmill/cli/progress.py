@@ -13,7 +13,7 @@ import structlog
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from batchmill.cli.reports import rate_text, summary
+from batchmill.cli.reports import rate_text, reuse_text, summary, visible
 from batchmill.client import Batch
 from batchmill.follow import USER_PAUSE, Status
 from batchmill.outputs import is_stream
@@ -135,14 +135,23 @@ def tell_refusals(refusals: Refusals, batch: Batch) -> None:
         tell(text, "rows_refused", rows=refusals.count, first=refusals.first)
 
 
+def tell_reuse(status: Status) -> None:
+    """Before anything is paid for, so that a person can stop a run that was to be a small one."""
+    if status.cache_note:
+        fields = {"reused": status.reused, "total": status.total, "cause": status.cache_note}
+        tell(f"cache    {visible(reuse_text(status))}", "few_rows_known", **fields)
+
+
 def tell_summary(status: Status, **more: object) -> None:
     names = ("id", "state", "total", "succeeded", "failed", "cancelled", "usage", "flags")
     more = {name: value for name, value in more.items() if value}
     text = "\n".join([summary(status), *(f"{name:<8} {value}" for name, value in more.items())])
     if len(status.fingerprints) > 1:
         more["fingerprints"] = status.fingerprints
-    if status.shared:
+    if status.shared or status.reused:
         more |= {"shared": status.shared, "shared_usage": status.shared_usage}
+    if status.cache:
+        more |= {"reused": status.reused} | ({"cache_note": n} if (n := status.cache_note) else {})
     if status.replaced_usage != Usage():
         more["replaced_usage"] = status.replaced_usage
     tell(text, "batch_ended", **{name: getattr(status, name) for name in names}, **more)

@@ -33,6 +33,7 @@ def submit(
     deadline: Annotated[
         str | None, Option(metavar="TIME", help="Expire unfinished rows after, say, 12h.")
     ] = None,
+    cache: options.Cache = None,
     strict: options.Strict = False,
     no_dedupe: options.NoDedupe = False,
     wait: options.Wait = False,
@@ -55,11 +56,13 @@ def submit(
             priority=priority,
             key=key,
             deadline=seconds,
+            cache=cache,
             strict=strict,
             dedupe=not no_dedupe,
             on_refusal=refusals.add,
         )
         progress.tell_refusals(refusals, batch)
+        progress.tell_reuse(batch.status())
         if not as_json:
             print(batch.id, flush=True)
         now = progress.watch(batch) if wait else batch.status()

@@ -8,8 +8,7 @@ import typer
 from typer import Option
 
 from batchmill.cli import options, progress
-from batchmill.cli.run import last_used, own_service
-from batchmill.client import ResumingClient
+from batchmill.client import Client, RunClient
 from batchmill.config import ModelConfig, service_config
 from batchmill.local_client import require_servers
 from batchmill.outputs import STANDARD_OUTPUT, check_writable
@@ -32,7 +31,7 @@ def reparse(
     """Write a batch's results as today's profile reads them. It needs no GPU."""
     check_writable(output)
     require_servers()
-    from batchmill.private_service import local_service
+    from batchmill.private_service import RunState
     from batchmill_workers.offline import Reparser
 
     def config_for(name: str) -> ModelConfig:
@@ -42,11 +41,11 @@ def reparse(
 
     with ExitStack() as stack:
         if is_run := (root := Path(batch)).is_dir():
-            folder = last_used(root)
-            service = own_service(folder, {})
-            url, _ = stack.enter_context(local_service(service, folder, storage_id="state folder"))
-        client = stack.enter_context(ResumingClient(url))
-        found = client.last_run() if is_run else client.batch(batch)
+            last = RunState(root).last_run()
+            queue = stack.enter_context(RunState(root).reopened(last, {}))
+            found = stack.enter_context(RunClient(queue.url, {})).last_run(last.output)
+        else:
+            found = stack.enter_context(Client(url)).batch(batch)
         if not found.status().done and not is_run:
             raise InvalidInput(f"{found.id} has not ended; wait for its end, or cancel it first")
         reparser = Reparser(config_for)

@@ -89,7 +89,9 @@ def summary(status: Status) -> str:
     lines = {
         "rows": f"{status.succeeded:,} of {status.total:,} succeeded{others}",
         "tokens": _tokens(status.usage),
-        "shared": _savings(status) if status.shared else "",
+        "cache": reuse_text(status) if status.cache else "",
+        "shared": _savings(status) if status.shared and not status.reused else "",
+        "saved": _saved(status.shared_usage) if status.reused else "",
         "replaced": _tokens(status.replaced_usage) if status.replaced_usage != Usage() else "",
         "flags": ", ".join(f"{count:,} {flag}" for flag, count in status.flags.items()),
         "rate": rate_text(status),
@@ -108,11 +110,17 @@ def _tokens(usage: Usage) -> str:
 
 
 def _savings(status: Status) -> str:
-    saved = status.shared_usage
-    return (
-        f"{status.shared:,} rows, which saved {saved.prompt_tokens:,} of the prompt tokens and "
-        f"{saved.completion_tokens:,} of the completion tokens"
-    )
+    return f"{status.shared:,} rows, which saved {_saved(status.shared_usage)}"
+
+
+def _saved(usage: Usage) -> str:
+    prompt, completion = usage.prompt_tokens, usage.completion_tokens
+    return f"{prompt:,} of the prompt tokens and {completion:,} of the completion tokens"
+
+
+def reuse_text(status: Status) -> str:
+    note = f"; {status.cache_note}" if status.cache_note else ""
+    return f"{status.reused:,} of {status.total:,} rows were known{note}"
 
 
 def _mixed_fingerprints(status: Status) -> str:

@@ -1,11 +1,13 @@
 """`Client` and `AsyncClient`, and their handles on a batch."""
 
 from batchmill.store import GROUPINGS, LedgerEntry, Verification, without_secrets
+from batchmill.submit import CacheCheck
 
 from .async_batch import AsyncBatch
 from .async_client import AsyncClient
 from .export import Exported
 from .loop_thread import LoopThread, in_own_thread
-from .owning import OwningClient, ResumingClient
+from .owning import OwningClient
+from .runs import RunClient
 from .sync_batch import Batch
 from .sync_client import Client

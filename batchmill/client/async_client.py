@@ -20,9 +20,10 @@ from batchmill.protocol import (
     Result,
     RowFailed,
     RowOptions,
+    check_cache_name,
     result_of,
 )
-from batchmill.store import GROUPINGS, LedgerEntry
+from batchmill.store import GROUPINGS, CacheInfo, LedgerEntry
 from batchmill.submit import Submission, chunks_of
 from batchmill.transport import transport_for
 
@@ -77,6 +78,7 @@ class AsyncClient:
         shorten: str | None = None,
         limit: int | None = None,
         documents: bool = False,
+        cache: str | None = None,
         on_refusal: Callable[[str], object] | None = None,
     ) -> AsyncBatch:
         """As `Client.submit`. `rows` may also be an async iterable."""
@@ -199,6 +201,15 @@ class AsyncClient:
     ) -> list[LedgerEntry]:
         """Token totals, grouped by any of "owner", "model" and "day"."""
         return await self._transport.usage([by] if isinstance(by, str) else by, since)
+
+    async def caches(self, *, owner: str | None = None) -> list[CacheInfo]:
+        """The caches of answers, newest first."""
+        return await self._transport.caches(owner)
+
+    async def delete_cache(self, name: str, *, owner: str = DEFAULT_OWNER) -> None:
+        """Batches keep their results, and those that are running add no more to it."""
+        check_cache_name(name)
+        await self._transport.delete_cache(owner, name)
 
     async def fleet(self) -> list[ModelReport]:
         """Each model's replicas, backlog and speed. A service with keys tells only an admin."""

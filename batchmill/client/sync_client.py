@@ -62,6 +62,7 @@ class Client(Blocking):
         shorten: str | None = None,
         limit: int | None = None,
         documents: bool = False,
+        cache: str | None = None,
         on_refusal: Callable[[str], object] | None = None,
     ) -> Batch:
         """Queue `rows`, an iterable, a table, or a path, a glob or a URL, wholly or not at all.
@@ -77,6 +78,7 @@ class Client(Blocking):
         unless `strict`. With a `key`, submitting the same rows again gives the same batch.
         Rows that are unfinished after `deadline` seconds get the error `batch_expired`.
         Identical rows whose answers cannot differ are computed once, unless `dedupe` is false.
+        With the name of a `cache`, only the rows that it has no answer to run, and it keeps theirs.
         `limit` takes only the first rows. `on_refusal` is given the message of each bad row.
         """
         spec = BatchSpec.among(locals())
@@ -113,6 +115,8 @@ class Client(Blocking):
     stream = iterating(AsyncClient.stream)
     batches = iterating(AsyncClient.batches)
     usage = blocking(AsyncClient.usage)
+    caches = blocking(AsyncClient.caches)
+    delete_cache = blocking(AsyncClient.delete_cache)
     fleet = blocking(AsyncClient.fleet)
     models = blocking(AsyncClient.models)
 

@@ -37,6 +37,7 @@ CAPACITY_ARGUMENTS = frozenset(
         "enable_prefix_caching",
         "enforce_eager",
         "gpu_memory_utilization",
+        "hf_token",
         "kv_cache_memory_bytes",
         "long_prefill_token_threshold",
         "max_cpu_loras",
@@ -46,6 +47,9 @@ CAPACITY_ARGUMENTS = frozenset(
         "max_num_batched_tokens",
         "max_num_seqs",
         "num_gpu_blocks_override",
+        "prefix_cache_retention_interval",
+        "prefix_match_unit",
+        "watermark",
     }
 )
 

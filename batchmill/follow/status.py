@@ -14,7 +14,7 @@ State = Literal[
 USER_PAUSE = "it has been paused; `batchmill resume` lets it go on"
 CHOOSING = "a retry is choosing its rows"
 PASSED = "batches of a higher priority go first"
-OUT_OF_ROOM = "its owner stores half as much again as it may; delete batches or files"
+OUT_OF_ROOM = "its owner stores half as much again as it may; delete batches, files or caches"
 ERRORS_SHOWN = 5
 NO_FLEET = Fleet([], [], {}, [])  # for a status that need not say why it waits
 
@@ -43,12 +43,15 @@ class Status(Struct, frozen=True):
     seconds_left: float | None
     waiting: str | None  # why rows are not running, if they are not
     shared: int = 0  # rows that were given the answer to an identical row
-    shared_usage: Usage = Usage()  # their part of `usage`, which was saved and not computed
+    shared_usage: Usage = Usage()  # the part of `usage` that was shared or reused, and not computed
     models: tuple[str, ...] = ()  # the names that its rows ask for
     error: str | None = None  # in the state `failed`, why its file did not become a batch
     with_confidence: int = 0  # rows whose confidence was measured
     has_rows: bool = True  # not while its file is validated, or once its result files are deleted
     retrying: bool = False  # whether a retry is choosing its rows
+    cache: str | None = None
+    reused: int = 0  # rows whose answers came from that cache
+    cache_note: str | None = None  # if the cache knew few of its rows, what had changed
 
     @property
     def done(self) -> bool:
@@ -90,6 +93,9 @@ def status_of(batch: BatchState, fleet: Fleet) -> Status:
         error=_file_errors(batch) if batch.state == "failed" else None,
         has_rows=batch.has_rows,
         retrying=batch.is_retrying,
+        cache=batch.cache,
+        reused=batch.reused,
+        cache_note=batch.cache_note or None,
     )
 
 

@@ -3,6 +3,7 @@
 from .errors import (
     BatchmillError,
     BatchNotFound,
+    CacheNotFound,
     InvalidInput,
     KeyConflict,
     QueueUnavailable,
@@ -16,6 +17,7 @@ from .errors import (
     missing_extra,
     over_quota,
 )
+from .identity import ModelIdentity
 from .requests.bad_fields import nearest
 from .requests.decoding import LISTED_CONTROLS, ListedControl, Matrix, PackedMatrix, predicted_text
 from .requests.json_text import (
@@ -63,7 +65,7 @@ from .requests.rows import (
 from .requests.schemas import MAX_DEPTH, WHOLE_ANSWER, SchemaWalk
 from .requests.spans import MAX_SPANS, TextSpan
 from .results.answer_types import AnswerType, values_of
-from .results.bodies import body_text, numbers_in
+from .results.bodies import body_text, numbers_in, shared_copy
 from .results.facets import (
     FAILED_ROW,
     MAX_LABEL_FIELDS,
@@ -85,6 +87,7 @@ from .spec import (
     QueueOptions,
     ReadOptions,
     RowOptions,
+    check_cache_name,
     check_priority,
 )
 from .stored import (

@@ -9,9 +9,9 @@ _QUOTAS = {  # each takes what the amount would come to, and the limit
     "max_pending_rows": "the owner would have at least {0:,} pending rows, and its "
     "`max_pending_rows` is {1:,}; wait for rows to finish, cancel a batch, or submit fewer",
     "max_stored_bytes": "the owner would store at least {0:,} bytes, and its `max_stored_bytes` "
-    "is {1:,}; delete batches or files, or wait for an upload that broke off to expire",
+    "is {1:,}; delete batches, files or caches, or wait for an upload that broke off to expire",
     "max_redis_bytes": "the owner would take at least {0:,} bytes of Redis's memory, and its "
-    "`max_redis_bytes` is {1:,}; delete batches or files, or keep them in a `storage`",
+    "`max_redis_bytes` is {1:,}; delete batches, files or caches, or keep them in a `storage`",
     "tokens_per_day": "the owner has used its `tokens_per_day`; the count starts anew at 00:00 UTC",
 }
 _EXTRAS = {"s3": "s3a?", "gcs": "gc?s", "azure": "abfss?|az"}  # with the schemes of their URLs
@@ -60,6 +60,10 @@ class KeyConflict(BatchmillError, status=409, code="idempotency_key_reused"):
 
 class BatchNotFound(BatchmillError, LookupError, status=404, code="not_found"):
     """No batch has this id."""
+
+
+class CacheNotFound(BatchmillError, LookupError, status=404, code="cache_not_found"):
+    """The owner has no cache of this name."""
 
 
 class QueueUnavailable(BatchmillError, ConnectionError, status=503, code="queue_unavailable"):

@@ -10,6 +10,7 @@ from batchmill.protocol.errors import InvalidInput
 DEFAULT_OWNER = "default"
 MAX_PRIORITY = 1_000_000
 MAX_DEADLINE_SECONDS = 366 * 86400
+MAX_CACHE_NAME = 1024
 
 Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 # A batch of any other kind than "listed" has one row, stays in Redis, and soon goes by itself. The
@@ -58,6 +59,7 @@ class QueueOptions(Options, frozen=True, kw_only=True):
     priority: int = 0
     key: str | None = None
     deadline: float | None = None  # seconds from publishing
+    cache: str | None = None
     kind: BatchKind = "listed"
     labels: dict[str, str] = {}  # notes for the program that submitted it
 
@@ -67,6 +69,8 @@ class QueueOptions(Options, frozen=True, kw_only=True):
         if self.key is not None and not (isinstance(self.key, str) and 0 < len(self.key) <= 4096):
             raise InvalidInput("the key must be a string of 1 to 4,096 characters")
         check_priority(self.priority)
+        if self.cache is not None:
+            check_cache_name(self.cache)
         if self.deadline is not None and not (
             type(self.deadline) in (int, float) and 0 < self.deadline <= MAX_DEADLINE_SECONDS
         ):
@@ -82,6 +86,14 @@ class BatchSpec(Struct, frozen=True):
     @classmethod
     def among(cls, given: Mapping[str, Any]) -> Self:
         return cls(RowOptions.among(given), QueueOptions.among(given))
+
+
+def check_cache_name(name: str) -> None:
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_CACHE_NAME and name.isprintable()):
+        raise InvalidInput(
+            f"the cache must be a name of 1 to {MAX_CACHE_NAME:,} printable characters, such as "
+            '"labels"'
+        )
 
 
 def check_priority(priority: int) -> None:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from batchmill.protocol.errors import Refusal
+from batchmill.protocol.identity import ModelIdentity
 
 RowKind = Literal["generation", "embedding", "rerank"]
 
@@ -60,6 +61,10 @@ class Completion(Struct, frozen=True, omit_defaults=True, gc=False):
     echo: bytes = b""  # for /v1/responses: the fields that repeat the request's, as JSON
     confidence: float | None = None  # the lowest of any field of any choice
     closed: tuple[str, ...] = ()  # the answer's fields that have a closed set of values
+    reused: bool = False  # whether its tokens came from a cache
+    # These are for the cache of its row, if that has one and lacks this answer.
+    identity: ModelIdentity | None = None
+    fixed: bool = False  # whether an equal request cannot have another answer
 
     @property
     def size(self) -> int:
@@ -106,6 +111,8 @@ class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     streamed: bool = False  # whether its caller reads the answer while it is written
     exact: bytes = b""  # JSON, of the columns whose values `metadata` holds only in part
     kind: RowKind = "generation"
+    cache_key: bytes = b""  # its request's hash, and the number of its sample unless that is 0
+    cached: Completion | None = None  # an answer whose tokens a replica has only to parse again
 
     def result(self, id: str, attempts: int = 0, **outcome: Any) -> StoredResult:
         origin = (self.index, self.line, self.custom_id, self.metadata)

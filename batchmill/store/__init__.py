@@ -1,6 +1,11 @@
 """Everything kept in Redis and in the storage. `lua/lib/keys.lua` lists the keys."""
 
 from . import fleet
+from .cache import catalog
+from .cache.catalog import CacheInfo
+from .cache.collecting import collect_due
+from .cache.reading import StoredCache
+from .cache.writing import CacheWriter, create_cache, writing
 from .connection import (
     FORMAT,
     Connection,
@@ -12,11 +17,30 @@ from .connection import (
     without_secrets,
 )
 from .counters import bytes_in, bytes_of
+from .entries import (
+    BLOCK_ENTRIES,
+    FILLING_LABEL,
+    HASH_BYTES,
+    INDEX,
+    MAX_FIELDS,
+    BlockIndex,
+    CacheReader,
+    Entry,
+    Filling,
+    Hits,
+    Origin,
+    Segment,
+    entries_from,
+    entry_of,
+    is_cut,
+    key_of,
+    sample_in,
+)
 from .fleet import activity, holdings, ledger, owners
 from .fleet.activity import Activity, ModelSpeed
 from .fleet.ledger import GROUPINGS, LedgerEntry
 from .fleet.members import Fleet, ReplicaInfo, ServiceInfo, refuse_model
-from .packed import Damaged, compress, decompress
+from .packed import Damaged, compress, decompress, unpack
 from .queue import appending, batches, damage, deltas, facets, leases, retries
 from .queue.cursor import Cursor, StaleCursor, Step
 from .queue.deltas import Opened, Write, Written
@@ -47,7 +71,7 @@ from .queue.staging import (
 from .queue.state import ENDED, BatchRequest, BatchState, InputFileError
 from .queue.supply import claim_for
 from .queue.verification import Verification, verify
-from .retention import delete_due
+from .retention import delete_batch, delete_due
 from .storage import StorageUnavailable, adopt_storage, storage_in_use, write_probe
 from .uploads import files, parts, tickets
 from .uploads.files import DamagedFile, NoSuchFile, StoredFile

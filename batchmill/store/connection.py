@@ -43,10 +43,13 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, QueueUnavailable) and not isinstance(error, QueueRefused)
 
 
+def is_full(error: BaseException) -> bool:
+    return isinstance(error.__cause__, exceptions.OutOfMemoryError)
+
+
 def needs_a_person(error: BaseException) -> bool:
     """Whether a client should report it at once, as it does when it has Redis itself."""
-    is_full = isinstance(error.__cause__, exceptions.OutOfMemoryError)
-    return is_full or isinstance(error, QueueRefused)
+    return is_full(error) or isinstance(error, QueueRefused)
 
 
 def milliseconds(seconds: float | None) -> int | None:

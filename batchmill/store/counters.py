@@ -18,6 +18,9 @@ def counts_of(record: StoredResult) -> dict[str, int]:
     counts["succeeded"] = 1
     if completion.shared:
         counts["shared:rows"] = 1
+    if completion.reused:
+        counts["reused"] = 1
+    if completion.shared or completion.reused:
         counts |= {f"shared:{name}": tokens for name, tokens in asdict(completion.usage).items()}
     if completion.confidence is not None:
         counts["confidence"] = 1
@@ -80,7 +83,8 @@ def with_prefix(counters: Mapping[str, str], kind: str) -> dict[str, int]:
 
 def bytes_in(row: Row) -> int:
     """What a row counts for in its owner's stored bytes."""
-    return len(row.body) + len(row.metadata) + len(row.exact) + len(row.custom_id) + len(row.file)
+    size = len(row.body) + len(row.metadata) + len(row.exact) + len(row.custom_id) + len(row.file)
+    return size + len(row.cache_key) + (row.cached.size if row.cached else 0)
 
 
 def bytes_of(record: StoredResult | None) -> int:

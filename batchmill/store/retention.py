@@ -1,20 +1,39 @@
-"""Deleting what is abandoned, half deleted or past its time."""
+"""Deleting batches, and whatever is abandoned, half deleted or past its time."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Literal
 
-from batchmill.store.connection import Connection, milliseconds
+from batchmill.protocol import QueueUnavailable
+from batchmill.store.cache import catalog
+from batchmill.store.cache.collecting import collect
+from batchmill.store.connection import Connection, is_full, milliseconds
 from batchmill.store.queue import batches
 from batchmill.store.storage import StorageUnavailable
 from batchmill.store.uploads import files
 
 
+async def delete_batch(
+    connection: Connection, batch: str, only: Literal["due"] | None = None
+) -> None:
+    """Its cache gets its answers first, unless that fails in a way that deleting may mend."""
+    if cache := await batches.delete(connection, batch, only):
+        try:
+            await collect(connection, batch, cache)
+        except QueueUnavailable as error:
+            if not (is_full(error) or isinstance(error, StorageUnavailable)):
+                raise
+        await batches.delete(connection, batch, only, collected=True)
+
+
 async def delete_due(connection: Connection, retention_seconds: float | None = None) -> None:
-    due = await connection.run("due", retention_ms=milliseconds(retention_seconds))
+    *due, since = await connection.run("due", retention_ms=milliseconds(retention_seconds))
     failure = None
     removers: list[Callable[..., Awaitable[object]]] = [
-        partial(batches.delete, only="due"),
+        partial(delete_batch, only="due"),
         files.delete,
+        partial(catalog.delete_by_id, unused_since=since),
+        partial(catalog.delete_segment, unused_since=since),
     ]
     for remove, ids in zip(removers, due, strict=True):
         for id in ids:

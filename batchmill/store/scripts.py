@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 
 # A helper is a top-level `local` in one of these. It can use only those that come before it.
-LIBRARIES = ("keys", "batches", "facets", "owners", "queue", "leases", "tickets")
+LIBRARIES = ("keys", "batches", "facets", "owners", "caches", "queue", "leases", "tickets")
 
 
 def _code(name: str) -> str:

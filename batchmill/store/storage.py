@@ -39,7 +39,7 @@ os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
 class ObjectStore:
-    """The objects of one batch, or of one uploaded file.
+    """The objects of one batch, one uploaded file, or one segment of a cache.
 
     Each is written once, under a new name, before Redis hears of it. A crash in between therefore
     leaves only an unused object, which goes when the batch does.
@@ -91,6 +91,12 @@ class ObjectStore:
         read = await self._for_each(_read, [*map(_name_in, references)], READS_PER_THREAD)
         found.update(zip(references, read, strict=True))
         return {each: content for each, content in found.items() if isinstance(content, bytes)}
+
+    async def remove(self, held: bytes) -> None:
+        """For one that another has replaced. If this fails, it goes with the rest."""
+        if self._is_reference(held):
+            with suppress(StorageUnavailable):
+                await self._use(lambda files, at: files.rm_file(f"{at}/{_name_in(held)}"))
 
     async def purge(self) -> None:
         if self._storage:

@@ -24,7 +24,8 @@ _RANK = struct.Struct(">I?Q")
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
-# A row's `prefix_key`, a hash of its request if it may share an answer, and its `expected_tokens`.
+# A row's `prefix_key`, a hash of its request if it may share or reuse an answer, and its
+# `expected_tokens`.
 SortKey = tuple[bytes, bytes | None, int]
 # The rows that have one request, which are most often a single row: their `prefix_key`, where the
 # first of them is kept, their number, and their `expected_tokens`.

@@ -7,17 +7,19 @@ import asyncio
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice, starmap
 from sqlite3 import Connection
-from typing import IO
+from typing import IO, Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from batchmill.processes import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
 from batchmill.protocol import Row, StoredResult
-from batchmill.store import MAX_SEATS, Staging, fixed_request, seats_of
+from batchmill.store import MAX_SEATS, Hits, Staging, fixed_request, seats_of
+from batchmill.submit.lookup import CacheCheck, CacheLookup
 from batchmill.submit.ordering import Run, SortKey, branch_ranks, group_rank, groups
 
 # Fewer rows make Serve's cost per call the limit; more leave one replica with a long tail.
@@ -51,7 +53,7 @@ SELECT waiting.at FROM waiting AS first JOIN waiting USING (hash, name)
 WHERE first.at = ? AND waiting.at > first.at ORDER BY waiting.at
 """
 
-Parcel = tuple[str | None, list[Row], list[StoredResult]]
+Parcel = tuple[str | None, list[Row], list[StoredResult] | Hits]
 Places = list[tuple[int, int]]  # of the runs in a group, each with its length
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -103,30 +105,55 @@ class Packer:
         self._counts: Counter[tuple[str | None, bool]] = Counter()
         self._waiting: list[tuple[object, ...]] = []  # for the table of that name
         self._end = 0  # of the scratch file
+        self._lookup = staged.cache and CacheLookup(staged.cache, self._scratch)
 
     def add(self, name: str | None, row: Row, about: StoredResult | SortKey) -> None:
-        """A row comes with its result, or else with what to sort it by."""
-        if self._first is None:  # kept aside, so that a single job opens no database
+        """A row comes with its refusal, or else with what to sort it by."""
+        if self._lookup:
+            if isinstance(about, tuple):
+                force_setattr(row, "cache_key", about[1])
+        elif self._first is None:  # kept aside, so that a single job opens no database
             self._first = (name, row, about)
             return
-        if not self._end:
+        elif not self._end:
             self._keep(*self._first)
         self._keep(name, row, about)
 
-    async def flush(self) -> None:
-        if self._first is None:
-            return
+    async def look_up(self, **how: Any) -> CacheCheck:
+        """Set the rows that the cache knows apart. `how` is as for `CacheLookup.run`."""
+        assert self._lookup
+        self._insert_waiting()
+        rows = {name: count for (name, waits), count in self._counts.items() if name and waits}
+        with self._interruptible():
+            found = await self._lookup.run(rows, **how)
+        left = dict(self._scratch.execute("SELECT name, count(*) FROM waiting GROUP BY name"))
+        for name in rows:
+            self._counts[name, True] = left.get(name, 0)
+        return found
+
+    async def flush(self, on_key: Callable[[int, bytes], object] | None = None) -> None:
         if not self._end:
-            name, row, about = self._first
-            await self._staged.add(name, [row], [about] if isinstance(about, StoredResult) else [])
+            if self._first:
+                name, row, about = self._first
+                await self._staged.add(
+                    name, [row], [about] if isinstance(about, StoredResult) else []
+                )
             return
         self._insert_waiting()
         parcels = self._parcels()
-        try:
+        with self._interruptible():
             # The first step of a large sort takes minutes, so none runs on the event loop.
             while some := await asyncio.to_thread(_some_of, parcels):
-                for parcel in some:
-                    await self._staged.add(*parcel)
+                for name, rows, results in some:
+                    await self._staged.add(name, rows, results)
+                    if on_key and name:
+                        for row in rows:
+                            on_key(row.index, row.cache_key)
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        try:
+            yield
         except asyncio.CancelledError:
             self._scratch.interrupt()
             raise
@@ -156,11 +183,15 @@ class Packer:
             self._insert_waiting()
 
     def _insert_waiting(self) -> None:
-        insert_rows(self._scratch, "waiting", self._waiting)
+        insert_rows(self._scratch, "asked" if self._lookup else "waiting", self._waiting)
         self._waiting.clear()
 
     def _parcels(self) -> Iterator[Parcel]:
-        for (name, waits), count in self._counts.items():
+        for known, hits, places in self._lookup.hits() if self._lookup else ():
+            for part in _within_bytes(map(self._row, places)):
+                yield known, part, replace(hits, slots=hits.slots[: len(part)])
+                del hits.slots[: len(part)]
+        for (name, waits), count in (+self._counts).items():
             if waits:
                 for rows in cut(self._ordered(name, count), self._rows_at, count):
                     yield name, rows, []
@@ -216,7 +247,21 @@ class Packer:
     def _row(self, at: int) -> Row:
         file = self._file
         file.seek(at)
-        return _decode_row(file.read(int.from_bytes(file.read(4))))
+        row = _decode_row(file.read(int.from_bytes(file.read(4))))
+        if self._lookup and (key := self._lookup.key_at(at)):
+            force_setattr(row, "cache_key", key)
+        return row
+
+
+def _within_bytes(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    part, size = [], 0
+    for row in rows:
+        part.append(row)
+        if (size := size + len(row.body) + len(row.metadata)) >= PARCEL_BYTES:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
 
 
 def _group_row(outer_prefix: bytes, runs: list[Run]) -> tuple[object, ...]:
@@ -233,6 +278,6 @@ def _some_of(parcels: Iterator[Parcel]) -> list[Parcel]:
     for parcel in islice(parcels, PARCELS_AT_ONCE):
         some.append(parcel)
         size += sum([len(row.body) + len(row.metadata) for row in parcel[1]])
-        if size >= PARCEL_BYTES or parcel[2]:
+        if size >= PARCEL_BYTES or parcel[0] is None:
             break
     return some

@@ -16,7 +16,7 @@ from batchmill.submit.row_builder import parse_item
 Prepared = tuple[list[tuple[str, int | None, tuple[Any, ...] | None]], list[SortKey | None]]
 
 
-def prepare(items: list[object], overrides: dict[str, Any], dedupe: bool) -> Prepared:
+def prepare(items: list[object], overrides: dict[str, Any], hashed: bool) -> Prepared:
     """It stops early if a template or the overrides make the rows large."""
     prepared: Prepared = ([], [])
     rows, keys = prepared
@@ -25,12 +25,12 @@ def prepare(items: list[object], overrides: dict[str, Any], dedupe: bool) -> Pre
         file, line, parsed = parse_item(item, overrides)
         rows.append((file, line, astuple(parsed) if parsed else None))
         if parsed:
-            keys.append(None if parsed.refusal else sort_key(parsed.body, dedupe))
+            keys.append(None if parsed.refusal else sort_key(parsed.body, hashed))
             if (size := size + len(parsed.body) + len(parsed.metadata)) > 4 * CHUNK_BYTES:
                 break
     return prepared
 
 
-def sort_key(body: bytes, dedupe: bool = True) -> SortKey:
+def sort_key(body: bytes, hashed: bool = True) -> SortKey:
     request = msgspec.json.decode(body)
-    return prefix_key(request), request_hash(request) if dedupe else None, expected_tokens(request)
+    return prefix_key(request), request_hash(request) if hashed else None, expected_tokens(request)

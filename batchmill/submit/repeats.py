@@ -15,8 +15,11 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def request_hash(request: dict[str, Any]) -> bytes:
-    """The same for two requests only if they differ at most in an order of keys that is unseen."""
-    found = hashlib.sha256(_encode_sorted(request))
+    """The same for two requests only if they differ at most in an order of keys that is unseen.
+
+    The model's name is left out. Caches store this, so it must not change.
+    """
+    found = hashlib.sha256(_encode_sorted(request | {"model": None}))
     holders = [request[name] for name in _HOLDERS if name in request]
     for message in request.get("messages") or ():
         if "tool_calls" in message:

@@ -1,13 +1,16 @@
 """Turning a stream of input rows into a published batch."""
 
 import asyncio
+import hashlib
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import Any
+
+import msgspec
 
 from batchmill.inputs import InputTypes, fields_in_overrides, labels_for, with_schema
 from batchmill.processes import ProcessPool
@@ -24,15 +27,16 @@ from batchmill.protocol import (
     Refusals,
     Row,
     RowOptions,
-    StoredResult,
     check_fields,
     place,
     record_for,
 )
-from batchmill.store import Staging, fleet
+from batchmill.store import FILLING_LABEL, Filling, Staging, fleet
+from batchmill.submit.lookup import CacheCheck
 from batchmill.submit.ordering import SortKey
 from batchmill.submit.packing import Packer
 from batchmill.submit.preparing import Prepared, prepare
+from batchmill.submit.reuse import RUN_LABEL, request_digests
 from batchmill.submit.row_builder import RowBuilder
 
 MAX_MODELS = 64
@@ -43,9 +47,10 @@ class Submission:
 
     Use it as an async context manager, which removes the upload if it was not published.
     With `parallel`, rows may be checked in other processes, and so after `add` has returned.
-    `earlier` can supply a row's result from another batch, in which case the row does not run.
     `check` can raise a `Refusal` for a request that the usual checks passed.
     `watch` is shown each row's line and what was parsed.
+    If the rows are only some of an input, the others' cache keys are `taken`, so that equal rows
+    are other samples. `on_key` is then given each row's index and key, as the batch is published.
     """
 
     def __init__(
@@ -54,17 +59,20 @@ class Submission:
         spec: BatchSpec,
         *,
         parallel: bool = False,
-        earlier: Callable[[Row], tuple[Row, StoredResult | None]] = lambda row: (row, None),
         check: Callable[[Row], object] = lambda row: None,
         watch: Callable[[int, ParsedRow], None] = lambda line, parsed: None,
         on_refusal: Callable[[str], object] | None = None,
+        taken: Iterable[list[bytes]] = (),
+        on_key: Callable[[int, bytes], object] | None = None,
     ) -> None:
         self._options = options = spec.queue
         self._overrides = overrides_of(spec.rows)
         self._strict = spec.rows.strict
         self._dedupe = dedupe = bool(spec.rows.dedupe) and options.kind == "listed"
         self._on_refusal = on_refusal or (lambda message: None)
-        self._earlier = earlier
+        self._taken = taken
+        self._on_key = on_key
+        self._request: dict[str, str] | None = None  # the digests of the first that can run
         self._check = check
         self._watch = watch
         self._staged = stage(options)
@@ -72,7 +80,8 @@ class Submission:
         self._urls: set[str | None] = set()
         self._packer = Packer(self._staged)
         self._pool = ProcessPool(None if parallel else 0)
-        self._prepare = partial(prepare, overrides=self._overrides, dedupe=dedupe)
+        hashed = dedupe or options.cache is not None
+        self._prepare = partial(prepare, overrides=self._overrides, hashed=hashed)
         self._chunks: deque[tuple[list[object], Future[Prepared]]] = deque()
         self._rows = RowBuilder(self._overrides)
         self._known: dict[str, str] = {}
@@ -113,6 +122,16 @@ class Submission:
         await self._take_chunks(leaving=0 if preparing.done() else self._pool.ahead)
         await asyncio.sleep(0)
 
+    async def look_up(self) -> CacheCheck:
+        """How many of the rows the cache knows. Call either this or `publish`."""
+        await self._take_chunks(leaving=0)
+        return await self._packer.look_up(
+            request=self._request or {},
+            taken=self._taken,
+            dedupe=self._dedupe,
+            with_retries=RUN_LABEL in self._options.labels,
+        )
+
     async def publish(self) -> str:
         """Queue the batch and return its id, or that of the same batch under the same key."""
         await self._take_chunks(leaving=0)
@@ -121,6 +140,12 @@ class Submission:
             raise InvalidInput("the input has no rows")
         if self._strict and self._refusals.count:
             raise InvalidInput(f"nothing was queued: {self._refusals.among(self.rows)}")
+        labels = labels_for(self._overrides, self._urls, self._dedupe) | self._types.labels()
+        if self._options.cache and not self._keyed:
+            found = await self.look_up()
+            self._to_run -= found.known
+            filling = Filling(self._request or {}, self._dedupe, found.note or "")
+            labels[FILLING_LABEL] = msgspec.json.encode(filling).decode()
         if self._max_rows is not None and self._to_run > self._max_rows:
             raise QuotaExceeded(
                 f"the batch has {self._to_run:,} rows to run, and the owner's `max_pending_rows` "
@@ -128,15 +153,20 @@ class Submission:
             )
         options, rows = self._options, self._rows.digest.hexdigest()
         digest = f"{rows} {options.priority} {options.deadline or 0:.3f} {self._dedupe}"
+        if options.cache:
+            digest += f" {hashlib.sha256(options.cache.encode()).hexdigest()[:16]}"
         if self._keyed:
             batch, its_digest = self._keyed
         else:
-            await self._packer.flush()
-            labels = labels_for(self._overrides, self._urls, self._dedupe) | self._types.labels()
+            await self._packer.flush(self._on_key)
             batch, its_digest = await self._staged.publish(digest, labels)
         if its_digest not in (digest, rows):  # format 1 kept a digest of the rows alone
             is_rows = not its_digest.startswith(rows)
-            other = "other rows or settings" if is_rows else "another priority, deadline or dedupe"
+            other = (
+                "other rows or settings"
+                if is_rows
+                else "another priority, deadline, dedupe or cache"
+            )
             raise KeyConflict(
                 f"the key {options.key!r} belongs to {batch}, which has "
                 f"{other if its_digest else 'no rows now'}; use another key, or delete that batch"
@@ -171,10 +201,11 @@ class Submission:
         if isinstance(queue, Refusal):
             self._packer.add(None, row, record_for(row, queue, attempts=0))
         else:
-            row, record = self._earlier(row)
             assert key
-            self._to_run += record is None
-            self._packer.add(queue, row, record or key)
+            self._to_run += 1
+            if self._request is None and self._options.cache:
+                self._request = request_digests(row.body)
+            self._packer.add(queue, row, key)
 
     def _queue_for(self, row: Row, name: str | None) -> str | Refusal:
         try:

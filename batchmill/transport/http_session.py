@@ -15,6 +15,7 @@ from batchmill.config import KEY_VARIABLE, is_loopback
 from batchmill.protocol import (
     BatchmillError,
     BatchNotFound,
+    CacheNotFound,
     InvalidInput,
     KeyConflict,
     QueueUnavailable,
@@ -29,7 +30,7 @@ from batchmill.transport.wire import MSGPACK, Failure, StreamLine
 RECONNECT_SECONDS = 120  # a cluster takes about a minute to replace the pod that the API is on
 REPLY_SECONDS = 60
 CALLS_AT_ONCE = 16  # streams are not counted
-_AS_RAISED = (BatchNotFound, KeyConflict, QuotaExceeded, UnknownModel, WrongState)
+_AS_RAISED = (BatchNotFound, CacheNotFound, KeyConflict, QuotaExceeded, UnknownModel, WrongState)
 
 T = TypeVar("T")
 

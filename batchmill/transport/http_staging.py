@@ -7,8 +7,9 @@ from typing import Any, cast
 import msgspec
 
 from batchmill.protocol import BatchmillError, BatchNotFound, QueueOptions, Row, StoredResult
-from batchmill.store import Opening, Staging, bytes_in, compress, staging_lost
+from batchmill.store import Hits, Opening, Staging, bytes_in, compress, staging_lost
 from batchmill.transport import wire
+from batchmill.transport.http_cache import HttpCache
 from batchmill.transport.http_session import HttpSession
 from batchmill.transport.wire import Published
 
@@ -21,6 +22,7 @@ class HttpStagedBatch(Staging):
     def __init__(self, session: HttpSession, options: QueueOptions) -> None:
         super().__init__(options)
         self.id = ""  # the service chooses it, before the first part
+        self.cache = HttpCache(session, options.owner, options.cache) if options.cache else None
         self._session = session
         self._part = wire.StagedPart(0, [], {})
         self._size = 0
@@ -32,11 +34,11 @@ class HttpStagedBatch(Staging):
     async def put_parcel(
         self, number: int, name: str | None, rows: list[Row], records: list[StoredResult]
     ) -> None:
-        if self._size >= PART_BYTES or len(self._part.parcels) == wire.PART_PARCELS:
-            await self._send_part()
         errors = [result.error for result in records if result.error]
-        self._part.parcels.append(wire.SentParcel(name, cast(wire.Rows, rows), errors))
-        self._size += sum(map(bytes_in, rows))
+        await self._put(wire.SentParcel(name, cast(wire.Rows, rows), errors))
+
+    async def put_known(self, number: int, name: str, rows: list[Row], hits: Hits) -> None:
+        await self._put(wire.SentParcel(name, cast(wire.Rows, rows), [], hits))
 
     async def put_ids(self, group: int, ids: list[list[Row]]) -> None:
         self._part.ids[group] = cast(wire.Ids, ids)
@@ -56,6 +58,12 @@ class HttpStagedBatch(Staging):
         if self.id:
             with suppress(BatchmillError):  # then it expires by itself
                 await self._session.call("DELETE", f"{wire.QUEUE}/staged/{self.id}", object)
+
+    async def _put(self, parcel: wire.SentParcel) -> None:
+        if self._size >= PART_BYTES or len(self._part.parcels) == wire.PART_PARCELS:
+            await self._send_part()
+        self._part.parcels.append(parcel)
+        self._size += sum(map(bytes_in, parcel.rows))
 
     async def _send_part(self) -> asyncio.Task[Published]:
         part = self._part

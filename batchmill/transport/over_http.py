@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 from batchmill.follow import BatchFilter, ModelReport, Status, Summary
 from batchmill.protocol import (
     BatchNotFound,
+    ModelIdentity,
     QueueOptions,
     Refusal,
     Row,
@@ -22,6 +23,7 @@ from batchmill.protocol import (
 )
 from batchmill.store import (
     Advance,
+    CacheInfo,
     FetchedParcel,
     LedgerEntry,
     Place,
@@ -32,6 +34,7 @@ from batchmill.store import (
 )
 from batchmill.transport import wire
 from batchmill.transport.answers import Piece
+from batchmill.transport.http_cache import identity_over
 from batchmill.transport.http_session import HttpSession
 from batchmill.transport.http_staging import HttpStagedBatch
 
@@ -44,6 +47,10 @@ class _Listing(Struct, Generic[T]):
 
 class _Served(Struct):
     id: str
+
+
+class _KeyOwner(Struct):
+    owner: str
 
 
 def _path(batch: str, action: str = "", under: str = f"{wire.QUEUE}/batches") -> str:
@@ -171,6 +178,19 @@ class HttpTransport:
     async def usage(self, by: Sequence[str], since: date | None) -> list[LedgerEntry]:
         query = {"by": ",".join(by), "since": since and date.isoformat(since)}
         return (await self._session.call("GET", "usage", _Listing[LedgerEntry], **query)).data
+
+    async def caches(self, owner: str | None) -> list[CacheInfo]:
+        return (await self._session.call("GET", "caches", _Listing[CacheInfo], owner=owner)).data
+
+    async def delete_cache(self, owner: str, name: str) -> None:
+        await self._session.call("DELETE", "caches", object, owner=owner, name=name)
+
+    async def identity(self, name: str) -> ModelIdentity:
+        return await identity_over(self._session, name)
+
+    async def caller(self) -> str:
+        """The owner of the batches that name none."""
+        return (await self._session.call("GET", "me", _KeyOwner)).owner
 
     async def fleet(self) -> list[ModelReport]:
         return (await self._session.call("GET", "fleet", _Listing[ModelReport])).data

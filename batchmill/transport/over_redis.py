@@ -18,15 +18,19 @@ from batchmill.follow import (
     status_of,
     summary_of,
 )
-from batchmill.protocol import QueueOptions, overlay
+from batchmill.protocol import DEFAULT_OWNER, ModelIdentity, QueueOptions, overlay
 from batchmill.store import (
+    CacheInfo,
     Connection,
     LedgerEntry,
     RetryOrder,
     StagedBatch,
+    StoredCache,
     StoredParcels,
     Verification,
     batches,
+    catalog,
+    delete_batch,
     fleet,
     ledger,
     retries,
@@ -43,10 +47,15 @@ class RedisTransport:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self.identities: dict[str, ModelIdentity] = {}  # of a service that is yet to start
         self._answers = Answers(connection)
 
-    def stage(self, options: QueueOptions) -> StagedBatch:
-        return StagedBatch(self.connection, options)
+    def stage(self, options: QueueOptions, **how: Any) -> StagedBatch:
+        """`how` is as for `StagedBatch`."""
+        cache = options.cache and StoredCache(
+            self.connection, options.owner, options.cache, self.identities
+        )
+        return StagedBatch(self.connection, options, cache=cache or None, **how)
 
     def parcels(self, batch: str) -> StoredParcels:
         return StoredParcels(self.connection, batch)
@@ -105,12 +114,24 @@ class RedisTransport:
 
     async def delete(self, batch: str) -> None:
         """A batch that does not exist is no error."""
-        await batches.delete(self.connection, batch)
+        await delete_batch(self.connection, batch)
 
     async def usage(
         self, by: Sequence[str], since: date | None, owner: str | None = None
     ) -> list[LedgerEntry]:
         return await ledger.totals(self.connection, by, since, owner)
+
+    async def caches(self, owner: str | None) -> list[CacheInfo]:
+        return [each async for each in catalog.listed(self.connection, owner)]
+
+    async def delete_cache(self, owner: str, name: str) -> None:
+        await catalog.delete(self.connection, owner, name)
+
+    async def identity(self, name: str) -> ModelIdentity:
+        return self.identities.get(name) or await fleet.identity_of(self.connection, name)
+
+    async def caller(self) -> str:
+        return DEFAULT_OWNER
 
     async def fleet(self) -> list[ModelReport]:
         return await report_fleet(self.connection)

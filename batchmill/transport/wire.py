@@ -5,7 +5,7 @@ from typing import Annotated, Generic, TypeVar
 from msgspec import Meta, Struct
 
 from batchmill.protocol import Row, RowError
-from batchmill.store import FORMAT, Count, damage
+from batchmill.store import FORMAT, HASH_BYTES, Count, Hits, damage
 from batchmill.submit import PARCEL_ROWS
 
 T = TypeVar("T")
@@ -23,10 +23,12 @@ Published = tuple[str, str] | None  # after the last part, the batch's id and di
 
 
 class SentRow(Row, frozen=True):
-    """What only a retry gives a row is refused before it is decoded, as it could be of any size."""
+    """What only a retry or a cache gives a row is refused undecoded, as it could be of any size."""
 
     earlier: None = None
     redo: tuple[()] = ()
+    cached: None = None
+    cache_key: Annotated[bytes, Meta(max_length=HASH_BYTES + 8)] = b""
 
 
 Rows = Annotated[list[SentRow], Meta(min_length=1, max_length=PARCEL_ROWS)]
@@ -39,6 +41,7 @@ class SentParcel(Struct, frozen=True, array_like=True):
     name: Short | None
     rows: Rows
     errors: Annotated[list[RowError], Meta(max_length=PARCEL_ROWS)]
+    hits: Hits | None = None  # if the batch's cache has their answers
 
 
 class StagedPart(Struct, frozen=True):

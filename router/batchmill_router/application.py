@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from batchmill.store import Connection, Parcel, adopt_storage, fleet, owners
 from batchmill_router import api
 from batchmill_router.autoscale import ReplicaBounds, ScalingLimits, autoscaling_config
 from batchmill_router.dispatch import Dispatcher, metrics
+from batchmill_workers.profile import identity_in
 from batchmill_workers.replica import ModelReplica
 from batchmill_workers.service_id import service_id
 
@@ -68,7 +70,9 @@ class Router:
         keeping = owners.keep_limits(connection, LiveOwners(config).current)
         self._keeping = asyncio.create_task(keeping)
         retention = seconds_in(config.retention) if config.retention else None
-        self._dispatcher = Dispatcher(connection, service, self._send, retention)
+        self._dispatcher = Dispatcher(
+            connection, service, self._send, partial(identity_in, config), retention
+        )
         self._running = asyncio.create_task(self._dispatcher.run())
 
     async def _send(self, replica: fleet.ReplicaInfo, parcels: list[Parcel]) -> bool:

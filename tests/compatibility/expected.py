@@ -71,13 +71,22 @@ def model_of_a_retry_holds_for_its_own_rows_alone(expected):
     expected["again"]["moved"][2] = ["whole", "m"]
 
 
+def run_keeps_no_failure(expected):
+    """The row that is too long is refused again, in today's words."""
+    refused = expected["run"]["results"][22]
+    refused["id"] = refused["response"]["request_id"] = refused["response"]["body"]["error"][
+        "message"
+    ] = ANY
+
+
 CHANGES_SINCE = {
-    "08686cb": [client_lists_a_batch_that_is_validating],
+    "08686cb": [client_lists_a_batch_that_is_validating, run_keeps_no_failure],
     "71d24f1": [
         client_lists_a_batch_whose_result_files_were_deleted,
         idempotency_key_is_the_batchs_key,
         string_that_was_both_kinds_of_key_stays_with_the_clients_batch,
         fingerprint_counts_the_defaults_of_a_config,
         model_of_a_retry_holds_for_its_own_rows_alone,
+        run_keeps_no_failure,
     ],
 }

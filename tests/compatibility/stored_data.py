@@ -31,6 +31,7 @@ from typer.testing import CliRunner
 
 import batchmill
 from batchmill.cli import app, progress
+from batchmill.config.model import ProfileConfig
 from batchmill.store import activity, leases, tickets
 from batchmill.store.connection import Connection
 from batchmill.submit import packing
@@ -84,6 +85,7 @@ def write_model(folder):
 
 async def responder(name, config, usual=simulated.responder):
     """The model `tuned` has defaults. A pooler's output is made from the length of its input."""
+    config = replace(config, profile=ProfileConfig(), defaults={})  # as when the samples were made
     if name == "tuned":
         config = replace(config, defaults={"top_p": 0.5})
     engine = simulated.SimulatedEngine(config)

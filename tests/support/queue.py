@@ -8,14 +8,18 @@ import time
 from pathlib import Path
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from batchmill import Client
 from batchmill.client.loop_thread import LoopThread
 from batchmill.config.model import ModelConfig
+from batchmill.config.service import ServiceConfig
 from batchmill.store import fleet, leases
 from batchmill.store.connection import Connection
 from batchmill.store.fleet.owners import adopt_limits
 from batchmill.store.storage import choose_storage
 from batchmill_router.dispatch.dispatcher import Dispatcher
+from batchmill_workers.profile import identity_in
 from batchmill_workers.replica.worker import Worker
 from tests.support import simulated
 
@@ -75,7 +79,9 @@ class Rig:
 
     running: ClassVar = set()
 
-    def __init__(self, url, names=None, id="service", retention=None):
+    def __init__(self, url, names=None, id="service", retention=None, models=None):
+        """`models` has the config of any model that is not the usual one."""
+        self.models = models or {}
         self.thread = LoopThread()
         self.connection = Connection(url)
         self.service = fleet.ServiceInfo(id, names or {"m": "m", "alias": "m"})
@@ -100,13 +106,16 @@ class Rig:
         self.thread.run(self._stop_replica(id))
 
     def close(self):
+        if self not in Rig.running:
+            return
         Rig.running.discard(self)
         self.thread.run(self._close())
         self.thread.close()
 
     async def _start(self):
         await fleet.heartbeat(self.connection, self.service)
-        self.dispatcher = Dispatcher(self.connection, self.service, self._send, self.retention)
+        parts = (self.connection, self.service, self._send, self._identify, self.retention)
+        self.dispatcher = Dispatcher(*parts)
         await self._spawn(self.dispatcher.run())
 
     async def _spawn(self, work):
@@ -121,11 +130,19 @@ class Rig:
     async def _send(self, replica, parcels):
         return self.workers[replica.id].accept(parcels)
 
+    def _config(self, model, arguments):
+        names = [name for name, its in self.service.names.items() if its == model != name]
+        usual = self.models.get(model) or ModelConfig(MODEL, aliases=names)
+        stall = arguments.get("stall_seconds", 1)
+        return replace(usual, engine=usual.engine | arguments, stall_seconds=stall)
+
+    def _identify(self, name):
+        model = self.service.names[name]
+        return identity_in(ServiceConfig({model: self._config(model, {})}), name)
+
     async def _add_replica(self, model, arguments, weights=""):
         id = f"{self.service.id}-replica-{len(self.workers)}"
-        aliases = [name for name, its in self.service.names.items() if its == model != name]
-        stall = arguments.get("stall_seconds", 1)
-        config = ModelConfig(MODEL, engine=arguments, aliases=aliases, stall_seconds=stall)
+        config = self._config(model, arguments)
         responder = await simulated.responder(model, config)
         self.engines[id] = responder.engine
         me = fleet.ReplicaInfo(id, self.service.id, model, "loading", weights=weights)
@@ -169,7 +186,7 @@ class RigService:
 
     def __enter__(self):
         self.starts.append(self.folder)
-        self.rig = Rig(self.url, self.config.names)
+        self.rig = Rig(self.url, self.config.names, models=self.config.models)
         for name, model in self.config.models.items():
             self.rig.add_replica(name, replaced=True, **model.engine)
         return self
@@ -181,9 +198,15 @@ class RigService:
         return ""
 
 
-def reused(before, after):
-    ids = {line["id"] for line in before}
-    return [line["id"] in ids for line in after]
+def reused(lines):
+    return [line["batchmill"].get("reused", False) for line in lines]
+
+
+def as_computed(lines):
+    """Without the marks that tell a rerun's output from the first's."""
+    return [
+        x | {"batchmill": {n: v for n, v in x["batchmill"].items() if n != "reused"}} for x in lines
+    ]
 
 
 def passage(name, blocks=4):

@@ -22,6 +22,7 @@ from unittest import mock
 import psutil
 from tokenizers import Tokenizer
 
+from batchmill.config.model import ProfileConfig
 from batchmill_workers.engines.engine import EngineDead, EngineInfo, EngineLoad, Output
 from batchmill_workers.model import Model
 from batchmill_workers.profile.source import locate
@@ -131,6 +132,7 @@ _compiled_in = functools.cache(lambda folder: Tokenizer.from_file(str(folder / "
 
 
 async def responder(name, config):
-    model = _model_in(locate(config.source).resolve())
+    folder, is_usual = locate(config.source).resolve(), config.profile == ProfileConfig()
+    model = _model_in(folder) if is_usual else Model(folder, config.profile)
     with mock.patch.object(responding, "Tokenizer", _tokenizer_of):
         return responding.Responder(name, config, model, SimulatedEngine(config))

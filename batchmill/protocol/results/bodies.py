@@ -1,13 +1,19 @@
 """A stored completion as the body that its endpoint returns."""
 
 import base64
+import re
+import secrets
 import struct
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from batchmill.protocol.results.response_object import response_of
-from batchmill.protocol.stored import StoredResult, Vectors
+from batchmill.protocol.stored import Completion, StoredResult, Vectors
+
+# The random part of a completion's id or a tool call's. Within a text, the quotes are escaped.
+_ID = re.compile(rb'(\{"id":"(?:[a-z]+[-_])?)([0-9a-f]{8,})(?=")')
 
 
 def body_text(record: StoredResult) -> bytes:
@@ -33,6 +39,12 @@ def body_of(record: StoredResult, stored: dict[str, Any]) -> dict[str, Any]:
     )
     data = [{"object": "embedding", "index": n, "embedding": v} for n, v in enumerate(written)]
     return stored | {"data": data}
+
+
+def shared_copy(completion: Completion) -> Completion:
+    """The same answer for an identical row, with ids of its own."""
+    body = _ID.sub(lambda id: id[1] + secrets.token_hex()[: len(id[2])].encode(), completion.body)
+    return replace(completion, body=body, shared=True)
 
 
 def numbers_of(vectors: Vectors) -> list[list[float]]:

@@ -81,6 +81,7 @@ class Result(Struct, frozen=True):
     shared: bool = False  # whether the answer was computed for an identical row
     embeddings: list[list[float]] = []  # one for each input
     schema: Any = None  # the type of `parsed`, if one was given
+    reused: bool = False  # whether the answer came from a cache
 
     @property
     def embedding(self) -> list[float] | None:
@@ -183,6 +184,7 @@ def result_of(record: StoredResult, judge: AnswerType | None = None) -> Result:
         shared=bool(completion and completion.shared),
         embeddings=numbers_of(completion.vectors) if completion and completion.vectors else [],
         schema=judge.kind if judge else None,
+        reused=bool(completion and completion.reused),
     )
 
 
@@ -198,6 +200,8 @@ def output_line(record: StoredResult, raw: bool = False) -> bytes:
         extra["file"] = record.file
     if completion and completion.shared:
         extra["shared"] = True
+    if completion and completion.reused:
+        extra["reused"] = True
     if record.retry_error:
         extra["retry_error"] = record.retry_error.message
     if raw:

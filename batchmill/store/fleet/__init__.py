@@ -1,5 +1,6 @@
 """Who is serving, how fast, and how much each owner has used and may use."""
 
+from .identities import asked_identities, identity_of, tell_identity
 from .members import (
     ALIVE_SECONDS,
     FAILURE_SHOWN_SECONDS,

@@ -9,7 +9,7 @@ import msgspec
 import structlog
 from msgspec import Struct, field
 
-from batchmill.protocol import QueueUnavailable, Refusal, UnknownModel
+from batchmill.protocol import ModelIdentity, QueueUnavailable, Refusal, UnknownModel
 from batchmill.store.connection import Connection, QueueRefused, milliseconds
 
 ALIVE_SECONDS = 15
@@ -42,6 +42,8 @@ class ReplicaInfo(Struct, frozen=True):
     tokens_per_second: float = 0  # that its engine has lately written
     kv_cache_use: float | None = None  # from 0 to 1
     weights: str = ""  # a digest of what it has loaded
+    identity: ModelIdentity | None = None
+    adapters: dict[str, str] = {}  # by name, the part of the identity that each has of its own
 
 
 Member = ServiceInfo | ReplicaInfo

@@ -3,8 +3,9 @@
 -- finishes the job if the caller does not. The ledger loses nothing.
 --
 -- args: batch, purged (whether its objects are gone), and optionally only: "staged" or "due", a
---       condition on starting to delete
--- returns: {1 if there is more to do, the URL of a storage to purge first or ""}
+--       condition on starting to delete; and collected, once its cache has had its answers
+-- returns: {1 if there is more to do, the URL of a storage to purge first or ""}; or having only
+--          cancelled it, {0, "", the cache that must first get its answers}
 
 local MAX_PARCELS = 500
 local HOUR_MS = 3600000
@@ -21,7 +22,13 @@ if fields.state and fields.state ~= 'deleting' then
   if args.only == 'staged' and fields.state ~= 'staged' then return {0, ''} end
   local due = tonumber(redis.call('ZSCORE', EXPIRY, batch))
   if args.only == 'due' and not (due and due <= now) then return {0, ''} end
+  local cache = not args.collected and cache_to_fill(batch)
+  if cache then
+    if fields.state == 'running' then finish(batch, 'cancelled') end
+    return {0, '', cache}
+  end
 
+  stop_filling(batch)
   local only_results = args.only == 'due' and (fields.keep_ms or fields.emptied == fields.finished)
   if is_published(fields.state) and only_results and ticket_state(batch) then
     -- As with OpenAI, the batch's object outlives its files.

@@ -13,6 +13,15 @@ local NAME_COPIES = 10 -- in the keys and fields that a batch has for each model
 
 local batch = args.batch
 
+local function add_saved(name, counts)
+  local saved = cjson.decode(fields_of(batch, 'saved') or '{}')
+  saved[name] = saved[name] or {}
+  for counter, count in pairs(counts) do
+    if counter == 'succeeded' or counter:find('_tokens$') then saved[name][counter] = (saved[name][counter] or 0) + count end
+  end
+  redis.call('HSET', batch_key(batch), 'saved', cjson.encode(saved))
+end
+
 local function stage(about, rows, records)
   if redis.call('HEXISTS', parcels_key(batch), about.parcel) == 1 then return 1 end
   local state, owner, parcels, waiting = fields_of(batch, 'state', 'uploader', 'parcels', 'to_run')
@@ -29,6 +38,7 @@ local function stage(about, rows, records)
   redis.call('HSET', batch_key(batch), 'to_run', to_run)
   redis.call('ZADD', EXPIRY, now + args.idle_ms, batch)
   add_parcel(batch, about, rows, records)
+  if about.name and about.counts then add_saved(about.name, about.counts) end
   return 1
 end
 

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -123,12 +124,20 @@ async def note_result_files(connection: Connection, batch: BatchState, **note: o
 
 
 async def delete(
-    connection: Connection, batch: str, only: Literal["staged", "due"] | None = None
-) -> None:
-    """Objects go before the keys that name them, so an interrupted delete can be finished."""
+    connection: Connection,
+    batch: str,
+    only: Literal["staged", "due"] | None = None,
+    collected: bool = False,
+) -> str | None:
+    """Objects go before the keys that name them, so an interrupted delete can be finished.
+
+    If a cache lacks some of its answers, it is only cancelled, and that cache's id is returned.
+    """
+    step = partial(connection.run, "delete", batch=batch, only=only, collected=collected)
     more, purged = True, False
     while more:
-        more, storage = await connection.run("delete", batch=batch, only=only, purged=purged)
+        more, storage, *cache = await step(purged=purged)
         if storage:
             await ObjectStore(storage.decode(), batch).purge()
             purged = True
+    return cache[0].decode() if cache else None

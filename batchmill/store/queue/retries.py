@@ -216,4 +216,5 @@ def _reopened(row: Row, record: StoredResult | None, order: RetryOrder, queued_a
             changes = {"model": own} | changes
     redo = row.redo if order.changes.keys().isdisjoint(("n", "model")) else ()
     merged = msgspec.json.encode(overlay(changes, order.changes))
-    return replace(row, changes=merged, redo=redo), None
+    cached = None if record or order.changes else row.cached
+    return replace(row, changes=merged, redo=redo, cached=cached), None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from batchmill.protocol import KeyConflict, QueueOptions, QueueUnavailable, Row, StoredResult
 from batchmill.store import counters, fleet
 from batchmill.store.connection import Connection, milliseconds
+from batchmill.store.entries import CacheReader, Entry, Hits, entries_from, filling_in, with_answers
 from batchmill.store.packed import pack
 from batchmill.store.queue import batches, damage, facets
 from batchmill.store.queue.seats import mean_seats
@@ -53,6 +54,7 @@ class Staging(ABC):
     """Numbers the parcels, and keeps their ids. Nothing else sees them until `publish`."""
 
     id: str
+    cache: CacheReader | None = None  # that its options name
 
     def __init__(self, options: QueueOptions) -> None:
         self._options = options
@@ -63,12 +65,18 @@ class Staging(ABC):
     async def open(self) -> Opening:
         """Raises `QuotaExceeded` if a new batch would be refused whatever its size."""
 
-    async def add(self, name: str | None, rows: list[Row], records: list[StoredResult]) -> None:
+    async def add(
+        self, name: str | None, rows: list[Row], records: list[StoredResult] | Hits
+    ) -> None:
         """Add a parcel for the model called `name`, or with no name, of rows that can never run.
 
-        If `records` are given they are its results, and they do not enter the ledger.
+        Those have their `records`, as have rows that the cache knows.
         """
-        await self.put_parcel(self._parcels, name, rows, records)
+        if isinstance(records, Hits):
+            assert name
+            await self.put_known(self._parcels, name, rows, records)
+        else:
+            await self.put_parcel(self._parcels, name, rows, records)
         self._parcels += 1
         if self._options.kind == "listed":  # the caller of a single job knows its row
             self._ids.append([*map(damage.id_of, rows)])
@@ -87,6 +95,9 @@ class Staging(ABC):
     async def put_parcel(
         self, number: int, name: str | None, rows: list[Row], records: list[StoredResult]
     ) -> None: ...
+
+    @abstractmethod
+    async def put_known(self, number: int, name: str, rows: list[Row], hits: Hits) -> None: ...
 
     @abstractmethod
     async def put_ids(self, group: int, ids: list[list[Row]]) -> None: ...
@@ -120,8 +131,17 @@ class PackedStep(Struct, frozen=True):
 class PackedStaging(Staging):
     """Packing needs no connection, so it can be done in another process than `put` is."""
 
+    _block: tuple[tuple[str, int], list[Entry]] | None = None  # the last that was read
+
     @abstractmethod
     async def put(self, step: PackedStep) -> None: ...
+
+    async def put_known(self, number: int, name: str, rows: list[Row], hits: Hits) -> None:
+        assert self.cache
+        if not self._block or self._block[0] != (hits.segment, hits.block):
+            packed = await self.cache.read(hits.segment, str(hits.block))
+            self._block = (hits.segment, hits.block), entries_from(packed)
+        await self.put_parcel(number, name, *with_answers(rows, name, hits, self._block[1]))
 
     async def put_parcel(
         self, number: int, name: str | None, rows: list[Row], records: list[StoredResult]
@@ -168,6 +188,7 @@ class StagedBatch(PackedStaging):
         idle_seconds: float | None = None,
         id: str | None = None,
         is_open: bool = False,
+        cache: CacheReader | None = None,
     ) -> None:
         """With `is_open` it takes more parcels once it is published; see `appending`.
 
@@ -175,6 +196,7 @@ class StagedBatch(PackedStaging):
         """
         super().__init__(options)
         self.id = id or batches.new_id()
+        self.cache = cache
         self._is_open = is_open
         self._is_counted = options.kind in _COUNTED
         self._connection = connection
@@ -242,6 +264,7 @@ class StagedBatch(PackedStaging):
             labels=msgspec.json.encode(options.labels | labels).decode(),
             bytes=self._is_counted * sum(len(k) + len(v) for k, v in labels.items()),
             digest=digest,
+            cache=await self._about_cache(labels) if options.cache else None,
         )
         if reply is None:
             raise staging_lost()
@@ -271,6 +294,14 @@ class StagedBatch(PackedStaging):
         if self._objects:
             self._objects.stop()
         await asyncio.gather(*(each.held for each in self._uploads), return_exceptions=True)
+
+    async def _about_cache(self, labels: dict[str, str]) -> dict[str, object]:
+        return {
+            "name": self._options.cache,
+            "id": batches.new_id("cache_"),
+            "note": filling_in(labels).note,
+            "models": (await fleet.read(self._connection)).names,
+        }
 
     def _upload_gathered(self) -> None:
         if steps := self._gathered:

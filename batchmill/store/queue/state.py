@@ -20,6 +20,7 @@ class BatchRequest(RowOptions, frozen=True, kw_only=True):
     metadata: dict[str, str] | None = None
     keep_seconds: int | None = None  # how long the results are wanted after the end
     priority: int = 0
+    cache: str | None = None
     name: str | None = None  # the file's
 
 
@@ -72,6 +73,9 @@ class BatchState(Struct, frozen=True, kw_only=True):
     replaced_usage: Usage = Usage()
     shared_usage: Usage = Usage()
     shared: int = field(default=0, name="shared:rows")
+    cache: str | None = None
+    cache_note: str = ""
+    reused: int = 0
     with_confidence: int = field(default=0, name="confidence")
     flags: dict[str, int] = {}
     fingerprints: dict[str, int] = {}

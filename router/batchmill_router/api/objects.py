@@ -16,6 +16,7 @@ _NO_FILE = BatchRequest(input_file_id="", endpoint=CHAT_URL, completion_window="
 _OF_STATUS = (
     *("state", "waiting", "owner", "priority", "key", "models", "flags"),
     *("rows_per_second", "seconds_left", "has_rows", "retrying"),
+    *("cache", "reused", "cache_note"),
 )
 
 

@@ -8,7 +8,14 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
-from batchmill.protocol import BatchNotFound, QueueUnavailable, QuotaExceeded, record_for
+from batchmill.protocol import (
+    BatchNotFound,
+    ModelIdentity,
+    QueueUnavailable,
+    QuotaExceeded,
+    ServiceError,
+    record_for,
+)
 from batchmill.store import (
     MAX_SEATS,
     Connection,
@@ -17,6 +24,7 @@ from batchmill.store import (
     ReplicaInfo,
     ServiceInfo,
     claim_for,
+    collect_due,
     delete_due,
     fleet,
     leases,
@@ -42,11 +50,15 @@ class Dispatcher:
         connection: Connection,
         service: ServiceInfo,
         send: Send,
+        identify: Callable[[str], ModelIdentity],
         retention: float | None = None,
     ) -> None:
+        """`identify` reads the files of the model that a name means."""
         self._connection = connection
         self._service = service
         self._send = send
+        self._identify = identify
+        self._identifying: set[str] = set()
         self._retention = retention
         self._feeders = Feeders(service.id)
         self._loaded = asyncio.Event()  # a replica that was loading has finished rows
@@ -62,6 +74,8 @@ class Dispatcher:
                 tasks.create_task(_repeat(self._sweep, 1))
                 tasks.create_task(_repeat(lambda: delete_due(self._connection, self._retention), 1))
                 tasks.create_task(_repeat(self._finish_retries, 1))
+                tasks.create_task(_repeat(self._fill_caches, 1))
+                tasks.create_task(_repeat(lambda: self._take_questions(tasks), POLL_SECONDS))
                 await asyncio.sleep(GRACE_SECONDS)
                 await _repeat(self._refuse_unknown_names, 1)
         except ExceptionGroup as errors:
@@ -133,6 +147,29 @@ class Dispatcher:
             pass
         except Exception:  # one batch's rows must not stop the others'
             log.exception("retry_failed")
+
+    async def _fill_caches(self) -> None:
+        try:
+            await collect_due(self._connection)
+        except QueueUnavailable:
+            raise
+        except Exception:  # as for retries
+            log.exception("collecting_failed")
+
+    async def _take_questions(self, tasks: asyncio.TaskGroup) -> None:
+        for name, tokens in (await fleet.asked_identities(self._connection)).items():
+            if name in self._service.names and name not in self._identifying:
+                self._identifying.add(name)
+                tasks.create_task(self._tell_identity(name, tokens))
+
+    async def _tell_identity(self, name: str, tokens: list[str]) -> None:
+        try:
+            answer: ModelIdentity | str = await asyncio.to_thread(self._identify, name)
+        except (ServiceError, OSError) as error:
+            answer = f"no replica of it is up, and the router cannot read its files: {error}"
+        with suppress(QueueUnavailable):  # then the question is still there
+            await fleet.tell_identity(self._connection, tokens, answer)
+        self._identifying.discard(name)
 
     async def _refuse_unknown_names(self) -> None:
         """Fail rows that were queued, before any service ran, for a name that none knows.

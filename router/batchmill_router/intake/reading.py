@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, closing
 from multiprocessing.connection import Connection as Link
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from batchmill.protocol import (
     BatchmillError,
     BatchSpec,
     InvalidInput,
+    ModelIdentity,
     ParsedRow,
     QueueOptions,
     Row,
@@ -33,6 +34,8 @@ from batchmill.store import (
     Opening,
     PackedStaging,
     PackedStep,
+    Segment,
+    StoredCache,
     bytes_in,
     files,
 )
@@ -69,6 +72,13 @@ class LastStep(Struct, frozen=True):
     labels: dict[str, str]
 
 
+class _CacheCall(Struct, frozen=True):
+    """The child has no Redis, and asks with this for a method of the batch's `CacheReader`."""
+
+    method: Literal["segments", "read", "identity"]
+    arguments: tuple[str, ...]
+
+
 async def read(
     connection: Connection, children: Children, owner: str, file: str, reading: Reading
 ) -> AsyncGenerator[Any, None]:
@@ -84,6 +94,11 @@ async def read(
                 while reply is not None:
                     if reply == _MORE:
                         reply = await child.ask(await anext(content, b""))
+                    elif isinstance(reply, _CacheCall):
+                        cache = StoredCache(connection, owner, reading.queue.cache or "")
+                        reply = await child.ask(
+                            await getattr(cache, reply.method)(*reply.arguments)
+                        )
                     else:
                         yield reply
                         reply = await child.ask()
@@ -196,6 +211,25 @@ def _problem_with(line: int, parsed: ParsedRow, request: BatchRequest) -> InputF
     return InputFileError("url_mismatch", message if parsed.url else str(refusal), "url", line)
 
 
+class _CacheOfParent:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def segments(self) -> list[Segment]:
+        return list(self._ask(_CacheCall("segments", ())))
+
+    async def read(self, segment: str, part: str) -> bytes:
+        return bytes(self._ask(_CacheCall("read", (segment, part))))
+
+    async def identity(self, name: str) -> ModelIdentity:
+        found: ModelIdentity = self._ask(_CacheCall("identity", (name,)))
+        return found
+
+    def _ask(self, call: _CacheCall) -> Any:
+        self._link.send(call)
+        return self._link.recv()
+
+
 class _ToParent(PackedStaging):
     id = ""
 
@@ -203,6 +237,7 @@ class _ToParent(PackedStaging):
         super().__init__(reading.queue)
         self._link = link
         self._opening = reading.opening
+        self.cache = _CacheOfParent(link) if reading.queue.cache else None
 
     async def open(self) -> Opening:
         assert self._opening

@@ -12,7 +12,13 @@ from typing import Any
 import structlog
 
 from batchmill.config import seconds_in
-from batchmill.protocol import InvalidInput, QueueOptions, QueueUnavailable, QuotaExceeded
+from batchmill.protocol import (
+    InvalidInput,
+    QueueOptions,
+    QueueUnavailable,
+    QuotaExceeded,
+    ServiceError,
+)
 from batchmill.store import (
     Connection,
     DamagedFile,
@@ -105,6 +111,8 @@ class Validator:
             return await submit(fenced, lease, self._children, self._max_bytes), 1
         except (InvalidInput, QuotaExceeded, DamagedFile) as error:
             return [InputFileError(error.code or "invalid_file", str(error), error.param)], 1
+        except ServiceError as error:  # of its cache's model
+            return [InputFileError("server_error", str(error), "cache")], MAX_TRIES
         except QueueUnavailable as error:
             log.warning("validation_interrupted", batch=lease.batch, cause=str(error))
             return [InputFileError("queue_unavailable", str(error))], MAX_TRIES
@@ -125,7 +133,9 @@ async def submit(
     if any(found.has_rows for found in await batches.describe(connection, [lease.batch])):
         return []
     request, deadline = lease.request, seconds_in(lease.request.completion_window)
-    options = QueueOptions(owner=lease.owner, priority=request.priority, deadline=deadline)
+    options = QueueOptions(
+        owner=lease.owner, priority=request.priority, deadline=deadline, cache=request.cache
+    )
     staged = StagedBatch(connection, options, id=lease.batch)
     limit = max_bytes or files.usual_limit(await storage_in_use(connection))
     reading = Reading(request.name, request, limit, options, await staged.open())

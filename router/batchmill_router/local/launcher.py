@@ -122,7 +122,7 @@ class LocalRay:
         for model in config.models.values():  # a wrong name should not cost the start of Ray
             locate_for(model)
         self.log = folder / "service.log"
-        self._latest = HostStatus("starting Ray")
+        self._latest = HostStatus()
         scales = may_scale and asks_to_scale(config.models)
         self._spec = HostConfig(config, redis, "", str(Path.home()), responder, gpus, scales)
         self._settled = threading.Event()
@@ -130,6 +130,8 @@ class LocalRay:
         self._stopping = False
 
     def __enter__(self) -> Self:
+        self._latest, self._stopping = HostStatus("starting Ray"), False
+        self._settled.clear()
         self._host = HostProcess(self._spec, self.log)
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
         self._supervisor.start()

@@ -13,7 +13,7 @@ from batchmill.outputs import files
 from batchmill_router.local import service
 from tests.support.files import read_csv, save
 from tests.support.models import altered
-from tests.support.queue import MODEL, RigService, json_lines, reused, row, write_rows
+from tests.support.queue import MODEL, RigService, as_computed, json_lines, reused, row, write_rows
 
 ASK = ("--model", MODEL, "--prompt", "{{ text }}")
 
@@ -39,10 +39,11 @@ def test_a_sample_is_reused_and_neither_it_nor_another_template_forfeits_a_resul
     save("in.csv", table(*range(40)))
     sample = run("in.csv", "--limit", 2)
     whole = run("in.csv")
-    assert reused(sample, whole) == [True] * 2 + [False] * 38
-    assert run("in.csv", "--limit", 39) == whole[:39]
-    assert reused(whole, run("in.csv", "--limit", 1, "--prompt", "{{ text }}?")) == [False]
-    assert run("in.csv") == whole
+    assert as_computed(whole[:2]) == sample
+    assert reused(whole) == [True] * 2 + [False] * 38
+    assert as_computed(run("in.csv", "--limit", 39)) == as_computed(whole[:39])
+    assert reused(run("in.csv", "--limit", 1, "--prompt", "{{ text }}?")) == [False]
+    assert as_computed(run("in.csv")) == as_computed(whole)
     cli("run", "in.csv", *ASK, "-o", "out.csv", "--state-dir", "out.jsonl.batchmill")
     assert [line["content"] for line in read_csv("out.csv")] == list(map(str, range(40)))
     assert len(run.starts) == 3
@@ -67,10 +68,10 @@ def test_only_the_rows_of_a_new_shard_run(run, given):
 
     save("part-10.csv", table("a"))
     save("part-11.csv", table("b"))
-    first = run(*sources())
+    run(*sources())
     save("part-0.csv", table("new"))
     second = run(*sources())
-    assert reused(first, second) == [False, True, True]
+    assert reused(second) == [False, True, True]
     assert second[2]["batchmill"]["file"].endswith("part-11.csv")
 
 
@@ -85,7 +86,8 @@ def test_a_run_on_standard_input_resumes(run, monkeypatch):
             monkeypatch.setattr("batchmill.inputs.files.sys", SimpleNamespace(stdin=pipe))
             return run("-")
 
-    assert reused(piped(table("a")), piped(table("b", "a"))) == [False, True]
+    piped(table("a"))
+    assert reused(piped(table("b", "a"))) == [False, True]
 
 
 @pytest.mark.slow

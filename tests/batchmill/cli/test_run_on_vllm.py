@@ -7,7 +7,16 @@ import shutil
 import pytest
 
 from batchmill_workers.profile.source import locate
-from tests.support.queue import CHATS, MODEL, ROOT, command, json_lines, row, write_rows
+from tests.support.queue import (
+    CHATS,
+    MODEL,
+    ROOT,
+    as_computed,
+    command,
+    json_lines,
+    row,
+    write_rows,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -34,9 +43,12 @@ def test_run_answers_the_example_and_refuses_only_the_bad_rows(tmp_path):
     tokens = sum(body["usage"]["completion_tokens"] for body in bodies.values() if "usage" in body)
     assert logs[-1]["usage"]["completion_tokens"] == tokens
 
+    write_rows(rows, [*example, "{oops"])
     again = command(*arguments, "--engine-args", '{"max_num_seqs": 4}')
     assert [line["event"] for line in json_lines(again.stderr)] == ["rows_refused", "batch_ended"]
-    assert json_lines((tmp_path / "out.jsonl").read_text())[:6] == json_lines(written)[:6]
+    assert (
+        as_computed(json_lines((tmp_path / "out.jsonl").read_text()))[:6] == json_lines(written)[:6]
+    )
 
 
 def test_a_strict_run_finds_a_prompt_that_is_too_long_before_anything_starts(tmp_path):

@@ -15,6 +15,8 @@ from tests.support.queue import passage, row, tool
 
 
 class Collected(list):
+    cache = None
+
     async def add(self, name, rows, records):
         self.append((name, rows, records))
 

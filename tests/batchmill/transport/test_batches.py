@@ -244,7 +244,7 @@ def test_a_retry_whose_overrides_would_pass_the_quota_is_refused_whole(served, u
 def test_answers_that_go_far_past_the_stored_bytes_make_their_batch_wait(served, url):
     limit(url, default={"max_stored_bytes": 100_000})
     batch = served.submit(numbered(1000))
-    until(lambda: "delete batches or files" in (batch.status().waiting or ""))
+    until(lambda: "delete batches, files or" in (batch.status().waiting or ""))
     assert batch.status().pending > 300
     assert served.generate(row("x"), owner="bob").content == "x"
     limit(url, default={"max_stored_bytes": None})

@@ -17,10 +17,12 @@ def restart(rig, **config):
     rig.thread.run(fleet.heartbeat(rig.connection, rig.service))
 
 
-@pytest.mark.parametrize("other", [{"dedupe": False}, {"priority": 1}, {"deadline": 60}])
+@pytest.mark.parametrize(
+    "other", [{"dedupe": False}, {"priority": 1}, {"deadline": 60}, {"cache": "c"}]
+)
 def test_an_option_is_not_ignored_under_a_used_key(client, other):
     client.submit(numbered(2), model="m", key="k")
-    with pytest.raises(batchmill.KeyConflict, match="another priority, deadline or dedupe"):
+    with pytest.raises(batchmill.KeyConflict, match="another priority, deadline, dedupe or cache"):
         client.submit(numbered(2), model="m", key="k", **other)
     first = client.submit(numbered(2), model="m", key="new", **other)
     first.set_priority(7)

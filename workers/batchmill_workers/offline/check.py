@@ -78,6 +78,8 @@ class CheckReport(Struct):
     limited_by_context: int = 0  # rows
     shortened_rows: int = 0
     first_prompt: str | None = None
+    known_rows: int | None = None  # to a cache, if one was named
+    cache_note: str | None = None
 
 
 class InputCheck:

@@ -2,9 +2,10 @@
 
 import hashlib
 import re
+import time
 from contextlib import suppress
 from fnmatch import fnmatch
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ _OF_TRAINING = ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "traini
 _PARTLY = "is only partly in the hub's cache"
 _READ_WHOLE = 1 << 30
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
+_CLOCK_STEP_SECONDS = 2  # a file that changes twice within one keeps its times
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -135,15 +137,27 @@ def revision_of(folder: Path) -> str:
     """The hub's commit, or a digest that changes when a folder's weights or metadata do."""
     if folder.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", folder.name):
         return folder.name
-    digest = hashlib.sha256()
     try:
-        weights = _files(folder, _WEIGHTS)
-        large = sum(file.stat().st_size for file in weights) > _READ_WHOLE
-        for file in _files(folder, _METADATA) + weights:
-            digest.update(file.name.encode() + _digest(file, sampled=large and file in weights))
+        metadata, weights = _files(folder, _METADATA), _files(folder, _WEIGHTS)
+        stats = [file.stat() for file in metadata + weights]
+        marks = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+        is_settled = all(s.st_ctime < time.time() - _CLOCK_STEP_SECONDS for s in stats)
+        revision = _remembered_revision if is_settled else _revision
+        return revision(tuple(metadata), tuple(weights), tuple(marks))
     except OSError as error:
         raise ServiceError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _revision(metadata: tuple[Path, ...], weights: tuple[Path, ...], marks: object) -> str:
+    """`marks` are only for remembering it by."""
+    digest = hashlib.sha256()
+    large = sum(file.stat().st_size for file in weights) > _READ_WHOLE
+    for file in metadata + weights:
+        digest.update(file.name.encode() + _digest(file, sampled=large and file in weights))
     return digest.hexdigest()[:40]
+
+
+_remembered_revision = lru_cache(maxsize=256)(_revision)
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

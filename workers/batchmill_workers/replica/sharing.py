@@ -5,23 +5,17 @@ each other.
 """
 
 import asyncio
-import re
-import secrets
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from hashlib import blake2b
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from batchmill.protocol import Completion, Refusal, Row
+from batchmill.protocol import Completion, Refusal, Row, shared_copy
 from batchmill.store import Lease, Request, fixed_request
 
 REMEMBERED = 256  # answers, for later parcels
 REMEMBERED_BYTES = 256 << 10  # of each
-
-# The random part of a completion's id or a tool call's. Within a text, the quotes are escaped.
-_ID = re.compile(rb'(\{"id":"(?:[a-z]+[-_])?)([0-9a-f]{8,})(?=")')
 
 Outcome = Completion | Refusal | None
 Place = tuple[int, int]  # a parcel, and a slot in it
@@ -44,10 +38,7 @@ async def twins_in(
 
 
 def copy_of(outcome: Completion | Refusal) -> Completion | Refusal:
-    if isinstance(outcome, Refusal):
-        return outcome
-    body = _ID.sub(lambda id: id[1] + secrets.token_hex()[: len(id[2])].encode(), outcome.body)
-    return replace(outcome, body=body, shared=True)
+    return outcome if isinstance(outcome, Refusal) else shared_copy(outcome)
 
 
 class RecentAnswers:

@@ -70,7 +70,8 @@ class Worker:
         self._engine = responder.engine
         self._stall_seconds = stall_seconds
         seats = self._engine.info.max_num_seqs
-        self._info = replace(info, state="ready", capacity=capacity_for(seats))
+        loaded = {"identity": responder.identities.model, "adapters": responder.identities.adapters}
+        self._info = replace(info, state="ready", capacity=capacity_for(seats), **loaded)
         self._committer = Committer(
             connection, info.model, full_load_for(seats), commit_size_for(seats)
         )

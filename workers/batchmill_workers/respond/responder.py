@@ -12,7 +12,15 @@ import structlog
 from msgspec import Struct, json, structs
 
 from batchmill.config import ModelConfig
-from batchmill.protocol import ChatRequest, Completion, Refusal, Row, overlay, request_of
+from batchmill.protocol import (
+    ChatRequest,
+    Completion,
+    ModelIdentity,
+    Refusal,
+    Row,
+    overlay,
+    request_of,
+)
 from batchmill.store import Opened
 from batchmill_workers.engines import Engine, EngineFactory, vllm_engine
 from batchmill_workers.limits import NotQuick, quickly
@@ -26,7 +34,14 @@ from batchmill_workers.prompt import (
     alone,
     is_greedy_by_default,
 )
-from batchmill_workers.respond.completion import completion_of, opened_for, with_earlier_choices
+from batchmill_workers.respond.caching import Identities, stamped, still_holds
+from batchmill_workers.respond.completion import (
+    OtherTokenizer,
+    completion_of,
+    finished_again,
+    opened_for,
+    with_earlier_choices,
+)
 from batchmill_workers.respond.generation import Generation, generate
 from batchmill_workers.respond.live import LiveAnswer
 from batchmill_workers.respond.planning import Planning, plan_together
@@ -52,6 +67,7 @@ class _ReadAhead(Struct, frozen=True):
 
     tokenizer: Tokenizer
     revision: str
+    identities: Identities
 
 
 class Responder:
@@ -72,6 +88,9 @@ class Responder:
         else:
             self._tokenizer = Tokenizer(model, engine.info.tokenizer)
         self.weights = ahead.revision if ahead else revision_of(model.files.folder)
+        self.identities = Identities.read(config, model)
+        if ahead and ahead.identities != self.identities:  # its files changed while it loaded
+            self.identities = Identities()
         self._fingerprint = fingerprint_of(config, model, engine.info, self.weights)
         self._planner = Planner(config, model, self._tokenizer, engine.info)
         together = functools.partial(plan_together, self._tokenizer)
@@ -103,7 +122,8 @@ class Responder:
 
         def read_meanwhile(loaded: Any) -> None:
             nonlocal ahead
-            ahead = _ReadAhead(Tokenizer(model, loaded), revision_of(model.files.folder))
+            revision, identities = revision_of(model.files.folder), Identities.read(config, model)
+            ahead = _ReadAhead(Tokenizer(model, loaded), revision, identities)
 
         start = engine_factory or functools.partial(vllm_engine.start, meanwhile=read_meanwhile)
         engine = await start(config)
@@ -134,6 +154,41 @@ class Responder:
         An `urgent` row goes ahead of those that wait. Each `owner` has its own prefix cache.
         """
         plan = await self._plan(row, urgent, owner)
+        if not row.cache_key:
+            return await self._answer(row, plan, urgent, live, owner)
+        identity = self.identities.of(plan.request.model)
+        completion = await self._parsed_again(row, plan, identity, owner)
+        return stamped(
+            completion or await self._answer(row, plan, urgent, live, owner), row, plan, identity
+        )
+
+    async def close(self) -> None:
+        self._planning.close()
+        self._quick_work.close()
+        self._slow_rows.shutdown(wait=False, cancel_futures=True)
+        await self.engine.close()
+
+    async def _parsed_again(
+        self, row: Row, plan: Plan | PoolingPlan, identity: ModelIdentity | None, owner: str
+    ) -> Completion | None:
+        if not (row.cached and identity and still_holds(row.cached, self._model, plan, identity)):
+            return None
+        if isinstance(plan, PoolingPlan):
+            return row.cached
+        arguments = (
+            self._model,
+            self._tokenizer,
+            plan,
+            row.cached,
+            self._fingerprint.rpartition("_")[2],
+        )
+        with contextlib.suppress(OtherTokenizer):
+            return (await self._in_thread(functools.partial(finished_again, *arguments), owner))[0]
+        return None
+
+    async def _answer(
+        self, row: Row, plan: Plan | PoolingPlan, urgent: bool, live: LiveAnswer | None, owner: str
+    ) -> Completion:
         if isinstance(plan, PoolingPlan):
             return await self._pool(plan, urgent)
         opened = opened_for(plan.request, self._fingerprint)
@@ -149,12 +204,6 @@ class Responder:
         completion = await self._finish(plan, generations, opened, owner)
         earlier = row.earlier.completion if redo and row.earlier else None
         return with_earlier_choices(completion, redo, earlier) if earlier else completion
-
-    async def close(self) -> None:
-        self._planning.close()
-        self._quick_work.close()
-        self._slow_rows.shutdown(wait=False, cancel_futures=True)
-        await self.engine.close()
 
     async def _pool(self, plan: PoolingPlan, urgent: bool) -> Completion:
         pooler = self.engine.info.pooler

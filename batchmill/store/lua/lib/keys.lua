@@ -38,7 +38,9 @@ local DIRECT = 1000001
 -- An admin leaves "granted" by raising its priority, "ceiling" by lowering it, and "admin_paused".
 -- "setup:MARK:NAME" says how a model was set up when it took rows. A retry that is choosing its rows
 -- is in "retry_order" (JSON), with "retry_id", "retry" (its lease's token) and "retry_next" (a
--- parcel). A streamed answer has "writer" (a lease's token) and "unbilled" (JSON).
+-- parcel). A streamed answer has "writer" (a lease's token) and "unbilled" (JSON). One with a "cache"
+-- has "cache_id", "cache_note", "collected" (a place in its sealed list) and "collected_whole"; and
+-- while it is staged, "saved" (JSON of what its known rows add to the ledger, by model name).
 local function batch_key(batch) return 'batchmill:batch:' .. batch end
 -- zset in the order of ids: an owner's listed batches
 local function owned_key(owner) return 'batchmill:owned:' .. owner end
@@ -120,3 +122,25 @@ local function files_key(owner) return 'batchmill:files:' .. owner end
 -- request; opaque), created, expires, and optionally key, keep_ms, token (its validator's), ended,
 -- tries, errors (of the last try; opaque) and final (a retired batch's fields, as JSON)
 local function ticket_key(batch) return 'batchmill:ticket:' .. batch end
+
+-- Caches of answers.
+local CACHES = 'batchmill:caches'               -- zset in the order of ids: the caches that can be used
+local CACHE_NAMES = 'batchmill:cache-names'     -- hash: owner and name -> cache
+local CACHE_AGES = 'batchmill:cache-ages'       -- zset: cache -> when it was last used; 0 while it is deleted
+local SEGMENT_AGES = 'batchmill:segment-ages'   -- zset: the same for each segment
+local UNCOLLECTED = 'batchmill:uncollected'     -- zset: batch -> when to look for answers that its cache lacks
+local QUESTIONS = 'batchmill:served:questions'  -- hash, short-lived: a token -> the model name whose identity is wanted
+-- string, short-lived: the answer to one of those
+local function identity_key(token) return 'batchmill:served:identity:' .. token end
+-- zset in the order of ids: an owner's caches
+local function caches_key(owner) return 'batchmill:owned-caches:' .. owner end
+-- hash: owner, name, created, entries, writes, writer (a lease's token), writer_until, and
+-- "open:KIND" -> the latest segment of that kind
+local function cache_key(cache) return 'batchmill:cache:' .. cache end
+-- set: its batches that are among the uncollected
+local function filling_key(cache) return 'batchmill:filling:' .. cache end
+-- zset in the order of ids: its segments
+local function segments_key(cache) return 'batchmill:segments:' .. cache end
+-- hash: cache, kind, origin and request (JSON), storage, entries, blocks, bytes, memory, written
+-- (its cache's writes by then), deleting; and packed or as references, index and each block by number
+local function segment_key(segment) return 'batchmill:segment:' .. segment end

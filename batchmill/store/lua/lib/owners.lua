@@ -81,8 +81,9 @@ local function shortage_of(owner, is_direct)
   return tokens_error(owner) and 'tokens' or not is_direct and room_error(owner, 0, 0, ANSWERS_SLACK) and 'room' or nil
 end
 
-local function add_to_ledger(owner, model, spent)
-  local is_served = redis.call('HEXISTS', SERVED, model) == 1 -- or each misspelt name would stay for ever
+-- The totals are of what replicas did, and would keep each misspelt name for ever.
+local function add_to_ledger(owner, model, spent, is_reused)
+  local is_served = not is_reused and redis.call('HEXISTS', SERVED, model) == 1
   local tokens = 0
   redis.call('ZADD', DAYS, today, today)
   for counter, count in pairs(spent) do

@@ -120,6 +120,7 @@ local function finish(batch, state)
   for _, index in ipairs({DEADLINES, POSTPONED, OUT_OF_TOKENS}) do redis.call('ZREM', index, batch) end
   local keep_ms = redis.call('HGET', batch_key(batch), 'keep_ms')
   redis.call('ZADD', keep_ms and EXPIRY or ENDED, now + (keep_ms or 0), batch)
+  redis.call('ZADD', UNCOLLECTED, 'XX', now, batch)
   publish_end(batch)
 end
 
@@ -135,6 +136,7 @@ local function start_running(batch)
   redis.call('HDEL', batch_key(batch), 'paused', 'admin_paused', 'restarts', 'started', 'finished',
     'mark_at', 'mark_rows', 'window_at', 'window_rows')
   drop_retry(batch)
+  start_filling(batch)
   admit(batch)
   local owner, total, open = fields_of(batch, 'owner', 'total', 'open')
   set_holding('rows', owner, batch, total - rows_done(batch))

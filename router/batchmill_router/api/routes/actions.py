@@ -54,7 +54,7 @@ async def retry(batch: Visible, request: Request, state: State, who: Who) -> Obj
         changes = asked.overrides | ({"model": asked.model} if asked.model else {})
         order, as_admin = RetryOrder(wanted, changes), _as_admin(state, who)
         retrying = state.background.queue.retry(batch.id, order, asked.id, as_admin)
-        await _for_a_while(state, retrying, slot.pop_all())
+        await for_a_while(state, retrying, slot.pop_all())
     return await _object(state, batch.id)
 
 
@@ -80,7 +80,7 @@ async def prioritize(batch: Visible, request: Request, state: State, who: Who) -
 @routes.delete("/{id}", dependencies=[OWN_ORIGIN])
 async def delete(batch: Visible, state: State) -> Object:
     """Remove the batch with its rows and results. Its tokens stay in the usage."""
-    await _for_a_while(state, state.background.queue.delete(batch.id), nullcontext())
+    await for_a_while(state, state.background.queue.delete(batch.id), nullcontext())
     return {"id": batch.id, "object": "batch", "deleted": True}
 
 
@@ -93,7 +93,7 @@ def _as_admin(state: ApiState, who: Caller) -> bool:
     return who.is_admin or not state.keys
 
 
-async def _for_a_while(
+async def for_a_while(
     state: ApiState, work: Awaitable[None], holding: AbstractAsyncContextManager[Any]
 ) -> None:
     """The work is stored as it begins, so it goes on without its caller."""

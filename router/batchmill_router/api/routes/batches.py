@@ -25,6 +25,7 @@ from batchmill.protocol import (
     Priority,
     RowFilter,
     RowOptions,
+    check_cache_name,
     output_line,
 )
 from batchmill.store import BatchRequest, BatchState, Cursor, files, fleet, tickets
@@ -56,6 +57,7 @@ class CreateBatchBody(RowsBody, frozen=True, kw_only=True):
     metadata: dict[str, str] | None = None
     output_expires_after: ExpiresAfter | None = None
     priority: Priority = 0
+    cache: str | None = None
 
 
 @routes.post("", dependencies=[takes("reads")], openapi_extra=takes_json(CreateBatchBody))
@@ -68,6 +70,8 @@ async def create(
     asked = await json_body(request, CreateBatchBody)
     if asked.endpoint not in URLS:
         raise ApiError(400, f"`endpoint` must be one of {', '.join(URLS)}", param="endpoint")
+    if asked.cache is not None:
+        check_cache_name(asked.cache)
     keep = asked.output_expires_after.seconds if asked.output_expires_after else None
     overrides = overrides_of(replace(asked, model=None)) or None
     uploads = await files.describe(state.connection, who.name, [asked.input_file_id])

@@ -28,7 +28,7 @@ from batchmill.store import (
     describe_staged,
     seats_of,
 )
-from batchmill.transport import wire
+from batchmill.transport import RedisTransport, wire
 from batchmill_router.api.dependencies import Caller, State, Who, takes
 from batchmill_router.api.http.bodies import json_body, raw_body
 from batchmill_router.api.http.errors import ApiError, no_batch
@@ -60,7 +60,7 @@ async def start(request: Request, state: State, who: Who) -> Response:
 async def add_part(id: str, request: Request, state: State, who: Who) -> Response:
     await _find(state.connection, who, id)
     packed = await raw_body(request, MAX_PART_BYTES)
-    store = partial(_store, state.background.connection, who, id, packed)
+    store = partial(_store, state.background.queue, who, id, packed)
     return json_reply(await state.background.in_turn(who.name, store))
 
 
@@ -75,6 +75,8 @@ async def _options(request: Request, who: Caller) -> QueueOptions:
     asked = await json_body(request, QueueOptions)
     if asked.kind not in ("listed", "single"):
         raise ApiError(400, "a direct answer has a route of its own")
+    if asked.kind == "single" and asked.cache:
+        raise ApiError(400, "a single job has no cache")
     return replace(asked, owner=who.acting_for(asked.owner))
 
 
@@ -84,12 +86,12 @@ async def _find(connection: Connection, who: Caller, id: str) -> StagedState:
     raise no_batch(id)
 
 
-async def _store(connection: Connection, who: Caller, id: str, packed: bytes) -> wire.Published:
-    found = await _find(connection, who, id)
+async def _store(queue: RedisTransport, who: Caller, id: str, packed: bytes) -> wire.Published:
+    found = await _find(queue.connection, who, id)
     if not found.options:  # the reply to its last part was lost
         return id, found.digest
     options = msgspec.json.decode(found.options, type=QueueOptions)
-    staged = StagedBatch(connection, options, found.storage, IDLE_SECONDS, id)
+    staged = queue.stage(options, storage=found.storage, idle_seconds=IDLE_SECONDS, id=id)
     try:
         part = _decode_part(decompress(packed, MAX_PART_BYTES))
     except (Damaged, ValueError) as error:
@@ -102,7 +104,11 @@ async def _store(connection: Connection, who: Caller, id: str, packed: bytes) ->
         raise ApiError(400, "a single job has one row")
     try:
         for number, parcel in enumerate(new, start=found.parcels):
-            await staged.put_parcel(number, parcel.name, *_checked(parcel))
+            checked, refusals = _checked(parcel)
+            if parcel.hits and parcel.name and staged.cache:
+                await staged.put_known(number, parcel.name, checked, parcel.hits)
+            else:
+                await staged.put_parcel(number, parcel.name, checked, refusals)
         for group, ids in part.ids.items():
             if group >= found.id_groups:
                 await staged.put_ids(group, [[*map(damage.id_of, rows)] for rows in ids])

@@ -1,0 +1,297 @@
+"""Where the batches of `run` go: to a service, or to a private one on this machine."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchmill.cli import progress
+from batchmill.cli.used_controls import UsedControls
+from batchmill.client import Batch, CacheCheck, RunClient
+from batchmill.config import HttpConfig, ModelConfig, ServiceConfig
+from batchmill.inputs import files
+from batchmill.protocol import (
+    LISTED_CONTROLS,
+    BatchmillError,
+    BatchNotFound,
+    InputRow,
+    Refusals,
+    Row,
+    overlay,
+)
+
+if TYPE_CHECKING:
+    from batchmill.private_service import RunQueue
+
+OTHER_OUTPUTS = 4  # whose last batches a state folder keeps, for `--retry` and `reparse`
+
+
+class Job(Struct, frozen=True):
+    """What a run reads, where it writes, and what it asks of each row."""
+
+    sources: list[str]
+    output: str | None  # a path or a URL; None is a stream
+    model: str | None
+    overrides: dict[str, Any]
+    strict: bool = False
+    dedupe: bool = True
+
+    @property
+    def name(self) -> str:
+        """It tells this run from others on a service."""
+        if self.output is None:
+            return f"{files.STANDARD_INPUT} from {self.source(Path('/'))}"
+        return (
+            files.shown(self.output) if files.is_url(self.output) else os.path.realpath(self.output)
+        )
+
+    def source(self, root: Path) -> str:
+        """What tells this input from others. Shards go by their folder, so that more can join."""
+        names = [
+            files.shown(address)
+            if files.is_url(address) or address == files.STANDARD_INPUT
+            else os.path.relpath(address, root)
+            for address in self.sources
+        ]
+        if len(names) == 1:
+            return names[0]
+        return os.path.commonpath([name.lstrip("/") for name in names]) + "/"
+
+    def state_folder(self) -> Path:
+        """Beside the output, or in the working folder if that is not on this machine."""
+        if self.output is not None and not files.is_url(self.output):
+            path = Path(self.output)
+            return Path(f"{path if path.name not in ('', '..') else path.resolve()}.batchmill")
+        address = self.sources[0] if self.output is None else self.output
+        stem = "stdin" if address == files.STANDARD_INPUT else Path(files.shown(address)).name
+        return Path(re.sub(r"[*?[\]]", "_", stem) + ".batchmill")
+
+    def label(self, root: Path | None) -> str:
+        """Of its batches. A state folder can move with its output."""
+        name = self.name
+        if root and self.output is None:
+            name = f"{files.STANDARD_INPUT} from {self.source(root)}"
+        elif root and not files.is_url(name):
+            name = os.path.relpath(name, root.resolve())
+        return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+
+    def options(self, cache: str) -> dict[str, Any]:
+        asked = {"model": self.model, "overrides": self.overrides, "cache": cache}
+        return asked | {"strict": self.strict, "dedupe": self.dedupe}
+
+
+class Runner:
+    """One on a service."""
+
+    advice = "see the service's log"
+
+    def __init__(self, client: RunClient, job: Job, label: str, cache: str) -> None:
+        self.label = label
+        self._client = client
+        self._job = job
+        self._cache = cache
+        self._replaced: list[str] = []
+        self._own: list[Batch] = []
+
+    def submit(
+        self,
+        rows: Iterable[InputRow],
+        taken: Iterable[list[bytes]] = (),
+        on_key: Callable[[int, bytes], object] | None = None,
+    ) -> Batch:
+        """Only the rows that the cache does not know are queued to run.
+
+        If the rows are only some of the input, the others' cache keys are `taken`. `on_key` is
+        given the index and the key of each row that is not refused.
+        """
+        refusals = Refusals()
+        batch = self._client.submit_for(
+            self.label,
+            progress.counted(rows, "reading"),
+            self._job.options(self._cache),
+            check=self._checker(),
+            on_refusal=refusals.add,
+            taken=taken,
+            on_key=on_key,
+        )
+        self._own.append(batch)
+        progress.tell_refusals(refusals, batch)
+        self.delete_replaced()
+        return batch
+
+    def retry(self, flags: list[str]) -> Batch:
+        """Reopen the last batch. If it was interrupted, its unfinished rows run as well."""
+        self._own.append(batch := self._client.last_run(self.label))
+        batch.retry(flags=flags, overrides=self._job.overrides)
+        self._replaced.clear()
+        return batch
+
+    def start(self, batch: Batch | None = None) -> None:
+        """See to it that a model is on its way. The console is to show `batch`."""
+
+    def stop(self) -> None:
+        """No more rows are to run."""
+
+    def doing(self) -> str:
+        """What a start is busy with. Raises if it has failed."""
+        return ""
+
+    def identity(self) -> dict[str, str]:
+        """The model's name, and a digest of each thing that makes its answers what they are."""
+        names = [self._job.model] if self._job.model else sorted(self._client.models())
+        found = [msgspec.structs.asdict(self._client.identity(name)) for name in names]
+        parts = {part: " ".join(each[part] for each in found) for part in next(iter(found), {})}
+        return {"model": " ".join(names), **parts}
+
+    def take_over(self) -> None:
+        """Stop what an earlier run of this output left running. Its answers stay in the cache."""
+        for label, status in self._client.runs():
+            if label == self.label:
+                self._client.batch(status.id).cancel()
+                self._replaced.append(status.id)
+
+    def delete_replaced(self) -> None:
+        while self._replaced:
+            with suppress(BatchNotFound):
+                self._client.batch(self._replaced.pop()).delete()
+
+    def cancel(self) -> None:
+        for batch in self._own:
+            with suppress(BatchNotFound):
+                batch.cancel()
+
+    def _checker(self) -> Callable[[Row], object]:
+        return lambda row: None
+
+
+class LocalRunner(Runner):
+    def __init__(self, client: RunClient, job: Job, label: str, queue: "RunQueue") -> None:
+        from batchmill.private_service import RUN_CACHE
+
+        super().__init__(client, job, label, RUN_CACHE)
+        self.advice = f"log: {queue.ray.log}"
+        self._queue = queue
+        ((self._name, self._model),) = queue.config.models.items()
+        self._controls = UsedControls(queue.folder, label)
+        self._judge: Callable[[Row], object] | None = None
+        self._running = ExitStack()
+        self._started_with: list[str] | None = None  # the controls
+
+    def start(self, batch: Batch | None = None) -> None:
+        from batchmill.private_service import quick_checks
+
+        queue, model, used = self._queue, self._model, self._controls
+        used.see(msgspec.json.encode(overlay(model.defaults, self._job.overrides)))
+        if self._started_with == used.listed:
+            return
+        self.stop()  # later rows of the input need a control that the engine was started without
+        queue.config.models[self._name] = replace(model, controls=[*model.controls, *used.listed])
+        self._started_with = [*used.listed]
+        self._running.enter_context(queue.ray)
+        quick_checks(queue.config.models, queue.folder)
+        if http := queue.config.http:
+            page = f"{http.console_url}#/batches" + (f"/{batch.id}" if batch else "")
+            progress.tell(f"console  {page} (once Ray has started)", "console", url=page)
+
+    def stop(self) -> None:
+        self._started_with = None
+        self._running.close()
+
+    def doing(self) -> str:
+        return "" if self._started_with is None else self._queue.ray.doing()
+
+    def take_over(self) -> None:
+        """Any other run's rows would be taken for this model's."""
+        others: list[str] = []
+        for label, status in self._client.runs():
+            self._client.batch(status.id).cancel()
+            (self._replaced if label == self.label else others).append(status.id)
+        self._replaced += others[OTHER_OUTPUTS:]
+
+    def _checker(self) -> Callable[[Row], object]:
+        from batchmill_workers.offline import Preflight, quick_check
+
+        if self._judge is None:
+            self._controls.forget()
+            listing = replace(self._model, controls=[*LISTED_CONTROLS])
+            self._judge = Preflight(listing).plan if self._job.strict else quick_check(self._model)
+        judge = self._judge
+
+        def check(row: Row) -> None:
+            self._controls.see(row.body)
+            judge(row)
+
+        return check
+
+
+def cache_for(job: Job) -> str:
+    """The name of a run's cache on a service, unless it is given one."""
+    return "".join(c if c.isprintable() else "?" for c in job.name[-1000:])
+
+
+@contextmanager
+def on_service(job: Job, url: str, cache: str | None) -> Iterator[Runner]:
+    with RunClient(url) as client:
+        runner = Runner(client, job, job.label(None), cache or cache_for(job))
+        runner.take_over()
+        try:
+            yield runner
+        except BaseException:
+            with suppress(BatchmillError):  # then the next run does it
+                runner.cancel()
+            raise
+        runner.delete_replaced()
+
+
+@contextmanager
+def on_this_machine(
+    job: Job, name: str, model: ModelConfig, root: Path, http: HttpConfig | None, is_retry: bool
+) -> Iterator[Runner]:
+    """`name` is the model's own, which `job.model` may be an alias or an adapter of."""
+    from batchmill.private_service import RunState, job_name
+    from batchmill_workers.profile import identity_in
+
+    assert job.model
+    state, models, label = RunState(root), {name: model}, job.label(root)
+    identity = identity_in(ServiceConfig(models), job.model)
+    id = job_name(job.source(root), job.model, model)
+    if is_retry:
+        label = (last := state.last_run(id)).output
+        opening = state.reopened(last, models, http)
+    else:
+        opening = state.started(id, label, identity, models, http)
+    with opening as queue, RunClient(queue.url, {job.model: identity}) as client:
+        runner = LocalRunner(client, job, label, queue)
+        runner.take_over()
+        try:
+            yield runner
+        finally:
+            runner.stop()
+        runner.delete_replaced()
+
+
+def known_on_this_machine(
+    job: Job, name: str, model: ModelConfig, root: Path, rows: Iterable[InputRow]
+) -> CacheCheck | None:
+    """What `run` would find, or None if there is no state folder yet."""
+    from batchmill.private_service import RUN_CACHE, RunState, job_name
+    from batchmill_workers.profile import identity_in
+
+    if not root.exists():
+        return None
+    assert job.model
+    identity = identity_in(ServiceConfig(models := {name: model}), job.model)
+    id = job_name(job.source(root), job.model, model)
+    with (
+        RunState(root).started(id, None, identity, models) as queue,
+        RunClient(queue.url, {job.model: identity}) as client,
+    ):
+        LocalRunner(client, job, job.label(root), queue).take_over()
+        return client.known(rows, job.options(RUN_CACHE), as_run=True)

@@ -1,0 +1,60 @@
+"""The client of `run`, which finds the batches of an output again by their label."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from batchmill.client.sync_batch import Batch
+from batchmill.client.sync_client import Client
+from batchmill.follow import Status
+from batchmill.protocol import BatchSpec, InputRow, InvalidInput, ModelIdentity
+from batchmill.submit import FORMAT_1_RUN_LABEL, RUN_LABEL, CacheCheck, Submission, chunks_of
+from batchmill.transport import RedisTransport
+
+
+class RunClient(Client):
+    def __init__(
+        self, url: str | None, identities: Mapping[str, ModelIdentity] | None = None
+    ) -> None:
+        """`identities` are those of a private queue's models, whose service may never start."""
+        super().__init__(url)
+        self._is_private = identities is not None
+        if identities and isinstance(self._transport, RedisTransport):
+            self._transport.identities.update(identities)
+
+    def submit_for(
+        self, output: str, rows: Iterable[InputRow], options: Mapping[str, Any], **how: Any
+    ) -> Batch:
+        """As `submit`, for the run that `output` stands for. `how` is as for a `Submission`."""
+        spec = BatchSpec.among({**options, "labels": {RUN_LABEL: output}})
+        submission = Submission(self._transport.stage, spec, parallel=True, **how)
+        return self.batch(self._publish(submission, rows))
+
+    def known(
+        self, rows: Iterable[InputRow], options: Mapping[str, Any], as_run: bool
+    ) -> CacheCheck:
+        """How many rows the cache of these options knows. Nothing is queued."""
+        spec = BatchSpec.among({**options, "labels": {RUN_LABEL: ""} if as_run else {}})
+        with self._thread.enter(submission := Submission(self._transport.stage, spec)):
+            for chunk in chunks_of(rows):
+                self._thread.run(submission.add(chunk))
+            return self._thread.run(submission.look_up())
+
+    def identity(self, name: str) -> ModelIdentity:
+        return self._thread.run(self._transport.identity(name))
+
+    def runs(self) -> Iterator[tuple[str, Status]]:
+        """The caller's batches of `run`, newest first, each with the label of its output."""
+        for status in self.batches(owner=self._thread.run(self._transport.caller())):
+            if not (status.cache or self._is_private):
+                continue
+            labels = self._thread.run(self._transport.labels(status.id))
+            if RUN_LABEL in labels or FORMAT_1_RUN_LABEL in labels:
+                yield labels.get(RUN_LABEL, ""), status
+
+    def last_run(self, output: str) -> Batch:
+        for its_output, status in self.runs():
+            if its_output == output:
+                return self.batch(status.id)
+        raise InvalidInput(
+            "the last run's batch has been deleted; run it again, which reuses its answers"
+        )

@@ -1,0 +1,1 @@
+"""Owners' named caches of answers. They are in the storage, and Redis only lists their objects."""

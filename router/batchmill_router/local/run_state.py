@@ -1,0 +1,212 @@
+"""The state folder of `run`: its queue, with the cache of answers, and a note on each output.
+
+Runs that follow each other use one queue. One that finds it in use takes another, and each run
+first copies the answers that the other queues have and its own lacks.
+"""
+
+import asyncio
+import fcntl
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchmill.config import SOCKET_NAME, HttpConfig, ModelConfig, ServiceConfig, socket_url
+from batchmill.protocol import (
+    DEFAULT_OWNER,
+    InvalidInput,
+    ModelIdentity,
+    QueueUnavailable,
+    ServiceError,
+)
+from batchmill.store import (
+    CacheWriter,
+    Connection,
+    StoredCache,
+    batches,
+    create_cache,
+    entries_from,
+    writing,
+)
+from batchmill_router.local import format_1_runs
+from batchmill_router.local.launcher import LocalRay
+from batchmill_router.local.service import local_service
+from batchmill_router.local.state_dir import acquire, locked, prepared
+
+RUN_CACHE = "run"
+ENDING_SECONDS = 60
+_COPIED = "copied.json"  # in a queue's folder: a segment of another -> the blocks that it has of it
+
+
+class LastRun(Struct, frozen=True):
+    """The note on an output."""
+
+    job: str  # stands for its input and its model
+    queue: str  # the name of a subfolder
+    output: str  # the label of its batches; empty in format 1, where each job has its own queue
+
+
+class RunQueue(Struct, frozen=True):
+    url: str
+    ray: LocalRay
+    folder: Path
+    config: ServiceConfig
+
+
+class RunState:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def last_run(self, job: str | None = None) -> LastRun:
+        """Of this job, or of any."""
+        runs = {
+            mark: LastRun(mark.parent.name.rpartition("-")[0], mark.parent.name, "")
+            for mark in self._root.glob(f"run-*/{format_1_runs.LAST_USED}")
+        }
+        runs |= {note: run for note in self._root.glob("outputs/*.json") if (run := _read(note))}
+        if not (marks := [mark for mark, run in runs.items() if job in (None, run.job)]):
+            which = " of this input and model to retry" if job else ""
+            raise InvalidInput(f"{self._root} has no run{which}")
+        return runs[max(marks, key=lambda mark: mark.stat().st_mtime_ns)]
+
+    @contextmanager
+    def reopened(
+        self, run: LastRun, models: dict[str, ModelConfig], http: HttpConfig | None = None
+    ) -> Iterator[RunQueue]:
+        with ExitStack() as stack:
+            with self._starting():
+                queue = stack.enter_context(_opened(self._root / run.queue, models, http))
+            yield queue
+
+    @contextmanager
+    def started(
+        self,
+        job: str,
+        output: str | None,
+        identity: ModelIdentity,
+        models: dict[str, ModelConfig],
+        http: HttpConfig | None = None,
+    ) -> Iterator[RunQueue]:
+        """A queue whose cache has all of the folder's answers. Only an `output` gets a note."""
+        with ExitStack() as stack:
+            with self._starting():
+                note = prepared(self._root / "outputs") / f"{output}.json"
+                if output:
+                    acquire(stack.enter_context(note.open("a")), self._root, seconds=0)
+                folder = self._free_queue(_read(note))
+                stack.callback(self._remove_migrated)  # once Redis has stopped, with all on disk
+                queue = stack.enter_context(_opened(folder, models, http))
+                asyncio.run(self._gather(queue, job, identity))
+                if output:
+                    note.write_bytes(msgspec.json.encode(LastRun(job, folder.name, output)))
+            yield queue
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """One run at a time chooses a queue, and looks into the others."""
+        with (prepared(self._root / "outputs") / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _free_queue(self, last: LastRun | None) -> Path:
+        if last and _is_free(self._root / last.queue):
+            return self._root / last.queue
+        return next(filter(_is_free, (self._root / f"queue-{number}" for number in count(1))))
+
+    async def _gather(self, queue: RunQueue, job: str, identity: ModelIdentity) -> None:
+        others = [each for each in self._root.glob("queue-*") if each.name != queue.folder.name]
+        old = format_1_runs.folders_of(self._root, job)
+        if not (others or old):
+            return
+        connection = Connection(queue.url)
+        try:
+            cache = await create_cache(connection, DEFAULT_OWNER, RUN_CACHE)
+            async with writing(connection, cache, waits=True) as writer:
+                for folder in old:
+                    with _opened(folder, {}) as source:
+                        is_spent = await format_1_runs.migrate(source.url, identity, writer)
+                    folder.rename(
+                        self._root / f"{'migrated' if is_spent else 'kept'}-{folder.name}"
+                    )
+                with _copied_blocks(queue.folder / _COPIED) as copied:
+                    for folder in others:
+                        await _copy_from(folder, copied, writer)
+        finally:
+            await connection.close()
+
+    def _remove_migrated(self) -> None:
+        for folder in self._root.glob("migrated-run-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _opened(
+    folder: Path, models: dict[str, ModelConfig], http: HttpConfig | None = None
+) -> Iterator[RunQueue]:
+    config = ServiceConfig(models, storage=str(folder.resolve() / "storage"), http=http)
+    with local_service(config, folder, storage_id="state folder") as (url, ray):
+        yield RunQueue(url, ray, folder, config)
+
+
+def _read(note: Path) -> LastRun | None:
+    """A run that was stopped early has left it empty."""
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(note.read_bytes(), type=LastRun)
+    return None
+
+
+def _is_free(folder: Path) -> bool:
+    prepared(folder)
+    with suppress(ServiceError), locked(folder):
+        return True
+    return False
+
+
+@contextmanager
+def _copied_blocks(note: Path) -> Iterator[dict[str, int]]:
+    copied = msgspec.json.decode(note.read_bytes()) if note.exists() else {}
+    try:
+        yield copied
+    finally:
+        (new := note.with_suffix(".new")).write_bytes(msgspec.json.encode(copied))
+        new.replace(note)
+
+
+async def _copy_from(folder: Path, copied: dict[str, int], writer: CacheWriter) -> None:
+    give_up = time.monotonic() + ENDING_SECONDS
+    while not _is_free(folder):
+        try:
+            return await _copy(socket_url((folder / SOCKET_NAME).resolve()), False, copied, writer)
+        except QueueUnavailable:  # as when its run is just ending
+            if time.monotonic() > give_up:
+                raise
+        await asyncio.sleep(0.1)
+    with _opened(folder, {}) as source:
+        await _copy(source.url, True, copied, writer)
+
+
+async def _copy(url: str, is_idle: bool, copied: dict[str, int], writer: CacheWriter) -> None:
+    connection = Connection(url, reconnect_seconds=0)
+    try:
+        async for batch in batches.listed(connection):
+            if is_idle and batch.cache == RUN_CACHE:  # only an ended batch gives all that it has
+                await batches.cancel(connection, batch.id)
+        cache = StoredCache(connection, DEFAULT_OWNER, RUN_CACHE)
+        for segment in reversed(
+            [each for each in await cache.segments() if not each.origin.copied]
+        ):
+            origin, writer.request = replace(segment.origin, copied=True), segment.request
+            for block in range(copied.get(segment.id, 0), segment.blocks):
+                for entry in entries_from(await cache.read(segment.id, str(block))):
+                    writer.add(origin, entry)
+                if writer.is_full or block == segment.blocks - 1:
+                    await writer.flush()
+            copied[segment.id] = segment.blocks
+    finally:
+        await connection.close()
