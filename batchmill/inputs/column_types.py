@@ -49,6 +49,12 @@ class InputTypes:
             known = self._fields.get(name or "")
             self._fields[name or field.name] = field if known is None else _common(known, field)
 
+    def gathered(self) -> bytes | None:
+        """All that was added, as one schema that another can `add`. None if nothing was."""
+        if self._is_mixed or not self._latest:
+            return b"" if self._is_mixed else None
+        return serialized(self._fields.values(), {NOTES: json.dumps(self._notes)})
+
     def labels(self) -> dict[str, str]:
         if self._is_mixed or not self._fields:
             return {}
@@ -78,6 +84,13 @@ def schema_from(serialized: bytes) -> Any:
     return pyarrow.ipc.read_schema(pyarrow.py_buffer(serialized))
 
 
+def forms_in(array: Any) -> tuple[list[Any], list[Any]]:
+    """The plain and the exact forms of its cells."""
+    from batchmill.inputs.arrow_cells import forms_of  # which imports Arrow
+
+    return forms_of(array)
+
+
 def field_for(name: str, array: Any, declared: Any = None) -> Any:
     """`array` is None if the cells have no type. `declared` is the table's own field, if any."""
     import pyarrow
@@ -95,7 +108,7 @@ def field_for(name: str, array: Any, declared: Any = None) -> Any:
 
 
 def _notes_in(metadata: dict[bytes, bytes]) -> Notes:
-    notes: Notes = {}
+    notes: Notes = json.loads(metadata.get(NOTES, "{}"))
     with suppress(LookupError, ValueError, TypeError):
         notes["pandas"] = {
             each["name"]: each
