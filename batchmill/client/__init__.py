@@ -11,3 +11,4 @@ from .owning import OwningClient
 from .runs import RunClient
 from .sync_batch import Batch
 from .sync_client import Client
+from .windows import run_windows

@@ -7,7 +7,7 @@ from typing import Any
 from batchmill.client.async_batch import AsyncBatch
 from batchmill.client.export import Export, Exported, Facets
 from batchmill.client.loop_thread import Blocking, LoopThread, blocking, twin_of
-from batchmill.follow import Pages
+from batchmill.follow import Pages, Rendered, Rendering
 from batchmill.processes import ProcessPool
 from batchmill.protocol import Result, RowFilter, result_of
 
@@ -61,6 +61,10 @@ class Batch(Blocking):
     def as_completed(self) -> Iterator[Result]:
         """A result for every row, as they finish."""
         return self._results(self._inner._pages(wait=True))
+
+    def _rendered(self, rendering: Rendering, pool: ProcessPool) -> Iterator[list[Rendered]]:
+        pages = self._inner._pages(True, rendering, pool)
+        return self._thread.iterate(self._inner._in_order(pages, None))
 
     def _results(self, pages: Pages) -> Iterator[Result]:
         for page in self._thread.iterate(pages):

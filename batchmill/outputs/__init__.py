@@ -2,7 +2,17 @@
 
 from .arrow import arrow_table
 from .chosen import checking_columns, form_for
-from .files import STANDARD_OUTPUT, ResultWriter, check_writable, is_stream, is_table, output_path
+from .files import (
+    STANDARD_OUTPUT,
+    ResultWriter,
+    check_writable,
+    file_or_folder,
+    is_folder,
+    is_stream,
+    is_table,
+    output_path,
+)
+from .folder import FolderStorage, OutputFolder, PartCutter, part_lines, settings_of, shards_of
 from .lines import TableForm, packed_lines
 from .reading import records_in
 from .row_objects import brief_row, usage_object, whole_row

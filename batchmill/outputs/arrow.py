@@ -1,6 +1,6 @@
 """A table in Arrow's types: in memory, or as Parquet, a row group at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
@@ -17,38 +17,45 @@ GROUP_BYTES = 16 << 20
 
 
 def write_parquet(file: IO[bytes], table: Table, typed: "TypedInput", pool: ProcessPool) -> None:
+    write_pages(file, schema_of(table.layout, typed), arrow_pages(table, typed, pool))
+
+
+def write_pages(
+    file: IO[bytes], schema: Any, pages: Iterable[Any], footer: dict[bytes, bytes] | None = None
+) -> None:
     import pyarrow.parquet  # slow to import, and the pool's processes do without it
 
-    schema = _schema_of(table.layout, typed)
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         group, size = [], 0
-        for part in _parts(table, typed, schema, pool):
-            group.append(part)
-            if (size := size + part.nbytes) >= GROUP_BYTES:
+        for page in pages:
+            group.append(page)
+            if (size := size + page.nbytes) >= GROUP_BYTES:
                 writer.write_table(pyarrow.concat_tables(group))
                 group, size = [], 0
         if group:
             writer.write_table(pyarrow.concat_tables(group))
+        if footer:
+            writer.add_key_value_metadata(footer)
 
 
 def arrow_table(table: Table, pool: ProcessPool) -> Any:
     import pyarrow
 
-    schema = _schema_of(table.layout, None)
-    return pyarrow.concat_tables([*_parts(table, None, schema, pool)] or [schema.empty_table()])
+    schema = schema_of(table.layout, None)
+    return pyarrow.concat_tables([*arrow_pages(table, None, pool)] or [schema.empty_table()])
 
 
-def _typed_names(layout: TableLayout) -> list[str | None]:
+def typed_names(layout: TableLayout) -> list[str | None]:
     """For each column, its name in the input if it has a type of its own."""
     return [
         name if origin == INPUT and name in layout.typed else None for origin, name in layout.keys
     ]
 
 
-def _schema_of(layout: TableLayout, typed: "TypedInput | None") -> Any:
+def schema_of(layout: TableLayout, typed: "TypedInput | None") -> Any:
     import pyarrow
 
-    columns = list(zip(_typed_names(layout), layout.columns.items(), strict=True))
+    columns = list(zip(typed_names(layout), layout.columns.items(), strict=True))
     fields = [
         typed.field(own, name) if typed and own is not None else (name, arrow_type(kind))
         for own, (name, kind) in columns
@@ -58,12 +65,10 @@ def _schema_of(layout: TableLayout, typed: "TypedInput | None") -> Any:
     )
 
 
-def _parts(
-    table: Table, typed: "TypedInput | None", schema: Any, pool: ProcessPool
-) -> Iterator[Any]:
+def arrow_pages(table: Table, typed: "TypedInput | None", pool: ProcessPool) -> Iterator[Any]:
     import pyarrow
 
-    names = _typed_names(table.layout)
+    names, schema = typed_names(table.layout), schema_of(table.layout, typed)
     for columns in pool.map(partial(_columns, table.layout), table.pages()):
         arrays = [
             typed.array(own, column) if typed and own is not None else column
@@ -74,7 +79,7 @@ def _parts(
 
 def _columns(layout: TableLayout, page: list[bytes]) -> list[list[Any]]:
     columns = zip(*layout.lines(page), strict=True)
-    kinds = zip(_typed_names(layout), layout.columns.values(), strict=True)
+    kinds = zip(typed_names(layout), layout.columns.values(), strict=True)
     return [
         cells.each(column, converter(kind)) if own is None else list(column)
         for (own, kind), column in zip(kinds, columns, strict=True)

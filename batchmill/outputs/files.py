@@ -60,13 +60,26 @@ def output_path(given: str | Path) -> Path:
     if name.endswith(("/", "/.")):
         example = Path(name, "results.parquet")
         raise InvalidInput(f"cannot write {name}: the output is one file; name it, as in {example}")
-    if (
-        re.search(r"[*?]|\{\w*(:\w+)?\}|%\d*d\b", name)
-        and "://" not in name
-        and not Path(name).exists()
-    ):
+    if _is_pattern(name):
         raise InvalidInput(f"cannot write {name}: the output is one file, and this is a pattern")
     return Path(name)
+
+
+def is_folder(output: str) -> bool:
+    return output.endswith("/")
+
+
+def file_or_folder(given: str) -> str:
+    if not is_folder(given):
+        return str(output_path(given))
+    if _is_pattern(given):
+        raise InvalidInput(f"cannot write {given}: the output is one folder, and this is a pattern")
+    return given
+
+
+def _is_pattern(name: str) -> bool:
+    has_gap = re.search(r"[*?]|\{\w*(:\w+)?\}|%\d*d\b", name)
+    return bool(has_gap) and "://" not in name and not Path(name).exists()
 
 
 def check_writable(path: Path, chosen: Sequence[str] = ()) -> None:
@@ -76,7 +89,10 @@ def check_writable(path: Path, chosen: Sequence[str] = ()) -> None:
     if path.suffix.lower() == ".zip" or extension_of(path.name) in _OTHER_FORMATS:
         raise InvalidInput(f"cannot write {path}: name it .jsonl, .csv, .tsv or .parquet")
     if len(path.parts) > 1 and path.parts[0].endswith(":") and not path.parent.exists():
-        raise InvalidInput("results cannot be written to a URL; name a file, or - to pipe them")
+        raise InvalidInput(
+            "one file cannot be written to a URL; name a local file, or - to pipe the results. "
+            "`run` can write a folder there, if the URL ends in /"
+        )
     with _explained(path):
         if path.is_dir():
             raise InvalidInput(f"cannot write {path}: it is a folder")
@@ -159,7 +175,7 @@ def _writing(path: Path, unfinished: str | None) -> Iterator[IO[bytes]]:
     elif unfinished is None or is_stream(path):
         opening = path.open("wb", BUFFER_BYTES)
     else:
-        opening = _replacing(path.resolve(), unfinished)
+        opening = replacing(path.resolve(), unfinished)
     suffix = path.suffix.lower()
     level = 6 if suffix == ".gz" else None  # as gzip itself has
     compress: Any = partial(xopen, mode="wb", compresslevel=level, threads=0, format=suffix[1:])
@@ -168,7 +184,7 @@ def _writing(path: Path, unfinished: str | None) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _replacing(target: Path, name: str) -> Iterator[IO[bytes]]:
+def replacing(target: Path, name: str) -> Iterator[IO[bytes]]:
     """A file that takes the target's place only once it is whole."""
     unfinished = target.with_name(f".batchmill-{name}.part")
     try:

@@ -11,9 +11,10 @@ from pyarrow import types
 
 from batchmill.inputs import CATEGORIES, NOTES, is_text, schema_from
 from batchmill.outputs.arrays import array_of, with_parts
+from batchmill.protocol import BatchmillError
 
 
-class UnfitColumn(Exception):
+class UnfitColumn(BatchmillError):
     """The type that its shards have in common cannot hold a value. It has the column's name."""
 
 

@@ -98,6 +98,22 @@ class TableBuilder:
             if self._size >= PAGE_BYTES:
                 self._end_page()
 
+    def add_columns(self, added: AddedColumns) -> None:
+        given = {name: kind for origin, name, kind in added if origin == INPUT}
+        respelled = [(INPUT, *each) for each in _respelled(given, self._spellings).items()]
+        for origin, name, kind in [*respelled, *(each for each in added if each[0] != INPUT)]:
+            self._kinds[origin, name] = common(self._kinds.get((origin, name)), kind)
+        if (most := self._form.max_columns) and len(self._kinds) > most:
+            raise InvalidInput(
+                "the rows' metadata has so many different keys that the table would have over "
+                f"{most:,} columns; take the results as JSON lines"
+            )
+
+    def columns(self) -> AddedColumns:
+        """Those that the rows have shown, as another builder can `add_columns`."""
+        self._end_page()
+        return [(*key, kind) for key, kind in self._kinds.items()]
+
     def table(self) -> Table:
         """A chosen column that no row has is empty."""
         keys, kinds = self._all_columns()
@@ -136,7 +152,7 @@ class TableBuilder:
     def _own_kinds(self) -> dict[Key, Kind]:
         seen = {name for origin, name in self._kinds if origin == OWN}
         columns = self._form.columns
-        # The oldest stored batches do not say what their rows are for.
+        # A folder's options, and the oldest stored batches, may not say what the rows are for.
         is_pooled = not (columns.embeds or columns.reranks) and not seen.isdisjoint(_OF_POOLING)
         names = OWN_KINDS.keys() - {*OPTIONAL, *_OF_TEXT, *_OF_POOLING, "raw"}
         if "content" in seen or (columns.generates and not is_pooled):
@@ -149,22 +165,11 @@ class TableBuilder:
 
     def _end_page(self) -> None:
         for added in self._added:
-            self._add_columns(msgspec.msgpack.decode(added))
+            self.add_columns(msgspec.msgpack.decode(added))
         if self._rows:
             pickle.dump(self._rows, self._scratch)
             self._pages += 1
         self._added, self._rows, self._size = {}, [], 0
-
-    def _add_columns(self, added: AddedColumns) -> None:
-        given = {name: kind for origin, name, kind in added if origin == INPUT}
-        respelled = [(INPUT, *each) for each in _respelled(given, self._spellings).items()]
-        for origin, name, kind in [*respelled, *(each for each in added if each[0] != INPUT)]:
-            self._kinds[origin, name] = common(self._kinds.get((origin, name)), kind)
-        if (most := self._form.max_columns) and len(self._kinds) > most:
-            raise InvalidInput(
-                "the rows' metadata has so many different keys that the table would have over "
-                f"{most:,} columns; take the results as JSON lines"
-            )
 
 
 @contextmanager

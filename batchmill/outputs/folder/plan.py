@@ -1,0 +1,40 @@
+"""Which parts of a folder stay, which must go, and which are still to be made."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from batchmill.outputs.folder.manifest import PartRecord
+from batchmill.outputs.folder.shards import Shard
+
+
+class ShardToRead(Struct, frozen=True):
+    shard: Shard
+    finished: frozenset[int]  # the numbers of its parts that stay
+
+
+class FolderPlan(Struct, frozen=True):
+    """A part that neither stays nor is stale shows until it is replaced."""
+
+    staying: list[PartRecord]
+    stale: list[PartRecord]
+    to_read: list[ShardToRead]
+
+
+def plan_for(shards: Sequence[Shard], parts: Iterable[PartRecord], settings: str) -> FolderPlan:
+    versions = {shard.inputs[0]: shard.version for shard in shards}
+    current: dict[str, list[PartRecord]] = defaultdict(list)
+    plan = FolderPlan([], [], [])
+    for part in parts:
+        if part.version and part.version == versions.get(part.input) and part.settings == settings:
+            current[part.input].append(part)
+        else:
+            plan.stale.append(part)
+    for shard in shards:
+        its = [] if shard.names_images else current[shard.inputs[0]]
+        finished = [part for part in its if part.finished]
+        plan.staying.extend(finished)
+        if not any(part.last and part.number + 1 == len(finished) for part in finished):
+            plan.to_read.append(ShardToRead(shard, frozenset(part.number for part in finished)))
+    return plan

@@ -1,0 +1,98 @@
+"""The one schema of a folder's parts: what a single table of all their rows would have.
+
+It can only widen, and the parts that were written before are then widened to match.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import IO, Any
+
+from msgspec import Struct
+
+from batchmill.inputs import InputTypes, Kind, cells, columns_in, forms_in
+from batchmill.outputs.arrow import schema_of, typed_names
+from batchmill.outputs.kinds import converter
+from batchmill.outputs.lines import INPUT, AddedColumns, TableForm
+from batchmill.outputs.table import Key, TableBuilder
+
+PAGE_ROWS = 1024
+
+
+class FolderColumns(Struct, frozen=True, omit_defaults=True):
+    """What the rows so far have shown of their columns."""
+
+    kinds: AddedColumns = []
+    types: bytes | None = None  # as `InputTypes` gathers them
+    untyped: list[str] = []  # those whose type has failed to hold a value
+
+
+def joined(form: TableForm, each: Iterable[FolderColumns]) -> FolderColumns:
+    types, untyped = InputTypes(), set()
+    with closing(TableBuilder(form)) as builder:
+        for columns in each:
+            builder.add_columns(columns.kinds)
+            untyped.update(columns.untyped)
+            if columns.types is not None:
+                types.add(columns.types)
+        return FolderColumns(builder.columns(), types.gathered(), sorted(untyped))
+
+
+class PartSchema:
+    def __init__(self, form: TableForm, columns: FolderColumns) -> None:
+        from batchmill.outputs.input_types import TypedInput  # which imports Arrow
+
+        (types := InputTypes()).add(columns.types or b"")
+        self.typed = TypedInput(columns_in(types.labels()).input_types)
+        with closing(TableBuilder(form, self.typed.fields)) as builder:
+            builder.add_columns(columns.kinds)
+            table = builder.table()
+        for name in columns.untyped:
+            table = table.untyped(name)
+        self.layout = table.layout
+        self.arrow = schema_of(self.layout, self.typed)
+
+    def is_same(self, other: "PartSchema") -> bool:
+        return bool(self.arrow.equals(other.arrow, check_metadata=True))
+
+    def widened(self, file: IO[bytes], old: "PartSchema") -> Iterator[Any]:
+        """The pages of a part that has the `old` schema. Raises `UnfitColumn`."""
+        import pyarrow.parquet
+
+        layout = self.layout
+        columns = [*zip(layout.keys, layout.columns.values(), typed_names(layout), strict=True)]
+        for page in pyarrow.parquet.ParquetFile(file).iter_batches(PAGE_ROWS):
+            arrays = [
+                self._column(page, old, *column, field)
+                for column, field in zip(columns, self.arrow, strict=True)
+            ]
+            yield pyarrow.table(arrays, schema=self.arrow)
+
+    def _column(
+        self, page: Any, old: "PartSchema", key: Key, kind: Kind, typed: str | None, field: Any
+    ) -> Any:
+        if key not in old.layout.keys:
+            nulls = [None] * len(page)
+            return nulls if typed is None else self.typed.array(typed, nulls)
+        array = page.column(at := old.layout.keys.index(key))
+        if key[0] != INPUT:  # only the length of a vector can change
+            return array if old.arrow[at].type == field.type else array.to_pylist()
+        was_typed = typed_names(old.layout)[at] is not None
+        if old.arrow[at].type == field.type and was_typed == (typed is not None):
+            return array
+        plain, exact = forms_in(array)
+        if typed is not None:
+            return self.typed.array(typed, exact)
+        if not was_typed:
+            plain = [_as_given(cell, [*old.layout.columns.values()][at]) for cell in plain]
+        return cells.each(plain, converter(kind))
+
+
+def _as_given(cell: Any, kind: Kind) -> Any:
+    """Undo what Parquet asked for: a null for each absent key, and text for an empty object."""
+    if cell is None:
+        return None
+    if isinstance(kind, list):
+        return [_as_given(each, kind[0]) for each in cell]
+    if isinstance(kind, dict):
+        return {n: _as_given(cell[n], its) for n, its in kind.items() if cell[n] is not None}
+    return cell

@@ -1,0 +1,127 @@
+"""An input as shards: the files that get parts of their own, and whether each has changed."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchmill.inputs import files
+from batchmill.outputs.folder.manifest import MANIFEST, PART_NAME, PRIVATE, digest_of, part_name
+from batchmill.outputs.folder.storage import FolderStorage, side_by_side, version_in
+from batchmill.protocol import InvalidInput, ReadOptions
+
+DOCUMENTS_PER_SHARD = 1000  # on average
+
+
+class Shard(Struct, frozen=True):
+    """One file of rows, or a run of documents."""
+
+    files: list[files.InputFile]
+    inputs: list[str]  # what the folder calls them
+    version: str | None  # none if a change could not be seen, so that its parts never stay
+    names_images: bool = False  # whose files can change while it does not
+
+
+def shards_of(
+    sources: Sequence[str],
+    found: Sequence[files.InputFile],
+    asked: ReadOptions,
+    storage: FolderStorage,
+) -> list[Shard]:
+    """`found` are the files that the `sources` name. None of them is read."""
+    named: dict[str, files.InputFile] = {}
+    for file in found:
+        first = named.setdefault(_name_of(file, storage), file)
+        if first.address != file.address and files.is_url(file.address):
+            raise InvalidInput(
+                f"cannot write {storage.name}: two inputs have the URL {file.name}, apart from a "
+                "query or a password, so their parts could not be told apart; write one file"
+            )
+    groups = list(_in_runs([*named])) if asked.documents else [[name] for name in named]
+    _check_apart(sources, [part_name(group[0], 0) for group in groups], storage)
+    versions = dict(zip(named, side_by_side(_version_of, named.values()), strict=True))
+    names_images = not asked.documents and bool(re.search(r"\bimage\s*\(", asked.prompt or ""))
+
+    def shard(group: list[str]) -> Shard:
+        its = [(name, versions[name]) for name in group]
+        is_known = all(version for _, version in its) and not asked.limit
+        # The column `file` is there even for one file, since another may join it.
+        members = [replace(named[name], is_shard=True) for name in group]
+        return Shard(members, group, digest_of(its) if is_known else None, names_images)
+
+    return [*map(shard, groups)]
+
+
+def still_exists(input: str, storage: FolderStorage) -> bool:
+    import fsspec
+
+    if input == files.STANDARD_INPUT:
+        return False
+    address = input if files.is_url(input) else os.path.normpath(Path(storage.root, input))
+    with files.explained(input):
+        system, path = fsspec.url_to_fs(address, use_listings_cache=False)
+        try:  # `isfile` would take a server that is away for a file that has gone
+            return bool(system.info(path)["type"] == "file")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+
+def _name_of(file: files.InputFile, storage: FolderStorage) -> str:
+    """A local file goes by its path from a local folder, so that the two can move together."""
+    if file.address == files.STANDARD_INPUT:
+        return file.address
+    address = re.sub(r"^(file|local)://", "", file.address)
+    if files.is_url(address):
+        return file.name
+    path = os.path.abspath(address)  # noqa: PTH100
+    return files.shown(os.path.relpath(path, storage.root) if storage.is_local else path)
+
+
+def _in_runs(names: list[str]) -> Iterator[list[str]]:
+    """A name alone says whether it ends a run, so a document that comes or goes changes one."""
+    start = 0
+    for end, name in enumerate(names, start=1):
+        if end == len(names) or int(digest_of(name), 16) % DOCUMENTS_PER_SHARD == 0:
+            yield names[start:end]
+            start = end
+
+
+def _version_of(file: files.InputFile) -> str | None:
+    import fsspec
+
+    is_file = files.is_url(file.address) or Path(file.address).is_file()
+    if file.address == files.STANDARD_INPUT or not is_file:  # such as a pipe
+        return None
+    with files.explained(file.name):
+        system, path = fsspec.url_to_fs(file.address)
+        version = version_in(system.info(path))
+    # A query, which the name lacks, can choose another file.
+    return version and digest_of([version, file.address.partition("?")[2]])
+
+
+def _check_apart(sources: Sequence[str], parts: list[str], storage: FolderStorage) -> None:
+    from fsspec.utils import glob_translate
+
+    def real(path: str) -> str:
+        return os.path.realpath(path) if storage.is_local else path.rstrip("/")
+
+    root = real(storage.root)
+    own = [*parts, MANIFEST, f"{PRIVATE}/{part_name('', 0)}.{digest_of('')}"]
+    for address in sources:
+        if address == files.STANDARD_INPUT or (path := storage.path_of(address)) is None:
+            continue
+        if files.is_glob(address):
+            pattern = re.compile(glob_translate(real(path)))
+            is_taken = any(pattern.fullmatch(f"{root}/{name}") for name in own)
+        else:  # a folder of documents, or a part that the shell has matched
+            folder, _, name = (path := real(path)).rpartition("/")
+            is_part = folder == root and bool(PART_NAME.fullmatch(name))
+            is_taken = is_part or f"{root}/".startswith(f"{path}/")
+        if is_taken:
+            raise InvalidInput(
+                f"cannot write {storage.name}: {files.shown(address)} would take its files for "
+                "an input; put the output elsewhere"
+            )
