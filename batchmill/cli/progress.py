@@ -4,7 +4,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -119,6 +119,32 @@ def watching(batch: Batch, starting: Callable[[], str]) -> Generator[Status, Non
                 batch.wait(REFRESH_SECONDS)
             yield status
     yield status
+
+
+def follow(
+    batch: Batch, starting: Callable[[], str], write: Callable[..., None] | None = None
+) -> bool:
+    """Show progress and write results until the batch ends. Returns whether it had paused."""
+    paused = False
+
+    def waiting() -> Generator[Status, None, None]:
+        nonlocal paused
+        try:
+            yield from watching(batch, starting)
+        except Paused:
+            paused = True
+            yield batch.cancel()
+
+    try:
+        with closing(waiting()) as moments:
+            if write:
+                write(wait=lambda: next(moments, None))
+            for _ in moments:
+                pass
+    except KeyboardInterrupt:
+        tell("stopping; the same command resumes", "run_interrupted")
+        raise
+    return paused
 
 
 def tell(text: str, event: str, **fields: object) -> None:
