@@ -18,7 +18,7 @@ from batchmill.cli import progress
 from batchmill.config import REDIS_VARIABLE, URL_VARIABLE, ModelConfig, seconds_in, service_config
 from batchmill.follow import Status
 from batchmill.inputs import Interface, Reader, with_schema
-from batchmill.outputs import output_path
+from batchmill.outputs import file_or_folder, output_path
 from batchmill.protocol import (
     FAILED,
     FLAGS,
@@ -125,6 +125,16 @@ Output = Annotated[
         help="A .jsonl, .csv, .tsv or .parquet file; - prints.",
     ),
 ]
+FileOrFolder = Annotated[
+    str,
+    Option(
+        "--output",
+        "-o",
+        metavar="OUTPUT",
+        parser=_as_usage()(file_or_folder),
+        help="A .jsonl, .csv, .tsv or .parquet file, or a FOLDER/ of Parquet parts; - prints.",
+    ),
+]
 Columns = Annotated[
     list[str] | None,
     Option(metavar="A,B,C", callback=_column_names, help="Write only these columns of a table."),
@@ -222,14 +232,18 @@ class Input:
         overrides = overrides_from(self.settings)
         return with_schema(overrides, self.schema, choices, self.confidence, self.show_schema)
 
-    def rows(self) -> Iterator[InputRow]:
-        """The files are found at once, and read only as rows are drawn."""
+    def read_options(self) -> ReadOptions:
+        return ReadOptions.among(vars(self))
 
+    def reader(self) -> Reader:
         def tell(note: str) -> None:
             progress.tell(note, "input_note", note=note)
 
-        asked = ReadOptions.among(vars(self))
-        reader = Reader(asked, tell=tell, defer=True, interface=Interface.COMMAND)
+        return Reader(self.read_options(), tell=tell, defer=True, interface=Interface.COMMAND)
+
+    def rows(self) -> Iterator[InputRow]:
+        """The files are found at once, and read only as rows are drawn."""
+        reader = self.reader()
         return reader.read(reader.files(self.sources))
 
 

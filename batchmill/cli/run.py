@@ -1,33 +1,33 @@
 """`batchmill run`: a whole job from its input to its output, in which no row is paid for twice."""
 
 import re
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from typer import Option
 
 from batchmill.cli import options, progress
 from batchmill.cli.reports import print_json
+from batchmill.cli.run_folder import FolderRun, check_options
 from batchmill.cli.runners import Job, Runner, on_service, on_this_machine
 from batchmill.cli.serve import check_free
-from batchmill.client import Batch
 from batchmill.config import HttpConfig
 from batchmill.follow import Status
 from batchmill.inputs import files
 from batchmill.local_client import require_servers
-from batchmill.outputs import check_writable, is_stream
-from batchmill.protocol import InvalidInput, Refusal, ServiceError
+from batchmill.outputs import check_writable, checking_columns, is_folder, is_stream
+from batchmill.protocol import InputRow, InvalidInput, Refusal, RowOptions, ServiceError
 
 
 @options.takes_input
 def run(
     input: options.Input,
-    output: options.Output,
+    output: options.FileOrFolder,
     model: options.LocalModel = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
@@ -45,6 +45,7 @@ def run(
         ),
     ] = None,
     fail_on: options.FailOn = None,
+    columns: options.Columns = None,
     raw: options.Raw = False,
     as_json: options.AsJson = False,
     port: Annotated[
@@ -63,14 +64,23 @@ def run(
     served = None if url else options.model_from(model, config, engine_args, overrides)
     if retry and input.limit:
         raise typer.BadParameter("--retry reruns the last run as it was", param_hint="--limit")
-    check_writable(output)
-    _check_apart(output, [*sources, *(str(path) for path in (schema, config) if path)])
-    items = input.rows()
-    if not retry:
-        items = options.with_first_read(items)
-    job = Job(
-        sources, None if is_stream(output) else str(output), model, overrides, strict, not no_dedupe
-    )
+    is_one_file = not is_folder(output)
+    target = None if is_one_file and is_stream(Path(output)) else output
+    job = Job(sources, target, model, overrides, strict, not no_dedupe)
+    asked = RowOptions(**asdict(input.read_options()), overrides=overrides, dedupe=job.dedupe)
+    work: Callable[[Runner], tuple[Status, bool]]
+    if is_one_file:
+        path, chosen = Path(output), columns or []
+        check_writable(path, chosen)
+        _check_apart(path, [*sources, *(str(each) for each in (schema, config) if each)])
+        items = input.rows()
+        if not retry:
+            items = options.with_first_read(checking_columns(items, asked, raw, chosen))
+        how = {"raw": raw, "columns": chosen, "writer": job.label(None)}
+        work = partial(_into_file, items=items, retry=retry, output=path, how=how)
+    else:
+        check_options(retry, strict)
+        work = FolderRun(input, job, asked, raw, columns or []).run
     running: AbstractContextManager[Runner]
     if served:
         require_servers()
@@ -83,53 +93,40 @@ def run(
     else:
         running = on_service(job, str(url), cache)
     with running as runner:
-        batch = runner.retry(retry) if retry else runner.submit(items)
-        write = partial(progress.write, batch, output, raw=raw, writer=job.label(None))
-        paused, written = False, False
-        if not batch.status().done:
-            if not retry:
-                progress.tell_reuse(batch.status())
-            runner.start(batch)
-            # A stream cannot take back what it was given, and its reader may be slow.
-            written = not is_stream(output)
-            paused = _follow(batch, runner.doing, write if written else None)
-            runner.stop()
-        if not written:
-            write(wait=True)
-        status = batch.status()
-    progress.tell_summary(status, output=str(output))
+        status, paused = work(runner)
+    progress.tell_summary(status, output=(shown := files.shown(output)))
     if as_json:
         print_json(status)
     if paused:
         raise ServiceError(
-            f"too many rows killed or hung the engine ({runner.advice}); {output} has the results "
+            f"too many rows killed or hung the engine ({runner.advice}); {shown} has the results "
             "so far, and the same command resumes"
         )
     raise options.exit_for(status, fail_on)
 
 
-def _follow(batch: Batch, starting: Callable[[], str], write: Callable[..., None] | None) -> bool:
-    """Show progress and write results until the batch ends. Returns whether it had paused."""
-    paused = False
-
-    def waiting() -> Generator[Status, None, None]:
-        nonlocal paused
-        try:
-            yield from progress.watching(batch, starting)
-        except progress.Paused:
-            paused = True
-            yield batch.cancel()
-
-    try:
-        with closing(waiting()) as moments:
-            if write:
-                write(wait=lambda: next(moments, None))
-            for _ in moments:
-                pass
-    except KeyboardInterrupt:
-        progress.tell("stopping; the same command resumes", "run_interrupted")
-        raise
-    return paused
+def _into_file(
+    runner: Runner,
+    items: Iterator[InputRow],
+    retry: list[str] | None,
+    output: Path,
+    how: dict[str, Any],
+) -> tuple[Status, bool]:
+    """`how` has options of `Batch.write`. Also returns whether the batch had paused."""
+    batch = runner.retry(retry) if retry else runner.submit(items)
+    write = partial(progress.write, batch, output, **how)
+    paused, written = False, False
+    if not batch.status().done:
+        if not retry:
+            progress.tell_reuse(batch.status())
+        runner.start(batch)
+        # A stream cannot take back what it was given, and its reader may be slow.
+        written = not is_stream(output)
+        paused = progress.follow(batch, runner.doing, write if written else None)
+        runner.stop()
+    if not written:
+        write(wait=True)
+    return batch.status(), paused
 
 
 def _check_apart(output: Path, inputs: list[str]) -> None:
