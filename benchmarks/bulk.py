@@ -52,8 +52,8 @@ def submit_and_export(setting: Setting) -> list[Target]:
 def measure(rows: int, rounds: int, kind: str = "short", extension: str = "jsonl") -> list[Target]:
     with (
         trees() as found,
-        _queue(found[RELEASE]) as (_, old_url),
-        _queue(ROOT) as (folder, url),
+        queue_of(found[RELEASE]) as (_, old_url),
+        queue_of(ROOT) as (folder, url),
         batchmill.Client(url) as client,
     ):
         submit = ("submit", "submit", *write_input(folder, kind, rows), "--model", "m")
@@ -79,7 +79,7 @@ def measure(rows: int, rounds: int, kind: str = "short", extension: str = "jsonl
 
 
 @contextmanager
-def _queue(tree: Path) -> Iterator[tuple[Path, str]]:
+def queue_of(tree: Path) -> Iterator[tuple[Path, str]]:
     """A folder, and the URL of a Redis whose storage is in it."""
     with (
         tempfile.TemporaryDirectory(prefix="bulk-") as name,

@@ -11,6 +11,7 @@ from batchmill.config.model import ModelConfig
 from batchmill.protocol.stored import Completion, RawChoice, Row, Usage
 from batchmill_workers.engines.engine import EngineInfo, EngineLoad
 from batchmill_workers.replica import committer
+from batchmill_workers.respond.caching import Identities
 
 RESPONDER = "benchmarks.instant:start"
 ANSWER_CHARACTERS = 200
@@ -33,6 +34,7 @@ class Instant:
     info = EngineInfo(max_concurrency, 0, 0, "instant")
     steps = 0
     load = EngineLoad()
+    identities = Identities()
 
     def __init__(self) -> None:
         self.engine = self

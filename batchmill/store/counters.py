@@ -3,40 +3,39 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from batchmill.protocol import Row, StoredResult, Usage
 
 
-def counts_of(record: StoredResult) -> dict[str, int]:
-    completion = record.completion
-    error = record.error or record.retry_error
-    counts = {"quarantined": 1} if error and error.code == "engine_killer" else {}
-    if completion is None:
-        return counts | {"failed": 1}
-    counts |= asdict(completion.usage)
-    counts["succeeded"] = 1
-    if completion.shared:
-        counts["shared:rows"] = 1
-    if completion.reused:
-        counts["reused"] = 1
-    if completion.shared or completion.reused:
-        counts |= {f"shared:{name}": tokens for name, tokens in asdict(completion.usage).items()}
-    if completion.confidence is not None:
-        counts["confidence"] = 1
-    for flag in completion.flags:
-        counts[f"flag:{flag}"] = 1
-    if completion.fingerprint:
-        counts[f"fingerprint:{completion.fingerprint}"] = 1
-    return counts
-
-
 def count(records: Iterable[StoredResult]) -> Counter[str]:
-    counts: dict[str, int] = {}
+    marks: list[str] = []
+    usages: dict[str, list[Usage]] = {"": [], "shared:": []}
     for record in records:
-        for name, added in counts_of(record).items():
-            counts[name] = counts.get(name, 0) + added
-    return Counter(counts)
+        error = record.error or record.retry_error
+        if error and error.code == "engine_killer":
+            marks.append("quarantined")
+        if (completion := record.completion) is None:
+            marks.append("failed")
+            continue
+        marks.append("succeeded")
+        usages[""].append(completion.usage)
+        if completion.shared or completion.reused:
+            marks += ["shared:rows"] * completion.shared + ["reused"] * completion.reused
+            usages["shared:"].append(completion.usage)
+        if completion.confidence is not None:
+            marks.append("confidence")
+        for flag in completion.flags:
+            marks.append(f"flag:{flag}")
+        if completion.fingerprint:
+            marks.append(f"fingerprint:{completion.fingerprint}")
+    counts = Counter(marks)
+    for prefix, its in usages.items():
+        for name, tokens in zip(
+            Usage.__struct_fields__, zip(*map(astuple, its), strict=True), strict=False
+        ):
+            counts[prefix + name] = sum(tokens)
+    return counts
 
 
 def count_stored(rows: Iterable[tuple[Row, StoredResult | None]]) -> Counter[str]:
@@ -44,9 +43,9 @@ def count_stored(rows: Iterable[tuple[Row, StoredResult | None]]) -> Counter[str
     counts: Counter[str] = Counter()
     for row, record in rows:
         if record:
-            counts.update(counts_of(record))
+            counts.update(count([record]))
         elif row.earlier:
-            counts.update({_set_aside(name): n for name, n in counts_of(row.earlier).items()})
+            counts.update({_set_aside(name): n for name, n in count([row.earlier]).items()})
     return counts
 
 
@@ -57,7 +56,7 @@ def _set_aside(counter: str) -> str:
 def count_retry(earlier: StoredResult, record: StoredResult) -> tuple[Counter[str], Counter[str]]:
     """What a result that replaces another adds to the batch's counters, and to the ledger."""
     counts, spent = count([record]), count([record])
-    counts.subtract({_set_aside(name): n for name, n in counts_of(earlier).items()})
+    counts.subtract({_set_aside(name): n for name, n in count([earlier]).items()})
     kept = record.completion.kept if record.completion else Usage()
     spent.subtract(asdict(kept))
     if record.retry_error:  # it has only kept its answer

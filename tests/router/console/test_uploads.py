@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from batchmill.config import OwnerConfig
 from tests.support.browser import PHONE, card, choose_file, follow, press, rows_are, shows, tabs
 from tests.support.http import running_api, sdk, upload
-from tests.support.queue import Rig, limit
+from tests.support.queue import Rig, limit, until
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +119,19 @@ def test_a_file_that_can_never_fit_the_quota_says_so(visit, url):
     choose_file(page := visit(NEW), "a.csv", "text\n" + "".join(f"row {n}\n" for n in range(600)))
     press(page, "Start the batch")
     shows(page.get_by_role("alert"), "did not become a batch", "600", "500", "never")
+
+
+def test_a_cache_is_named_in_the_form_and_deleted_under_usage(visit, ada):
+    name = "<b>night</b> & day"
+    for table, known in ((TABLE, "0 rows"), (TABLE + "c,three\n", "2 rows")):
+        choose_file(page := visit(NEW), "a.csv", table)
+        page.get_by_label("Cache").fill(name)
+        press(page, "Start the batch")
+        shows(page, "Completed", f"Cache{name}", f"Known to it{known}")
+    until(lambda: ada.caches()[0].answers == 3)
+    follow(page, "Usage")
+    shows(page.get_by_role("table", name="Caches of answers"), f"{name}ada3")
+    press(page, f"Delete the cache {name}")
+    page.get_by_role("button", name="Delete the cache", exact=True).click()
+    expect(page.get_by_role("table", name="Caches of answers")).to_have_count(0)
+    assert ada.caches() == []

@@ -75,7 +75,7 @@ const call = async (...request) => parseJson(await reaching((await send(...reque
 
 export const get = (path, query, signal) => call("GET", path, { query, signal });
 export const post = (path, body = {}, signal) => call("POST", path, { body, signal });
-export const remove = (path) => call("DELETE", path);
+export const remove = (path, query) => call("DELETE", path, { query });
 export const tryKey = (key) => call("GET", "/me", { key });
 
 /** Of several calls with the same `id`, only one takes effect. */

@@ -76,7 +76,8 @@ export function editor({ file, encoding, records, models, signal }) {
     const { data } = await post("/batches/check", asked);
     const runnable = data.find((row) => !row.error);
     if (!runnable) throw new FormError("None of the first rows can run.");
-    const given = { endpoint: runnable.url, completion_window: WINDOW };
+    const cache = new FormData(form).get("cache").trim() || null;
+    const given = { endpoint: runnable.url, completion_window: WINDOW, cache };
     const batch = await createOnce(press, { ...asked, ...given, ...more });
     if (!signal.aborted) forgetTrial();
     return batch;

@@ -104,6 +104,11 @@ export function batchForm({ file, records: { columns, data }, models, values, pr
       "Name of the batch",
       h("input", { name: "name", value: values.get("name"), placeholder: file.filename }),
     ),
+    field(
+      "Cache",
+      h("input", { name: "cache", value: values.get("cache") }),
+      "Name one, and the rows that it has answered before do not run again.",
+    ),
   );
 
   function showWhatApplies() {

@@ -69,7 +69,7 @@ function drawn(summary, me, onChange) {
 }
 
 function about(batch) {
-  const { models, owner, priority, key } = batch.batchmill;
+  const { models, owner, priority, key, cache, reused, cache_note: note } = batch.batchmill;
   return facts([
     ["Model", models.join(", ")],
     ["Owner", owner],
@@ -78,6 +78,8 @@ function about(batch) {
     ["Deadline", !hasEnded(batch) && batch.expires_at && moment(batch.expires_at)],
     ["Id", batch.id],
     ["Key", key],
+    ["Cache", cache],
+    ["Known to it", cache && [counted(reused, "row"), note].filter(Boolean).join("; ")],
     ...Object.entries(batch.metadata ?? {}).filter(([name]) => name !== "name"),
   ]);
 }

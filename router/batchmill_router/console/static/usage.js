@@ -2,6 +2,7 @@
 
 import { here, remember } from "./address.js";
 import { get } from "./api.js";
+import { cachesTable, largestCaches } from "./caches.js";
 import { h } from "./dom.js";
 import { counted, percent, short, size, whole } from "./format.js";
 import { IDLE_POLL_SECONDS, live } from "./live.js";
@@ -21,7 +22,8 @@ const COLUMNS = [
   ["Of the quota", "number"],
 ];
 
-const COUNTED = "A quota counts the tokens read and written, less those that identical rows saved.";
+const COUNTED =
+  "A quota counts the tokens read and written, less those that identical rows and caches saved.";
 
 const tokensIn = (usage) => usage.prompt_tokens + usage.completion_tokens;
 const countedIn = (entry) => (entry ? tokensIn(entry.usage) - tokensIn(entry.shared_usage) : 0);
@@ -43,9 +45,10 @@ export function usageView({ me, signal }) {
       const byOwner = new Map([[me.owner, []], ...Map.groupBy(data, ({ owner }) => owner)]);
       const ranked = [...byOwner].sort(([, a], [, b]) => totalOf(b) - totalOf(a)).slice(0, CARDS);
       const owners = await get("/me", { owner: ranked.map(([owner]) => owner) }, its);
-      return { days, data, ranked, ...owners, uploads: await oldestUploads(its) };
+      const [uploads, caches] = await Promise.all([oldestUploads(its), largestCaches(its)]);
+      return { days, data, ranked, ...owners, uploads, caches };
     },
-    draw({ days, data, ranked, limits, used, uploads }) {
+    draw({ days, data, ranked, limits, used, uploads, caches }) {
       const limitsOf = (owner) =>
         (Object.hasOwn(limits, owner) ? limits[owner] : limits.default) ?? {};
       const most = data.reduce((top, entry) => Math.max(top, countedIn(entry)), 0);
@@ -61,6 +64,7 @@ export function usageView({ me, signal }) {
         );
       return [
         h(".plots", ranked.map(cardOf)),
+        cachesTable(caches, report.refresh),
         uploadsTable(uploads, report.refresh),
         rows.length
           ? [h("h2", "By day"), table("Usage by day", COLUMNS, rows), h("small", COUNTED)]
