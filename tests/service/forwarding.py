@@ -18,6 +18,8 @@ from batchmill.protocol import Refusal, overlay
 from batchmill_router.local import service
 from batchmill_workers.engines import EngineInfo
 from batchmill_workers.engines.engine import EngineLoad
+from batchmill_workers.profile import identity_of, locate_for
+from batchmill_workers.respond.caching import Identities
 from tests.support import simulated
 from tests.support.queue import MODEL, RigService
 
@@ -27,7 +29,8 @@ class Forwarder:
 
     info, max_concurrency, load = EngineInfo(16, 0, 0, ""), 16, EngineLoad()
 
-    def __init__(self):
+    def __init__(self, config):
+        self.identities = Identities(identity_of(config, locate_for(config)))
         self.engine, self.client = self, batchmill.AsyncClient(os.environ["SHARED_QUEUE"])
         self.steps = 0
 
@@ -42,7 +45,8 @@ class Forwarder:
         (record,) = [record async for page in batch._pages(wait=True) for record in page]
         if record.error:
             raise Refusal(record.error.message, code=record.error.code)
-        return record.completion
+        identity = self.identities.model if row.cache_key else None
+        return msgspec.structs.replace(record.completion, identity=identity)
 
     def check(self):
         self.steps += 1  # the shared service watches the real engine
@@ -58,7 +62,7 @@ class Forwarding(RigService):
 
 
 async def forwarder(name, config):
-    return Forwarder()
+    return Forwarder(config)
 
 
 if __name__ == "__main__":
