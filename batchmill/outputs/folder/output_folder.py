@@ -123,7 +123,7 @@ class OutputFolder:
             raise InvalidInput(
                 f"cannot write {storage.name}: it has rows of {name}, which still exists and is "
                 "not in this input; name every input of the folder, or write to another. To drop "
-                f"those rows, delete {part}"
+                f"a file's rows, delete its parts, such as {part}"
             )
 
     def _remove_stale(self) -> None:
