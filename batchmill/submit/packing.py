@@ -42,6 +42,7 @@ RUNS = """
 SELECT key, min(at) AS first, count(*), tokens FROM waiting WHERE name IS ?
 GROUP BY coalesce(hash, at) ORDER BY key, first
 """
+LEFT = "SELECT name, count(*) FROM waiting GROUP BY name"
 BRANCHES = "INSERT INTO branches SELECT outer_prefix, max(tokens), NULL FROM groups GROUP BY 1"
 LONGEST_UNDER = "SELECT max(tokens) FROM branches WHERE prefix BETWEEN ? AND ?"
 GROUPS = """
@@ -126,7 +127,7 @@ class Packer:
         rows = {name: count for (name, waits), count in self._counts.items() if name and waits}
         with self._interruptible():
             found = await self._lookup.run(rows, **how)
-        left = dict(self._scratch.execute("SELECT name, count(*) FROM waiting GROUP BY name"))
+            left = dict(await asyncio.to_thread(lambda: self._scratch.execute(LEFT).fetchall()))
         for name in rows:
             self._counts[name, True] = left.get(name, 0)
         return found
