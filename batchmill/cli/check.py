@@ -13,7 +13,7 @@ from typer import Option
 
 from batchmill.cli import options, progress
 from batchmill.cli.reports import visible
-from batchmill.cli.runners import Job, cache_for, known_on_this_machine
+from batchmill.cli.runners import Job, known_on_this_machine, on_its_service
 from batchmill.client import RunClient
 from batchmill.local_client import require_servers
 from batchmill.protocol import LISTED_CONTROLS, InputRow, InvalidInput, place
@@ -64,7 +64,8 @@ def check(
         known = None
         if cache or (url and output):
             with RunClient(url) as client:
-                known = client.known(rows, job.options(cache or cache_for(job)), bool(output))
+                run, cache = on_its_service(job, cache)
+                known = client.known(rows, job.options(cache), run if output else None)
         elif output or state_dir:
             known = known_on_this_machine(job, name, entry, state_dir or job.state_folder(), rows)
         deque(rows, maxlen=0)
@@ -101,7 +102,7 @@ def _as_text(report: "CheckReport", problems: Iterator["BadRow"]) -> Iterator[st
     yield f"rows     {good:,} of {report.rows:,} can run\n"
     if report.known_rows is not None:
         note = f"; {visible(report.cache_note)}" if report.cache_note else ""
-        yield f"cache    {report.known_rows:,} of them are known, and need not run{note}\n"
+        yield f"cache    {report.known_rows:,} of them are known{note}\n"
     yield (
         f"prompts  {report.prompt_tokens:,} tokens; the longest has "
         f"{report.longest_prompt:,}, and the context holds {report.context:,}\n"

@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 from batchmill.cli import options, progress
+from batchmill.cli.runners import tell_of_wait
 from batchmill.client import Client, RunClient
 from batchmill.config import ModelConfig, service_config
 from batchmill.local_client import require_servers
@@ -42,8 +43,8 @@ def reparse(
     with ExitStack() as stack:
         if is_run := (root := Path(batch)).is_dir():
             last = RunState(root).last_run()
-            queue = stack.enter_context(RunState(root).reopened(last, {}))
-            found = stack.enter_context(RunClient(queue.url, {})).last_run(last.output)
+            queue = stack.enter_context(RunState(root).reopened(last, {}, on_wait=tell_of_wait))
+            found = stack.enter_context(RunClient(queue.url, {})).last_run(last.name)
         else:
             found = stack.enter_context(Client(url)).batch(batch)
         if not found.status().done and not is_run:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 
 from batchmill.cli import progress
 from batchmill.cli.used_controls import UsedControls
-from batchmill.client import Batch, CacheCheck, RunClient
+from batchmill.client import Batch, CacheCheck, RunClient, RunName
 from batchmill.config import HttpConfig, ModelConfig, ServiceConfig
 from batchmill.inputs import files
 from batchmill.protocol import (
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from batchmill.private_service import RunQueue
 
 OTHER_OUTPUTS = 4  # whose last batches a state folder keeps, for `--retry` and `reparse`
+STREAMS_KEPT = timedelta(days=1)  # on a service, the batches of runs that wrote to a stream
 
 
 class Job(Struct, frozen=True):
@@ -92,8 +94,8 @@ class Runner:
 
     advice = "see the service's log"
 
-    def __init__(self, client: RunClient, job: Job, label: str, cache: str) -> None:
-        self.label = label
+    def __init__(self, client: RunClient, job: Job, run: RunName, cache: str) -> None:
+        self._run = run
         self._client = client
         self._job = job
         self._cache = cache
@@ -112,8 +114,9 @@ class Runner:
         given the index and the key of each row that is not refused.
         """
         refusals = Refusals()
+        self._before_submit()
         batch = self._client.submit_for(
-            self.label,
+            self._run,
             progress.counted(rows, "reading"),
             self._job.options(self._cache),
             check=self._checker(),
@@ -122,13 +125,13 @@ class Runner:
             on_key=on_key,
         )
         self._own.append(batch)
+        self._after_submit()
         progress.tell_refusals(refusals, batch)
-        self.delete_replaced()
         return batch
 
     def retry(self, flags: list[str]) -> Batch:
         """Reopen the last batch. If it was interrupted, its unfinished rows run as well."""
-        self._own.append(batch := self._client.last_run(self.label))
+        self._own.append(batch := self._client.last_run(self._run))
         batch.retry(flags=flags, overrides=self._job.overrides)
         self._replaced.clear()
         return batch
@@ -152,8 +155,11 @@ class Runner:
 
     def take_over(self) -> None:
         """Stop what an earlier run of this output left running. Its answers stay in the cache."""
-        for label, status in self._client.runs():
-            if label == self.label:
+        long_ago = datetime.now(UTC) - STREAMS_KEPT
+        for run, status in self._client.runs():
+            # Any number of runs can write to their own streams at once.
+            is_over = self._job.output or (status.finished_at and status.finished_at < long_ago)
+            if run == self._run and is_over:
                 self._client.batch(status.id).cancel()
                 self._replaced.append(status.id)
 
@@ -167,19 +173,25 @@ class Runner:
             with suppress(BatchNotFound):
                 batch.cancel()
 
+    def _before_submit(self) -> None:
+        self.delete_replaced()  # or its owner would need room for both batches
+
+    def _after_submit(self) -> None:
+        pass
+
     def _checker(self) -> Callable[[Row], object]:
         return lambda row: None
 
 
 class LocalRunner(Runner):
-    def __init__(self, client: RunClient, job: Job, label: str, queue: "RunQueue") -> None:
+    def __init__(self, client: RunClient, job: Job, run: RunName, queue: "RunQueue") -> None:
         from batchmill.private_service import RUN_CACHE
 
-        super().__init__(client, job, label, RUN_CACHE)
+        super().__init__(client, job, run, RUN_CACHE)
         self.advice = f"log: {queue.ray.log}"
         self._queue = queue
         ((self._name, self._model),) = queue.config.models.items()
-        self._controls = UsedControls(queue.folder, label)
+        self._controls = UsedControls(queue.folder, run.output)
         self._judge: Callable[[Row], object] | None = None
         self._running = ExitStack()
         self._started_with: list[str] | None = None  # the controls
@@ -210,10 +222,20 @@ class LocalRunner(Runner):
     def take_over(self) -> None:
         """Any other run's rows would be taken for this model's."""
         others: list[str] = []
-        for label, status in self._client.runs():
+        for run, status in self._client.runs():
             self._client.batch(status.id).cancel()
-            (self._replaced if label == self.label else others).append(status.id)
+            (self._replaced if run.output == self._run.output else others).append(status.id)
         self._replaced += others[OTHER_OUTPUTS:]
+
+    def _before_submit(self) -> None:
+        """The last run can still be retried if this one's input turns out to be bad."""
+
+    def _after_submit(self) -> None:
+        from batchmill.private_service import LastRun, RunState
+
+        folder = self._queue.folder
+        RunState(folder.parent).note(LastRun(self._run.job, folder.name, self._run.output))
+        self.delete_replaced()
 
     def _checker(self) -> Callable[[Row], object]:
         from batchmill_workers.offline import Preflight, quick_check
@@ -231,15 +253,21 @@ class LocalRunner(Runner):
         return check
 
 
-def cache_for(job: Job) -> str:
-    """The name of a run's cache on a service, unless it is given one."""
-    return "".join(c if c.isprintable() else "?" for c in job.name[-1000:])
+def on_its_service(job: Job, cache: str | None) -> tuple[RunName, str]:
+    """A run's name there, and its cache's, which by default is the output's."""
+    cache = cache or "".join(c if c.isprintable() else "?" for c in job.name[-1000:])
+    return RunName(hashlib.sha256(f"{job.label(None)}{cache}".encode()).hexdigest()[:16]), cache
+
+
+def tell_of_wait() -> None:
+    text = "waiting for another run, which is using the queue that has the last run's batch"
+    progress.tell(text, "queue_in_use")
 
 
 @contextmanager
 def on_service(job: Job, url: str, cache: str | None) -> Iterator[Runner]:
     with RunClient(url) as client:
-        runner = Runner(client, job, job.label(None), cache or cache_for(job))
+        runner = Runner(client, job, *on_its_service(job, cache))
         runner.take_over()
         try:
             yield runner
@@ -259,16 +287,17 @@ def on_this_machine(
     from batchmill_workers.profile import identity_in
 
     assert job.model
-    state, models, label = RunState(root), {name: model}, job.label(root)
+    state, models = RunState(root), {name: model}
     identity = identity_in(ServiceConfig(models), job.model)
     id = job_name(job.source(root), job.model, model)
     if is_retry:
-        label = (last := state.last_run(id)).output
-        opening = state.reopened(last, models, http)
+        run = (last := state.last_run(id)).name
+        opening = state.reopened(last, models, http, tell_of_wait)
     else:
-        opening = state.started(id, label, identity, models, http)
+        run = RunName(job.label(root), id)
+        opening = state.started(id, run.output, identity, models, http)
     with opening as queue, RunClient(queue.url, {job.model: identity}) as client:
-        runner = LocalRunner(client, job, label, queue)
+        runner = LocalRunner(client, job, run, queue)
         runner.take_over()
         try:
             yield runner
@@ -293,5 +322,6 @@ def known_on_this_machine(
         RunState(root).started(id, None, identity, models) as queue,
         RunClient(queue.url, {job.model: identity}) as client,
     ):
-        LocalRunner(client, job, job.label(root), queue).take_over()
-        return client.known(rows, job.options(RUN_CACHE), as_run=True)
+        run = RunName(job.label(root), id)
+        LocalRunner(client, job, run, queue).take_over()
+        return client.known(rows, job.options(RUN_CACHE), run)

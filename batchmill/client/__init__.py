@@ -8,7 +8,7 @@ from .async_client import AsyncClient
 from .export import Exported
 from .loop_thread import LoopThread, in_own_thread
 from .owning import OwningClient
-from .runs import RunClient
+from .runs import RunClient, RunName
 from .sync_batch import Batch
 from .sync_client import Client
 from .windows import run_windows

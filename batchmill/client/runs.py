@@ -3,12 +3,32 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from msgspec import Struct
+
 from batchmill.client.sync_batch import Batch
 from batchmill.client.sync_client import Client
 from batchmill.follow import Status
 from batchmill.protocol import BatchSpec, InputRow, InvalidInput, ModelIdentity
-from batchmill.submit import FORMAT_1_RUN_LABEL, RUN_LABEL, CacheCheck, Submission, chunks_of
+from batchmill.submit import (
+    FORMAT_1_RUN_LABEL,
+    JOB_LABEL,
+    RUN_LABEL,
+    CacheCheck,
+    Submission,
+    chunks_of,
+)
 from batchmill.transport import RedisTransport
+
+
+class RunName(Struct, frozen=True):
+    """Digests that the batches of a run have as labels. Those of format 1 have neither."""
+
+    output: str
+    job: str = ""  # in a state folder: its input and its model
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {RUN_LABEL: self.output} | ({JOB_LABEL: self.job} if self.job else {})
 
 
 class RunClient(Client):
@@ -22,18 +42,18 @@ class RunClient(Client):
             self._transport.identities.update(identities)
 
     def submit_for(
-        self, output: str, rows: Iterable[InputRow], options: Mapping[str, Any], **how: Any
+        self, run: RunName, rows: Iterable[InputRow], options: Mapping[str, Any], **how: Any
     ) -> Batch:
-        """As `submit`, for the run that `output` stands for. `how` is as for a `Submission`."""
-        spec = BatchSpec.among({**options, "labels": {RUN_LABEL: output}})
+        """As `submit`. `how` is as for a `Submission`."""
+        spec = BatchSpec.among({**options, "labels": run.labels})
         submission = Submission(self._transport.stage, spec, parallel=True, **how)
         return self.batch(self._publish(submission, rows))
 
     def known(
-        self, rows: Iterable[InputRow], options: Mapping[str, Any], as_run: bool
+        self, rows: Iterable[InputRow], options: Mapping[str, Any], run: RunName | None
     ) -> CacheCheck:
         """How many rows the cache of these options knows. Nothing is queued."""
-        spec = BatchSpec.among({**options, "labels": {RUN_LABEL: ""} if as_run else {}})
+        spec = BatchSpec.among({**options, "labels": run.labels if run else {}})
         with self._thread.enter(submission := Submission(self._transport.stage, spec)):
             for chunk in chunks_of(rows):
                 self._thread.run(submission.add(chunk))
@@ -42,18 +62,18 @@ class RunClient(Client):
     def identity(self, name: str) -> ModelIdentity:
         return self._thread.run(self._transport.identity(name))
 
-    def runs(self) -> Iterator[tuple[str, Status]]:
-        """The caller's batches of `run`, newest first, each with the label of its output."""
+    def runs(self) -> Iterator[tuple[RunName, Status]]:
+        """The caller's batches of `run`, newest first."""
         for status in self.batches(owner=self._thread.run(self._transport.caller())):
             if not (status.cache or self._is_private):
                 continue
             labels = self._thread.run(self._transport.labels(status.id))
             if RUN_LABEL in labels or FORMAT_1_RUN_LABEL in labels:
-                yield labels.get(RUN_LABEL, ""), status
+                yield RunName(labels.get(RUN_LABEL, ""), labels.get(JOB_LABEL, "")), status
 
-    def last_run(self, output: str) -> Batch:
-        for its_output, status in self.runs():
-            if its_output == output:
+    def last_run(self, run: RunName) -> Batch:
+        for its_run, status in self.runs():
+            if its_run == run:
                 return self.batch(status.id)
         raise InvalidInput(
             "the last run's batch has been deleted; run it again, which reuses its answers"

@@ -11,4 +11,4 @@ from batchmill_router.doctor import (
     quick_checks,
     run_trial,
 )
-from batchmill_router.local import RUN_CACHE, RunQueue, RunState, job_name, local_service
+from batchmill_router.local import RUN_CACHE, LastRun, RunQueue, RunState, job_name, local_service

@@ -17,7 +17,7 @@ KEY_PARTS = {
 class ModelIdentity(Struct, frozen=True, array_like=True, gc=False):
     """A digest for each part. This is stored, so a new part goes last and needs a default."""
 
-    files: str  # the weights, the tokenizer and all else in the model's folder or hub commit
+    files: str  # the hub's commit, or a folder's weights, metadata and code
     adapter: str
     template: str
     profile: str

@@ -3,7 +3,7 @@
 from . import fleet
 from .cache import catalog
 from .cache.catalog import CacheInfo
-from .cache.collecting import collect_due
+from .cache.collecting import collect, collect_due
 from .cache.reading import StoredCache
 from .cache.writing import CacheWriter, create_cache, writing
 from .connection import (
@@ -34,6 +34,7 @@ from .entries import (
     entry_of,
     is_cut,
     key_of,
+    origin_of,
     sample_in,
 )
 from .fleet import activity, holdings, ledger, owners

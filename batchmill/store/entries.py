@@ -56,7 +56,7 @@ class Origin(Struct, frozen=True, omit_defaults=True):
 
     identity: ModelIdentity
     cut: bool = False  # whether they hold only for a context of the same length
-    retried: bool = False  # whether they are to requests that a retry had changed
+    retried: tuple[str, ...] = ()  # if a retry had changed their requests, the `runs` of its batch
     copied: bool = False  # whether they came from another queue of the same state folder
 
 
@@ -82,6 +82,8 @@ class Filling(Struct, frozen=True):
 
     request: Annotated[dict[Short, Short], Meta(max_length=MAX_FIELDS)] = {}
     dedupe: bool = True
+    # Names for its job, if it is one of `run`. A later batch with any of them keeps its retries.
+    runs: Annotated[tuple[Short, ...], Meta(max_length=2)] = ()
     note: Annotated[str, Meta(max_length=2000)] = ""  # why few of its rows were known
 
 
@@ -120,6 +122,12 @@ def entry_of(key: bytes, name: str, changes: bytes, record: StoredResult, fixed:
     assert record.completion
     kept = replace(record.completion, kept=Usage(), identity=None, fixed=fixed, reused=True)
     return Entry(key, record.id, record.attempts, name, changes, kept)
+
+
+def origin_of(completion: Completion, identity: ModelIdentity, retried: tuple[str, ...]) -> Origin:
+    if is_cut(completion):
+        return Origin(identity, True, retried)
+    return Origin(replace(identity, context=""), False, retried)
 
 
 def is_cut(completion: Completion) -> bool:

@@ -1,28 +1,31 @@
 """Deleting batches, and whatever is abandoned, half deleted or past its time."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Literal
 
-from batchmill.protocol import QueueUnavailable
 from batchmill.store.cache import catalog
 from batchmill.store.cache.collecting import collect
-from batchmill.store.connection import Connection, is_full, milliseconds
+from batchmill.store.connection import Connection, is_full, is_outage, milliseconds
 from batchmill.store.queue import batches
 from batchmill.store.storage import StorageUnavailable
 from batchmill.store.uploads import files
+
+_log = logging.getLogger("batchmill")
 
 
 async def delete_batch(
     connection: Connection, batch: str, only: Literal["due"] | None = None
 ) -> None:
-    """Its cache gets its answers first, unless that fails in a way that deleting may mend."""
+    """Its cache gets its answers first. Nothing but an outage keeps it from being deleted."""
     if cache := await batches.delete(connection, batch, only):
         try:
             await collect(connection, batch, cache)
-        except QueueUnavailable as error:
-            if not (is_full(error) or isinstance(error, StorageUnavailable)):
+        except Exception as error:
+            if is_outage(error) and not (is_full(error) or isinstance(error, StorageUnavailable)):
                 raise
+            _log.warning(f"{batch} is deleted before its cache has all of its answers: {error}")
         await batches.delete(connection, batch, only, collected=True)
 
 

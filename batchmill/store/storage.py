@@ -98,6 +98,12 @@ class ObjectStore:
             with suppress(StorageUnavailable):
                 await self._use(lambda files, at: files.rm_file(f"{at}/{_name_in(held)}"))
 
+    async def has_neighbours(self) -> bool:
+        """Whether the storage has anything else."""
+        with suppress(StorageUnavailable):
+            return await self._use(lambda files, at: bool(files.ls(at.rpartition("/")[0])))
+        return False
+
     async def purge(self) -> None:
         if self._storage:
             await self._use(_remove)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext, suppress
 from itertools import count, groupby, islice
 from operator import itemgetter
 from sqlite3 import Connection
@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.processes import insert_rows
-from batchmill.protocol import ModelIdentity
+from batchmill.protocol import ModelIdentity, ServiceError
 from batchmill.store import (
     BLOCK_ENTRIES,
     HASH_BYTES,
@@ -20,6 +20,7 @@ from batchmill.store import (
     BlockIndex,
     CacheReader,
     Damaged,
+    Filling,
     Hits,
     Segment,
     key_of,
@@ -50,7 +51,7 @@ SELECT hash, at, name FROM asked WHERE hash IN (
 JOIN = """
 INSERT INTO places SELECT at, coalesce(
     (SELECT min(place) FROM entries WHERE entries.key = coalesce(samples.key, hash)),
-    CASE WHEN samples.key NOT NULL THEN
+    CASE WHEN ? AND samples.key NOT NULL THEN
         (SELECT min(place) FROM entries WHERE entries.key = hash AND fixed) END
 ) FROM asked INDEXED BY asked_by_hash LEFT JOIN samples USING (at) WHERE name = ?
 """
@@ -86,27 +87,27 @@ class CacheLookup:
         database.executescript(SCHEMA)
 
     async def run(
-        self,
-        rows: dict[str, int],
-        request: dict[str, str],
-        taken: Iterable[list[bytes]],
-        dedupe: bool,
-        with_retries: bool,
+        self, rows: dict[str, int], batch: Filling, taken: Iterable[list[bytes]]
     ) -> CacheCheck:
         """`rows` counts them by their model's name. `taken` are keys that no row is to get."""
         execute, total = self._database.execute, sum(rows.values())
-        segments = await self._reader.segments()
-        identities = {name: await self._reader.identity(name) for name in rows if segments}
+        segments, identities = await self._reader.segments(), {}
+        for name in rows if segments or len(rows) > 1 else ():
+            # For an empty cache, it only tells which names mean one model.
+            with nullcontext() if segments else suppress(ServiceError):
+                identities[name] = await self._reader.identity(name)
         await asyncio.to_thread(self._number, total, taken, identities)
         for name in rows:
-            found = usable(segments, identities[name], with_retries) if segments else []
-            await self._join(name, found, identities.get(name))
-        await asyncio.to_thread(execute, MISSES, (dedupe,))
+            found = usable(segments, identities[name], batch.runs) if segments else []
+            await self._load_all(name, found, identities.get(name))
+            # Adding --no-dedupe to a run costs none of its answers.
+            await asyncio.to_thread(execute, JOIN, (batch.dedupe or bool(batch.runs), name))
+        await asyncio.to_thread(execute, MISSES, (batch.dedupe,))
         (known,) = execute("SELECT count(place) FROM places").fetchone()
         if not segments or known >= total * FEW_KNOWN:
             return CacheCheck(total, known)
         return CacheCheck(
-            total, known, what_changed(segments, identities[next(iter(rows))], request)
+            total, known, what_changed(segments, identities[next(iter(rows))], batch.request)
         )
 
     def key_at(self, at: int) -> bytes | None:
@@ -166,7 +167,9 @@ class CacheLookup:
             return keys
         return [key for key in keys if key[:HASH_BYTES] in wanted]
 
-    async def _join(self, name: str, segments: list[Segment], now: ModelIdentity | None) -> None:
+    async def _load_all(
+        self, name: str, segments: list[Segment], now: ModelIdentity | None
+    ) -> None:
         database = self._database
         database.executescript(
             "DROP TABLE IF EXISTS entries; CREATE TABLE entries (key, place, fixed)"
@@ -178,7 +181,6 @@ class CacheLookup:
                 await asyncio.to_thread(self._load, name, Hits(segment.id, 0, [], stale), packed)
         index = "CREATE INDEX entries_by_key ON entries (key, place, fixed)"
         await asyncio.to_thread(database.execute, index)
-        await asyncio.to_thread(database.execute, JOIN, (name,))
 
     async def _indexes(
         self, segments: list[Segment]

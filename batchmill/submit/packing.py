@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice, starmap
 from sqlite3 import Connection
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 from msgspec.structs import force_setattr, replace
 
 from batchmill.processes import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
 from batchmill.protocol import Row, StoredResult
-from batchmill.store import MAX_SEATS, Hits, Staging, fixed_request, seats_of
+from batchmill.store import MAX_SEATS, Filling, Hits, Staging, fixed_request, seats_of
 from batchmill.submit.lookup import CacheCheck, CacheLookup
 from batchmill.submit.ordering import Run, SortKey, branch_ranks, group_rank, groups
 
@@ -120,13 +120,13 @@ class Packer:
             self._keep(*self._first)
         self._keep(name, row, about)
 
-    async def look_up(self, **how: Any) -> CacheCheck:
-        """Set the rows that the cache knows apart. `how` is as for `CacheLookup.run`."""
+    async def look_up(self, batch: Filling, taken: Iterable[list[bytes]]) -> CacheCheck:
+        """Set the rows that the cache knows apart."""
         assert self._lookup
         self._insert_waiting()
         rows = {name: count for (name, waits), count in self._counts.items() if name and waits}
         with self._interruptible():
-            found = await self._lookup.run(rows, **how)
+            found = await self._lookup.run(rows, batch, taken)
             left = dict(await asyncio.to_thread(lambda: self._scratch.execute(LEFT).fetchall()))
         for name in rows:
             self._counts[name, True] = left.get(name, 0)

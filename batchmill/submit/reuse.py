@@ -8,10 +8,13 @@ import msgspec
 from batchmill.protocol import ModelIdentity, excerpt
 from batchmill.store import MAX_FIELDS, Segment
 
-RUN_LABEL = "run"  # a batch of `run` has it, and takes the answers that retries gave its rows
+# A batch of `run` has the first, for its output. On this machine it also has the second.
+RUN_LABEL, JOB_LABEL = "run", "job"
 FORMAT_1_RUN_LABEL = "context"  # its value is the `context` of its model's identity
-_OWN_TO_A_ROW = {"messages", "prompt", "prompt_token_ids", "input_ids", "input", "query"}
-_OWN_TO_A_ROW |= {"documents", "model", "shorten"}
+_OWN_TO_A_ROW = {
+    *("messages", "prompt", "prompt_token_ids", "input_ids", "input", "query", "documents"),
+    *("model", "shorten"),
+}
 _FIELD_NAMES = {
     "system": "the system message",
     "response_format": "the schema",
@@ -32,7 +35,7 @@ def request_digests(body: bytes) -> dict[str, str]:
     }
 
 
-def usable(segments: list[Segment], now: ModelIdentity, with_retries: bool) -> list[Segment]:
+def usable(segments: list[Segment], now: ModelIdentity, runs: tuple[str, ...]) -> list[Segment]:
     """Those whose answers this model would give. Of two answers to a row, the first is taken."""
 
     def rank(segment: Segment) -> tuple[bool, ...]:
@@ -44,7 +47,7 @@ def usable(segments: list[Segment], now: ModelIdentity, with_retries: bool) -> l
         for segment in segments
         if (origin := segment.origin).identity.key == now.key
         and (not origin.cut or origin.identity.context == now.context)
-        and (with_retries or not origin.retried)
+        and (not origin.retried or not set(runs).isdisjoint(origin.retried))
     ]
     return sorted(found, key=rank)
 

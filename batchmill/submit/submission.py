@@ -36,7 +36,7 @@ from batchmill.submit.lookup import CacheCheck
 from batchmill.submit.ordering import SortKey
 from batchmill.submit.packing import Packer
 from batchmill.submit.preparing import Prepared, prepare
-from batchmill.submit.reuse import RUN_LABEL, request_digests
+from batchmill.submit.reuse import JOB_LABEL, RUN_LABEL, request_digests
 from batchmill.submit.row_builder import RowBuilder
 
 MAX_MODELS = 64
@@ -125,12 +125,7 @@ class Submission:
     async def look_up(self) -> CacheCheck:
         """How many of the rows the cache knows. Call either this or `publish`."""
         await self._take_chunks(leaving=0)
-        return await self._packer.look_up(
-            request=self._request or {},
-            taken=self._taken,
-            dedupe=self._dedupe,
-            with_retries=RUN_LABEL in self._options.labels,
-        )
+        return await self._packer.look_up(self._filling(), self._taken)
 
     async def publish(self) -> str:
         """Queue the batch and return its id, or that of the same batch under the same key."""
@@ -144,8 +139,7 @@ class Submission:
         if self._options.cache and not self._keyed:
             found = await self.look_up()
             self._to_run -= found.known
-            filling = Filling(self._request or {}, self._dedupe, found.note or "")
-            labels[FILLING_LABEL] = msgspec.json.encode(filling).decode()
+            labels[FILLING_LABEL] = msgspec.json.encode(self._filling(found.note)).decode()
         if self._max_rows is not None and self._to_run > self._max_rows:
             raise QuotaExceeded(
                 f"the batch has {self._to_run:,} rows to run, and the owner's `max_pending_rows` "
@@ -173,6 +167,11 @@ class Submission:
             )
         self._published = batch == self._staged.id
         return batch
+
+    def _filling(self, note: str | None = None) -> Filling:
+        labels = self._options.labels
+        runs = tuple(labels[name] for name in (RUN_LABEL, JOB_LABEL) if name in labels)
+        return Filling(self._request or {}, self._dedupe, runs, note or "")
 
     async def _take_chunks(self, leaving: int) -> None:
         while len(self._chunks) > leaving:

@@ -30,6 +30,7 @@ from batchmill.store import (
     Verification,
     batches,
     catalog,
+    collect,
     delete_batch,
     fleet,
     ledger,
@@ -102,6 +103,8 @@ class RedisTransport:
         fleet.check_model(changes.get("model"), serving.names)
         check_measured(status_of(found, serving), order.rows)
         order = RetryOrder(order.rows or retries.ONLY_FAILED, changes)
+        if found.cache_id:  # while it has the answers that this is to replace
+            await collect(self.connection, batch, found.cache_id)
         await retries.retry(self.connection, batch, order, id, as_admin)
 
     async def summary(self, batch: str) -> Summary:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from batchmill.cli import options, runners
 from batchmill_router.local import service
 from tests.compatibility.expected import SAMPLES
 from tests.compatibility.stored_data import RUN
@@ -38,7 +39,13 @@ def test_its_answers_are_then_known_from_any_path_and_its_queue_goes(run):
     assert as_computed(second[:21] + second[23:]) == as_computed(first[:21] + first[23:])
 
 
-def test_its_last_batch_can_be_retried_first(run):
+def test_its_last_batch_can_be_retried_first_also_after_a_check(run):
+    name, model = options.model_from(None, Path("run.yaml"), None, {})
+    job = runners.Job(["in.jsonl"], "out.jsonl", name, {"max_tokens": 40})
+    rows = Path("in.jsonl").read_text().splitlines()
+    for _ in range(2):  # as `check -o` does, which could not load this model
+        found = runners.known_on_this_machine(job, name, model, job.state_folder(), rows)
+        assert found.known == sum(STORED)
     retried = run(*RUN, "--retry", "failed")
     again = run(*RUN)
     assert as_computed(again[:21] + again[23:]) == retried[:21] + retried[23:]

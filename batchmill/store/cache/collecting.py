@@ -14,7 +14,15 @@ from msgspec import Struct
 from batchmill.protocol import BatchNotFound
 from batchmill.store.cache.writing import NotHeld, writing
 from batchmill.store.connection import Connection
-from batchmill.store.entries import HASH_BYTES, Entry, Origin, entry_of, filling_in, is_cut
+from batchmill.store.entries import (
+    HASH_BYTES,
+    Entry,
+    Filling,
+    Origin,
+    entry_of,
+    filling_in,
+    origin_of,
+)
 from batchmill.store.queue import batches
 from batchmill.store.queue.parcels import StoredParcel, read_parcels
 from batchmill.store.queue.retries import model_of
@@ -56,7 +64,7 @@ async def _step(connection: Connection, batch: str, cache: str, waits: bool) -> 
             filling = filling_in(await batches.labels(connection, batch))
             writer.request = filling.request
             async for parcel in read_parcels(connection, batch, dict.fromkeys(step.parcels)):
-                for origin, entry in entries_in(parcel, filling.dedupe, bool(step.only_retried)):
+                for origin, entry in entries_in(parcel, filling, bool(step.only_retried)):
                     writer.add(origin, entry)
                 await (writer.flush() if writer.is_full else asyncio.sleep(0))
             await writer.flush()
@@ -68,7 +76,7 @@ async def _step(connection: Connection, batch: str, cache: str, waits: bool) -> 
 
 
 def entries_in(
-    parcel: StoredParcel, dedupe: bool, only_retried: bool
+    parcel: StoredParcel, filling: Filling, only_retried: bool
 ) -> Iterator[tuple[Origin, Entry]]:
     """A failure has none, and nor has an answer that came from the cache, which has no identity."""
     for row, record in parcel.rows:
@@ -79,9 +87,11 @@ def entries_in(
         if row.changes != b"{}":  # an answer from another model is still to the same request
             name = model_of(row, name)
             changes = row.changes if msgspec.json.decode(row.changes).keys() - {"model"} else b""
-        fixed = completion.fixed and dedupe and not changes
+        if changes and not filling.runs:
+            continue
+        fixed = completion.fixed and filling.dedupe and not changes
         if (fixed and completion.shared) or (only_retried and not row.earlier):
             continue
         key = row.cache_key[:HASH_BYTES] if fixed else row.cache_key
-        origin = Origin(completion.identity, is_cut(completion), bool(changes))
+        origin = origin_of(completion, completion.identity, filling.runs if changes else ())
         yield origin, entry_of(key, name, changes, record, fixed)

@@ -44,7 +44,8 @@ class StoredCache:
                 segment = Segment(
                     id.decode(), origin, msgspec.json.decode(request), entries, blocks
                 )
-                listed += [(written, segment)] * bool(blocks)
+                if blocks:
+                    listed.append((written, segment))
         return [segment for _, segment in sorted(listed, key=lambda pair: -pair[0])]
 
     async def read(self, segment: str, part: str) -> bytes:
@@ -53,12 +54,18 @@ class StoredCache:
         # A writer removes an index once it has written the next.
         while (found := await self._connection.run("segment_read", **where)) and found[1] != held:
             storage, held = found
+            objects = ObjectStore(storage.decode(), segment)
             try:
-                return await ObjectStore(storage.decode(), segment).get(held)
+                return await objects.get(held)
             except Damaged:
                 continue
-            except StorageUnavailable:
+            except StorageUnavailable as error:
+                is_missing = isinstance(error.__cause__, FileNotFoundError)
+                if is_missing and await objects.has_neighbours():  # so the storage is mounted
+                    continue
                 if await self._connection.run("segment_read", **where):  # or it was just deleted
+                    advice = f"; if the cache {self._name!r} is lost, `batchmill delete-cache` it"
+                    error.args = (f"{error}{advice * is_missing}",)
                     raise
         return b""
 

@@ -264,7 +264,7 @@ class StagedBatch(PackedStaging):
             labels=msgspec.json.encode(options.labels | labels).decode(),
             bytes=self._is_counted * sum(len(k) + len(v) for k, v in labels.items()),
             digest=digest,
-            cache=await self._about_cache(labels) if options.cache else None,
+            cache=await self._about_cache(options.labels | labels) if options.cache else None,
         )
         if reply is None:
             raise staging_lost()

@@ -74,6 +74,7 @@ class BatchState(Struct, frozen=True, kw_only=True):
     shared_usage: Usage = Usage()
     shared: int = field(default=0, name="shared:rows")
     cache: str | None = None
+    cache_id: str = ""
     cache_note: str = ""
     reused: int = 0
     with_confidence: int = field(default=0, name="confidence")

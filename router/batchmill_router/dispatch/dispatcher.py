@@ -13,7 +13,6 @@ from batchmill.protocol import (
     ModelIdentity,
     QueueUnavailable,
     QuotaExceeded,
-    ServiceError,
     record_for,
 )
 from batchmill.store import (
@@ -165,7 +164,7 @@ class Dispatcher:
     async def _tell_identity(self, name: str, tokens: list[str]) -> None:
         try:
             answer: ModelIdentity | str = await asyncio.to_thread(self._identify, name)
-        except (ServiceError, OSError) as error:
+        except Exception as error:  # a model's files can be wrong in any way
             answer = f"no replica of it is up, and the router cannot read its files: {error}"
         with suppress(QueueUnavailable):  # then the question is still there
             await fleet.tell_identity(self._connection, tokens, answer)

@@ -27,8 +27,8 @@ from batchmill.store import (
     all_parcels,
     batches,
     entry_of,
-    is_cut,
     key_of,
+    origin_of,
 )
 from batchmill.submit import FORMAT_1_RUN_LABEL, request_digests, request_hash
 from batchmill_workers.profile import contents_of, locate_for, revision_of
@@ -65,7 +65,7 @@ def folders_of(root: Path, job: str) -> list[Path]:
     return sorted(folder for folder in root.glob(f"{job}-*") if folder.is_dir())
 
 
-async def migrate(url: str, identity: ModelIdentity, writer: CacheWriter) -> bool:
+async def migrate(url: str, job: str, identity: ModelIdentity, writer: CacheWriter) -> bool:
     """Returns whether the queue has nothing else, as it has if its console made batches."""
     connection, is_spent, age = Connection(url), True, 0
     with closing(scratch_database(SCHEMA)) as database:
@@ -78,7 +78,9 @@ async def migrate(url: str, identity: ModelIdentity, writer: CacheWriter) -> boo
                 its_identity, age = replace(identity, context=context), age + 1
                 async for parcel in all_parcels(connection, batch.id):
                     rows = [pair for pair in parcel.rows if parcel.name and pair[0].body]
-                    found = (_found(*pair, parcel.name or "", its_identity, age) for pair in rows)
+                    found = (
+                        _found(*pair, parcel.name or "", its_identity, job, age) for pair in rows
+                    )
                     insert_rows(database, "found", found)
                     if rows and not writer.request:
                         writer.request = request_digests(rows[0][0].body)
@@ -94,12 +96,12 @@ async def migrate(url: str, identity: ModelIdentity, writer: CacheWriter) -> boo
 
 
 def _found(
-    row: Row, record: StoredResult | None, name: str, identity: ModelIdentity, age: int
+    row: Row, record: StoredResult | None, name: str, identity: ModelIdentity, job: str, age: int
 ) -> tuple[bytes, int, int, bytes | None]:
     hash, answer = request_hash(msgspec.json.decode(row.body)), None
     if (record := record or row.earlier) and record.completion:
         changes = b"" if row.changes == b"{}" else row.changes
-        origin = Origin(identity, is_cut(record.completion), bool(changes))
+        origin = origin_of(record.completion, identity, (job,) if changes else ())
         answer = msgspec.msgpack.encode((origin, entry_of(hash, name, changes, record, False)))
     return hash, age, row.index, answer
 

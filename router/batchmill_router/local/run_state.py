@@ -8,7 +8,7 @@ import asyncio
 import fcntl
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from batchmill.client import RunName
 from batchmill.config import SOCKET_NAME, HttpConfig, ModelConfig, ServiceConfig, socket_url
 from batchmill.protocol import (
     DEFAULT_OWNER,
@@ -41,6 +42,8 @@ from batchmill_router.local.state_dir import acquire, locked, prepared
 
 RUN_CACHE = "run"
 ENDING_SECONDS = 60
+WAIT_SECONDS = 0.5
+_MIGRATED, _SPENT = "migrated", "it has nothing else"  # a file in a queue of format 1, and its text
 _COPIED = "copied.json"  # in a queue's folder: a segment of another -> the blocks that it has of it
 
 
@@ -50,6 +53,10 @@ class LastRun(Struct, frozen=True):
     job: str  # stands for its input and its model
     queue: str  # the name of a subfolder
     output: str  # the label of its batches; empty in format 1, where each job has its own queue
+
+    @property
+    def name(self) -> RunName:
+        return RunName(self.output, self.job if self.output else "")
 
 
 class RunQueue(Struct, frozen=True):
@@ -77,11 +84,24 @@ class RunState:
 
     @contextmanager
     def reopened(
-        self, run: LastRun, models: dict[str, ModelConfig], http: HttpConfig | None = None
+        self,
+        run: LastRun,
+        models: dict[str, ModelConfig],
+        http: HttpConfig | None = None,
+        on_wait: Callable[[], object] = lambda: None,
     ) -> Iterator[RunQueue]:
+        """Its batch is in one queue only, so this waits for any run that is using that."""
+        folder = self._root / run.queue
         with ExitStack() as stack:
-            with self._starting():
-                queue = stack.enter_context(_opened(self._root / run.queue, models, http))
+            for tries in count():
+                with self._starting():
+                    if _is_free(folder):
+                        queue = stack.enter_context(_opened(folder, models, http))
+                        break
+                if not tries:
+                    on_wait()
+                time.sleep(WAIT_SECONDS)
+            (folder / _MIGRATED).unlink(missing_ok=True)  # since a retry adds to it
             yield queue
 
     @contextmanager
@@ -93,19 +113,25 @@ class RunState:
         models: dict[str, ModelConfig],
         http: HttpConfig | None = None,
     ) -> Iterator[RunQueue]:
-        """A queue whose cache has all of the folder's answers. Only an `output` gets a note."""
+        """A queue whose cache has all of the folder's answers. No other run can take `output`."""
         with ExitStack() as stack:
             with self._starting():
-                note = prepared(self._root / "outputs") / f"{output}.json"
                 if output:
-                    acquire(stack.enter_context(note.open("a")), self._root, seconds=0)
-                folder = self._free_queue(_read(note))
-                stack.callback(self._remove_migrated)  # once Redis has stopped, with all on disk
+                    acquire(
+                        stack.enter_context(self._note(output).open("a")), self._root, seconds=0
+                    )
+                    stack.callback(self._remove_migrated, job, output)  # once Redis has stopped
+                folder = self._free_queue(_read(self._note(output)) if output else None)
                 queue = stack.enter_context(_opened(folder, models, http))
                 asyncio.run(self._gather(queue, job, identity))
-                if output:
-                    note.write_bytes(msgspec.json.encode(LastRun(job, folder.name, output)))
             yield queue
+
+    def note(self, run: LastRun) -> None:
+        """For when its batch has been published."""
+        self._note(run.output).write_bytes(msgspec.json.encode(run))
+
+    def _note(self, output: str) -> Path:
+        return self._root / "outputs" / f"{output}.json"
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -121,7 +147,7 @@ class RunState:
 
     async def _gather(self, queue: RunQueue, job: str, identity: ModelIdentity) -> None:
         others = [each for each in self._root.glob("queue-*") if each.name != queue.folder.name]
-        old = format_1_runs.folders_of(self._root, job)
+        old = [f for f in format_1_runs.folders_of(self._root, job) if not (f / _MIGRATED).exists()]
         if not (others or old):
             return
         connection = Connection(queue.url)
@@ -130,19 +156,20 @@ class RunState:
             async with writing(connection, cache, waits=True) as writer:
                 for folder in old:
                     with _opened(folder, {}) as source:
-                        is_spent = await format_1_runs.migrate(source.url, identity, writer)
-                    folder.rename(
-                        self._root / f"{'migrated' if is_spent else 'kept'}-{folder.name}"
-                    )
+                        is_spent = await format_1_runs.migrate(source.url, job, identity, writer)
+                    (folder / _MIGRATED).write_text(_SPENT * is_spent)
                 with _copied_blocks(queue.folder / _COPIED) as copied:
                     for folder in others:
                         await _copy_from(folder, copied, writer)
         finally:
             await connection.close()
 
-    def _remove_migrated(self) -> None:
-        for folder in self._root.glob("migrated-run-*"):
-            shutil.rmtree(folder, ignore_errors=True)
+    def _remove_migrated(self, job: str, output: str) -> None:
+        """Until a new batch has taken its place, the last one there can still be retried."""
+        if (last := _read(self._note(output))) and last.job == job:
+            for folder in format_1_runs.folders_of(self._root, job):
+                if (mark := folder / _MIGRATED).exists() and mark.read_text() == _SPENT:
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -186,7 +213,7 @@ async def _copy_from(folder: Path, copied: dict[str, int], writer: CacheWriter) 
         except QueueUnavailable:  # as when its run is just ending
             if time.monotonic() > give_up:
                 raise
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(WAIT_SECONDS)
     with _opened(folder, {}) as source:
         await _copy(source.url, True, copied, writer)
 

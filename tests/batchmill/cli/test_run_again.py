@@ -3,16 +3,18 @@
 import fcntl
 import json
 import shutil
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 from typer.testing import CliRunner
 
 from batchmill import Client, InvalidInput, ServiceError
-from batchmill.cli import app
+from batchmill.cli import app, runners
 from batchmill.config import ServiceConfig
 from batchmill.store import leases
 from batchmill_router.local import local_service, service
+from batchmill_router.local.state_dir import locked
 from batchmill_workers.profile.source import locate
 from tests.support.queue import (
     MODEL,
@@ -147,11 +149,11 @@ def test_check_says_how_many_rows_a_run_knows_and_what_has_changed(run, cli, tmp
         return next(line for line in done.stdout.splitlines() if line.startswith("cache"))
 
     write_rows(tmp_path / "in.jsonl", numbered(5))
-    assert check() == "cache    0 of them are known, and need not run"
+    assert check() == "cache    0 of them are known"
     assert not list(tmp_path.glob("*.batchmill"))
     run(numbered(4))
     write_rows(tmp_path / "in.jsonl", numbered(5))
-    assert check() == "cache    4 of them are known, and need not run"
+    assert check() == "cache    4 of them are known"
     changed = check("--set", "top_p=0.5", "--engine-args", '{"dtype": "float32"}')
     assert "0 of them" in changed and changed.endswith("the engine's arguments, `top_p`")
     assert len(run(numbered(4), "--retry", "failed")) == 4
@@ -235,3 +237,38 @@ def test_a_batch_from_the_runs_console_is_left_alone(run):
     run(numbered(1))
     with opened() as (url, _), Client(url) as client:
         assert client.batch(other).status().state == "queued"
+
+
+def test_a_run_that_queued_nothing_is_not_the_last_run(run, cli, tmp_path):
+    first = run([row("from a")])
+    write_rows(tmp_path / "b.jsonl", [row("from b"), "{broken"])
+    other = partial(cli, "run", "b.jsonl", "-o", "out.jsonl", "--model", MODEL)
+    with pytest.raises(InvalidInput, match="nothing was queued"):
+        other("--strict")
+    with pytest.raises(InvalidInput, match="no run of this input and model"):
+        other("--retry", "failed")
+    assert run([row("from a")], "--retry", "failed") == first
+
+
+def test_a_retry_stays_with_its_input_or_its_output_and_no_other_job_gets_it(run, cli, tmp_path):
+    def answer(source, output):
+        cli("run", source, "-o", output, "--model", MODEL, "--state-dir", "out.jsonl.batchmill")
+        (line,) = json_lines((tmp_path / output).read_text())
+        assert reused([line]) == [True]
+        return line["response"]["body"]["choices"][0]["message"]["content"]
+
+    run(rows := [row("a b c", max_tokens=1)])
+    run(rows, "--retry", "truncated", "--set", 'logit_bias={"99999999": 1}')  # which is refused
+    assert answer("in.jsonl", "out.jsonl") == "a"
+    run(rows, "--retry", "truncated", "--set", "max_tokens=9")
+    write_rows(tmp_path / "other.jsonl", rows)
+    assert answer("in.jsonl", "converted.jsonl") == answer("other.jsonl", "out.jsonl") == "a b c"
+    assert answer("other.jsonl", "unrelated.jsonl") == "a"
+
+
+def test_a_retry_waits_for_the_run_that_is_using_its_queue(run, monkeypatch):
+    first = run(numbered(1))
+    with ExitStack() as other_run:
+        other_run.enter_context(locked(run.starts[0]))
+        monkeypatch.setattr(runners, "tell_of_wait", other_run.close)
+        assert run(numbered(1), "--retry", "failed") == first

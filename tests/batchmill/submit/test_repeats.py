@@ -52,3 +52,8 @@ def test_without_dedupe_nothing_is_marked(client, cli, url, tmp_path):
     done = cli("submit", path, "--model", "m", "--no-dedupe", "--json", "--redis", url)
     for id in (batch.id, json.loads(done.stdout)["id"]):
         assert [each.repeated for each in stored(client, id)] == [False, False]
+
+
+def test_the_hash_that_caches_store_stays_as_it_is():
+    request = {"messages": [{"role": "user", "content": "é"}], "temperature": 0, "model": "any"}
+    assert request_hash(request).hex() == "8c0a4de477434b824f253406ce3c2594"

@@ -7,7 +7,9 @@ import pytest
 
 import batchmill
 from batchmill import Usage
+from batchmill.cli.runners import Job, on_service
 from batchmill.config import ModelConfig, OwnerConfig
+from batchmill.store import holdings
 from tests.support.queue import MODEL, json_lines, limit, numbered, row, until, write_rows
 
 
@@ -79,6 +81,8 @@ def test_without_dedupe_each_equal_row_keeps_an_answer_of_its_own(served, rig):
     first = answered(served, rows[:2], dedupe=False)
     assert ids(answered(served, rows, dedupe=False))[:2] == ids(first)
     assert computed(rig) == 3
+    answered(served, rows[:1], cache="deduped")
+    assert not any(r.shared for r in answered(served, rows, cache="deduped", dedupe=False))
 
 
 def test_a_failure_is_not_kept_and_a_cancelled_batch_leaves_what_it_had(served, tmp_path):
@@ -100,6 +104,21 @@ def test_a_retry_replaces_an_answer_only_if_it_asked_the_same(served):
     batch.retry(flags=["truncated"], overrides={"max_tokens": 9})
     assert next(batch.results()).content == "one two three"
     assert ids(answered(served, rows)) == ids(resampled)
+
+
+@pytest.mark.parametrize("changes", [{"max_tokens": 9}, {"logit_bias": {"99999999": 1}}])
+def test_a_retry_straight_after_the_end_costs_no_first_answer(served, changes):
+    rows = [row(f"one two three {n}", max_tokens=2) for n in range(5)]
+    first = list((batch := served.submit(rows, cache="c")).results())
+    batch.retry(flags=["truncated"], overrides=changes)
+    batch.wait()
+    assert ids(answered(served, rows)) == ids(first)
+
+
+def test_equal_rows_under_two_names_of_a_model_are_two_samples(served):
+    rows = [row("sampled", model="m"), row("sampled", model="alias")]
+    first = answered(served, rows, model=None)
+    assert ids(answered(served, rows, model=None)) == ids(first)
 
 
 def test_a_known_row_can_be_retried(served):
@@ -201,7 +220,35 @@ def test_run_does_its_job_on_a_service(served, rig, cli, tmp_path, request):
     (cache,) = served.caches()
     assert cache.name == str(tmp_path / "out.jsonl")
     assert run(rows, output="other.jsonl")[0] == 0
-    assert run(rows, "--cache", cache.name, output="third.jsonl")[0] == 2
+    assert run(rows, "--cache", cache.name, output="third.jsonl") == (2, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("output", "cache", "state"),
+    [("out.csv", None, "cancelled"), ("out.csv", "other", "queued"), (None, None, "queued")],
+)
+def test_a_run_takes_over_only_from_its_own_last_one(client, rig, url, output, cache, state):
+    job = Job(["-"], output, "m", {})
+    with on_service(job, url, None) as first:
+        batch = first.submit([row("a")])
+        with on_service(job, url, cache):
+            assert batch.status().state == state
+
+
+def test_a_second_run_needs_no_more_room_than_the_first(served, rig, url, cli, tmp_path):
+    command = (
+        "run",
+        write_rows(tmp_path / "in.jsonl", numbered(200)),
+        "-o",
+        "o.jsonl",
+        "--url",
+        url,
+    )
+    cli(*command)
+    until(lambda: served.caches()[0].answers == 200)
+    used = rig.thread.run(holdings.read(rig.connection, ["default"]))["default"].stored_bytes
+    limit(url, default=OwnerConfig(max_stored_bytes=int(used * 1.1), admin=True))
+    assert cli(*command).exit_code == 0
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def identity_of(model: ModelConfig, folder: Path) -> ModelIdentity:
     template, reasoning = profile.pop("chat_template", None), profile.pop("reasoning", None)
     tool_format = [profile.pop(name, None) for name in ("tool_parser", "tool_call")]
     return ModelIdentity(
-        files=_digest([revision_of(folder), [] if is_hub else modules]),
+        files=_digest([revision_of(folder, closely=True), [] if is_hub else modules]),
         adapter="",
         template=_digest(contents_of(template) or template),
         profile=_digest(profile),
@@ -59,7 +59,7 @@ def identity_of(model: ModelConfig, folder: Path) -> ModelIdentity:
 
 
 def adapter_identity(model: ModelConfig, name: str) -> str:
-    return _digest(revision_of(locate_for(model, model.adapters[name])))
+    return _digest(revision_of(locate_for(model, model.adapters[name]), closely=True))
 
 
 def _context_of(engine: dict[str, Any]) -> str:

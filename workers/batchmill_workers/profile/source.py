@@ -9,7 +9,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+from msgspec import Struct
 from tqdm import tqdm
 
 from batchmill.config import ModelConfig
@@ -37,6 +39,7 @@ _OF_TRAINING = ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "traini
 _PARTLY = "is only partly in the hub's cache"
 _READ_WHOLE = 1 << 30
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
+_TENSOR_BYTES, _MAX_HEADER_BYTES = 4096, 100_000_000
 _CLOCK_STEP_SECONDS = 2  # a file that changes twice within one keeps its times
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -133,27 +136,38 @@ def listing(source: str, folder: Path) -> dict[str, int]:
     return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
 
 
-def revision_of(folder: Path) -> str:
-    """The hub's commit, or a digest that changes when a folder's weights or metadata do."""
+def revision_of(folder: Path, closely: bool = False) -> str:
+    """The hub's commit, or a digest that changes when a folder's weights or metadata do.
+
+    `closely` also takes in its code, and a piece of every tensor of large weights. Fingerprints
+    and the names of state folders hold the other digest, which must therefore stay as it is.
+    """
     if folder.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", folder.name):
         return folder.name
     try:
-        metadata, weights = _files(folder, _METADATA), _files(folder, _WEIGHTS)
+        metadata, weights = (
+            _files(folder, (*_METADATA, *["*.py"] * closely)),
+            _files(folder, _WEIGHTS),
+        )
         stats = [file.stat() for file in metadata + weights]
         marks = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
         is_settled = all(s.st_ctime < time.time() - _CLOCK_STEP_SECONDS for s in stats)
         revision = _remembered_revision if is_settled else _revision
-        return revision(tuple(metadata), tuple(weights), tuple(marks))
+        return revision(tuple(metadata), tuple(weights), closely, tuple(marks))
     except OSError as error:
         raise ServiceError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _revision(metadata: tuple[Path, ...], weights: tuple[Path, ...], marks: object) -> str:
+def _revision(
+    metadata: tuple[Path, ...], weights: tuple[Path, ...], closely: bool, marks: object
+) -> str:
     """`marks` are only for remembering it by."""
     digest = hashlib.sha256()
     large = sum(file.stat().st_size for file in weights) > _READ_WHOLE
     for file in metadata + weights:
         digest.update(file.name.encode() + _digest(file, sampled=large and file in weights))
+        if closely and large and file.suffix == ".safetensors":
+            digest.update(_digest_of_tensors(file))
     return digest.hexdigest()[:40]
 
 
@@ -175,3 +189,20 @@ def _digest(file: Path, sampled: bool) -> bytes:
             opened.seek(size * number // _SAMPLES)
             digest.update(opened.read(_SAMPLE_BYTES))
         return digest.digest()
+
+
+class _Tensor(Struct):
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+def _digest_of_tensors(file: Path) -> bytes:
+    """Of the middle of each, since tuning may leave all but a few small ones as they were."""
+    digest = hashlib.sha256()
+    with file.open("rb", buffering=0) as opened, suppress(msgspec.DecodeError):  # a load says why
+        header = opened.read(min(int.from_bytes(opened.read(8), "little"), _MAX_HEADER_BYTES))
+        tensors = msgspec.json.decode(header, type=dict[str, _Tensor | None])
+        for start, end in sorted(each.data_offsets for each in tensors.values() if each):
+            size = max(0, min(end - start, _TENSOR_BYTES))
+            opened.seek(8 + len(header) + max(0, (start + end - size) // 2))
+            digest.update(opened.read(size))
+    return digest.digest()

@@ -89,7 +89,8 @@ class Responder:
             self._tokenizer = Tokenizer(model, engine.info.tokenizer)
         self.weights = ahead.revision if ahead else revision_of(model.files.folder)
         self.identities = Identities.read(config, model)
-        if ahead and ahead.identities != self.identities:  # its files changed while it loaded
+        if ahead and ahead.identities != self.identities:
+            log.warning("nothing_cached", model=name, cause="its files changed while it loaded")
             self.identities = Identities()
         self._fingerprint = fingerprint_of(config, model, engine.info, self.weights)
         self._planner = Planner(config, model, self._tokenizer, engine.info)

@@ -1,11 +1,12 @@
 """How answers get into a cache and out of it again, whatever stops in between."""
 
 import asyncio
+import shutil
 
 import pytest
 from msgspec.structs import replace
 
-from batchmill import QuotaExceeded
+from batchmill import QueueUnavailable, QuotaExceeded
 from batchmill.config import ModelConfig, OwnerConfig
 from batchmill.config.model import Delimiters, ProfileConfig
 from batchmill.store import Connection, delete_due, holdings
@@ -168,3 +169,24 @@ def test_a_corrected_parser_reads_the_stored_tokens_again(client, rig, monkeypat
     monkeypatch.setattr(identity, "PARSING", identity.PARSING + 1)
     assert client.submit(rows, cache="c").cancel().cancelled == 2
     assert run() == ([("Hm.", "Noon.", True)] * 2, 0)
+
+
+def test_the_rows_of_a_segment_that_has_gone_run_again_unless_the_whole_storage_has(
+    served, tmp_path
+):
+    use_storage(served, str(storage := tmp_path / "storage"))
+    assert [known(served, numbered(3)) for _ in range(2)] == [0, 3]
+    storage.rename(tmp_path / "away")
+    storage.mkdir()
+    with pytest.raises(QueueUnavailable, match="if the cache 'c' is lost"):
+        known(served, numbered(3))
+    (tmp_path / "away").replace(storage)
+    shutil.rmtree(*storage.glob("segment_*"))
+    assert [known(served, numbered(3)) for _ in range(2)] == [0, 3]
+
+
+def test_a_batch_that_cannot_be_collected_can_be_deleted(served, no_router_collects, monkeypatch):
+    (batch := served.submit(numbered(2), cache="c")).wait()
+    monkeypatch.setattr(collecting, "entries_in", lambda *_: 1 / 0)
+    batch.delete()
+    assert list(served.batches()) == []

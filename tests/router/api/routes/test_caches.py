@@ -5,11 +5,12 @@ import msgspec
 import pytest
 
 import batchmill
+from batchmill.protocol import QueueOptions, Row
 from batchmill.store import Hits
 from batchmill.submit import lookup
 from batchmill.transport import wire
 from tests.support.http import ADA, answers, create, download, ended, line
-from tests.support.queue import numbered, until
+from tests.support.queue import GOOD, numbered, until
 
 BOB = {"authorization": "Bearer bob-secret"}
 
@@ -56,3 +57,12 @@ def test_no_owner_can_see_read_or_delete_anothers_cache(served, base_url, raw, m
         with batchmill.Client(base_url, api_key="bob-secret") as bob:
             batch = bob.submit(numbered(1), cache="c")
             assert [result.reused for result in batch.results()] == [False]
+
+
+async def test_a_batch_whose_label_its_cache_could_not_read_is_refused(base_url):
+    async with batchmill.AsyncClient(base_url, api_key="bob-secret") as bob:
+        staged = bob._transport.stage(QueueOptions(cache="c", labels={"cache": "nightly"}))
+        await staged.add("m", [Row(0, 1, "a", GOOD.encode())], [])
+        with pytest.raises(batchmill.InvalidInput, match="the label `cache`"):
+            await staged.publish("digest")
+        await staged.discard()
