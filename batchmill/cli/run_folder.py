@@ -83,7 +83,7 @@ class FolderRun:
 
         windows = []
         cutter = PartCutter(folder, self._reader.read, asked)
-        with closing(run_windows(cutter, submit, wait)) as ended:
+        with closing(run_windows(cutter, submit, wait, runner.max_pending_rows())) as ended:
             for status in ended:
                 windows.append(status)
                 parts, rows = len(folder.parts), sum(part.rows for part in folder.parts.values())

@@ -153,6 +153,9 @@ class Runner:
         parts = {part: " ".join(each[part] for each in found) for part in next(iter(found), {})}
         return {"model": " ".join(names), **parts}
 
+    def max_pending_rows(self) -> int | None:
+        return self._client.max_pending_rows()
+
     def take_over(self) -> None:
         """Stop what an earlier run of this output left running. Its answers stay in the cache."""
         long_ago = datetime.now(UTC) - STREAMS_KEPT

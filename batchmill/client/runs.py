@@ -8,7 +8,7 @@ from msgspec import Struct
 from batchmill.client.sync_batch import Batch
 from batchmill.client.sync_client import Client
 from batchmill.follow import Status
-from batchmill.protocol import BatchSpec, InputRow, InvalidInput, ModelIdentity
+from batchmill.protocol import BatchSpec, InputRow, InvalidInput, ModelIdentity, QueueOptions
 from batchmill.submit import (
     FORMAT_1_RUN_LABEL,
     JOB_LABEL,
@@ -61,6 +61,10 @@ class RunClient(Client):
 
     def identity(self, name: str) -> ModelIdentity:
         return self._thread.run(self._transport.identity(name))
+
+    def max_pending_rows(self) -> int | None:
+        """The caller's quota. Raises `QuotaExceeded` if it can submit nothing."""
+        return self._thread.run(self._transport.stage(QueueOptions()).open()).max_rows
 
     def runs(self) -> Iterator[tuple[RunName, Status]]:
         """The caller's batches of `run`, newest first."""

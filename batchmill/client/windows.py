@@ -30,14 +30,14 @@ class _SentWindow(Struct, frozen=True):
 
 
 def run_windows(
-    cutter: PartCutter, submit: Submit, wait: Callable[[Batch], Status]
+    cutter: PartCutter, submit: Submit, wait: Callable[[Batch], Status], max_rows: int | None
 ) -> Generator[Status, None, None]:
     """Gives each window's last status once its parts are written. A cancelled one ends the job.
 
     `submit` takes a window's rows, the keys that other rows have, and a function to tell each of
-    its own. `wait` returns once the batch has ended.
+    its own. `wait` returns once the batch has ended. `max_rows` can be pending at once.
     """
-    windows = _windows_of(cutter.rows())
+    windows = _windows_of(cutter.rows(), max_rows and max(1, max_rows // IN_FLIGHT))
     flying: deque[_SentWindow] = deque()
 
     def taken() -> Iterator[list[bytes]]:
@@ -74,9 +74,9 @@ def run_windows(
                     window.batch.delete()
 
 
-def _windows_of(rows: Iterator[InputRow]) -> Iterator[Iterator[Any]]:
+def _windows_of(rows: Iterator[InputRow], max_rows: int | None) -> Iterator[Iterator[Any]]:
     """Each must be read to its end before the next is asked for."""
-    chunks, size = chunks_of(rows), FIRST_CHUNKS
-    for first in chunks:
-        yield chain(first, chain.from_iterable(islice(chunks, size - 1)))
+    size = FIRST_CHUNKS
+    for first in rows:
+        yield chain.from_iterable(islice(chunks_of(islice(chain([first], rows), max_rows)), size))
         size = min(size * GROWTH, MAX_CHUNKS)

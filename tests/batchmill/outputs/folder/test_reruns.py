@@ -12,7 +12,7 @@ from batchmill import InvalidInput
 from batchmill.outputs.folder import cutting, shards, storage
 from tests.batchmill.outputs.folder.conftest import TOO_LONG, shard
 from tests.support.folders import cells_of, lines_of, manifest_of, parts_of
-from tests.support.queue import row, until, write_rows
+from tests.support.queue import limit, row, until, write_rows
 
 
 def contents(folder="."):
@@ -260,3 +260,10 @@ def test_a_shard_whose_rows_name_images_is_always_read(run):
     for _ in range(2):
         run(prompt="{{ image(text) }}", exits=3)
         assert run.read == ["in/a.csv"]
+
+
+def test_windows_fit_the_owners_pending_rows(run, url):
+    limit(url, default={"max_pending_rows": 7})
+    shard("in/a.csv", *range(20))
+    assert run()["succeeded"] == 20
+    assert cells_of("content") == [str(n) for n in range(20)]
