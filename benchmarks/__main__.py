@@ -14,6 +14,8 @@ from batchmill_router.autoscale.limits import gpus_for, vllm_is_cpu_build
 from batchmill_workers.profile.source import locate
 from benchmarks import (
     bulk,
+    cache_fill,
+    cache_rerun,
     console,
     drafts,
     embeddings,
@@ -29,6 +31,8 @@ from benchmarks.setting import Setting
 
 BENCHMARKS: dict[str, Callable[[Setting], list[Target] | None]] = {
     **{name: partial(paced.compare, workload) for name, workload in paced.WORKLOADS.items()},
+    "cache-fill": cache_fill.compare,
+    "cache-rerun": cache_rerun.compare,
     "tail": on_simulated.tail,
     "fleet": fleet.cost_of_a_row,
     "bulk": bulk.submit_and_export,
@@ -52,7 +56,7 @@ def main() -> None:
     parser.add_argument("--engine-args", type=json.loads, default={}, metavar="JSON")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the rows for real vLLM")
-    peers = ("run_batch", "llm_chat", "ray_data")
+    peers = ("run_batch", "llm_chat", "ray_data", "curator")
     parser.add_argument("--without", nargs="+", default=[], choices=peers, help="peers to skip")
     given = parser.parse_args()
     for name in set(given.names) - set(BENCHMARKS):

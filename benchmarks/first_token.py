@@ -6,26 +6,18 @@ from a client that keeps a number of requests open.
 
 import asyncio
 import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import aiohttp
 
 import batchmill
-from batchmill_router.local.processes import end_session
 from batchmill_workers.replica.stock import full_load_for
 from benchmarks import paced, workloads
-from benchmarks.contenders import BATCHMILL, LOCAL, flags_for
+from benchmarks.paced_servers import batchmill_server, vllm_server
 from benchmarks.rounds import Figures, Target, alternate, print_table
-from benchmarks.services import free_port
 from benchmarks.setting import Setting
 
 SEATS = 1024
@@ -55,56 +47,19 @@ def compare(setting: Setting) -> list[Target]:
 
 
 def _ours(model: str, engine: dict[str, object]) -> Figures:
-    with tempfile.TemporaryDirectory() as state:
-        command = [BATCHMILL, "serve", "--model", model, "--state-dir", state]
-        with (
-            _server([*command, "--engine-args", json.dumps(engine)], b"service_ready") as (
-                url,
-                log,
-            ),
-            batchmill.Client(url) as client,
-        ):
-            # One batch would start with its longest answers, which is another load than the peer's.
-            for start in range(0, len(LOAD), BATCH_ROWS):
-                client.submit(LOAD[start : start + BATCH_ROWS], model=model, priority=-start)
-            return asyncio.run(_probe(url, model, log, 0))
+    with (
+        batchmill_server("--model", model, "--engine-args", json.dumps(engine)) as (url, log),
+        batchmill.Client(url) as client,
+    ):
+        # One batch would start with its longest answers, which is another load than the peer's.
+        for start in range(0, len(LOAD), BATCH_ROWS):
+            client.submit(LOAD[start : start + BATCH_ROWS], model=model, priority=-start)
+        return asyncio.run(_probe(url, model, log, 0))
 
 
 def _vllm(model: str, engine: dict[str, object], open_requests: int) -> Figures:
-    # What `vllm serve` runs. That command itself does not start in the CPU build.
-    command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
-    command += ["--model", model, *flags_for(engine)]
-    command += ["--host", "127.0.0.1", "--disable-uvicorn-access-log"]
-    with _server(command, b"Application startup complete") as (url, log):
+    with vllm_server(model, engine) as (url, log):
         return asyncio.run(_probe(url, model, log, open_requests))
-
-
-@contextmanager
-def _server(command: list[str], ready: bytes) -> Iterator[tuple[str, Path]]:
-    """Its URL, and the worker's log of steps."""
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder, (output := Path(folder, "out")).open("w") as file:
-        steps = Path(folder, "steps")
-        environment = os.environ | LOCAL | paced.ENVIRONMENT | {"PACED_LOG": str(steps)}
-        with subprocess.Popen(
-            [*command, "--port", str(port)],
-            env=environment,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        ) as process:
-            try:
-                while ready not in output.read_bytes():
-                    if process.poll() is not None:
-                        sys.exit(output.read_text()[-5000:])
-                    time.sleep(0.5)
-                yield f"http://127.0.0.1:{port}/v1", steps
-            finally:
-                process.terminate()
-                try:
-                    process.wait(30)
-                finally:
-                    end_session(process.pid)
 
 
 async def _probe(url: str, model: str, steps: Path, open_requests: int) -> Figures:

@@ -127,7 +127,7 @@ def measure(contender: Contender, job: Job, gpu: str) -> Figures:
         "s": seconds,
         "GPU busy %": 100 * sum(end - start for start, end, *_ in steps) / seconds,
         "steps": len(steps),
-        "tokens computed": sum(tokens for _, _, tokens, _ in steps),
+        "tokens computed": sum(tokens for _, _, tokens, *_ in steps),
         "s to the first step": steps[0][0] - loaded,
         "s after the last": outcome.written - steps[-1][1],
     }

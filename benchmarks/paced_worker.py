@@ -8,8 +8,8 @@ engine keeps up with one. It says nothing about kernels or about what a model wo
 cache out as the `layer_types` of the model's config say.
 
 PACED_GPU names a row of PACES. PACED_LOG names a file that gets a line for each step:
-its start, its end, the tokens computed and the sequences in it. The first line, with no tokens,
-says when the model was loaded. Rows must set `max_tokens`.
+its start, its end, the tokens computed, the sequences in it and how many of those are new. The
+first line, with no tokens, says when the model was loaded. Rows must set `max_tokens`.
 """
 
 import os
@@ -115,7 +115,7 @@ class PacedWorker(WorkerBase):  # type: ignore[misc]
         pass
 
     def compile_or_warm_up_model(self) -> Any:
-        self._log.write(f"{time.time():.4f} {time.time():.4f} 0 0\n")
+        self._log.write(f"{time.time():.4f} {time.time():.4f} 0 0 0\n")
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, step: Any) -> ModelRunnerOutput | None:
@@ -144,7 +144,8 @@ class PacedWorker(WorkerBase):  # type: ignore[misc]
         start = max(now, self._free_at)
         self._free_at = start + cost
         time.sleep(start - now)
-        self._log.write(f"{start:.4f} {self._free_at:.4f} {tokens} {len(ids)}\n")
+        begun = len(step.scheduled_new_reqs)
+        self._log.write(f"{start:.4f} {self._free_at:.4f} {tokens} {len(ids)} {begun}\n")
         self._sampled = dict(zip(ids, sampled, strict=True))
         return None
 
