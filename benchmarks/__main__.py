@@ -14,6 +14,7 @@ from batchmill_router.autoscale.limits import gpus_for, vllm_is_cpu_build
 from batchmill_workers.profile.source import locate
 from benchmarks import (
     bulk,
+    cache,
     cache_fill,
     cache_rerun,
     console,
@@ -31,6 +32,8 @@ from benchmarks.setting import Setting
 
 BENCHMARKS: dict[str, Callable[[Setting], list[Target] | None]] = {
     **{name: partial(paced.compare, workload) for name, workload in paced.WORKLOADS.items()},
+    "cache-known": cache.known_rows,
+    "cache-memory": cache.memory,
     "cache-fill": cache_fill.compare,
     "cache-rerun": cache_rerun.compare,
     "tail": on_simulated.tail,

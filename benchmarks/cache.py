@@ -18,6 +18,7 @@ from pathlib import Path
 
 import msgspec
 import redis
+from msgspec.structs import replace
 
 import batchmill
 from batchmill.protocol import DEFAULT_OWNER, ModelIdentity, Row
@@ -35,7 +36,7 @@ GROWTH = 10
 CACHE = "answers"
 KNOWN, UNCACHED = "Known rows", f"{OURS} without a cache"
 IDENTITY = ModelIdentity(*["0" * 16] * len(ModelIdentity.__struct_fields__))
-IDENTITY = msgspec.structs.replace(IDENTITY, adapter="")
+IDENTITY = replace(IDENTITY, adapter="")
 # In the release's own code, since its queue has another format.
 ANSWERED_IN_RELEASE = """
 from benchmarks import bulk
@@ -149,7 +150,10 @@ async def _fill_from(connection: Connection, batch: str) -> None:
 
 
 async def _fill(connection: Connection, rows: Iterable[Row]) -> None:
-    cache, origin = await create_cache(connection, DEFAULT_OWNER, CACHE), Origin(IDENTITY)
+    cache, origin = (
+        await create_cache(connection, DEFAULT_OWNER, CACHE),
+        Origin(replace(IDENTITY, context="")),
+    )
     async with writing(connection, cache, waits=True) as writer:
         for row in rows:
             key = request_hash(msgspec.json.decode(row.body))

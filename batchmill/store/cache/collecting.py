@@ -27,7 +27,8 @@ from batchmill.store.queue import batches
 from batchmill.store.queue.parcels import StoredParcel, read_parcels
 from batchmill.store.queue.retries import model_of
 
-PARCELS_PER_STEP = 256  # a router waits for so many, unless the batch has ended
+ENOUGH_PARCELS = 64  # a router waits for so many, unless the batch has ended
+PARCELS_PER_STEP = 256
 
 
 class _Uncollected(Struct, array_like=True):
@@ -48,7 +49,7 @@ async def collect(connection: Connection, batch: str, cache: str) -> None:
 
 async def collect_due(connection: Connection) -> None:
     """Take a step for each batch in turn, for as long as any has enough to collect."""
-    while due := await connection.run("collect_next", parcels=PARCELS_PER_STEP):
+    while due := await connection.run("collect_next", parcels=ENOUGH_PARCELS):
         await _step(connection, due[0].decode(), due[1].decode(), waits=False)
 
 

@@ -61,6 +61,7 @@ class Dispatcher:
         self._retention = retention
         self._feeders = Feeders(service.id)
         self._loaded = asyncio.Event()  # a replica that was loading has finished rows
+        self._ended = asyncio.Event()  # a batch that fills a cache
         self.autoscaler_failure = ""
 
     async def run(self) -> None:
@@ -73,7 +74,7 @@ class Dispatcher:
                 tasks.create_task(_repeat(self._sweep, 1))
                 tasks.create_task(_repeat(lambda: delete_due(self._connection, self._retention), 1))
                 tasks.create_task(_repeat(self._finish_retries, 1))
-                tasks.create_task(_repeat(self._fill_caches, 1))
+                tasks.create_task(_repeat(self._fill_caches, 1, self._ended))
                 tasks.create_task(_repeat(lambda: self._take_questions(tasks), POLL_SECONDS))
                 await asyncio.sleep(GRACE_SECONDS)
                 await _repeat(self._refuse_unknown_names, 1)
@@ -89,7 +90,9 @@ class Dispatcher:
                     await fleet.heartbeat(self._connection, farewell, seconds)
 
     def _wake(self, message: str) -> None:
-        if message in self._feeders.loading:
+        if message == "collect":
+            self._ended.set()
+        elif message in self._feeders.loading:
             self._loaded.set()
         elif not message.startswith("direct:"):
             self._feeders.wake(message)

@@ -6,8 +6,9 @@ local function add_backlog(name, rows)
   end
 end
 
--- Tell routers to claim for one replica, for all, or with "direct:NAME" for a direct answer. They
--- also poll, so an ACL that forbids channels must not stop a script between two of its writes.
+-- Tell routers to claim for one replica, for all, or with "direct:NAME" for a direct answer; or to
+-- "collect" for caches. They also poll, so an ACL that forbids channels must not stop a script
+-- between two of its writes.
 local function wake_routers(replica) redis.pcall('PUBLISH', 'batchmill:wake', replica or '') end
 
 local function publish_end(batch) redis.pcall('PUBLISH', 'batchmill:ended', batch) end
@@ -120,7 +121,7 @@ local function finish(batch, state)
   for _, index in ipairs({DEADLINES, POSTPONED, OUT_OF_TOKENS}) do redis.call('ZREM', index, batch) end
   local keep_ms = redis.call('HGET', batch_key(batch), 'keep_ms')
   redis.call('ZADD', keep_ms and EXPIRY or ENDED, now + (keep_ms or 0), batch)
-  redis.call('ZADD', UNCOLLECTED, 'XX', now, batch)
+  if redis.call('ZADD', UNCOLLECTED, 'XX', 'CH', 0, batch) == 1 then wake_routers('collect') end
   publish_end(batch)
 end
 

@@ -30,7 +30,7 @@ def files_in(folder):
 
 
 def test_a_router_collects_while_the_batch_runs(served, monkeypatch, tmp_path):
-    monkeypatch.setattr(collecting, "PARCELS_PER_STEP", 4)
+    monkeypatch.setattr(collecting, "ENOUGH_PARCELS", 4)
     batch = served.submit([*numbered(100), row(f"hold {tmp_path}/go")], cache="c")
     until(lambda: served.caches()[0].answers >= 80)
     (tmp_path / "go").touch()
