@@ -35,8 +35,8 @@ INDEXES_AHEAD = 4
 HIT_ROWS, HIT_BYTES = 64, 8 << 20  # of a parcel of known rows
 FEW_KNOWN = 0.5  # below this share of the rows, it says what has changed
 
-# `asked` has the columns of the packer's `waiting`. A place counts blocks from the best to the
-# worst, and then the slots of one.
+# `asked` has the columns of the packer's `waiting`. A place counts blocks from the worst to the
+# best, and then the slots of one. Known rows thus come in the order in which they once ran.
 SCHEMA = """
 CREATE TABLE asked (at INTEGER PRIMARY KEY, name, key, hash, tokens);
 CREATE TABLE taken (hash, sample, PRIMARY KEY (hash, sample) ON CONFLICT IGNORE) WITHOUT ROWID;
@@ -50,9 +50,9 @@ SELECT hash, at, name FROM asked WHERE hash IN (
 """
 JOIN = """
 INSERT INTO places SELECT at, coalesce(
-    (SELECT min(place) FROM entries WHERE entries.key = coalesce(samples.key, hash)),
+    (SELECT max(place) FROM entries WHERE entries.key = coalesce(samples.key, hash)),
     CASE WHEN ? AND samples.key NOT NULL THEN
-        (SELECT min(place) FROM entries WHERE entries.key = hash AND fixed) END
+        (SELECT max(place) FROM entries WHERE entries.key = hash AND fixed) END
 ) FROM asked INDEXED BY asked_by_hash LEFT JOIN samples USING (at) WHERE name = ?
 """
 MISSES = """
@@ -174,7 +174,7 @@ class CacheLookup:
         database.executescript(
             "DROP TABLE IF EXISTS entries; CREATE TABLE entries (key, place, fixed)"
         )
-        async with aclosing(self._indexes(segments)) as indexes:
+        async with aclosing(self._indexes(segments[::-1])) as indexes:
             async for segment, packed in indexes:
                 assert now
                 stale = None if (its := segment.origin.identity).parses_like(now) else its
@@ -202,7 +202,7 @@ class CacheLookup:
             index = unpack(packed, list[BlockIndex])
         except Damaged:
             return
-        for number, block in reversed(list(enumerate(index))):
+        for number, block in enumerate(index):
             if not (keys := self._among_wanted(block.keys)):
                 continue
             places = count(len(self._blocks) * BLOCK_ENTRIES)
