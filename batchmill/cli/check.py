@@ -13,7 +13,8 @@ from typer import Option
 
 from batchmill.cli import options, progress
 from batchmill.cli.reports import visible
-from batchmill.cli.runners import Job, known_on_this_machine, on_its_service
+from batchmill.cli.run_job import Job, on_its_service
+from batchmill.cli.runners import known_on_this_machine
 from batchmill.client import RunClient
 from batchmill.local_client import require_servers
 from batchmill.protocol import LISTED_CONTROLS, InputRow, InvalidInput, place

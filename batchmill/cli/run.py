@@ -14,7 +14,8 @@ from typer import Option
 from batchmill.cli import options, progress
 from batchmill.cli.reports import print_json
 from batchmill.cli.run_folder import FolderRun, check_options
-from batchmill.cli.runners import Job, Runner, on_service, on_this_machine
+from batchmill.cli.run_job import Job
+from batchmill.cli.runners import Runner, on_service, on_this_machine
 from batchmill.cli.serve import check_free
 from batchmill.config import HttpConfig
 from batchmill.follow import Status

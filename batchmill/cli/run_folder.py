@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 import typer
 
 from batchmill.cli import options, progress
-from batchmill.cli.runners import Job, Runner
+from batchmill.cli.run_job import Job
+from batchmill.cli.runners import Runner
 from batchmill.client import Batch, run_windows
 from batchmill.follow import Status
 from batchmill.outputs import (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from batchmill.cli import options, runners
+from batchmill.cli import options, run_job, runners
 from batchmill_router.local import service
 from tests.compatibility.expected import SAMPLES
 from tests.compatibility.stored_data import RUN
@@ -41,7 +41,7 @@ def test_its_answers_are_then_known_from_any_path_and_its_queue_goes(run):
 
 def test_its_last_batch_can_be_retried_first_also_after_a_check(run):
     name, model = options.model_from(None, Path("run.yaml"), None, {})
-    job = runners.Job(["in.jsonl"], "out.jsonl", name, {"max_tokens": 40})
+    job = run_job.Job(["in.jsonl"], "out.jsonl", name, {"max_tokens": 40})
     rows = Path("in.jsonl").read_text().splitlines()
     for _ in range(2):  # as `check -o` does, which could not load this model
         found = runners.known_on_this_machine(job, name, model, job.state_folder(), rows)

@@ -7,7 +7,8 @@ import pytest
 
 import batchmill
 from batchmill import Usage
-from batchmill.cli.runners import Job, on_service
+from batchmill.cli.run_job import Job
+from batchmill.cli.runners import on_service
 from batchmill.config import ModelConfig, OwnerConfig
 from batchmill.store import holdings
 from tests.support.queue import MODEL, json_lines, limit, numbered, row, until, write_rows
