@@ -55,7 +55,7 @@ def test_check_counts_tokens_and_the_whole_blocks_that_prompts_share(check, tmp_
         "rows": 8, "bad_rows": 1, "prompt_tokens": total, "longest_prompt": 41, "context": 8192,
         "reusable_tokens": 64, "reusable_share": round(64 / total, 4), "most_output_tokens": 74,
         "limited_by_context": 0, "shortened_rows": 0, "warnings": [],
-        "first_prompt": "", "problems": [],
+        "first_prompt": "", "problems": [], "known_rows": None, "cache_note": None,
     }  # fmt: skip
     ((file, line, _, code, _),) = (problem.values() for problem in found["problems"])
     assert (file, line, code, done.exit_code) == ("2.jsonl", 1, "invalid_json_line", 3)
