@@ -32,7 +32,7 @@ from batchmill.submit.reuse import usable, what_changed
 # The hashes of so many rows are held in memory, to pass over the entries of a far larger cache.
 FEW_ROWS = 100_000
 INDEXES_AHEAD = 4
-HIT_ROWS, HIT_BYTES = 64, 8 << 20  # of a parcel of known rows
+HIT_BYTES = 8 << 20  # of the answers in a parcel of known rows
 FEW_KNOWN = 0.5  # below this share of the rows, it says what has changed
 
 # `asked` has the columns of the packer's `waiting`. A place counts blocks from the worst to the
@@ -64,7 +64,6 @@ WHERE at IN (SELECT at FROM places WHERE place IS NULL)
 class CacheCheck(Struct, frozen=True):
     """How much of an input a cache knows."""
 
-    rows: int  # that can run
     known: int
     note: str | None = None  # if that is few, what has changed
 
@@ -78,8 +77,9 @@ class _FoundBlock(Struct, frozen=True):
 class CacheLookup:
     """It works in the packer's database, where it leaves the rows to run in `waiting`."""
 
-    def __init__(self, reader: CacheReader, database: Connection) -> None:
+    def __init__(self, reader: CacheReader, database: Connection, parcel_rows: int) -> None:
         self._reader = reader
+        self._parcel_rows = parcel_rows
         self._database = database
         self._blocks: list[_FoundBlock] = []
         self._wanted: set[bytes] | None = None
@@ -105,9 +105,9 @@ class CacheLookup:
         await asyncio.to_thread(execute, MISSES, (batch.dedupe,))
         (known,) = execute("SELECT count(place) FROM places").fetchone()
         if not segments or known >= total * FEW_KNOWN:
-            return CacheCheck(total, known)
+            return CacheCheck(known)
         return CacheCheck(
-            total, known, what_changed(segments, identities[next(iter(rows))], batch.request)
+            known, what_changed(segments, identities[next(iter(rows))], batch.request)
         )
 
     def key_at(self, at: int) -> bytes | None:
@@ -122,7 +122,7 @@ class CacheLookup:
         query = f"SELECT place / {BLOCK_ENTRIES}, place % {BLOCK_ENTRIES}, at FROM places"
         found = self._database.execute(f"{query} WHERE place NOT NULL ORDER BY place")
         waiting: list[tuple[int, int, int]] = []
-        while waiting := waiting + found.fetchmany(HIT_ROWS + 1 - len(waiting)):
+        while waiting := waiting + found.fetchmany(self._parcel_rows + 1 - len(waiting)):
             block = self._blocks[number := waiting[0][0]]
             some = [each for each in waiting[: block.rows] if each[0] == number]
             _, slots, places = map(list, zip(*some, strict=True))
@@ -213,7 +213,7 @@ class CacheLookup:
                 kept = set(keys)
                 entries = [entry for entry in entries if entry[0] in kept]
             insert_rows(self._database, "entries", entries)
-            rows = max(1, min(HIT_ROWS, HIT_BYTES // block.largest))
+            rows = max(1, min(self._parcel_rows, HIT_BYTES // block.largest))
             self._blocks.append(
                 _FoundBlock(name, msgspec.structs.replace(hits, block=number), rows)
             )

@@ -106,7 +106,7 @@ class Packer:
         self._counts: Counter[tuple[str | None, bool]] = Counter()
         self._waiting: list[tuple[object, ...]] = []  # for the table of that name
         self._end = 0  # of the scratch file
-        self._lookup = staged.cache and CacheLookup(staged.cache, self._scratch)
+        self._lookup = staged.cache and CacheLookup(staged.cache, self._scratch, PARCEL_ROWS)
 
     def add(self, name: str | None, row: Row, about: StoredResult | SortKey) -> None:
         """A row comes with its refusal, or else with what to sort it by."""

@@ -9,9 +9,7 @@ from batchmill.transport.http_session import HttpSession
 
 
 async def identity_over(session: HttpSession, name: str) -> ModelIdentity:
-    lines = session.lines("GET", f"{wire.QUEUE}/identity", ModelIdentity, model=name)
-    found: list[ModelIdentity] = [each async for each in lines]
-    return found[-1]
+    return await session.long_call("GET", f"{wire.QUEUE}/identity", ModelIdentity, model=name)
 
 
 class HttpCache:
@@ -20,9 +18,8 @@ class HttpCache:
         self._which: dict[str, Any] = {"owner": owner, "name": name}
 
     async def segments(self) -> list[Segment]:
-        lines = self._session.lines("GET", f"{wire.QUEUE}/segments", list[Segment], **self._which)
-        found: list[list[Segment]] = [each async for each in lines]
-        return found[-1]
+        path = f"{wire.QUEUE}/segments"
+        return await self._session.long_call("GET", path, list[Segment], **self._which)
 
     async def read(self, segment: str, part: str) -> bytes:
         path = f"{wire.QUEUE}/segments/{segment}/{part}"

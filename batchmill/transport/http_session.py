@@ -101,6 +101,11 @@ class HttpSession:
             except (QueueUnavailable, _Busy) as error:
                 await outage.ride_out(error, self._has_answered and may_repeat())
 
+    async def long_call(self, method: str, path: str, kind: type[T], **query: Any) -> T:
+        """For a reply in lines that has one item, and may take longer than `call` waits."""
+        found: list[T] = [each async for each in self.lines(method, path, kind, **query)]
+        return found[-1]
+
     async def close(self) -> None:
         await self._http.aclose()
 

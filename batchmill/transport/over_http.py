@@ -167,9 +167,7 @@ class HttpTransport:
         return await self._session.call("GET", _path(batch, "summary", "batches"), Summary)
 
     async def verify(self, batch: str) -> Verification:
-        lines = self._session.lines("POST", _path(batch, "verify"), Verification)
-        found: list[Verification] = [each async for each in lines]
-        return found[-1]
+        return await self._session.long_call("POST", _path(batch, "verify"), Verification)
 
     async def delete(self, batch: str) -> None:
         with suppress(BatchNotFound):
