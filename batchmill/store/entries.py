@@ -64,7 +64,6 @@ class Segment(Struct, frozen=True):
     id: str
     origin: Origin
     request: dict[str, str]  # a digest of each field, from the last batch that added to it
-    entries: int
     blocks: int
 
 

@@ -39,11 +39,9 @@ class StoredCache:
         after = None
         while page := await connection.run("cache_segments", cache=cache, after=after):
             after = page[-1][0].decode()
-            for id, about, request, entries, blocks, written in page:
+            for id, about, request, blocks, written in page:
                 origin = msgspec.json.decode(about, type=Origin)
-                segment = Segment(
-                    id.decode(), origin, msgspec.json.decode(request), entries, blocks
-                )
+                segment = Segment(id.decode(), origin, msgspec.json.decode(request), blocks)
                 if blocks:
                     listed.append((written, segment))
         return [segment for _, segment in sorted(listed, key=lambda pair: -pair[0])]

@@ -2,12 +2,12 @@
 -- A page of a cache's segments.
 --
 -- args: cache, and optionally after
--- returns: a list of {id, origin, request, entries, blocks, its place in the order of writing}
+-- returns: a list of {id, origin, request, blocks, its place in the order of writing}
 
 local found, from = {}, args.after and '(' .. args.after or '-'
 for i, id in ipairs(redis.call('ZRANGE', segments_key(args.cache), from, '+', 'BYLEX', 'LIMIT', 0, 200)) do
-  local origin, request, entries, blocks, written =
-    unpack(redis.call('HMGET', segment_key(id), 'origin', 'request', 'entries', 'blocks', 'written'))
-  found[i] = {id, origin, request or '{}', tonumber(entries), tonumber(blocks), tonumber(written or 0)}
+  local origin, request, blocks, written =
+    unpack(redis.call('HMGET', segment_key(id), 'origin', 'request', 'blocks', 'written'))
+  found[i] = {id, origin, request or '{}', tonumber(blocks), tonumber(written or 0)}
 end
 return found

@@ -38,12 +38,12 @@ def identity_of(model: ModelConfig, folder: Path) -> ModelIdentity:
     given = model.answer_settings()
     profile, engine = given["profile"], given["engine"]
     engine.pop("revision", None)  # it chose the folder
-    modules = [contents_of(str(folder / each.path)) for each in modules_of(folder) if each.path]
     is_hub = not Path(model.source).expanduser().is_dir()  # whose commit stands for all its files
+    paths = [] if is_hub else [folder / each.path for each in modules_of(folder) if each.path]
     template, reasoning = profile.pop("chat_template", None), profile.pop("reasoning", None)
     tool_format = [profile.pop(name, None) for name in ("tool_parser", "tool_call")]
     return ModelIdentity(
-        files=_digest([revision_of(folder, closely=True), [] if is_hub else modules]),
+        files=_digest([revision_of(folder, closely=True), [contents_of(str(at)) for at in paths]]),
         adapter="",
         template=_digest(contents_of(template) or template),
         profile=_digest(profile),

@@ -64,6 +64,11 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
         working.cancel()
 
 
+async def line_from(work: Awaitable[object]) -> AsyncGenerator[bytes, None]:
+    """The pieces of a `LongReply` that has one item."""
+    yield line_of(await work)
+
+
 class LongReply(Response):
     """A failure before the first piece has its own status, and a later one ends the stream."""
 

@@ -1,6 +1,5 @@
 """/v1/caches, and what the client reads of a cache to find the rows that it knows."""
 
-from collections.abc import AsyncGenerator, Awaitable
 from contextlib import nullcontext
 
 import msgspec
@@ -9,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 from batchmill.protocol import DEFAULT_OWNER
 from batchmill.store import INDEX, StoredCache, fleet
 from batchmill.transport import wire
-from batchmill_router.api.dependencies import OWN_ORIGIN, ApiState, State, Who, takes
-from batchmill_router.api.http.replies import LongReply, json_reply, line_of
+from batchmill_router.api.dependencies import OWN_ORIGIN, State, Who, takes
+from batchmill_router.api.http.replies import LongReply, json_reply, line_from
 from batchmill_router.api.objects import Object
 from batchmill_router.api.routes.actions import for_a_while
 
@@ -34,7 +33,7 @@ async def delete(state: State, who: Who, name: str, owner: str = DEFAULT_OWNER) 
 @routes.get(f"/{wire.QUEUE}/segments", dependencies=[takes("jobs")], include_in_schema=False)
 async def segments(request: Request, state: State, who: Who, owner: str, name: str) -> Response:
     cache = StoredCache(state.background.connection, who.acting_for(owner), name)
-    return LongReply(request, _line_from(state, cache.segments()))
+    return LongReply(request, line_from(state.background.run(cache.segments())))
 
 
 @routes.get(
@@ -50,8 +49,5 @@ async def index(segment: str, state: State, who: Who, owner: str, name: str) -> 
 @routes.get(f"/{wire.QUEUE}/identity", dependencies=[takes("jobs")], include_in_schema=False)
 async def identity(request: Request, state: State, model: str) -> Response:
     fleet.check_model(model, await state.names())
-    return LongReply(request, _line_from(state, state.background.queue.identity(model)))
-
-
-async def _line_from(state: ApiState, work: Awaitable[object]) -> AsyncGenerator[bytes, None]:
-    yield line_of(await state.background.run(work))
+    asking = state.background.queue.identity(model)
+    return LongReply(request, line_from(state.background.run(asking)))

@@ -1,6 +1,5 @@
 """What only the client asks about batches. `transport/over_http.py` is the caller."""
 
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any
 
@@ -14,7 +13,7 @@ from batchmill.store import FetchedParcel, Place, batches, fetch_parcels, fleet
 from batchmill.transport import wire
 from batchmill_router.api.dependencies import State, Visible, Who, takes
 from batchmill_router.api.http.bodies import json_body
-from batchmill_router.api.http.replies import LongReply, json_reply, line_of
+from batchmill_router.api.http.replies import LongReply, json_reply, line_from, line_of
 
 PARCELS_AT_ONCE = 4
 REPLY_BYTES = 8 << 20  # a reply ends with the parcels that take it past this
@@ -57,10 +56,8 @@ async def labels(batch: Visible, state: State) -> Response:
 
 @routes.post("/batches/{id}/verify", dependencies=[takes("jobs")])
 async def verify(batch: Visible, request: Request, state: State) -> Response:
-    async def lines() -> AsyncGenerator[bytes, None]:
-        yield line_of(await state.background.run(state.background.queue.verify(batch.id)))
-
-    return LongReply(request, lines())
+    verifying = state.background.queue.verify(batch.id)
+    return LongReply(request, line_from(state.background.run(verifying)))
 
 
 @routes.post("/batches/{id}/advance")
