@@ -1,9 +1,11 @@
+from unittest.mock import AsyncMock, Mock
+
 import pytest
 from msgspec.structs import replace
 
 from batchmill.store import leases
 from batchmill_router.dispatch.feeders import Feeders
-from batchmill_workers.replica import worker
+from batchmill_workers.replica import ModelReplica, worker
 from tests.support.activity import SPIN, count_looks, running
 from tests.support.queue import numbered, row, until, use_storage
 
@@ -25,18 +27,14 @@ def test_a_replica_takes_its_first_parcels_before_the_router_can_reach_it(rig, c
     assert [(r.content, r.attempts) for r in batch.results()] == [("a", 1), ("b", 1)]
 
 
-def test_a_parcel_whose_replica_was_lost_is_left_for_the_router_to_send(
-    rig, client, raw, monkeypatch
-):
-    with monkeypatch.context() as unreachable:
-        unreachable.setattr(Feeders, "update", lambda *_: [])
-        batch = client.submit([row("a")])
-        rig.claim("lost", 1)
-        raw.zadd("batchmill:leases", {f"{batch.id}:0": 0}, xx=True)
-        until(lambda: not raw.zcard("batchmill:leases"))
-        rig.thread.run(rig.workers[rig.add_replica()].claim_first())
-        assert (raw.zcard("batchmill:leases"), batch.status().succeeded) == (0, 0)
-    assert [(r.content, r.attempts) for r in batch.results()] == [("a", 2)]
+async def test_a_replica_takes_no_row_until_serve_counts_it_as_running():
+    replica = object.__new__(ModelReplica)
+    replica._worker = Mock(working=True, claim_first=AsyncMock())
+    claims = []
+    for _ in range(3):  # Serve makes the first check before it has counted the start
+        await replica.check_health()
+        claims.append(replica._worker.claim_first.await_count)
+    assert claims == [0, 1, 1]
 
 
 def test_a_long_row_keeps_its_lease(rig, client, raw, tmp_path):

@@ -32,6 +32,7 @@ async def _collect_garbage() -> None:
 
 class ModelReplica:
     _worker: Worker | None = None
+    _health_checks = 0
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, model: str, config: ModelConfig, responder: str | None
@@ -49,7 +50,6 @@ class ModelReplica:
         self._collecting = asyncio.create_task(_collect_garbage())
         self._worker = Worker(connection, self._responder, info, config.stall_seconds)
         log.info("replica_ready", model=model, replica=self._id)
-        await self._worker.claim_first()
 
     async def take(self, replica: str, parcels: list[Parcel]) -> bool:
         """Accept or refuse at once, because an open call keeps a replica from draining."""
@@ -58,6 +58,11 @@ class ModelReplica:
     async def check_health(self) -> None:
         if self._worker and not self._worker.working:
             raise ServiceError(self._worker.failure or "the replica is stopping")
+        self._health_checks += 1
+        # The first is part of the start, where a row that kills us would be a final failure to
+        # load. The second comes as soon as Serve counts the replica as running.
+        if self._worker and self._health_checks == 2:
+            await self._worker.claim_first()
 
     async def __del__(self) -> None:
         if self._worker:

@@ -110,12 +110,7 @@ class Worker:
             share = fleet.shares_of([me, *(r for r in serving.replicas if r.id != me.id)])[me.id]
             for service in serving.services:
                 if service.id == me.service and not service.obstacle:
-                    parcels = (await claim_for(self._connection, service, me, share)).parcels
-                    # To Serve, a death just now would be a failure to load, which can be final.
-                    if any(parcel.losses or parcel.suspects for parcel in parcels):
-                        await leases.release(self._connection, [p.lease for p in parcels])
-                    else:
-                        self.accept(parcels)
+                    self.accept((await claim_for(self._connection, service, me, share)).parcels)
 
     def stop(self, death: str | None = None) -> asyncio.Task[None]:
         """Commit what has finished and hand back the rest. `death` says why the engine is gone."""
