@@ -28,6 +28,7 @@ from .entries import (
     Entry,
     Filling,
     Hits,
+    KnownParcel,
     Origin,
     Segment,
     entries_from,
@@ -62,7 +63,6 @@ from .queue.sources import PARCELS_PER_STEP, Advance, Count, ParcelSource, Place
 from .queue.staging import (
     Opening,
     PackedStaging,
-    PackedStep,
     StagedBatch,
     StagedState,
     Staging,
@@ -70,6 +70,7 @@ from .queue.staging import (
     staging_lost,
 )
 from .queue.state import ENDED, BatchRequest, BatchState, InputFileError
+from .queue.steps import PackedStep
 from .queue.supply import claim_for
 from .queue.verification import Verification, verify
 from .retention import delete_batch, delete_due

@@ -76,6 +76,9 @@ class Hits(Struct, frozen=True, array_like=True):
     stale: ModelIdentity | None = None  # theirs, if it parses otherwise than today's
 
 
+KnownParcel = tuple[str, list[Row], Hits]  # with the name by which its rows ask for the model
+
+
 class Filling(Struct, frozen=True):
     """What a batch tells its cache, among its labels."""
 

@@ -6,19 +6,25 @@ Rows wait on scratch disk until the last has come, because any two of them may s
 import asyncio
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from itertools import islice, starmap
+from functools import cached_property, partial
+from itertools import groupby, islice, starmap
 from sqlite3 import Connection
-from typing import IO
+from typing import IO, TypeVar
 
 import msgspec
 from msgspec.structs import force_setattr, replace
 
-from batchmill.processes import ROWS_PER_INSERT, insert_rows, scratch_database, scratch_file
+from batchmill.processes import (
+    ROWS_PER_INSERT,
+    ProcessPool,
+    insert_rows,
+    scratch_database,
+    scratch_file,
+)
 from batchmill.protocol import Row, StoredResult
-from batchmill.store import MAX_SEATS, Filling, Hits, Staging, fixed_request, seats_of
+from batchmill.store import MAX_SEATS, Filling, Hits, KnownParcel, Staging, fixed_request, seats_of
 from batchmill.submit.lookup import CacheCheck, CacheLookup
 from batchmill.submit.ordering import Run, SortKey, branch_ranks, group_rank, groups
 
@@ -30,11 +36,12 @@ GROUP_BYTES = 8 << 20  # a parcel may grow to this to keep a prefix group whole
 # end of a large one, can spread over this many replicas.
 SPREAD = 32
 PARCELS_AT_ONCE = 64  # made in one turn of the sorting thread, unless they are large
+KNOWN_BYTES = 2 << 20  # of the known rows that share one decoding of their block
 
 # A row goes by where it starts in the scratch file, which is in the order of the input.
 SCHEMA = """
 CREATE TABLE waiting (at INTEGER PRIMARY KEY, name, key, hash, tokens);
-CREATE TABLE settled (name, at, record);
+CREATE TABLE refused (at, record);
 CREATE TABLE groups (outer_prefix, rank, tokens, runs);
 CREATE TABLE branches (prefix PRIMARY KEY, tokens, rank) WITHOUT ROWID;
 """
@@ -54,7 +61,8 @@ SELECT waiting.at FROM waiting AS first JOIN waiting USING (hash, name)
 WHERE first.at = ? AND waiting.at > first.at ORDER BY waiting.at
 """
 
-Parcel = tuple[str | None, list[Row], list[StoredResult] | Hits]
+Parcel = tuple[str | None, list[Row], list[StoredResult]]
+P = TypeVar("P", Parcel, KnownParcel)
 Places = list[tuple[int, int]]  # of the runs in a group, each with its length
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -98,18 +106,18 @@ def cut(
 
 
 class Packer:
-    """Keeps models apart, and rows that have a result already apart from those that wait."""
+    """Keeps models apart, and rows that are refused or known apart from those that wait."""
 
     def __init__(self, staged: Staging) -> None:
         self._staged = staged
         self._first: tuple[str | None, Row, StoredResult | SortKey] | None = None
-        self._counts: Counter[tuple[str | None, bool]] = Counter()
+        self._counts: Counter[str | None] = Counter()  # by model; refused rows have none
         self._waiting: list[tuple[object, ...]] = []  # for the table of that name
         self._end = 0  # of the scratch file
         self._lookup = staged.cache and CacheLookup(staged.cache, self._scratch, PARCEL_ROWS)
 
     def add(self, name: str | None, row: Row, about: StoredResult | SortKey) -> None:
-        """A row comes with its refusal, or else with what to sort it by."""
+        """A row comes with its refusal, or else with its model's name and what to sort it by."""
         if self._lookup:
             if isinstance(about, tuple):
                 force_setattr(row, "cache_key", about[1])
@@ -124,15 +132,17 @@ class Packer:
         """Set the rows that the cache knows apart."""
         assert self._lookup
         self._insert_waiting()
-        rows = {name: count for (name, waits), count in self._counts.items() if name and waits}
+        rows = {name: count for name, count in self._counts.items() if name}
         with self._interruptible():
             found = await self._lookup.run(rows, batch, taken)
             left = dict(await asyncio.to_thread(lambda: self._scratch.execute(LEFT).fetchall()))
         for name in rows:
-            self._counts[name, True] = left.get(name, 0)
+            self._counts[name] = left.get(name, 0)
         return found
 
-    async def flush(self, on_key: Callable[[int, bytes], object] | None = None) -> None:
+    async def flush(
+        self, pool: ProcessPool, on_key: Callable[[int, bytes], object] | None = None
+    ) -> None:
         if not self._end:
             if self._first:
                 name, row, about = self._first
@@ -141,15 +151,22 @@ class Packer:
                 )
             return
         self._insert_waiting()
-        parcels = self._parcels()
-        with self._interruptible():
+
+        async def in_turn(groups: Iterator[list[P]]) -> AsyncIterator[list[P]]:
             # The first step of a large sort takes minutes, so none runs on the event loop.
-            while some := await asyncio.to_thread(_some_of, parcels):
-                for name, rows, results in some:
-                    await self._staged.add(name, rows, results)
-                    if on_key and name:
-                        for row in rows:
-                            on_key(row.index, row.cache_key)
+            while group := await asyncio.to_thread(lambda: next(groups, None)):
+                yield group
+                if on_key:
+                    for row in (row for name, rows, _ in group if name for row in rows):
+                        on_key(row.index, row.cache_key)
+
+        with self._interruptible():
+            if self._lookup:
+                await self._staged.add_known(in_turn(self._known(self._lookup)), pool)
+            pool.close()
+            async for group in in_turn(iter(partial(_some_of, self._parcels()), [])):
+                for parcel in group:
+                    await self._staged.add(*parcel)
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
@@ -173,11 +190,9 @@ class Packer:
     def _keep(self, name: str | None, row: Row, about: StoredResult | SortKey) -> None:
         at, packed = self._end, _encode(row)
         self._end += self._file.write(len(packed).to_bytes(4) + packed)
-        self._counts[name, isinstance(about, tuple)] += 1
+        self._counts[name] += 1
         if isinstance(about, StoredResult):
-            self._scratch.execute(
-                "INSERT INTO settled VALUES (?, ?, ?)", (name, at, _encode(about))
-            )
+            self._scratch.execute("INSERT INTO refused VALUES (?, ?)", (at, _encode(about)))
             return
         self._waiting.append((at, name, *about))
         if len(self._waiting) == ROWS_PER_INSERT or len(packed) > PARCEL_BYTES:
@@ -187,17 +202,23 @@ class Packer:
         insert_rows(self._scratch, "asked" if self._lookup else "waiting", self._waiting)
         self._waiting.clear()
 
+    def _known(self, lookup: CacheLookup) -> Iterator[list[KnownParcel]]:
+        """Groups of parcels whose answers are in one block."""
+        for _, its in groupby(lookup.hits(), lambda found: (found[1].segment, found[1].block)):
+            parcels = (
+                parcel
+                for name, hits, places in its
+                for parcel in _within_bytes(name, map(self._row, places), hits)
+            )
+            yield from iter(partial(_some_of, parcels, KNOWN_BYTES), [])
+
     def _parcels(self) -> Iterator[Parcel]:
-        for known, hits, places in self._lookup.hits() if self._lookup else ():
-            for part in _within_bytes(map(self._row, places)):
-                yield known, part, replace(hits, slots=hits.slots[: len(part)])
-                del hits.slots[: len(part)]
-        for (name, waits), count in (+self._counts).items():
-            if waits:
+        for name, count in (+self._counts).items():
+            if name is not None:
                 for rows in cut(self._ordered(name, count), self._rows_at, count):
                     yield name, rows, []
             else:
-                yield from self._settled(name)
+                yield from self._refused()
 
     def _ordered(self, name: str | None, count: int) -> Iterator[Places]:
         """The prefix groups: related ones together, then the longest, then as they first appear."""
@@ -230,20 +251,19 @@ class Packer:
         for (at,) in self._scratch.execute(REPEATS, (first,)):
             yield replace(self._row(at), body=body, repeated=True)
 
-    def _settled(self, name: str | None) -> Iterator[Parcel]:
+    def _refused(self) -> Iterator[Parcel]:
         rows: list[Row] = []
         records: list[StoredResult] = []
         size = 0
-        query = "SELECT at, record FROM settled WHERE name IS ?"
-        for at, record in self._scratch.execute(query, (name,)):
+        for at, record in self._scratch.execute("SELECT at, record FROM refused"):
             rows.append(self._row(at))
             records.append(_decode_record(record))
             size += len(rows[-1].body) + len(rows[-1].metadata) + len(record)
             if len(rows) == PARCEL_ROWS or size >= PARCEL_BYTES:
-                yield name, rows, records
+                yield None, rows, records
                 rows, records, size = [], [], 0
         if rows:
-            yield name, rows, records
+            yield None, rows, records
 
     def _row(self, at: int) -> Row:
         file = self._file
@@ -254,15 +274,14 @@ class Packer:
         return row
 
 
-def _within_bytes(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    part, size = [], 0
+def _within_bytes(name: str, rows: Iterable[Row], hits: Hits) -> Iterator[KnownParcel]:
+    part, size, slots = [], 0, hits.slots
     for row in rows:
         part.append(row)
-        if (size := size + len(row.body) + len(row.metadata)) >= PARCEL_BYTES:
-            yield part
-            part, size = [], 0
-    if part:
-        yield part
+        size += len(row.body) + len(row.metadata)
+        if size >= PARCEL_BYTES or len(part) == len(slots):
+            yield name, part, replace(hits, slots=slots[: len(part)])
+            part, size, slots = [], 0, slots[len(part) :]
 
 
 def _group_row(outer_prefix: bytes, runs: list[Run]) -> tuple[object, ...]:
@@ -274,11 +293,11 @@ def _group_row(outer_prefix: bytes, runs: list[Run]) -> tuple[object, ...]:
     return outer_prefix, group_rank(first, tokens), tokens, _encode(places)
 
 
-def _some_of(parcels: Iterator[Parcel]) -> list[Parcel]:
+def _some_of(parcels: Iterator[P], most_bytes: int = PARCEL_BYTES) -> list[P]:
     some, size = [], 0
     for parcel in islice(parcels, PARCELS_AT_ONCE):
         some.append(parcel)
         size += sum([len(row.body) + len(row.metadata) for row in parcel[1]])
-        if size >= PARCEL_BYTES or parcel[0] is None:
+        if size >= most_bytes or parcel[0] is None:
             break
     return some

@@ -130,7 +130,6 @@ class Submission:
     async def publish(self) -> str:
         """Queue the batch and return its id, or that of the same batch under the same key."""
         await self._take_chunks(leaving=0)
-        self._pool.close()
         if not self.rows:
             raise InvalidInput("the input has no rows")
         if self._strict and self._refusals.count:
@@ -152,7 +151,7 @@ class Submission:
         if self._keyed:
             batch, its_digest = self._keyed
         else:
-            await self._packer.flush(self._on_key)
+            await self._packer.flush(self._pool, self._on_key)
             batch, its_digest = await self._staged.publish(digest, labels)
         if its_digest not in (digest, rows):  # format 1 kept a digest of the rows alone
             is_rows = not its_digest.startswith(rows)

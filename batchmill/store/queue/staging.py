@@ -3,27 +3,35 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import AsyncIterable
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
+from batchmill.processes import ProcessPool
 from batchmill.protocol import KeyConflict, QueueOptions, QueueUnavailable, Row, StoredResult
-from batchmill.store import counters, fleet
+from batchmill.store import fleet
 from batchmill.store.connection import Connection, milliseconds
-from batchmill.store.entries import CacheReader, Entry, Hits, entries_from, filling_in, with_answers
-from batchmill.store.packed import pack
-from batchmill.store.queue import batches, damage, facets
-from batchmill.store.queue.seats import mean_seats
+from batchmill.store.entries import (
+    CacheReader,
+    Entry,
+    Hits,
+    KnownParcel,
+    entries_from,
+    filling_in,
+    with_answers,
+)
+from batchmill.store.queue import batches, damage
 from batchmill.store.queue.state import BatchState
+from batchmill.store.queue.steps import COUNTED, PackedStep, ids_step, known_steps, parcel_step
 from batchmill.store.storage import ObjectStore
 
 # A staged batch that gets no parcel for this long is taken to have lost its client.
 STAGED_SECONDS = 6 * 3600
 # How long a batch of each kind outlives its end, if its caller has died.
 KEEP_SECONDS = {"listed": None, "single": 600, "direct": 30, "streamed": 30}
-_COUNTED = ("listed", "single")  # the kinds that count among their owner's stored bytes
 PARCELS_PER_UPLOAD = 16  # they share a call of Redis, which costs more than packing one does
 UPLOADS_AT_ONCE = 16  # a folder on a network takes milliseconds for each object
 UPLOAD_BYTES = 2 << 20  # an upload ends with the parcel that takes it past this
@@ -65,23 +73,20 @@ class Staging(ABC):
     async def open(self) -> Opening:
         """Raises `QuotaExceeded` if a new batch would be refused whatever its size."""
 
-    async def add(
-        self, name: str | None, rows: list[Row], records: list[StoredResult] | Hits
-    ) -> None:
+    async def add(self, name: str | None, rows: list[Row], records: list[StoredResult]) -> None:
         """Add a parcel for the model called `name`, or with no name, of rows that can never run.
 
-        Those have their `records`, as have rows that the cache knows.
+        Those have their `records`.
         """
-        if isinstance(records, Hits):
-            assert name
-            await self.put_known(self._parcels, name, rows, records)
-        else:
-            await self.put_parcel(self._parcels, name, rows, records)
-        self._parcels += 1
-        if self._options.kind == "listed":  # the caller of a single job knows its row
-            self._ids.append([*map(damage.id_of, rows)])
-        if len(self._ids) == damage.PARCELS_PER_IDS:
-            await self._put_latest_ids()
+        await self.put_parcel(self._parcels, name, rows, records)
+        await self._count(rows)
+
+    async def add_known(self, groups: AsyncIterable[list[KnownParcel]], pool: ProcessPool) -> None:
+        """Add parcels of rows that the cache knows. The answers of a group are in one block."""
+        async for group in groups:
+            for name, rows, hits in group:
+                await self.put_known(self._parcels, name, rows, hits)
+                await self._count(rows)
 
     async def publish(self, digest: str, labels: dict[str, str] | None = None) -> tuple[str, str]:
         """Return the id and digest of this batch, or of an earlier one that has its key.
@@ -110,31 +115,47 @@ class Staging(ABC):
     @abstractmethod
     async def discard(self) -> None: ...
 
+    async def _count(self, parcel: list[Row]) -> None:
+        self._parcels += 1
+        if self._options.kind == "listed":  # the caller of a single job knows its row
+            self._ids.append([*map(damage.id_of, parcel)])
+        if len(self._ids) == damage.PARCELS_PER_IDS:
+            await self._put_latest_ids()
+
     async def _put_latest_ids(self) -> None:
         if self._ids:
             await self.put_ids((self._parcels - 1) // damage.PARCELS_PER_IDS, self._ids)
             self._ids = []
 
 
-class PackedStep(Struct, frozen=True):
-    """Objects for the storage, by name, and the script that then tells Redis of them."""
-
-    script: str
-    objects: dict[str, bytes]
-    about: dict[str, Any]
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.objects.values()))
-
-
 class PackedStaging(Staging):
-    """Packing needs no connection, so it can be done in another process than `put` is."""
+    """It packs the parcels itself, and `put` can hand them to another process."""
 
-    _block: tuple[tuple[str, int], list[Entry]] | None = None  # the last that was read
+    _block: tuple[tuple[str, int], list[Entry]] | None = None  # the last that `put_known` read
 
     @abstractmethod
     async def put(self, step: PackedStep) -> None: ...
+
+    async def add_known(self, groups: AsyncIterable[list[KnownParcel]], pool: ProcessPool) -> None:
+        assert self.cache
+        packing: deque[tuple[list[KnownParcel], Future[list[PackedStep]]]] = deque()
+
+        async def put_packed(leaving: int) -> None:
+            while len(packing) > leaving:
+                group, steps = packing.popleft()
+                for (_, rows, _), step in zip(group, await asyncio.wrap_future(steps), strict=True):
+                    await self.put(step)
+                    await self._count(rows)
+
+        kind, first = self._options.kind, self._parcels
+        async for group in groups:
+            hits = group[0][2]
+            block = await self.cache.read(hits.segment, str(hits.block))
+            parcels = msgspec.msgpack.encode(group)
+            packing.append((group, pool.submit(known_steps, kind, first, parcels, block)))
+            first += len(group)
+            await put_packed(leaving=pool.ahead)
+        await put_packed(leaving=0)
 
     async def put_known(self, number: int, name: str, rows: list[Row], hits: Hits) -> None:
         assert self.cache
@@ -146,28 +167,10 @@ class PackedStaging(Staging):
     async def put_parcel(
         self, number: int, name: str | None, rows: list[Row], records: list[StoredResult]
     ) -> None:
-        kind = self._options.kind
-        if kind == "streamed":
-            rows = [replace(row, streamed=True) for row in rows]
-        packed = {f"rows-{number}": pack(rows)}
-        about: dict[str, Any] = {"parcel": number, "rows": len(rows)}
-        if name is not None:
-            about["name"] = name
-        if kind in _COUNTED:
-            about["bytes"] = sum([*map(counters.bytes_in, rows), *map(counters.bytes_of, records)])
-        if kind == "listed":
-            about["facets"] = facets.at_first(len(rows), records)
-        if records:
-            packed[f"results-{number}"] = pack(records)
-            about["counts"] = counters.count(records)
-        elif (seats := mean_seats(rows)) is not None:
-            about["seats"] = seats
-        await self.put(PackedStep("stage", packed, about))
+        await self.put(parcel_step(self._options.kind, number, name, rows, records))
 
     async def put_ids(self, group: int, ids: list[list[Row]]) -> None:
-        packed = pack(ids)
-        about = {"group": group, "first": group * damage.PARCELS_PER_IDS, "bytes": len(packed)}
-        await self.put(PackedStep("stage_ids", {f"ids-{group}": packed}, about))
+        await self.put(ids_step(group, ids))
 
 
 class _StepUpload(Struct, frozen=True):
@@ -198,7 +201,7 @@ class StagedBatch(PackedStaging):
         self.id = id or batches.new_id()
         self.cache = cache
         self._is_open = is_open
-        self._is_counted = options.kind in _COUNTED
+        self._is_counted = options.kind in COUNTED
         self._connection = connection
         self._idle_ms = milliseconds(idle_seconds or STAGED_SECONDS)
         self._objects = None if storage is None else ObjectStore(storage, self.id, is_new=True)

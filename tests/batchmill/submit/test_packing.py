@@ -6,6 +6,7 @@ from itertools import groupby
 import msgspec
 import pytest
 
+from batchmill.processes import ProcessPool
 from batchmill.protocol.errors import Refusal
 from batchmill.protocol.stored import Row, record_for
 from batchmill.submit import packing
@@ -28,7 +29,7 @@ async def packed(requests):
     for index, request in enumerate(requests):
         body = msgspec.json.encode(request)
         packer.add("m", Row(index, index + 1, str(index), body), sort_key(body))
-    await packer.flush()
+    await packer.flush(ProcessPool(0))
     places = [[row.index for row in rows] for _, rows, _ in parcels]
     assert sorted(index for parcel in places for index in parcel) == list(range(len(requests)))
     return places
@@ -166,18 +167,18 @@ async def test_the_longest_start_first_without_parting_rows_that_share_a_prefix(
     assert [pair for pair, _ in groupby(i // 10 for i in order)] == [*range(99, -1, -1)] * 5
 
 
-async def test_models_and_settled_rows_get_parcels_of_their_own():
+async def test_models_and_refused_rows_get_parcels_of_their_own():
     parcels = Collected()
     packer = Packer(parcels)
-    kinds = [("a", False), ("b", False), ("a", True), (None, True)]
+    kinds = [("a", False), ("b", False), (None, True)]
     for index in range(400):
-        name, settled = kinds[index % 4]
+        name, refused = kinds[index % 3]
         each = Row(index, index + 1, str(index), b'{"seed": %d}' % index if name else b"")
         packer.add(
-            name, each, record_for(each, Refusal("no"), 0) if settled else sort_key(each.body)
+            name, each, record_for(each, Refusal("no"), 0) if refused else sort_key(each.body)
         )
-    await packer.flush()
+    await packer.flush(ProcessPool(0))
     for name, rows, records in parcels:
-        assert {kinds[each.index % 4] for each in rows} == {(name, bool(records))}
+        assert {kinds[each.index % 3] for each in rows} == {(name, bool(records))}
         assert [r.index for r in records] in ([], [each.index for each in rows])
     assert sorted(each.index for _, rows, _ in parcels for each in rows) == list(range(400))

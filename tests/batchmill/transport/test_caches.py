@@ -11,6 +11,8 @@ from batchmill.cli.run_job import Job
 from batchmill.cli.runners import on_service
 from batchmill.config import ModelConfig, OwnerConfig
 from batchmill.store import holdings
+from batchmill.submit import packing
+from tests.support.pool import use_children
 from tests.support.queue import MODEL, json_lines, limit, numbered, row, until, write_rows
 
 
@@ -59,6 +61,21 @@ def test_known_rows_need_no_replica_and_outlive_their_batch(client, rig):
     again = client.submit(numbered(70), cache="c", model="alias")
     assert again.status().state == "completed"
     assert [r.body for r in again.results()] == [r.body | {"model": "alias"} for r in first]
+
+
+def test_known_rows_that_are_packed_in_other_processes_get_their_own_answers(
+    operator, rig, monkeypatch
+):
+    rig.add_replica()
+    rows = numbered(600)
+    first = [r for at in (0, 200, 400) for r in answered(operator, rows[at : at + 200])]
+    monkeypatch.setattr(packing, "PARCEL_BYTES", 300)
+    monkeypatch.setattr(packing, "KNOWN_BYTES", 3000)
+    answers = use_children(monkeypatch)
+    batch = operator.submit([row("new"), *rows[::-1]], cache="c", model="m")
+    assert len(answers) > 6
+    assert [r.body for r in batch.results()][:0:-1] == [r.body for r in first]
+    assert (computed(rig), batch.status().reused, batch.verify().findings) == (601, 600, [])
 
 
 def test_map_gives_the_same_table_again(served, rig):

@@ -28,11 +28,10 @@ def test_a_replica_takes_its_first_parcels_before_the_router_can_reach_it(rig, c
 
 
 async def test_a_replica_takes_no_row_until_serve_counts_it_as_running():
-    replica = object.__new__(ModelReplica)
-    replica._worker = Mock(working=True, claim_first=AsyncMock())
+    replica = Mock(_health_checks=0, _worker=Mock(working=True, claim_first=AsyncMock()))
     claims = []
     for _ in range(3):  # Serve makes the first check before it has counted the start
-        await replica.check_health()
+        await ModelReplica.check_health(replica)
         claims.append(replica._worker.claim_first.await_count)
     assert claims == [0, 1, 1]
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import lru_cache, partial
@@ -149,40 +150,43 @@ def revision_of(folder: Path, closely: bool = False) -> str:
             _files(folder, (*_METADATA, *["*.py"] * closely)),
             _files(folder, _WEIGHTS),
         )
-        stats = [file.stat() for file in metadata + weights]
-        marks = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-        is_settled = all(s.st_ctime < time.time() - _CLOCK_STEP_SECONDS for s in stats)
-        revision = _remembered_revision if is_settled else _revision
-        return revision(tuple(metadata), tuple(weights), closely, tuple(marks))
+        digest = hashlib.sha256()
+        large = sum(file.stat().st_size for file in weights) > _READ_WHOLE
+        for file in metadata + weights:
+            read = _digest_of_samples if large and file in weights else _digest_of_all
+            digest.update(file.name.encode() + _remembered(read, file))
+            if closely and large and file.suffix == ".safetensors":
+                digest.update(_remembered(_digest_of_tensors, file))
+        return digest.hexdigest()[:40]
     except OSError as error:
         raise ServiceError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _revision(
-    metadata: tuple[Path, ...], weights: tuple[Path, ...], closely: bool, marks: object
-) -> str:
-    """`marks` are only for remembering it by."""
-    digest = hashlib.sha256()
-    large = sum(file.stat().st_size for file in weights) > _READ_WHOLE
-    for file in metadata + weights:
-        digest.update(file.name.encode() + _digest(file, sampled=large and file in weights))
-        if closely and large and file.suffix == ".safetensors":
-            digest.update(_digest_of_tensors(file))
-    return digest.hexdigest()[:40]
+def _remembered(read: Callable[[Path], bytes], file: Path) -> bytes:
+    """A file that has only just changed could change again with the same times."""
+    stat = file.stat()
+    if stat.st_ctime >= time.time() - _CLOCK_STEP_SECONDS:
+        return read(file)
+    return _read_once(read, file, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
 
-_remembered_revision = lru_cache(maxsize=256)(_revision)
+@lru_cache(maxsize=4096)
+def _read_once(read: Callable[[Path], bytes], file: Path, marks: object) -> bytes:
+    return read(file)
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
 
 
-def _digest(file: Path, sampled: bool) -> bytes:
+def _digest_of_all(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").digest()
+
+
+def _digest_of_samples(file: Path) -> bytes:
     """Reading all of a large model takes minutes, and training changes it all over."""
     with file.open("rb") as opened:
-        if not sampled:
-            return hashlib.file_digest(opened, "sha256").digest()
         size = file.stat().st_size
         digest = hashlib.sha256(str(size).encode())
         for number in range(_SAMPLES):
