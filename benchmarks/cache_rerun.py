@@ -36,8 +36,6 @@ ONLY_LOOPBACK = (
     *("unshare", "--net", *(["--map-root-user"] if os.getuid() else [])),
     *("sh", "-c", 'ip link set lo up && exec "$@"', "sh"),
 )
-# Or vLLM's CPU build overrides `uni`, and its worker has a process that Batchmill's does not need.
-ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 Command = Callable[[str, str], list[str]]  # from the paths of the input and the output
 
@@ -139,7 +137,7 @@ def _measure(setting: Setting, rows: int) -> dict[str, Results]:
         jobs = {OURS: Job(ours, batchmill_run, texts, folder)}
         if "curator" not in setting.without:
             named = engine | {"served_model_name": MODEL}
-            theirs = stack.enter_context(vllm_server(setting.folder, named, **ONE_PROCESS))
+            theirs = stack.enter_context(vllm_server(setting.folder, named))
             jobs[THEIRS] = Job(theirs, curator, texts, folder)
 
         def timed(changes: int, rounds: int) -> Results:

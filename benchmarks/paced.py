@@ -34,6 +34,7 @@ ENGINE: dict[str, Any] = {
 ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or the CPU build overrides `uni`
     "PYTHONPATH": ":".join([str(Path(__file__).parents[1]), *sys.path]),
 }
 # What a layout changes in the model's config. vLLM takes its kind of cache from the architecture.

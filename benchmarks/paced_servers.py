@@ -57,25 +57,23 @@ def server_with_storage(model: str, engine: dict[str, Any]) -> Iterator[Server]:
             yield server
 
 
-def vllm_server(
-    model: str, engine: dict[str, Any], **variables: str
-) -> AbstractContextManager[Server]:
+def vllm_server(model: str, engine: dict[str, Any]) -> AbstractContextManager[Server]:
     # What `vllm serve` runs. That command itself does not start in the CPU build.
     command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += ["--model", model, *flags_for(engine)]
     command += ["--host", "127.0.0.1", "--disable-uvicorn-access-log"]
-    return _server(command, b"Application startup complete", **variables)
+    return _server(command, b"Application startup complete")
 
 
 @contextmanager
-def _server(command: list[str], ready: bytes, **variables: str) -> Iterator[Server]:
+def _server(command: list[str], ready: bytes) -> Iterator[Server]:
     port = free_port()
     with tempfile.TemporaryDirectory() as folder, (output := Path(folder, "out")).open("w") as file:
         steps = Path(folder, "steps")
         environment = os.environ | LOCAL | paced.ENVIRONMENT | {"PACED_LOG": str(steps)}
         with subprocess.Popen(
             [*command, "--port", str(port)],
-            env=environment | variables,
+            env=environment,
             stdout=file,
             stderr=file,
             start_new_session=True,

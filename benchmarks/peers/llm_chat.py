@@ -7,8 +7,10 @@ from pathlib import Path
 
 
 def main(model: str, engine: str, source: str, output: str) -> None:
-    from vllm import LLM, SamplingParams
+    from vllm import LLM, SamplingParams, envs
 
+    # As on a GPU, the engine has a process, whatever the environment tells the CPU build.
+    envs.VLLM_ENABLE_V1_MULTIPROCESSING = True
     llm = LLM(model, **json.loads(engine))
     began = time.time()
     bodies = [json.loads(line)["body"] for line in Path(source).read_text().splitlines()]
