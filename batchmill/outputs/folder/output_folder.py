@@ -27,7 +27,7 @@ from batchmill.outputs.folder.manifest import (
 )
 from batchmill.outputs.folder.plan import plan_for
 from batchmill.outputs.folder.schema import FolderColumns, PartSchema, joined
-from batchmill.outputs.folder.shards import Shard, still_exists
+from batchmill.outputs.folder.shards import Shard, logins_of, still_exists
 from batchmill.outputs.folder.storage import THREADS, UNFINISHED_NAME, FolderStorage, side_by_side
 from batchmill.outputs.lines import TableForm
 from batchmill.outputs.table import Table
@@ -112,19 +112,24 @@ class OutputFolder:
                 f"cannot write {storage.name}: it has the parts of a whole run, which a run with "
                 "a limit would replace; write the trial somewhere else"
             )
-        given = {name for shard in shards for name in shard.inputs}
+        given, logins = {name for shard in shards for name in shard.inputs}, logins_of(shards)
 
-        def left_out(part: PartRecord) -> list[tuple[str, str]]:
+        def check_gone(part: PartRecord) -> None:
             is_group = part.files > 1 and part.sidecar in versions
-            inputs = sidecar_of(storage, part).inputs if is_group else [part.input]
-            return [(n, part.name) for n in inputs if n not in given and still_exists(n, storage)]
+            for name in sidecar_of(storage, part).inputs if is_group else [part.input]:
+                try:
+                    if name in given or not still_exists(name, storage, logins):
+                        continue
+                    state = "still exists"
+                except InvalidInput as unknown:
+                    state = f"may still exist ({unknown})"
+                raise InvalidInput(
+                    f"cannot write {storage.name}: it has rows of {name}, which {state} and is "
+                    "not in this input; name every input of the folder, or write to another. To "
+                    f"drop a file's rows, delete its parts, such as {part.name}"
+                )
 
-        for name, part in (each for found in side_by_side(left_out, stale) for each in found):
-            raise InvalidInput(
-                f"cannot write {storage.name}: it has rows of {name}, which still exists and is "
-                "not in this input; name every input of the folder, or write to another. To drop "
-                f"a file's rows, delete its parts, such as {part}"
-            )
+        list(side_by_side(check_gone, stale))
 
     def _remove_stale(self) -> None:
         while self._to_remove:

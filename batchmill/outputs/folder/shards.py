@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,10 +10,13 @@ from msgspec.structs import replace
 
 from batchmill.inputs import files
 from batchmill.outputs.folder.manifest import MANIFEST, PART_NAME, PRIVATE, digest_of, part_name
-from batchmill.outputs.folder.storage import FolderStorage, side_by_side, version_in
+from batchmill.outputs.folder.storage import FolderStorage, located, side_by_side, version_in
 from batchmill.protocol import InvalidInput, ReadOptions
 
 DOCUMENTS_PER_SHARD = 1000  # on average
+
+_SERVER = re.compile(r"^[\w+:]+://[^/]*/")
+_ESCAPED_BYTE = re.compile(r"\\x([89a-f][0-9a-f])")  # of a name that is not UTF-8
 
 
 class Shard(Struct, frozen=True):
@@ -41,6 +44,8 @@ def shards_of(
                 "query or a password, so their parts could not be told apart; write one file"
             )
     groups = list(_in_runs([*named])) if asked.documents else [[name] for name in named]
+    # A link can lead a pattern into the folder, which only its matches show.
+    sources = [*sources, *(f.address for f in found if PART_NAME.search(f.name))]
     _check_apart(sources, [part_name(group[0], 0) for group in groups], storage)
     versions = dict(zip(named, side_by_side(_version_of, named.values()), strict=True))
     names_images = not asked.documents and bool(re.search(r"\bimage\s*\(", asked.prompt or ""))
@@ -55,17 +60,30 @@ def shards_of(
     return [*map(shard, groups)]
 
 
-def still_exists(input: str, storage: FolderStorage) -> bool:
-    import fsspec
+def logins_of(shards: Sequence[Shard]) -> dict[str, str]:
+    """The start of each of their URLs, by that start without its password."""
+    starts = (_SERVER.match(file.address) for shard in shards for file in shard.files)
+    return {files.shown(start[0]): start[0] for start in starts if start}
 
+
+def still_exists(input: str, storage: FolderStorage, logins: Mapping[str, str]) -> bool:
+    """Raises `InvalidInput` if its server does not say."""
     if input == files.STANDARD_INPUT:
         return False
-    address = input if files.is_url(input) else os.path.normpath(Path(storage.root, input))
+    if files.is_url(input):
+        address = _SERVER.sub(lambda start: logins.get(start[0], start[0]), input)
+    else:
+        path = _ESCAPED_BYTE.sub(lambda byte: os.fsdecode(bytes.fromhex(byte[1])), input)
+        address = os.path.normpath(Path(storage.root, path))
     with files.explained(input):
-        system, path = fsspec.url_to_fs(address, use_listings_cache=False)
+        system, path = located(address)
         try:  # `isfile` would take a server that is away for a file that has gone
             return bool(system.info(path)["type"] == "file")
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError) as error:
+            # Over HTTP, fsspec raises this whatever the cause.
+            cause = error.__cause__ if re.match("https?:", address) else None
+            if cause and getattr(cause, "status", None) not in (404, 410):
+                raise cause from None
             return False
 
 
@@ -77,7 +95,8 @@ def _name_of(file: files.InputFile, storage: FolderStorage) -> str:
     if files.is_url(address):
         return file.name
     path = os.path.abspath(address)  # noqa: PTH100
-    return files.shown(os.path.relpath(path, storage.root) if storage.is_local else path)
+    path = os.path.relpath(path, storage.root) if storage.is_local else path
+    return os.fsencode(path).decode(errors="backslashreplace")  # two names must not become one
 
 
 def _in_runs(names: list[str]) -> Iterator[list[str]]:
@@ -90,13 +109,11 @@ def _in_runs(names: list[str]) -> Iterator[list[str]]:
 
 
 def _version_of(file: files.InputFile) -> str | None:
-    import fsspec
-
     is_file = files.is_url(file.address) or Path(file.address).is_file()
     if file.address == files.STANDARD_INPUT or not is_file:  # such as a pipe
         return None
     with files.explained(file.name):
-        system, path = fsspec.url_to_fs(file.address)
+        system, path = located(file.address)
         version = version_in(system.info(path))
     # A query, which the name lacks, can choose another file.
     return version and digest_of([version, file.address.partition("?")[2]])
@@ -116,7 +133,7 @@ def _check_apart(sources: Sequence[str], parts: list[str], storage: FolderStorag
         if files.is_glob(address):
             pattern = re.compile(glob_translate(real(path)))
             is_taken = any(pattern.fullmatch(f"{root}/{name}") for name in own)
-        else:  # a folder of documents, or a part that the shell has matched
+        else:  # a folder of documents, or a part that has been matched
             folder, _, name = (path := real(path)).rpartition("/")
             is_part = folder == root and bool(PART_NAME.fullmatch(name))
             is_taken = is_part or f"{root}/".startswith(f"{path}/")

@@ -15,6 +15,10 @@ def shard(name, *texts):
     Path(name).write_text("".join(f"{text}\n" for text in ("text", *texts)))
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 @pytest.fixture
 def run(served, cli, url, monkeypatch):
     """Gives the status that it printed. `run.read` has the files that it opened."""

@@ -10,13 +10,9 @@ import pytest
 
 from batchmill import InvalidInput
 from batchmill.outputs.folder import cutting, shards, storage
-from tests.batchmill.outputs.folder.conftest import TOO_LONG, shard
+from tests.batchmill.outputs.folder.conftest import TOO_LONG, contents, shard
 from tests.support.folders import cells_of, lines_of, manifest_of, parts_of
 from tests.support.queue import limit, row, until, write_rows
-
-
-def contents(folder="."):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def sequences(rig):
