@@ -81,7 +81,7 @@ def run(
         work = partial(_into_file, items=items, retry=retry, output=path, how=how)
     else:
         check_options(retry, strict)
-        work = FolderRun(input, job, asked, raw, columns or []).run
+        work = FolderRun(input, job, asked, raw, columns or [], cache).run
     running: AbstractContextManager[Runner]
     if served:
         require_servers()

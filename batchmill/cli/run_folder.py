@@ -42,10 +42,17 @@ class FolderRun:
     """Making one finds the input's files, and neither reads them nor starts anything."""
 
     def __init__(
-        self, input: options.Input, job: Job, asked: RowOptions, raw: bool, columns: Sequence[str]
+        self,
+        input: options.Input,
+        job: Job,
+        asked: RowOptions,
+        raw: bool,
+        columns: Sequence[str],
+        cache: str | None,
     ) -> None:
         assert job.output
         self._asked, self._form = asked, form_for(asked, raw, columns)
+        self._cache = cache
         self._reader = input.reader()
         found = self._reader.files(job.sources)
         self._reader.read(found)  # which refuses at once a file that cannot hold rows
@@ -55,7 +62,7 @@ class FolderRun:
     def run(self, runner: Runner) -> tuple[Status, bool]:
         """Returns the whole folder's status, and whether a window had paused."""
         asked, form, began = self._asked, self._form, datetime.now(UTC)
-        settings = settings_of(runner.identity(), asked, form)
+        settings = settings_of(runner.identity(), asked, form, self._cache)
         folder = OutputFolder(self._storage, self._shards, settings, form)
         self._tell_plan(folder)
         # Parts of these same options show that the columns exist.

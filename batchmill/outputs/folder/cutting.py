@@ -22,6 +22,12 @@ from batchmill.processes import ProcessPool
 from batchmill.protocol import InputRow, ReadOptions, StoredResult
 
 PART_ROWS = 1_000_000
+# Only another shard, model or option can mend these. Any other error may lie with the service,
+# its capacity or another shard, as a repeated id does, so the next run tries its row again.
+LASTING_ERRORS = {
+    *("invalid_json_line", "invalid_request", "context_length_exceeded", "result_too_large"),
+    *("invalid_image", "invalid_image_url"),
+}
 
 Read = Callable[[Sequence[files.InputFile]], Iterator[InputRow]]
 
@@ -32,8 +38,8 @@ def part_lines(form: TableForm, record: StoredResult) -> bytes:
     """A row's outcome and flags, and its lines."""
     outcome = "succeeded"
     if error := record.error:
-        status = error.status_code
-        outcome = "cancelled" if status is None else "refused" if status < 500 else "faulted"
+        failure = "refused" if error.code in LASTING_ERRORS else "faulted"
+        outcome = "cancelled" if error.status_code is None else failure
     flags = record.completion.flags if record.completion else ()
     return msgspec.msgpack.encode((outcome, flags, packed_lines(form, record)))
 

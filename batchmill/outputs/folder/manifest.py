@@ -71,7 +71,9 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16]
 
 
-def settings_of(model: Mapping[str, str], asked: RowOptions, form: TableForm) -> Settings:
+def settings_of(
+    model: Mapping[str, str], asked: RowOptions, form: TableForm, cache: str | None = None
+) -> Settings:
     """Only what was given is named, so that an option of a later release voids no part."""
     plain = asdict(ReadOptions())
     options = {name: it for name in plain if (it := getattr(asked, name)) != plain[name]}
@@ -79,7 +81,7 @@ def settings_of(model: Mapping[str, str], asked: RowOptions, form: TableForm) ->
     if salt := fields.get("cache_salt"):
         fields["cache_salt"] = digest_of(salt)
     others = {"set": fields, "no_dedupe": not asked.dedupe, "raw": form.raw, "columns": form.chosen}
-    options |= {name: it for name, it in others.items() if it}
+    options |= {name: it for name, it in (others | {"cache": cache}).items() if it}
     return Settings(dict(sorted(model.items())), dict(sorted(options.items())))
 
 

@@ -48,7 +48,7 @@ def shards_of(
     sources = [*sources, *(f.address for f in found if PART_NAME.search(f.name))]
     _check_apart(sources, [part_name(group[0], 0) for group in groups], storage)
     versions = dict(zip(named, side_by_side(_version_of, named.values()), strict=True))
-    names_images = not asked.documents and bool(re.search(r"\bimage\s*\(", asked.prompt or ""))
+    names_images = _shows_other_files(asked)
 
     def shard(group: list[str]) -> Shard:
         its = [(name, versions[name]) for name in group]
@@ -97,6 +97,13 @@ def _name_of(file: files.InputFile, storage: FolderStorage) -> str:
     path = os.path.abspath(address)  # noqa: PTH100
     path = os.path.relpath(path, storage.root) if storage.is_local else path
     return os.fsencode(path).decode(errors="backslashreplace")  # two names must not become one
+
+
+def _shows_other_files(asked: ReadOptions) -> bool:
+    prompt = asked.prompt or ""
+    if asked.documents and "{%" not in prompt:  # a statement could give `path` another value
+        prompt = re.sub(r"\bimage\s*\(\s*path\s*[,)]", "", prompt)
+    return bool(re.search(r"\bimage\s*\(", prompt))
 
 
 def _in_runs(names: list[str]) -> Iterator[list[str]]:

@@ -9,7 +9,9 @@ import pyarrow.parquet
 import pytest
 
 from batchmill import InvalidInput
+from batchmill.inputs.files import InputFile
 from batchmill.outputs.folder import cutting, shards, storage
+from batchmill.protocol import RowOptions
 from tests.batchmill.outputs.folder.conftest import TOO_LONG, contents, shard
 from tests.support.folders import cells_of, lines_of, manifest_of, parts_of
 from tests.support.queue import limit, row, until, write_rows
@@ -72,6 +74,22 @@ def test_a_fault_leaves_its_part_unfinished_and_a_refusal_does_not(run):
     run(exits=3)
     assert (run(exits=3)["failed"], run.read) == (2, ["in/b.csv"])
     assert cells_of("error_code") == [None, "context_length_exceeded", None, "internal_error"]
+
+
+def test_a_row_whose_id_another_shard_had_runs_once_that_shard_has_gone(run):
+    shard("in/a.csv", "same")
+    shard("in/b.csv", "same")
+    run("in/*", "--id-column", "text", exits=3)
+    Path("in/a.csv").unlink()
+    run("in/*", "--id-column", "text")
+    assert cells_of("content") == ["same"]
+
+
+def test_another_cache_answers_every_row_afresh(run, rig):
+    shard("in/a.csv", "a")
+    for cache in ("one", "one", "other"):
+        run("in/*", "--cache", cache)
+    assert sequences(rig) == 2
 
 
 def test_a_flag_in_a_skipped_part_still_fails_the_run(run):
@@ -256,6 +274,14 @@ def test_a_shard_whose_rows_name_images_is_always_read(run):
     for _ in range(2):
         run(prompt="{{ image(text) }}", exits=3)
         assert run.read == ["in/a.csv"]
+
+
+def test_a_document_is_read_again_if_its_prompt_shows_another_file():
+    shard("in/a.md", "a")
+    for shown, is_read in (("path", False), ("path ~ '.png'", True)):
+        asked = RowOptions(documents=True, prompt=f"{{{{ image({shown}) }}}}")
+        (found,) = shards.shards_of([], [InputFile("in/a.md")], asked, storage.FolderStorage("o/"))
+        assert found.names_images == is_read
 
 
 def test_windows_fit_the_owners_pending_rows(run, url):
