@@ -104,9 +104,6 @@ class FolderRun:
         counts = {"kept": len(plan.staying), "stale": len(plan.stale), "shards": len(plan.to_read)}
         text = "parts    {kept:,} are up to date and {stale:,} are stale; {shards:,} shards to read"
         progress.tell(text.format_map(counts), "folder_opened", **counts)
-        for name in folder.strangers[:1]:
-            note = f"{self._storage.name}{name} is not a part, and readers will take it for one"
-            progress.tell(note, "output_note", note=note)
 
 
 def _status_of(folder: OutputFolder, windows: Sequence[Status], began: datetime) -> Status:

@@ -23,6 +23,12 @@ from batchmill.protocol import InvalidInput
 
 def parts_in(storage: FolderStorage, versions: Mapping[str, str | None]) -> list[PartRecord]:
     """The manifest is believed only about a part that has not changed since it was written."""
+    for name in versions:
+        if name.endswith(".parquet") and not (name.startswith(".") or PART_NAME.fullmatch(name)):
+            raise InvalidInput(
+                f"cannot write {storage.name}: its {name} is not a part, and readers would mix "
+                "its rows with the results; move that file away, or write to another folder"
+            )
     listed = {part.name: part for part in _listed(storage)} if MANIFEST in versions else {}
 
     def part_called(name: str) -> PartRecord:

@@ -62,7 +62,7 @@ class _OpenPart:
         """It holds a file open, and a window can have thousands of parts."""
         return TableBuilder(self._form)
 
-    def record(self, settings: str) -> PartRecord:
+    def record(self, settings: str, trial: bool) -> PartRecord:
         name, outcomes = part_name(self.shard.inputs[0], self.number), self.outcomes
         return PartRecord(
             name=name,
@@ -72,6 +72,7 @@ class _OpenPart:
             number=self.number,
             last=bool(self.is_last),
             settings=settings,
+            trial=trial,
             finished=not (outcomes["cancelled"] or outcomes["faulted"] or self.has_unread),
             rows=self.rows,
             failed=outcomes["refused"] + outcomes["faulted"],
@@ -148,7 +149,7 @@ class PartCutter:
                 return
             sidecar = Sidecar(part.shard.inputs, part.keys)
             columns = FolderColumns(part.builder.columns(), part.types.gathered())
-            record = part.record(self.folder.settings)
+            record = part.record(self.folder.settings, trial=self._left is not None)
             self.folder.write(record, sidecar, part.builder.table(), columns, pool)
             self._open.popleft().builder.close()
 

@@ -42,6 +42,7 @@ class PartRecord(Struct, frozen=True, kw_only=True):
     number: int  # among the parts of that input
     last: bool
     settings: str  # a digest of the `Settings`
+    trial: bool  # whether its run had a limit
     finished: bool  # whether running its rows again could not mend any
     rows: int
     failed: int

@@ -16,7 +16,6 @@ from batchmill.outputs.folder.manifest import (
     COLUMNS,
     FORMAT,
     MANIFEST,
-    PART_NAME,
     RECORD,
     SIDECAR_NAME,
     Manifest,
@@ -52,7 +51,6 @@ class OutputFolder:
         stale = {part.name for part in self.plan.stale}
         self.parts = {part.name: part for part in found if part.name not in stale}
         self._settled = {part.name for part in self.plan.staying}  # or written by this run
-        self.strangers = [n for n in versions if n.endswith(".parquet") and not PART_NAME.match(n)]
         used = {part.sidecar for part in self.parts.values()}
         self._to_remove = [
             sorted(stale),
@@ -106,8 +104,8 @@ class OutputFolder:
 
     def _check_stale(self, shards: Sequence[Shard], versions: dict[str, str | None]) -> None:
         """A trial, or a pattern that matches too little, must not cost a job its results."""
-        storage, stale = self._storage, self.plan.stale
-        if "limit" in self._settings.options and any(part.version for part in stale):
+        storage, stale = self._storage, [part for part in self.plan.stale if not part.trial]
+        if stale and "limit" in self._settings.options:
             raise InvalidInput(
                 f"cannot write {storage.name}: it has the parts of a whole run, which a run with "
                 "a limit would replace; write the trial somewhere else"

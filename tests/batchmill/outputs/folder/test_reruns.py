@@ -220,6 +220,17 @@ def test_a_trial_is_replaced_by_the_whole_run(run, rig):
     assert (len(lines_of()), sequences(rig)) == (6, 6)
 
 
+def test_a_trial_gives_way_to_any_input_and_never_replaces_a_whole_run(run, monkeypatch):
+    monkeypatch.setattr(shards, "version_in", lambda info: None)  # as for a pipe
+    shard("in/a.csv", "a")
+    shard("in/b.csv", "b1", "b2")
+    run("in/a.csv", "--limit", 1)
+    run("in/b.csv")
+    with pytest.raises(InvalidInput, match="parts of a whole run"):
+        run("in/b.csv", "--limit", 1)
+    assert cells_of("content") == ["b1", "b2"]
+
+
 @pytest.mark.parametrize("option", [("--retry", "truncated"), ("--strict",)])
 def test_an_option_that_needs_one_batch_is_refused(run, option):
     shard("in/a.csv", "a")
@@ -230,16 +241,24 @@ def test_the_files_of_others_are_neither_deleted_nor_overwritten(run):
     shard("in/a.csv", "a")
     run()
     (part,) = parts_of()
-    shutil.copy(part, "out/copy.parquet")
+    Path("out/README.md").write_text("mine")
     Path("out/_batchmill/notes.txt").write_text("mine")
     shard("in/a.csv", "b")
     run()
-    assert {Path("out/copy.parquet"), Path("out/_batchmill/notes.txt")} < contents("out").keys()
+    assert {Path("out/README.md"), Path("out/_batchmill/notes.txt")} < contents("out").keys()
     for path in (part, Path("out/_manifest.json")):
         path.write_text("{}")
         with pytest.raises(InvalidInput, match=f"its {path.name} is damaged, or"):
             run()
         assert path.read_text() == "{}"
+
+
+def test_a_folder_that_has_other_parquet_files_is_refused(run):
+    Path("out").mkdir()
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"]}), "out/a.parquet")
+    with pytest.raises(InvalidInput, match=r"its a\.parquet is not a part"):
+        run("out/a.parquet")
+    assert list(Path("out").iterdir()) == [Path("out/a.parquet")]
 
 
 @pytest.mark.parametrize(
