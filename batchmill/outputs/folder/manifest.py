@@ -25,6 +25,8 @@ RECORD, COLUMNS = b"batchmill:part", b"batchmill:columns"
 
 PART_NAME = re.compile(r"part-[\w-]*-[0-9a-f]{16}-\d{5,}\.parquet")
 SIDECAR_NAME = re.compile(rf"{PRIVATE}/{PART_NAME.pattern}\.[0-9a-f]{{16}}")
+# A URL's user and password, or its query, which a template may join to the rest. In JSON text.
+_URL_SECRET = re.compile(r"""(?<=://)[^/\s'"\\]+(?=@)|(?<=\?)[\w%.-]+=[^\s'"\\]*""")
 
 
 class Settings(Struct, frozen=True):
@@ -84,6 +86,12 @@ def settings_of(
     others = {"set": fields, "no_dedupe": not asked.dedupe, "raw": form.raw, "columns": form.chosen}
     options |= {name: it for name, it in (others | {"cache": cache}).items() if it}
     return Settings(dict(sorted(model.items())), dict(sorted(options.items())))
+
+
+def manifest_of(settings: Settings, parts: list[PartRecord]) -> bytes:
+    options = _URL_SECRET.sub("…", msgspec.json.encode(settings.options).decode())
+    manifest = Manifest(FORMAT, settings.model, msgspec.json.decode(options), parts)
+    return msgspec.json.format(msgspec.json.encode(manifest), indent=1)
 
 
 def part_name(input: str, number: int) -> str:

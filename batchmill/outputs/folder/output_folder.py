@@ -14,15 +14,14 @@ from batchmill.outputs.arrow import arrow_pages, write_pages
 from batchmill.outputs.folder.contents import columns_of, parts_in, sidecar_of
 from batchmill.outputs.folder.manifest import (
     COLUMNS,
-    FORMAT,
     MANIFEST,
     RECORD,
     SIDECAR_NAME,
-    Manifest,
     PartRecord,
     Settings,
     Sidecar,
     digest_of,
+    manifest_of,
 )
 from batchmill.outputs.folder.plan import plan_for
 from batchmill.outputs.folder.schema import FolderColumns, PartSchema, joined
@@ -98,9 +97,8 @@ class OutputFolder:
             for part in narrow:
                 self._put(part, partial(self._widened, part))
         parts = [self.parts[name] for name in sorted(self.parts)]
-        manifest = Manifest(FORMAT, self._settings.model, self._settings.options, parts)
         with self._storage.writing(MANIFEST) as file:
-            file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1))
+            file.write(manifest_of(self._settings, parts))
 
     def _check_stale(self, shards: Sequence[Shard], versions: dict[str, str | None]) -> None:
         """A trial, or a pattern that matches too little, must not cost a job its results."""

@@ -68,6 +68,13 @@ def test_the_manifest_has_the_model_and_the_options_and_no_secret(run):
     assert not any(b"hunter2" in content for content in contents("out").values())
 
 
+def test_the_manifest_has_no_secret_of_a_url_in_a_template(run):
+    shard("in/a.csv", "a")
+    prompt = "{{ text if text else image('https://%s@host/' ~ text ~ '?%s') }}"
+    run(prompt=prompt % ("me:hunter2", "v=1&sig=hunter2"))
+    assert manifest_of()["options"]["prompt"] == prompt % ("…", "…")
+
+
 def test_a_fault_leaves_its_part_unfinished_and_a_refusal_does_not(run):
     shard("in/a.csv", "a", TOO_LONG)
     shard("in/b.csv", "b", "raise")
