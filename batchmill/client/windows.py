@@ -18,7 +18,8 @@ from batchmill.submit import chunks_of
 
 # A window's size is in chunks, each of 1,024 rows or 1 MiB. A small one reaches the model sooner.
 # A large one brings more rows with a prefix together, and each costs a look through the cache.
-FIRST_CHUNKS, GROWTH, MAX_CHUNKS = 2, 4, 256
+# Beyond the lookup's `FEW_ROWS`, that look would copy the whole data set's keys to scratch disk.
+FIRST_CHUNKS, GROWTH, MAX_CHUNKS = 2, 4, 96
 IN_FLIGHT = 2  # one keeps the model busy while the other is written, and its successor is read
 
 Submit = Callable[[Iterator[InputRow], Iterable[list[bytes]], Callable[[int, bytes], None]], Batch]
@@ -37,7 +38,8 @@ def run_windows(
     `submit` takes a window's rows, the keys that other rows have, and a function to tell each of
     its own. `wait` returns once the batch has ended. `max_rows` can be pending at once.
     """
-    windows = _windows_of(cutter.rows(), max_rows and max(1, max_rows // IN_FLIGHT))
+    in_flight = min(IN_FLIGHT, max_rows or IN_FLIGHT)
+    windows = _windows_of(cutter.rows(), max_rows and max_rows // in_flight)
     flying: deque[_SentWindow] = deque()
 
     def taken() -> Iterator[list[bytes]]:
@@ -45,7 +47,7 @@ def run_windows(
         yield from ([*window.keys.values()] for window in flying)
 
     def fill() -> None:
-        for rows in islice(windows, IN_FLIGHT - len(flying)):
+        for rows in islice(windows, in_flight - len(flying)):
             keys: dict[int, bytes] = {}
             flying.append(_SentWindow(submit(rows, taken(), keys.__setitem__), keys))
         # Batches that took turns would end together, and leave the model with nothing.
@@ -56,8 +58,6 @@ def run_windows(
         rendering = Rendering(partial(part_lines, cutter.folder.form))
         try:
             fill()
-            if not flying:  # there may be empty shards, or stale parts
-                cutter.take([], pool)
             while flying:
                 batch, keys = flying[0].batch, flying[0].keys
                 status = wait(batch)
@@ -68,6 +68,7 @@ def run_windows(
                 if status.cancelled:
                     return
                 fill()
+            cutter.take([], pool)  # for stale parts, and any that only the input's end made whole
         finally:
             for window in flying:  # the cache has what they have answered
                 with suppress(BatchmillError):

@@ -9,9 +9,11 @@ import pyarrow.parquet
 import pytest
 
 from batchmill import InvalidInput
+from batchmill.client import windows
 from batchmill.inputs.files import InputFile
 from batchmill.outputs.folder import cutting, shards, storage
 from batchmill.protocol import RowOptions
+from batchmill.submit import chunks, lookup
 from tests.batchmill.outputs.folder.conftest import TOO_LONG, contents, shard
 from tests.support.folders import cells_of, lines_of, manifest_of, parts_of
 from tests.support.queue import limit, row, until, write_rows
@@ -310,8 +312,13 @@ def test_a_document_is_read_again_if_its_prompt_shows_another_file():
         assert found.names_images == is_read
 
 
-def test_windows_fit_the_owners_pending_rows(run, url):
-    limit(url, default={"max_pending_rows": 7})
-    shard("in/a.csv", *range(20))
-    assert run()["succeeded"] == 20
-    assert cells_of("content") == [str(n) for n in range(20)]
+def test_a_window_is_so_small_that_its_lookup_keeps_only_its_own_keys():
+    assert windows.MAX_CHUNKS * chunks.CHUNK_ROWS <= lookup.FEW_ROWS
+
+
+@pytest.mark.parametrize("quota", [1, 7])
+def test_windows_fit_the_owners_pending_rows(run, url, quota):
+    limit(url, default={"max_pending_rows": quota})
+    shard("in/a.csv", *range(3 * quota))
+    assert run()["succeeded"] == 3 * quota
+    assert cells_of("content") == [str(n) for n in range(3 * quota)]
