@@ -61,6 +61,10 @@ class FolderRun:
 
     def run(self, runner: Runner) -> tuple[Status, bool]:
         """Returns the whole folder's status, and whether a window had paused."""
+        with self._storage.claimed():
+            return self._update(runner)
+
+    def _update(self, runner: Runner) -> tuple[Status, bool]:
         asked, form, began = self._asked, self._form, datetime.now(UTC)
         settings = settings_of(runner.identity(), asked, form, self._cache)
         folder = OutputFolder(self._storage, self._shards, settings, form)

@@ -20,6 +20,7 @@ from batchmill.submit import overrides_of
 FORMAT = 1
 MANIFEST = "_manifest.json"
 PRIVATE = "_batchmill"  # pandas passes over a name that starts so, and DuckDB over all but Parquet
+WRITER = f"{PRIVATE}.writer"  # it names the run that is going on
 # Keys of a part's footer.
 RECORD, COLUMNS = b"batchmill:part", b"batchmill:columns"
 

@@ -61,8 +61,6 @@ class OutputFolder:
         self._schemas = {d: PartSchema(form, c) for d, c in zip(examples, known, strict=True)}
         self._columns = joined(form, known)
         self._schema = PartSchema(form, self._columns)
-        if self.plan.to_read:
-            storage.check_writable()
 
     def keys(self) -> Iterator[list[bytes]]:
         """The cache's keys that the rows of each part have, but for parts yet to be replaced."""

@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 
 from batchmill.inputs import files
 from batchmill.outputs.files import replacing
-from batchmill.outputs.folder.manifest import PRIVATE, digest_of
+from batchmill.outputs.folder.manifest import PRIVATE, WRITER, digest_of
 from batchmill.protocol import BatchmillError, InvalidInput, missing_extra
 
 THREADS = 32
@@ -63,6 +63,7 @@ class FolderStorage:
             self._system, root = located(address)
         self.root: str = root.rstrip("/")
         self.is_local = getattr(self._system, "local_file", False)
+        self._claim: bytes | None = None
 
     def path_of(self, address: str) -> str | None:
         """In the form of `root`, if the address is on the same kind of file system."""
@@ -84,12 +85,24 @@ class FolderStorage:
         with self._explained():
             return version_in(self._system.info(f"{self.root}/{name}"))
 
-    def check_writable(self) -> None:
-        """Fail now rather than after the work."""
-        name = f"{PRIVATE}/.batchmill-folder-{secrets.token_hex(8)}.part"
-        with self.writing(name):
-            pass
-        self.remove([name])
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """An earlier run that is still going fails at its next change.
+
+        An object store has no lock, and one that a killed run left would stop every later run.
+        """
+        with self.writing(WRITER) as file:
+            file.write(claim := secrets.token_hex(8).encode())
+        self._claim = claim
+        try:
+            yield
+        except BatchmillError:
+            self._check_claim()  # the likelier cause, since a later run deletes this one's batches
+            raise
+        finally:
+            with suppress(InvalidInput):
+                self.remove([WRITER])
+            self._claim = None
 
     def read(self, name: str) -> bytes:
         with self._explained():
@@ -110,6 +123,7 @@ class FolderStorage:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
                 with replacing(Path(path), f"folder-{secrets.token_hex(8)}") as file:
                     yield file
+                    self._check_claim()
             return
         # A file of fsspec's own would be committed even if its writer failed half way. This one
         # has no name, so that a run that is killed leaves nothing behind.
@@ -117,6 +131,7 @@ class FolderStorage:
             yield scratch
             scratch.flush()
             scratch.seek(0)
+            self._check_claim()
             with self._explained():
                 self._system.put_file(f"/dev/fd/{scratch.fileno()}", path)
 
@@ -125,7 +140,19 @@ class FolderStorage:
             with self._explained(), suppress(FileNotFoundError):
                 self._system.rm_file(f"{self.root}/{name}")
 
+        self._check_claim()
         list(side_by_side(remove, names))
+
+    def _check_claim(self) -> None:
+        if self._claim is None:
+            return
+        with self._explained(), suppress(FileNotFoundError):
+            if self._system.cat_file(f"{self.root}/{WRITER}") == self._claim:
+                return
+        raise InvalidInput(
+            f"cannot write {self.name}: a later run has taken it over, or it was deleted; the "
+            "cache has this run's answers. Run one command at a time for each folder"
+        )
 
     @contextmanager
     def _explained(self, kind: type[Exception] = Exception) -> Iterator[None]:

@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from batchmill import InvalidInput
+from batchmill.cli import progress
 from batchmill.client import windows
 from batchmill.inputs.files import InputFile
 from batchmill.outputs.folder import cutting, shards, storage
@@ -16,7 +17,7 @@ from batchmill.protocol import RowOptions
 from batchmill.submit import chunks, lookup
 from tests.batchmill.outputs.folder.conftest import TOO_LONG, contents, shard
 from tests.support.folders import cells_of, lines_of, manifest_of, parts_of
-from tests.support.queue import limit, row, until, write_rows
+from tests.support.queue import command, limit, row, until, write_rows
 
 
 def sequences(rig):
@@ -322,3 +323,19 @@ def test_windows_fit_the_owners_pending_rows(run, url, quota):
     shard("in/a.csv", *range(3 * quota))
     assert run()["succeeded"] == 3 * quota
     assert cells_of("content") == [str(n) for n in range(3 * quota)]
+
+
+@pytest.mark.parametrize("cache", ["mine", "other"])
+def test_a_run_changes_nothing_once_a_later_one_has_taken_its_folder(run, url, monkeypatch, cache):
+    def follow(*arguments):
+        monkeypatch.setattr(progress, "follow", real)
+        later = ["run", "in/*", "-o", "out/", "--prompt", "new {{ text }}", "--cache", cache]
+        assert command(*later, "--url", url, "--model", "m").returncode == 0
+        return real(*arguments)
+
+    shard("in/a.csv", "a")
+    real = progress.follow
+    monkeypatch.setattr(progress, "follow", follow)
+    with pytest.raises(InvalidInput, match="a later run has taken it over"):
+        run("in/*", "--cache", "mine")
+    assert (cells_of("content"), len(contents("out"))) == (["new a"], 3)
