@@ -93,14 +93,18 @@ class FolderRun:
             paused = progress.follow(batch, runner.doing)
             return batch.status()
 
-        windows = []
-        cutter = PartCutter(folder, self._reader.read, asked)
-        with closing(run_windows(cutter, submit, wait, runner.max_pending_rows())) as ended:
-            for status in ended:
-                windows.append(status)
-                parts, rows = len(folder.parts), sum(part.rows for part in folder.parts.values())
-                text = f"parts    {parts:,} so far, with {rows:,} rows"
-                progress.tell(text, "window_ended", parts=parts, rows=rows)
+        def fill_parts() -> Iterator[Status]:
+            cutter = PartCutter(folder, self._reader.read, asked)
+            with closing(run_windows(cutter, submit, wait, runner.max_pending_rows())) as ended:
+                for status in ended:
+                    yield status
+                    parts, rows = len(folder.parts), sum(p.rows for p in folder.parts.values())
+                    text = f"parts    {parts:,} so far, with {rows:,} rows"
+                    progress.tell(text, "window_ended", parts=parts, rows=rows)
+
+        windows = [*fill_parts()]
+        if not any(window.cancelled for window in windows) and folder.plan_again():
+            windows += fill_parts()
         return _status_of(folder, windows, began), paused
 
     def _tell_plan(self, folder: OutputFolder) -> None:

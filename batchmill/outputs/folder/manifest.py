@@ -52,6 +52,7 @@ class PartRecord(Struct, frozen=True, kw_only=True):
     cancelled: int
     flags: dict[str, int]
     sidecar: str
+    exact: bool = True  # unless widening may have changed how a value is written
     columns: str = ""  # a digest of the `FolderColumns` in its footer
     stored: str | None = None  # the version of the part's own file; only the manifest has it
 

@@ -23,7 +23,7 @@ from batchmill.outputs.folder.manifest import (
     digest_of,
     manifest_of,
 )
-from batchmill.outputs.folder.plan import plan_for
+from batchmill.outputs.folder.plan import plan_for, plan_for_inexact
 from batchmill.outputs.folder.schema import FolderColumns, PartSchema, joined
 from batchmill.outputs.folder.shards import Shard, logins_of, still_exists
 from batchmill.outputs.folder.storage import THREADS, UNFINISHED_NAME, FolderStorage, side_by_side
@@ -42,7 +42,7 @@ class OutputFolder:
         self, storage: FolderStorage, shards: Sequence[Shard], settings: Settings, form: TableForm
     ) -> None:
         self._storage, self._settings, self.form = storage, settings, form
-        self.settings = digest_of(settings)
+        self._shards, self.settings = shards, digest_of(settings)
         versions = storage.versions()
         found = parts_in(storage, versions)
         self.plan = plan_for(shards, found, self.settings)
@@ -61,6 +61,12 @@ class OutputFolder:
         self._schemas = {d: PartSchema(form, c) for d, c in zip(examples, known, strict=True)}
         self._columns = joined(form, known)
         self._schema = PartSchema(form, self._columns)
+
+    def plan_again(self) -> bool:
+        """For the parts that widening has left inexact. Says whether there are any."""
+        self.plan = plan_for_inexact(self._shards, self.parts.values())
+        self._settled = {part.name for part in self.plan.staying}
+        return bool(self.plan.to_read)
 
     def keys(self) -> Iterator[list[bytes]]:
         """The cache's keys that the rows of each part have, but for parts yet to be replaced."""
@@ -93,7 +99,7 @@ class OutputFolder:
         self._remove_stale()
         while narrow := self._narrow_parts():
             for part in narrow:
-                self._put(part, partial(self._widened, part))
+                self._put(part, partial(self._widened, part), self._schemas[part.columns])
         parts = [self.parts[name] for name in sorted(self.parts)]
         with self._storage.writing(MANIFEST) as file:
             file.write(manifest_of(self._settings, parts))
@@ -143,12 +149,19 @@ class OutputFolder:
         with self._storage.reading(part.name) as file:
             yield from schema.widened(file, self._schemas[part.columns])
 
-    def _put(self, part: PartRecord, pages: Callable[[PartSchema], Iterable[Any]]) -> None:
+    def _put(
+        self,
+        part: PartRecord,
+        pages: Callable[[PartSchema], Iterable[Any]],
+        old: PartSchema | None = None,
+    ) -> None:
+        """`old` is the schema of a part that is being widened."""
         from batchmill.outputs.input_types import UnfitColumn  # which imports Arrow
 
         while True:
             columns = msgspec.json.encode(self._columns)
-            record = replace(part, columns=digest_of(columns), stored=None)
+            exact = part.exact and (old is None or self._schema.is_exact_from(old))
+            record = replace(part, columns=digest_of(columns), exact=exact, stored=None)
             footer = {RECORD: msgspec.json.encode(record), COLUMNS: columns}
             try:
                 with self._storage.writing(part.name) as file:

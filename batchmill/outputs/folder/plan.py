@@ -33,8 +33,22 @@ def plan_for(shards: Sequence[Shard], parts: Iterable[PartRecord], settings: str
             plan.stale.append(part)
     for shard in shards:
         its = [] if shard.names_images else current[shard.inputs[0]]
-        finished = [part for part in its if part.finished]
+        finished = [part for part in its if part.finished and part.exact]
         plan.staying.extend(finished)
         if not any(part.last and part.number + 1 == len(finished) for part in finished):
             plan.to_read.append(ShardToRead(shard, frozenset(part.number for part in finished)))
+    return plan
+
+
+def plan_for_inexact(shards: Sequence[Shard], parts: Iterable[PartRecord]) -> FolderPlan:
+    """Once every shard has been read. One with no version, such as a pipe, is not read twice."""
+    its: dict[str, list[PartRecord]] = defaultdict(list)
+    for part in parts:
+        its[part.input].append(part)
+    plan = FolderPlan([], [], [])
+    for shard in shards:
+        staying = [part for part in its[shard.inputs[0]] if part.exact or not shard.version]
+        plan.staying.extend(staying)
+        if len(staying) < len(its[shard.inputs[0]]):
+            plan.to_read.append(ShardToRead(shard, frozenset(part.number for part in staying)))
     return plan

@@ -54,6 +54,12 @@ class PartSchema:
     def is_same(self, other: "PartSchema") -> bool:
         return bool(self.arrow.equals(other.arrow, check_metadata=True))
 
+    def is_exact_from(self, old: "PartSchema") -> bool:
+        """Whether `widened` gives the values that a part's shard would."""
+        now = dict(zip(self.layout.keys, self.arrow.types, strict=True))
+        before = zip(old.layout.keys, old.arrow.types, strict=True)
+        return not any(key in now and _loses_spelling(its, now[key]) for key, its in before)
+
     def widened(self, file: IO[bytes], old: "PartSchema") -> Iterator[Any]:
         """The pages of a part that has the `old` schema. Raises `UnfitColumn`."""
         import pyarrow.parquet
@@ -85,6 +91,19 @@ class PartSchema:
         if not was_typed:
             plain = [_as_given(cell, [*old.layout.columns.values()][at]) for cell in plain]
         return cells.each(plain, converter(kind))
+
+
+def _loses_spelling(old: Any, new: Any) -> bool:
+    """The float 1.0 may have been given as 1, and a struct has lost its keys' order and nulls."""
+    from pyarrow import types
+
+    if old == new or types.is_null(old) or types.is_integer(old) or types.is_boolean(old):
+        return False
+    if types.is_struct(old) and types.is_struct(new):
+        return any(_loses_spelling(each.type, new.field(each.name).type) for each in old)
+    if types.is_list(old) and types.is_list(new):
+        return _loses_spelling(old.value_type, new.value_type)
+    return types.is_string(new) and not types.is_string(old)
 
 
 def _as_given(cell: Any, kind: Kind) -> Any:

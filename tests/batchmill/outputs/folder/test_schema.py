@@ -37,7 +37,15 @@ SHARDS = {
         {"text": ["b"], "at": pyarrow.array([DAY], pyarrow.timestamp("ns"))},
     ],
     "mixed": [{"text": ["a"], "at": [DAY], "n": [1]}, "text,n\nb,007\n", {"text": ["c"], "n": [2]}],
+    "spelt": [
+        [{"text": "a", "n": 1, "o": {"b": None, "a": [1]}}, {"text": "b", "n": 0.5}],
+        [{"text": "c", "o": {"a": [0.5]}}],
+        [{"text": "d", "o": {"a": ["x"]}}],
+        [{"text": "e", "n": "x", "o": "x"}],
+    ],
 }
+# Those for which earlier shards are read again.
+BECOMING_TEXT = {("json", 2), ("unfit", 1), ("mixed", 1), ("spelt", 2), ("spelt", 3)}
 
 
 def save(number, content):
@@ -55,12 +63,23 @@ def test_shards_that_come_day_by_day_give_what_one_table_would(run, served, kind
     for number, content in enumerate(SHARDS[kind]):
         save(number, content)
         run(exits=3 if content == "text\n" else 0)
-        assert len(run.read) == 1
+        assert len(run.read) == 1 or (kind, number) in BECOMING_TEXT
         lines_of()
     served.submit("in/*", prompt="{{ text }}").write("one.parquet")
     one, folder = (pyarrow.parquet.read_table(name) for name in ("one.parquet", "out"))
     assert folder.schema.equals(one.schema)
     assert folder.drop_columns(LOOSE).to_pylist() == one.drop_columns(LOOSE).to_pylist()
+
+
+def test_a_stop_before_a_widened_part_is_made_again_leaves_it_to_the_next_run(run, monkeypatch):
+    save(0, [{"text": "a", "n": 1}, {"text": "b", "n": 0.5}])
+    run()
+    save(1, [{"text": "c", "n": "x"}])
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs.OutputFolder, "plan_again", lambda folder: False)
+        run()
+    run()
+    assert (cells_of("n"), run.read) == (["1", "0.5", "x"], ["in/0.jsonl"])
 
 
 def test_pandas_gets_its_own_types_back(run):
