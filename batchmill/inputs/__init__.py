@@ -4,7 +4,7 @@ from . import cells, files
 from .answer_columns import AnswerColumns, Kind, columns_in, labels_for
 from .arrow_kinds import is_binary, is_list, is_text, nanoseconds_in
 from .column_types import CATEGORIES, NOTES, InputTypes, forms_in, schema_from
-from .files import COMPRESSED, WORKBOOKS, extension_of, file_from, files_of
+from .files import COMPRESSED, WORKBOOKS, extension_of, file_from
 from .frames import frame_of
 from .option_names import Interface
 from .reader import FIRST_LOOK, Reader, Source, Unfilled, UsedColumns, paths_in, values_in

@@ -2,22 +2,12 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
 from batchmill.inputs import cells
-from batchmill.inputs.files import (
-    STANDARD_INPUT,
-    InputFile,
-    content_of,
-    explained,
-    is_glob,
-    is_url,
-    matches_of,
-    shown,
-)
+from batchmill.inputs.files import InputFile, content_of
 from batchmill.inputs.frames import frame_of
 from batchmill.inputs.images import image_type_of
 from batchmill.inputs.option_names import Interface
@@ -81,62 +71,6 @@ def paths_among(source: object) -> list[str]:
 
 def needs_files(given: str) -> InvalidInput:
     return InvalidInput(f"`documents` needs a path, a glob, a URL or a list of them, not {given}")
-
-
-def files_among(addresses: Sequence[str]) -> list[InputFile]:
-    """A path that names nothing is a mistake. A file that cannot be read costs only its row."""
-    found = dict.fromkeys(name for address in addresses for name in _named_by(address))
-    return [InputFile(name, is_shard=True) for name in found]
-
-
-def _named_by(address: str) -> list[str]:
-    if is_glob(address):
-        return _matching(address)
-    with explained(shown(address)):
-        if address == STANDARD_INPUT or not _is_folder(address):
-            return [address]
-        if names := sorted(_below(address)):
-            return names
-        raise ValueError("the folder has no files")
-
-
-def _matching(pattern: str) -> list[str]:
-    return [name for name in matches_of(pattern) if not _is_special(name)]
-
-
-def _is_folder(address: str) -> bool:
-    if not is_url(address):
-        Path(address).lstat()  # raises, with the cause
-        return Path(address).is_dir()
-    if shown(address).startswith(("http://", "https://")):  # fsspec would follow a page's links
-        return False
-    import fsspec
-
-    system, path = fsspec.core.url_to_fs(address)
-    return bool(system.info(path)["type"] == "directory")
-
-
-def _below(folder: str) -> Iterator[str]:
-    """Hidden files are left out, as a shell leaves them out."""
-    if is_url(folder):
-        root = folder.removesuffix("/")
-        yield from (name for name in _matching(f"{root}/**") if "/." not in name[len(root) :])
-        return
-    with os.scandir(folder) as entries:  # a glob would pass over a folder that it may not list
-        visible = [entry for entry in entries if not entry.name.startswith(".")]
-    for entry in visible:
-        if entry.is_dir(follow_symlinks=False):
-            with explained(shown(entry.path)):
-                yield from _below(entry.path)
-        elif not _is_special(entry.path):
-            yield entry.path
-
-
-def _is_special(name: str) -> bool:
-    """Such as a pipe, on which a reader would wait for ever, or a bucket's mark for a folder."""
-    if is_url(name):
-        return name.endswith("/")
-    return os.path.exists(name) and not os.path.isfile(name)  # noqa: PTH110, PTH113
 
 
 def row_of(file: InputFile, encoding: str, interface: Interface) -> InputRow:

@@ -1,6 +1,5 @@
-"""Finding an input's files, and opening them as plain bytes."""
+"""An input's files: their addresses, and opening them as plain bytes."""
 
-import glob
 import io
 import os
 import re
@@ -8,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal
@@ -26,6 +25,9 @@ _ZIP = b"PK\x03\x04"
 _SIGNATURE = re.compile(
     rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ\0)|(?P<zst>\(\xb5/\xfd|P\*M\x18)"
 )
+# These wrap no other URL, so a `::` is part of a name, as in `std::vector.html`.
+_OF_A_STORE = re.compile(r"(s3a?|gs|gcs|az|abfss?|file)://")
+_COLONS = "\ufdd0"  # Unicode sets it aside for a program's own use
 _UNREAD_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 WORKBOOKS = (".xlsx", ".xlsm", *_UNREAD_WORKBOOKS)
 
@@ -70,45 +72,29 @@ def extension_of(name: str) -> str:
     return PurePath(path.stem).suffix if path.suffix in COMPRESSED else path.suffix
 
 
-def files_of(addresses: Sequence[str], interface: Interface = Interface.PYTHON) -> list[InputFile]:
-    """Raises InvalidInput for a local file that cannot be read, without reading any."""
-    found: list[InputFile] = []
-    for address in addresses:
-        if is_glob(address):
-            found += [InputFile(match, is_shard=True) for match in matches_of(address)]
-        else:
-            found.append(InputFile(address, is_shard=len(addresses) > 1))
-    for file in found:
-        _check(file, interface)
-    return list(dict.fromkeys(found))
+def chain_of(url: str) -> tuple[str, str]:
+    """Its own part, and the rest from the `::` on, as in `zip://*.csv::s3://bucket/all.zip`."""
+    found = None if _OF_A_STORE.match(url) else re.match(r"(.*?://.*?)(::.*)", url)
+    return (found[1], found[2]) if found else (url, "")
+
+
+def located(url: str) -> tuple[Any, str]:
+    """Its file system of fsspec, and its path there."""
+    import fsspec  # slow to import
+
+    escaped = url.replace("::", _COLONS) if _OF_A_STORE.match(url) else url
+    system, path = fsspec.url_to_fs(escaped)
+    # Its listings last as long as the process, and would hide a new file or cut a longer one short.
+    system.invalidate_cache()
+    return system, path.replace(_COLONS, "::")
 
 
 def file_from(name: str, source: Callable[[], bytes]) -> InputFile:
-    _check(file := InputFile(name, source=source), Interface.HTTP)
+    check_file(file := InputFile(name, source=source), Interface.HTTP)
     return file
 
 
-def matches_of(pattern: str) -> list[str]:
-    with explained(shown(pattern)):
-        if is_url(pattern):
-            import fsspec
-
-            system, path = fsspec.core.url_to_fs(pattern)
-            listed = system.glob(path, detail=True)
-            names = [name for name, about in listed.items() if about["type"] != "directory"]
-            # The pattern's own start keeps the host and the credentials, which `names` lack.
-            root, start = (re.split(r"[^/]*[*?[]", text)[0] for text in (path, pattern))
-            outer = "".join(pattern.removeprefix(start).partition("::")[1:])  # as in zip://*::a.zip
-            matches = [start + name.removeprefix(root) + outer for name in names]
-        else:
-            paths = glob.iglob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
-            matches = [path for path in paths if not Path(path).is_dir()]
-    if not matches:
-        raise InvalidInput(f"cannot read {shown(pattern)}: no file matches it")
-    return sorted(matches)
-
-
-def _check(file: InputFile, interface: Interface) -> None:
+def check_file(file: InputFile, interface: Interface) -> None:
     with explained(file.name):
         if file.extension in _UNREAD_WORKBOOKS:
             raise ValueError("this kind of workbook is not read; save it as .xlsx or CSV UTF-8")
@@ -175,7 +161,7 @@ def _open(file: InputFile, stack: ExitStack) -> Any:
         return stack.enter_context(Path(file.address).open("rb"))
     import fsspec
 
-    system, path = fsspec.core.url_to_fs(file.address)
+    system, path = located(file.address)
     if file.name.startswith(("http://", "https://")):  # many servers cannot give a range
         return io.BufferedReader(_Stream(stack.enter_context(system.open(path, block_size=0)).read))
     return io.BufferedReader(stack.enter_context(fsspec.core.OpenFile(system, path)))

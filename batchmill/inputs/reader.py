@@ -15,10 +15,11 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from batchmill.inputs import cells, delimited, documents
-from batchmill.inputs.files import JSON_LINES, InputFile, files_of, opened
+from batchmill.inputs.files import JSON_LINES, InputFile, opened
 from batchmill.inputs.frames import Frame, frame_of
 from batchmill.inputs.header import NO_DELIMITER, Layout, find_layout
 from batchmill.inputs.json_values import values_of
+from batchmill.inputs.listing import documents_of, files_of
 from batchmill.inputs.option_names import Interface
 from batchmill.inputs.records import record_in, unless_columns
 from batchmill.inputs.request_columns import METADATA, REQUEST_COLUMNS, own_columns
@@ -139,7 +140,7 @@ class Reader:
     def files(self, addresses: Sequence[str]) -> list[InputFile]:
         """Those that these paths, globs and URLs name. None is read yet."""
         if self._documents:
-            return documents.files_among(addresses)
+            return documents_of(addresses)
         return files_of(addresses, self._interface)
 
     def read(self, files: Sequence[InputFile]) -> Iterator[InputRow]:
