@@ -96,7 +96,7 @@ class AsyncClient:
                     await submission.add([reader.item(row, line := line + 1)])
                     if line == limit:
                         break
-            elif paths_in(rows):  # a URL or a pipe can keep a reader waiting
+            elif documents or paths_in(rows):  # a URL or a pipe can keep a reader waiting
                 chunks = chunks_of(await asyncio.to_thread(reader.items, rows))
                 while chunk := await asyncio.to_thread(next, chunks, None):
                     await submission.add(chunk)

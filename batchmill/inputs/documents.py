@@ -2,12 +2,14 @@
 
 import io
 import os
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from msgspec import Struct
 
 from batchmill.inputs import cells
-from batchmill.inputs.files import InputFile, content_of
+from batchmill.inputs.files import InputFile, content_of, is_url
 from batchmill.inputs.frames import frame_of
 from batchmill.inputs.images import image_type_of
 from batchmill.inputs.option_names import Interface
@@ -15,12 +17,17 @@ from batchmill.inputs.text import BYTE_ORDER_MARK, not_encoded
 from batchmill.protocol import InputRow, InvalidInput, ReadOptions, Refusal
 
 PATH, TEXT = "path", "text"
+FETCHES = 8  # each may hold a whole row, and an SSH server starts to refuse logins at ten
 _EXTENSIONS = (
     *(".md", ".markdown", ".rst", ".tex", ".rtf", ".htm", ".html", ".xml", ".pdf", ".epub", ".eml"),
     *(".doc", ".docx", ".odt", ".pptx", ".py", ".ipynb", ".png", ".jpg", ".jpeg", ".webp", ".gif"),
 )
 # By their first bytes. Some of these would decode without an error.
-_NOT_TEXT = {b"%PDF-": "a PDF", b"PK\3\4": "an Office file", b"\xd0\xcf\x11\xe0": "an Office file"}
+_NOT_TEXT = {
+    b"%PDF-": "a PDF",
+    b"PK\3\4": "an Office file or an e-book",
+    b"\xd0\xcf\x11\xe0": "an Office file",
+}
 
 
 class Document(Struct, frozen=True):
@@ -73,7 +80,25 @@ def needs_files(given: str) -> InvalidInput:
     return InvalidInput(f"`documents` needs a path, a glob, a URL or a list of them, not {given}")
 
 
-def row_of(file: InputFile, encoding: str, interface: Interface) -> InputRow:
+def rows_of(files: Sequence[InputFile], encoding: str, interface: Interface) -> Iterator[InputRow]:
+    """In their order. A server is asked for the next few at once, since each is mostly a wait."""
+    if not any(is_url(file.address) for file in files):
+        yield from (_row_of(file, encoding, interface) for file in files)
+        return
+    threads = ThreadPoolExecutor(FETCHES)
+    ahead: deque[Future[InputRow]] = deque()
+    try:
+        for file in files:
+            ahead.append(threads.submit(_row_of, file, encoding, interface))
+            if len(ahead) == FETCHES:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        threads.shutdown(wait=False)
+
+
+def _row_of(file: InputFile, encoding: str, interface: Interface) -> InputRow:
     try:
         content = content_of(file)
     except InvalidInput as error:

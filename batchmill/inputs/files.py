@@ -190,7 +190,8 @@ def _uncompressed(stored: Any, stack: ExitStack) -> Any:
     if start.startswith(_ZIP):
         whole = stored if stored.seekable() else _on_disk(stored, stack)
         archive = zipfile.ZipFile(whole)
-        if "[Content_Types].xml" in archive.namelist():  # a workbook is an archive itself
+        # A workbook is an archive itself, as are OpenDocument and EPUB files.
+        if {"[Content_Types].xml", "mimetype"}.intersection(archive.namelist()):
             whole.seek(0)
             return whole
         names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]

@@ -15,7 +15,13 @@ from batchmill.inputs.images import ImageReader, hosts_in
 from batchmill.inputs.option_names import Interface
 from batchmill.inputs.records import record_in
 from batchmill.inputs.sandbox import Sandbox, media_in, no_media, rendered
-from batchmill.inputs.template_uses import WHOLE_ROW, bind_images, needed_by, picked
+from batchmill.inputs.template_uses import (
+    WHOLE_ROW,
+    bind_images,
+    needed_by,
+    picked,
+    takes_whole_row,
+)
 from batchmill.inputs.text import is_undecoded
 from batchmill.protocol import (
     EMBEDDINGS_URL,
@@ -76,7 +82,7 @@ class Prompter:
         self._shorten = shorten
         self._templates: dict[str, jinja2.Template] = {}
         self._variables: set[str] = set()
-        self._picks_from_row = False
+        self._picks_from_row = self._takes_row = False
         self._images: ImageReader | None = None
         needed: list[str] = []
         uses = 0
@@ -91,6 +97,7 @@ class Prompter:
                 needed += needed_by(tree, variables)
                 uses += sum(node.name in variables for node in tree.find_all(nodes.Name))
                 self._picks_from_row |= any(picked(node) for node in tree.find_all(nodes.Expr))
+                self._takes_row |= WHOLE_ROW in variables and takes_whole_row(tree)
                 self._templates[role] = sandbox.from_string(tree)
             except jinja2.TemplateSyntaxError as error:
                 raise InvalidInput(
@@ -186,8 +193,7 @@ class Prompter:
         return request | {"shorten": self._spans(columns, texts)} if self._shorten else request
 
     def _needs_text(self) -> bool:
-        prints_row = WHOLE_ROW in self._variables and not self._picks_from_row
-        return prints_row or bool(cells.spellings_of(TEXT, self.needed))
+        return self._takes_row or bool(cells.spellings_of(TEXT, self.needed))
 
     def _pieces(self, columns: _Columns) -> dict[str, list[str]]:
         """By role."""

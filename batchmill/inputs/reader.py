@@ -145,8 +145,8 @@ class Reader:
 
     def read(self, files: Sequence[InputFile]) -> Iterator[InputRow]:
         if self._documents:
-            found = (documents.row_of(f, self._encoding, self._interface) for f in files)
-            return self._filled(islice(found, self._limit), self._defer)
+            found = documents.rows_of(files[: self._limit], self._encoding, self._interface)
+            return self._filled(found, self._defer)
         for file in files:
             documents.check_holds_rows(file, self._interface)
         return islice(self._all_in(files), self._limit)

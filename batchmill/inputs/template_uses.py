@@ -19,6 +19,12 @@ def picked(node: nodes.Node) -> str | None:
     return str(node.arg.value) if isinstance(node.arg, nodes.Const) else None
 
 
+def takes_whole_row(tree: nodes.Template) -> bool:
+    """Whether `row` stands anywhere without a column after it."""
+    rows = sum(node.name == WHOLE_ROW for node in tree.find_all(nodes.Name))
+    return rows > sum(picked(node) is not None for node in tree.find_all(nodes.Expr))
+
+
 def needed_by(tree: nodes.Template, variables: set[str]) -> Iterator[str]:
     """The columns that a template names, but for those that it can do without."""
 

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import threading
 import zipfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 
 import batchmill
 from batchmill import InvalidInput
-from batchmill.inputs import Interface
+from batchmill.inputs import Interface, documents
 from batchmill.protocol import MAX_ROW_CHARACTERS
 from tests.support.files import columns, prompts, reader, save, taken
 from tests.support.models import RED, encoded, picture
@@ -23,9 +24,10 @@ def read(source, prompt="{{ text }}", **options):
     return prompts(source, prompt, documents=True, **options)
 
 
-def word_file():
+def package(mark):
     with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
-        archive.writestr("[Content_Types].xml", "<Types/>")
+        archive.writestr(mark, "its kind")
+        archive.writestr("content.xml", "<p/>")
     return out.getvalue()
 
 
@@ -88,7 +90,8 @@ def test_a_text_is_the_same_however_it_was_saved(content, encoding):
     [
         (b"", "the row is empty in 'text'"),
         (b"%PDF-1.4\nall in ASCII", "the file is a PDF"),
-        (word_file(), "the file is an Office file"),
+        (package("[Content_Types].xml"), "the file is an Office file"),
+        (package("mimetype"), "the file is an Office file or an e-book"),
         (encoded(RED), "show it with {{ image(path) }}"),
         (b"a\0b", "the file is binary"),
         (b"caf\xe9", "encoding='cp1252'"),
@@ -97,7 +100,7 @@ def test_a_text_is_the_same_however_it_was_saved(content, encoding):
         (gzip.compress(b"a" * (MAX_ROW_CHARACTERS // 2), 1), "the row is over"),
         (None, "cannot read b.md: No such file"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_costs_its_row_which_names_it_and_the_cause(content, cause):
     save("a.md", "one")
@@ -115,7 +118,8 @@ def test_a_file_with_no_text_fails_only_a_template_that_needs_it():
     either = "{% if text is defined %}{{ text }}{% else %}{{ image(path) }}{% endif %}"
     assert read("*.*", either) == ["GIF89a is a format.", [picture(RED)]]
     assert read("*.*", "{{ row.path }}") == ["a.md", "b.png"]
-    assert "is an image" in read("b.png", "{{ row }}")[0][1]
+    for whole in ("{{ row }}", "{{ row.path }}: {{ row }}"):
+        assert "is an image" in read("b.png", whole)[0][1]
     assert "a.md is not a PNG" in read("a.md", "{{ image(path) }}")[0][1]
 
 
@@ -129,6 +133,32 @@ def test_a_file_is_read_only_when_its_row_is_drawn():
     next(rows)
     save("b", "changed")
     assert json.loads(next(rows).value)["metadata"]["text"] == "changed"
+
+
+def test_a_few_urls_are_fetched_at_once_and_keep_their_order(monkeypatch):
+    def content_of(file):
+        asked.append(file.name)
+        together.wait(timeout=30)
+        return file.name.encode()
+
+    asked, together = [], threading.Barrier(documents.FETCHES)
+    monkeypatch.setattr(documents, "content_of", content_of)
+    links = [f"http://127.0.0.1/{number}" for number in range(3 * documents.FETCHES)]
+    rows = reader("{{ text }}", documents=True, limit=2 * documents.FETCHES).items(links)
+    first = next(rows)
+    assert len(asked) == documents.FETCHES
+    texts = [json.loads(row.value)["metadata"]["text"] for row in (first, *rows)]
+    assert texts == links[: len(asked)] == links[: 2 * documents.FETCHES]
+
+
+async def test_the_async_client_reads_a_list_of_paths_off_its_loop(url, monkeypatch):
+    readers = []
+    monkeypatch.setattr(
+        documents, "content_of", lambda _: readers.append(threading.current_thread()) or b"a"
+    )
+    async with batchmill.AsyncClient(url) as client:
+        await client.submit([save("a.md", "a")], model="m", prompt="{{ text }}", documents=True)
+    assert readers and threading.current_thread() not in readers
 
 
 @pytest.mark.parametrize(
