@@ -47,9 +47,9 @@ def plain(value: Any) -> Any:
         return {text_of(plain(name)): plain(cell) for name, cell in value.items()}
     if isinstance(value, list | tuple):
         return [plain(cell) for cell in value]
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray | memoryview):  # as Spark and psycopg give them
         try:
-            return value.decode()  # some writers of Parquet do not mark their text as such
+            return str(value, "utf-8")  # some writers of Parquet do not mark their text as such
         except UnicodeError:
             return base64.b64encode(value).decode()
     if isinstance(value, date | time):
@@ -70,6 +70,8 @@ def plain(value: Any) -> Any:
 
 def _of_pillow(image: Any) -> Any:
     """As the bytes of a file would be. A photograph is too large for a row as a PNG."""
+    if image.mode[0] in "IF" and image.mode not in _PNG_MODES:  # `convert` would clip it to white
+        return {"error": f"its mode {image.mode} has no set range; scale it to 8 bits"}
     file = io.BytesIO()
     try:
         if image.format in ("JPEG", "MPO"):
@@ -77,8 +79,8 @@ def _of_pillow(image: Any) -> Any:
         else:
             fitting = image if image.mode in _PNG_MODES else image.convert("RGB")
             fitting.save(file, "PNG", exif=image.getexif())
-    except (OSError, ValueError) as error:  # Pillow decodes only now, and this must cost one row
-        return {"error": str(error)}
+    except Exception as error:  # Pillow decodes only now, and each format has errors of its own
+        return {"error": str(error) or "its file was closed before it was loaded"}
     return plain(file.getvalue())
 
 

@@ -3,10 +3,11 @@
 import base64
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
+from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -15,8 +16,8 @@ from batchmill.protocol import InvalidInput, Refusal, check_counts, excerpt
 
 # PNG, JPEG, GIF, WebP and WAV, TIFF, BMP, AVIF and MP4, PDF, and FLAC, Ogg and MP3, in base64.
 MEDIA = re.compile(
-    r"(?:data:(?:image|audio|video)/[\w.+-]+;base64,|iVBORw0KGg|/9j/|R0lGOD|UklGR|SUkqA|TU0AK"
-    r"|Qk[0-3].{5}AAAA|AAAA.GZ0eX|JVBERi0|ZkxhQ|T2dnUw|SUQz[A-B])[A-Za-z0-9+/]{24,}+=*"
+    r"(?:data:(?:image|audio|video)/[\w.+-]+;base64,|iVBORw0KGg|/9j/|_9j_|R0lGOD|UklGR|SUkqA|TU0AK"
+    r"|Qk[0-3].{5}AAAA|AAAA.GZ0eX|JVBERi0|ZkxhQ|T2dnUw|SUQz[A-B])[A-Za-z0-9+/_-]{24,}+=*"
 )
 _SIGNATURE = re.compile(
     rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<webp>RIFF.{4}WEBPVP8)"
@@ -24,6 +25,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _HOST = re.compile(r"[\w+]+://[^/]*/")
+_LONGEST_PATH = 4096
 
 
 class ImageCell(str):
@@ -54,13 +56,10 @@ def image_type_of(content: bytes) -> str | None:
     return f"image/{found.lastgroup}" if found else None
 
 
-def hosts_in(constants: Iterable[object]) -> tuple[str, ...]:
-    """The hosts and buckets that a template spells out, each as the start of its URLs."""
-    return tuple(found[0] for each in constants if (found := _HOST.match(str(each))))
-
-
 class ImageReader(Struct, frozen=True):
-    hosts: tuple[str, ...]  # a table may come from elsewhere, so its cells cannot choose one
+    # The template's own strings. A table may come from elsewhere, so its cells can neither choose a
+    # host nor leave a folder that these name.
+    strings: tuple[str, ...]
     opens_files: bool  # a service's disk and network are not its caller's
 
     def parts_of(self, pieces: list[str], held: Mapping[str, bytes]) -> list[dict[str, Any]]:
@@ -80,7 +79,7 @@ class ImageReader(Struct, frozen=True):
     def _data_url(self, source: str, held: Mapping[str, bytes]) -> str:
         if source in held:
             name, content = source, held[source]
-        elif source.startswith("data:") or MEDIA.match(source):
+        elif _is_content(source.lstrip()):
             name, content = "the cell", _decoded(source)
         else:
             try:
@@ -100,23 +99,40 @@ class ImageReader(Struct, frozen=True):
                 "bytes into the cell, or submit the table from the machine that has the images"
             )
         if not is_url(address):
+            self._check_within_folder(address, name)
             path = Path(os.path.expanduser(address)).absolute()  # noqa: PTH111
             with explained(excerpt(shown(str(path)), 300)):
                 if not S_ISREG(path.stat().st_mode):  # a pipe would keep its reader waiting
                     raise ValueError("it is not a file")
             return InputFile(str(path))
+        hosts = tuple(found[0] for each in self.strings if (found := _HOST.match(each)))
         # To fsspec, `::` starts a further URL.
-        if not address.startswith(self.hosts) or "::" in address or "/../" in address:
+        if not address.startswith(hosts) or "::" in address or "/../" in address:
             raise _not_fetched(
                 f"{name} is not fetched, since only a cell names it; write its host or bucket "
                 "into the template, as in {{ image('s3://bucket/' ~ key) }}"
             )
         return InputFile(address)
 
+    def _check_within_folder(self, path: str, name: str) -> None:
+        folders = (each[: each.rfind("/") + 1] for each in self.strings)
+        named = min((each for each in folders if each and path.startswith(each)), default="")
+        if named and os.path.normpath(f"./{path.removeprefix(named)}").startswith("../"):
+            raise _not_fetched(
+                f"{name} is not read, since it is outside {named}, which the template names; "
+                "start the template's path from a folder that holds every image"
+            )
+
+
+def _is_content(source: str) -> bool:
+    is_too_long = len(source) > _LONGEST_PATH and not is_url(source[:_LONGEST_PATH])
+    return is_too_long or source.startswith("data:") or bool(MEDIA.match(source))
+
 
 def _decoded(source: str) -> bytes:
     try:
-        return base64.b64decode(source.rpartition(",")[2] + "==")
+        # This takes either alphabet. `b64decode` would drop each `-` and `_`, and garble the image.
+        return base64.urlsafe_b64decode(unquote(source.rpartition(",")[2]) + "==")
     except ValueError:
         return b""
 

@@ -12,7 +12,7 @@ import pyarrow.parquet
 from pyarrow import types
 
 from batchmill.inputs.arrow_cells import PANDAS_TYPES, Forms, forms_of
-from batchmill.inputs.arrow_kinds import is_text
+from batchmill.inputs.arrow_kinds import is_binary, is_text
 from batchmill.inputs.cells import spellings_of, text_of
 from batchmill.inputs.column_types import MAX_CATEGORY_BYTES, field_for, serialized
 from batchmill.inputs.frames import ObjectPage
@@ -114,11 +114,14 @@ def _fields_within(columns: dict[str, Any], returned: Sequence[str]) -> list[Any
 
 def _rows(columns: list[Any]) -> Iterator[_Cells]:
     """Rows are measured first, since Python's objects take many times the room of Arrow's."""
+    counts, too_large = sum(map(_counts, columns), Counter[str]()), None
+    # A data frame's page has a set number of rows, and each may hold a photograph.
+    is_bulky = counts.pop("binary", 0) > PAGE_BYTES and len(columns[0]) > 1
     try:
-        check_counts(**sum(map(_counts, columns), Counter[str]()))
+        check_counts(**counts)
     except Refusal as refusal:
         too_large = detached(refusal)
-    else:
+    if not (too_large or is_bulky):
         forms = [_forms(column) for column in columns]
         plains, exacts = (zip(*(each[which] for each in forms), strict=True) for which in (0, 1))
         yield from ((*pair, None) for pair in zip(plains, exacts, strict=True))
@@ -151,6 +154,8 @@ def _counts(column: Any) -> Counter[str]:
         return _counts(column.storage)
     if types.is_dictionary(column.type):  # its bytes are those of every row's values
         return Counter()
+    if is_binary(column.type):
+        return Counter(binary=column.nbytes)
     if not types.is_nested(column.type):
         is_text = "string" in str(column.type)
         objects = (len(column) - column.null_count) * is_text

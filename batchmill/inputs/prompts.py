@@ -11,7 +11,7 @@ from jinja2 import meta, nodes
 
 from batchmill.inputs import cells
 from batchmill.inputs.documents import TEXT, Document
-from batchmill.inputs.images import ImageReader, hosts_in
+from batchmill.inputs.images import ImageReader
 from batchmill.inputs.option_names import Interface
 from batchmill.inputs.records import record_in
 from batchmill.inputs.sandbox import Sandbox, media_in, no_media, rendered
@@ -106,8 +106,8 @@ class Prompter:
                 ) from None
             self._variables |= variables
             if has_images:
-                texts = (node.value for node in tree.find_all(nodes.Const))
-                self._images = ImageReader(hosts_in(texts), interface is not Interface.HTTP)
+                strings = tuple(str(node.value) for node in tree.find_all(nodes.Const))
+                self._images = ImageReader(strings, interface is not Interface.HTTP)
         if not self._variables:
             raise InvalidInput(
                 f"{interface.option(asking)} names no column, so every row would be the same; "

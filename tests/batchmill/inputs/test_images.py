@@ -5,7 +5,9 @@ import io
 import json
 import os
 import pickle
+import random
 from pathlib import Path
+from urllib.parse import quote
 
 import datasets
 import fsspec
@@ -17,12 +19,14 @@ from PIL import Image
 
 from batchmill import InvalidInput
 from batchmill.inputs import Interface, UsedColumns, frame_of
+from batchmill.inputs import parquet as pages
 from tests.support.files import parquet, prompts, reader, save, taken
 from tests.support.models import RED, encoded, picture, shown
 
 PNG = encoded(RED)
 PART = picture(PNG)
 ONE = "{{ image(x) }}"
+NOISE = Image.frombytes("L", (300, 300), random.Random(0).randbytes(300 * 300))
 
 
 def sent(cell, template=ONE, **options):
@@ -51,6 +55,21 @@ def test_the_request_is_the_same_wherever_the_image_was(tmp_path):
     cells += [f"data:image/jpeg;base64,{base64.b64encode(PNG).decode()}"]
     bodies = {row.body for row, _ in taken([{"x": cell} for cell in cells], ONE)}
     assert [json.loads(body) for body in bodies] == [{"messages": shown(PART)}]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_an_images_bytes_arrive_whole_however_they_were_spelled(kind):
+    content = encoded(NOISE.resize((16, 16)), kind)
+    usual = base64.b64encode(content).decode()
+    cells = [bytearray(content), memoryview(content), f"\n {usual}", f"data:;base64,{quote(usual)}"]
+    cells += [base64.urlsafe_b64encode(content).decode().rstrip("=")]
+    for cell in cells:
+        assert sent(cell)[0]["image_url"]["url"] == f"data:image/{kind.lower()};base64,{usual}"
+
+
+def test_a_changed_file_gives_another_request():
+    first = sent(save("a.png", PNG))
+    assert sent(save("a.png", encoded(NOISE))) == [picture(encoded(NOISE))] != first
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "WEBP", "GIF"])
@@ -106,10 +125,30 @@ def test_a_pillow_image_keeps_its_orientation_and_a_photograph_stays_a_jpeg():
     assert opened(*sent(RED.convert("CMYK"))).tobytes() == RED.tobytes()
 
 
-def test_a_damaged_pillow_image_costs_one_row():
-    cut = Image.open(io.BytesIO(encoded(Image.effect_noise((99, 99), 50))[:999]))
-    bad, good = prompts(pandas.DataFrame({"x": [cut, RED]}), ONE)
-    assert "truncated" in bad[1] and good == [PART]
+def test_a_pillow_image_that_cannot_be_sent_as_it_looks_costs_one_row():
+    whole = encoded(NOISE)
+    with Image.open(save("a.png", whole)) as closed:
+        pass
+    causes = {
+        "truncated": Image.open(io.BytesIO(whole[:999])),
+        "broken PNG": Image.open(io.BytesIO(b"\0\0\0\0".join(whole.rsplit(b"IDAT", 1)))),
+        "was closed": closed,
+        "scale it to 8 bits": Image.new("I;16B", (4, 4), 30_000),
+    }
+    *bad, good = prompts(pandas.DataFrame({"x": [*causes.values(), RED]}), ONE)
+    assert all(cause in message for cause, (_, message) in zip(causes, bad, strict=True))
+    assert good == [PART]
+
+
+def test_a_tables_large_images_become_text_one_at_a_time(monkeypatch):
+    sizes, forms_of = [], pages.forms_of
+    monkeypatch.setattr(
+        pages, "forms_of", lambda cells: sizes.append(len(cells)) or forms_of(cells)
+    )
+    monkeypatch.setattr(pages, "PAGE_BYTES", len(PNG) - 1)
+    table = pyarrow.table({"x": [{"bytes": PNG, "path": None}] * 3})
+    assert prompts(table, ONE) == [[PART]] * 3
+    assert sizes == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -123,10 +162,11 @@ def test_a_damaged_pillow_image_costs_one_row():
         ("a\0b", "null"),
         ({"bytes": b"notes.png", "path": "a.png"}, "the cell is not a PNG"),
         (encoded(RED, "TIFF"), "the cell is not a PNG"),
+        (NOISE.tobytes(), "the cell is not a PNG"),
         (["a.png"], "takes one path, bytes or image, not ['a.png']"),
         ({"bytes": None, "path": None}, "not an empty cell"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_is_no_image_is_not_sent(cell, cause):
     save("a.png", PNG)
@@ -162,6 +202,20 @@ def test_a_url_is_fetched_only_from_where_the_template_names():
         ("memory://ours/a.png::memory://ours2/a.png", naming),
     ]:
         assert sent(cell, template).code == "invalid_image_url"
+
+
+def test_a_cell_cannot_leave_the_folder_that_the_template_names():
+    Path("set/notes").mkdir(parents=True)
+    save("set/a.png", PNG)
+    save("private.png", PNG)
+    assert sent("notes/../a.png", "{{ image('set/' ~ x) }}") == [PART]
+    assert sent("../a.png", "{% set all = 'set/' %}{{ image('set/notes/' ~ x) }}") == [PART]
+    for cell, template in [
+        ("../private.png", "{{ image('set/' ~ x) }}"),
+        ("/notes/../../private.png", "{{ image('set/' ~ x) }}"),
+        ("../private", "{{ image('set/%s.png' % x) }}"),
+    ]:
+        assert "it is outside set/" in str(sent(cell, template))
 
 
 def test_a_service_takes_bytes_and_opens_nothing():
