@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -15,31 +14,36 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from batchmill.inputs import cells, delimited, documents
-from batchmill.inputs.files import JSON_LINES, InputFile, opened
+from batchmill.inputs.files import InputFile, opened
 from batchmill.inputs.frames import Frame, frame_of
+from batchmill.inputs.guesses import (
+    DELIMITED,
+    TAB_SEPARATED,
+    has_only_prompts,
+    holds_requests,
+    is_delimited,
+    is_record,
+    spans_lines,
+)
 from batchmill.inputs.header import NO_DELIMITER, Layout, find_layout
 from batchmill.inputs.json_values import values_of
 from batchmill.inputs.listing import documents_of, files_of
 from batchmill.inputs.option_names import Interface
+from batchmill.inputs.read_options import check_options
 from batchmill.inputs.records import record_in, unless_columns
 from batchmill.inputs.request_columns import METADATA, REQUEST_COLUMNS, own_columns
 from batchmill.inputs.text import is_undecoded, lines_of, not_encoded, pieces_of
-from batchmill.protocol import WRAPPERS, InputRow, InvalidInput, ReadOptions, Refusal
+from batchmill.protocol import InputRow, InvalidInput, ReadOptions, Refusal
 
 if TYPE_CHECKING:
     from batchmill.inputs.prompts import Prompter
 
-TAB_SEPARATED = (".tsv", ".tab")
-DELIMITED = (".csv", *TAB_SEPARATED)
 AS_RECORDS = "{{ row }}"  # a prompt that fits any columns
 # The same, to show a file's columns. Naming one settles a doubt over its header or its sheet.
 FIRST_LOOK = AS_RECORDS + "{# take the likelier header #}"
 # JSON has no header. A column that none of this many first records has is taken to be a mistake.
 SAMPLE_RECORDS = 1000
 HELD_CHARACTERS = 4 << 20
-_REQUEST_KEY = re.compile(
-    rf'"(messages|prompt|prompt_token_ids|body)"|"({"|".join(WRAPPERS)})"\s*:\s*"?[\[{{]'
-)
 
 _log = logging.getLogger("batchmill")
 
@@ -83,22 +87,10 @@ class Reader:
         defer: bool = False,
         interface: Interface = Interface.PYTHON,
     ) -> None:
-        prompt, system, embed = options.prompt, options.system, options.embed
-        id_column, shorten, encoding = options.id_column, options.shorten, options.encoding
-        option = self._option = interface.option
-        texts = {"prompt": prompt, "system": system, "embed": embed}
-        names = {"id_column": id_column, "shorten": shorten, "encoding": encoding}
-        for name, value in (texts | names).items():
-            if not isinstance(value, str | None):
-                wanted = (
-                    "a template, such as 'Summarise: {{ text }}'" if name in texts else "a name"
-                )
-                raise InvalidInput(
-                    f"{option(name)} must be {wanted}, and not a {type(value).__name__}"
-                )
-        if (limit := options.limit) is not None and not (type(limit) is int and limit > 0):
-            raise InvalidInput(f"{option('limit')} must be a whole number above 0")
-        self._limit = limit and min(limit, sys.maxsize)
+        check_options(options, interface)
+        prompt, embed, encoding = options.prompt, options.embed, options.encoding
+        self._option = interface.option
+        self._limit = options.limit and min(options.limit, sys.maxsize)
         self._not_encoded = not_encoded(encoding or "utf-8", interface)
         self._defer = defer
         self._may_guess = prompt == FIRST_LOOK
@@ -109,24 +101,18 @@ class Reader:
         self._interface = interface
         self._prompter: Prompter | None = None
         self._needed: list[str] = []
-        try:
-            b"a".decode(self._encoding, "ignore")
-        except LookupError:
-            raise InvalidInput(f"there is no text encoding called {encoding!r}") from None
-        if embed is not None and (prompt, system) != (None, None):
-            raise InvalidInput(
-                f"{option('embed')} cannot go with {option('prompt')} or {option('system')}"
-            )
         if (template := prompt if embed is None else embed) is not None:
             from batchmill.inputs import prompts  # Jinja is slow to import
 
             self._prompter = prompts.Prompter(
-                template, system, id_column, embed is not None, shorten, interface
+                template,
+                options.system,
+                options.id_column,
+                embed is not None,
+                options.shorten,
+                interface,
             )
             self._needed = self._prompter.needed
-        for name, value in (("system", system), ("id_column", id_column), ("shorten", shorten)):
-            if value is not None and template is None:
-                raise InvalidInput(f"{option(name)} needs {option('prompt')}")
         if self._documents:
             documents.check_options(options, self._needed, interface)
 
@@ -156,7 +142,7 @@ class Reader:
             return self._frame(source.frame, only_used=True)
         # A dataset's rows are mappings, so with `prompt` they are text completions, as others are.
         frame = frame_of(source)
-        if frame and (self._prompter or not (frame.gives_rows and _has_only_prompts(frame.names))):
+        if frame and (self._prompter or not (frame.gives_rows and has_only_prompts(frame.names))):
             return self._frame(frame, only_used=False)
         if isinstance(source, Mapping | bytes | bytearray) or not isinstance(source, Iterable):
             raise InvalidInput(
@@ -244,23 +230,22 @@ class Reader:
             own = []
         for item in parquet.records_in(names, pages, schema, returned):
             request = item.value.as_request(own)
-            if item.line == 1 and not (item.refusal or _holds_requests(names, request)):
+            if item.line == 1 and not (item.refusal or holds_requests(names, request)):
                 self._check_header(names)
             yield replace(item, value=request)
 
     def _text(self, file: InputFile, start: str, pieces: Iterator[str]) -> Iterator[InputRow]:
         if not start:
             return
-        is_json = file.extension in (".json", *JSON_LINES) or start[0] in "[{"
-        if file.extension in DELIMITED or (self._prompter and not is_json):
+        if is_delimited(file.extension, start, of_records=self._prompter is not None):
             yield from self._table(file, lines_of(pieces))
             return
-        values = values_of(pieces) if _spans_lines(file.extension, start) else lines_of(pieces)
+        values = values_of(pieces) if spans_lines(file.extension, start) else lines_of(pieces)
         numbered: Iterator[tuple[int, str]] = (v for v in enumerate(values, 1) if v[1].strip())
         if self._prompter and start[0] == "{":
             numbered = unless_columns(numbered, file.extension)
         for line, text in numbered:
-            if line == 1 and not self._prompter and _is_record(text):
+            if line == 1 and not self._prompter and is_record(text):
                 advice = f"for records, give {self._option('prompt')}"
                 self._tell(f"{file.name} does not start with a request; {advice}")
             if is_undecoded(text):
@@ -381,26 +366,3 @@ def values_in(address: str) -> Iterator[tuple[int, dict[str, Any]]]:
                         f"cannot read {file.name}: line {item.line}: {error}"
                     ) from None
                 yield item.line, record
-
-
-def _has_only_prompts(columns: list[str]) -> bool:
-    return "prompt" in columns and REQUEST_COLUMNS.isdisjoint(columns)
-
-
-def _spans_lines(extension: str, start: str) -> bool:
-    if start in ("[", "{"):
-        return True
-    return (
-        start[0] != "{" if extension == ".json" else start[0] == "[" and extension not in JSON_LINES
-    )
-
-
-def _holds_requests(columns: list[str], first: dict[str, Any]) -> bool:
-    """A column of plain text may have the name under which a provider keeps its request."""
-    return not REQUEST_COLUMNS.isdisjoint(columns) or any(
-        cells.text_of(first.get(name)).startswith(("[", "{")) for name in WRAPPERS
-    )
-
-
-def _is_record(text: str) -> bool:
-    return '":' in text and not _REQUEST_KEY.search(text)
