@@ -19,7 +19,7 @@ from batchmill.cli.runners import Runner, on_service, on_this_machine
 from batchmill.cli.serve import check_free
 from batchmill.config import HttpConfig
 from batchmill.follow import Status
-from batchmill.inputs import files
+from batchmill.inputs import files, is_left_out
 from batchmill.local_client import require_servers
 from batchmill.outputs import check_writable, checking_columns, is_folder, is_stream
 from batchmill.protocol import InputRow, InvalidInput, Refusal, RowOptions, ServiceError
@@ -69,6 +69,8 @@ def run(
     target = None if is_one_file and is_stream(Path(output)) else output
     job = Job(sources, target, model, overrides, strict, not no_dedupe)
     asked = RowOptions(**asdict(input.read_options()), overrides=overrides, dedupe=job.dedupe)
+    if state_dir and asked.documents and not is_left_out(state_dir.resolve().name):
+        _check_apart(state_dir / "service.log", sources)
     work: Callable[[Runner], tuple[Status, bool]]
     if is_one_file:
         path, chosen = Path(output), columns or []

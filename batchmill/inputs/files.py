@@ -27,6 +27,8 @@ _SIGNATURE = re.compile(
 )
 # These wrap no other URL, so a `::` is part of a name, as in `std::vector.html`.
 _OF_A_STORE = re.compile(r"(s3a?|gs|gcs|az|abfss?|file)://")
+# Also a token alone, or a password with a bare `/`. In other URLs, a user alone is no secret.
+_HTTP_LOGIN = re.compile(r"(https?://)(?:[^/]*|[^/:[]*:(?!\d*/)[^@]*)@")
 _COLONS = "\ufdd0"  # Unicode sets it aside for a program's own use
 _UNREAD_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 WORKBOOKS = (".xlsx", ".xlsm", *_UNREAD_WORKBOOKS)
@@ -62,7 +64,7 @@ def shown(address: str) -> str:
     if not is_url(address):
         return os.fsencode(address).decode(errors="replace")
     if re.search(r"https?://", address):
-        address = address.partition("?")[0]
+        address = _HTTP_LOGIN.sub(r"\1", address.partition("?")[0])
     return re.sub(r"://[^/]*:[^/]*@", "://", address)
 
 
@@ -78,12 +80,14 @@ def chain_of(url: str) -> tuple[str, str]:
     return (found[1], found[2]) if found else (url, "")
 
 
-def located(url: str) -> tuple[Any, str]:
+def located(address: str, **options: Any) -> tuple[Any, str]:
     """Its file system of fsspec, and its path there."""
     import fsspec  # slow to import
 
-    escaped = url.replace("::", _COLONS) if _OF_A_STORE.match(url) else url
-    system, path = fsspec.url_to_fs(escaped)
+    if not is_url(address):  # fsspec would take a colon in its name for the end of a protocol
+        return fsspec.filesystem("file"), str(Path(os.path.expanduser(address)).absolute())  # noqa: PTH111
+    escaped = address.replace("::", _COLONS) if _OF_A_STORE.match(address) else address
+    system, path = fsspec.url_to_fs(escaped, **options)
     # Its listings last as long as the process, and would hide a new file or cut a longer one short.
     system.invalidate_cache()
     return system, path.replace(_COLONS, "::")

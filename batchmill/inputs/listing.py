@@ -156,6 +156,11 @@ def _entries(folder: str, part: str) -> list[os.DirEntry[str]]:
     return []
 
 
+def is_left_out(name: str) -> bool:
+    """Whether wildcards and folders of documents pass over a file or a folder of this name."""
+    return not _is_meant(name, "*")
+
+
 def _is_meant(name: str, part: str) -> bool:
     """As in a shell, a wildcard does not stand for a hidden file."""
     if name.endswith(_STATE_FOLDER):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from batchmill.inputs import files
 from batchmill.outputs.folder.manifest import MANIFEST, PART_NAME, PRIVATE, digest_of, part_name
-from batchmill.outputs.folder.storage import FolderStorage, located, side_by_side, version_in
+from batchmill.outputs.folder.storage import FolderStorage, side_by_side, version_in
 from batchmill.protocol import InvalidInput, ReadOptions
 
 DOCUMENTS_PER_SHARD = 1000  # on average
@@ -76,7 +76,7 @@ def still_exists(input: str, storage: FolderStorage, logins: Mapping[str, str]) 
         path = _ESCAPED_BYTE.sub(lambda byte: os.fsdecode(bytes.fromhex(byte[1])), input)
         address = os.path.normpath(Path(storage.root, path))
     with files.explained(input):
-        system, path = located(address)
+        system, path = files.located(address)
         try:  # `isfile` would take a server that is away for a file that has gone
             return bool(system.info(path)["type"] == "file")
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -120,7 +120,7 @@ def _version_of(file: files.InputFile) -> str | None:
     if file.address == files.STANDARD_INPUT or not is_file:  # such as a pipe
         return None
     with files.explained(file.name):
-        system, path = located(file.address)
+        system, path = files.located(file.address)
         version = version_in(system.info(path))
     # A query, which the name lacks, can choose another file.
     return version and digest_of([version, file.address.partition("?")[2]])

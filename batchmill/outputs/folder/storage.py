@@ -1,6 +1,5 @@
 """The files of an output folder, on a disk or at an fsspec URL."""
 
-import os
 import re
 import secrets
 import tempfile
@@ -35,17 +34,6 @@ def version_in(info: Mapping[str, Any]) -> str | None:
     return digest_of([info.get("size"), signs]) if signs and info["type"] == "file" else None
 
 
-def located(address: str) -> tuple[Any, str]:
-    """Its file system, and its path there."""
-    import fsspec  # slow to import
-
-    if files.is_url(address):
-        system, path = fsspec.url_to_fs(address, use_listings_cache=False)
-        return system, path
-    # fsspec would take the colons of a local name for the end of a protocol.
-    return fsspec.filesystem("file"), str(Path(os.path.expanduser(address)).absolute())  # noqa: PTH111
-
-
 def side_by_side(call: Callable[[S], T], items: Iterable[S], most: int = THREADS) -> Iterator[T]:
     """For calls that mostly wait for a server. Only `most` results are held at a time."""
     source = iter(items)
@@ -60,7 +48,7 @@ class FolderStorage:
     def __init__(self, address: str) -> None:
         self.name = files.shown(address)
         with self._explained():
-            self._system, root = located(address)
+            self._system, root = files.located(address, use_listings_cache=False)
         self.root: str = root.rstrip("/")
         self.is_local = getattr(self._system, "local_file", False)
         self._claim: bytes | None = None
@@ -68,7 +56,7 @@ class FolderStorage:
     def path_of(self, address: str) -> str | None:
         """In the form of `root`, if the address is on the same kind of file system."""
         with files.explained(files.shown(address)):
-            system, path = located(address)
+            system, path = files.located(address)
         return path if type(system) is type(self._system) else None
 
     def versions(self) -> dict[str, str | None]:

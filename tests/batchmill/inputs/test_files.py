@@ -23,6 +23,7 @@ import zstandard
 
 import batchmill
 from batchmill import InvalidInput
+from batchmill.inputs.files import InputFile
 from tests.support.files import parquet, prompts, reader, save
 from tests.support.queue import ROOT, row
 
@@ -179,3 +180,18 @@ def test_a_row_from_a_pipe_comes_before_the_pipe_closes():
     with os.fdopen(reading), os.fdopen(writing, "w") as pipe:
         print(json.dumps(row("first")), file=pipe, flush=True)
         assert "first" in next(reader().items(f"/dev/fd/{reading}")).value
+
+
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("https://TOKEN@host/a.csv", "https://host/a.csv"),
+        ("https://ada:se/cret@host:8080/a.csv?signature=x@y", "https://host:8080/a.csv"),
+        ("zip://*.csv::https://ada:p@ss@host/a.zip", "zip://*.csv::https://host/a.zip"),
+        ("sftp://ada:secret@host/a.csv", "sftp://host/a.csv"),
+        *[(same, same) for same in ("https://host:8080/@ada/a.csv", "http://[::1]/@a.csv")],
+        ("abfs://container@account/a.csv", "abfs://container@account/a.csv"),
+    ],
+)
+def test_a_urls_name_has_all_but_its_secrets(address, name):
+    assert InputFile(address).name == name
