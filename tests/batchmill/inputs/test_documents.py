@@ -76,7 +76,7 @@ def test_a_url_can_be_a_folder_or_a_glob(tmp_path, end):
     ("content", "encoding"),
     [
         (b"\xef\xbb\xbfcaf\xc3\xa9\r\n\r\n", None),
-        (gzip.compress("café\n\n".encode()), None),
+        (gzip.compress("café\n\n".encode(), mtime=0), None),
         ("café\n\n".encode("utf-16"), "utf-16"),
         (b"caf\xe9\r\r", "cp1252"),
     ],

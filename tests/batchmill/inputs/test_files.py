@@ -162,7 +162,7 @@ def test_a_signed_link_is_read_and_its_signature_is_never_shown():
     ("name", "data"),
     [
         ("in.csv.gz", b"text\na\n"),  # as a browser saves a download that it has unpacked
-        ("in.csv", gzip.compress(b"text\na\n")),
+        ("in.csv", gzip.compress(b"text\na\n", mtime=0)),
         ("in.csv.zst", b"\x50\x2a\x4d\x18" + bytes(4) + zstandard.compress(b"text\na\n")),  # pzstd
     ],
     ids=["unpacked", "unmarked", "pzstd"],
