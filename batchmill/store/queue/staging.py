@@ -147,10 +147,11 @@ class PackedStaging(Staging):
                     await self.put(step)
                     await self._count(rows)
 
-        kind, first = self._options.kind, self._parcels
+        kind, first, last_read = self._options.kind, self._parcels, None
         async for group in groups:
             hits = group[0][2]
-            block = await self.cache.read(hits.segment, str(hits.block))
+            if (place := (hits.segment, str(hits.block))) != last_read:  # long rows fill several
+                block, last_read = await self.cache.read(*place), place
             parcels = msgspec.msgpack.encode(group)
             packing.append((group, pool.submit(known_steps, kind, first, parcels, block)))
             first += len(group)
