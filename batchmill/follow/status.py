@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from batchmill.protocol import InvalidInput, RowFilter, Usage, over_quota
+from batchmill.protocol import InvalidInput, Progress, RowFilter, Usage, over_quota
 from batchmill.store import ENDED, BatchState, Fleet, refuse_model
 
 State = Literal[
@@ -52,6 +52,9 @@ class Status(Struct, frozen=True):
     cache: str | None = None
     reused: int = 0  # rows whose answers came from that cache
     cache_note: str | None = None  # if the cache knew few of its rows, what had changed
+    # Only the batch of a program has these. Its other counts are of calls and recorded steps.
+    program: Progress | None = None
+    steps: int = 0  # the recorded steps among them
 
     @property
     def done(self) -> bool:

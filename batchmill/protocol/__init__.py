@@ -84,6 +84,7 @@ from .spec import (
     BatchSpec,
     Options,
     Priority,
+    Progress,
     QueueOptions,
     ReadOptions,
     RowOptions,

@@ -79,6 +79,15 @@ class QueueOptions(Options, frozen=True, kw_only=True):
             )
 
 
+class Progress(Struct, frozen=True):
+    """The rows of an open batch, as its program counts them. Each makes any number of calls."""
+
+    rows: Annotated[int, Meta(ge=0, lt=1 << 40)] = 0  # that it knows of so far
+    begun: Annotated[int, Meta(ge=0, lt=1 << 40)] = 0  # those that have ended included
+    succeeded: Annotated[int, Meta(ge=0, lt=1 << 40)] = 0
+    failed: Annotated[int, Meta(ge=0, lt=1 << 40)] = 0
+
+
 class BatchSpec(Struct, frozen=True):
     rows: RowOptions
     queue: QueueOptions
