@@ -10,6 +10,7 @@ from typer import Option
 from batchmill.cli import options, progress
 from batchmill.cli.options import AsJson, BatchId, FailOn, Url
 from batchmill.cli.reports import (
+    counted_as,
     local_time,
     print_json,
     print_status,
@@ -129,15 +130,19 @@ def list_batches(
             for batch in found:
                 print_json(batch)
             return
-        header = ["batch", "state", "owner", "model", "key", "priority", "created"]
-        header += ["rows", "succeeded", "failed", "ETA", "waiting"]
-        print_table(header, map(_listed, found))
+        batches = list(found)
+    of_programs = ["calls", "steps"] if any(batch.program for batch in batches) else []
+    header = ["batch", "state", "owner", "model", "key", "priority", "created"]
+    header += ["rows", "succeeded", "failed", *of_programs, "ETA", "waiting"]
+    print_table(header, (_listed(batch, bool(of_programs)) for batch in batches))
 
 
-def _listed(b: Status) -> list[object]:
+def _listed(b: Status, with_calls: bool) -> list[object]:
     about = [b.id, b.state, b.owner, ",".join(b.models), b.key or "", b.priority]
     left = "" if b.seconds_left is None else timedelta(seconds=round(b.seconds_left))
-    counts = [b.total, b.succeeded, b.failed]
+    rows = b.program or b
+    counts = [b.program.rows if b.program else b.total, rows.succeeded, rows.failed]
+    counts += [b.total - b.steps, b.steps] if with_calls else []
     return [*about, local_time(b.created_at), *counts, left, b.waiting or b.error or ""]
 
 
@@ -168,7 +173,8 @@ def results(
     if follow:
         raise options.exit_for(now, None)
     if not now.done:
-        note = f"the batch has not ended: {now.pending:,} of {now.total:,} rows are pending"
+        left = f"{now.pending:,} of {now.total:,} {counted_as(now)}"
+        note = f"the batch has not ended: {left} are pending"
         progress.tell(note, "results_incomplete", pending=now.pending, total=now.total)
 
 

@@ -78,16 +78,13 @@ def rate_text(status: Status) -> str:
         return ""
     digits = 1 if status.rows_per_second >= 1 else 3
     left = status.seconds_left
-    rate = f"{status.rows_per_second:,.{digits}f} rows/s"
+    rate = f"{status.rows_per_second:,.{digits}f} {_unit(status)}/s"
     return rate if left is None else f"{rate}, {timedelta(seconds=round(left))} left"
 
 
 def summary(status: Status) -> str:
-    unfinished = "expired" if status.state == "expired" else "cancelled"
-    outcomes = {"failed": status.failed, unfinished: status.cancelled, "pending": status.pending}
-    others = "".join(f", {count:,} {name}" for name, count in outcomes.items() if count)
     lines = {
-        "rows": f"{status.succeeded:,} of {status.total:,} succeeded{others}",
+        **_counts(status),
         "tokens": _tokens(status.usage),
         "cache": reuse_text(status) if status.cache else "",
         "shared": _savings(status) if status.shared and not status.reused else "",
@@ -102,6 +99,37 @@ def summary(status: Status) -> str:
     return "\n".join(f"{name:<8} {visible(text)}" for name, text in lines.items() if text)
 
 
+def _counts(status: Status) -> dict[str, str]:
+    stopped = "expired" if status.state == "expired" else "cancelled"
+    others = {"failed": status.failed, stopped: status.cancelled, "pending": status.pending}
+    if not (program := status.program):
+        return {"rows": _outcomes(status.succeeded, status.total, others)}
+    begun, to_begin = (
+        program.begun - program.succeeded - program.failed,
+        program.rows - program.begun,
+    )
+    left = {stopped: begun + to_begin} if status.done else {"running": begun, "not begun": to_begin}
+    return {
+        "rows": _outcomes(program.succeeded, program.rows, {"failed": program.failed, **left}),
+        "calls": _outcomes(status.succeeded - status.steps, status.total - status.steps, others),
+        "steps": f"{status.steps:,} recorded" if status.steps else "",
+    }
+
+
+def _outcomes(succeeded: int, total: int, others: dict[str, int]) -> str:
+    rest = "".join(f", {count:,} {name}" for name, count in others.items() if count > 0)
+    return f"{succeeded:,} of {total:,} succeeded{rest}"
+
+
+def counted_as(status: Status) -> str:
+    """What `total` and its parts count."""
+    return "calls and steps" if status.steps else _unit(status)
+
+
+def _unit(status: Status) -> str:
+    return "calls" if status.program else "rows"
+
+
 def _tokens(usage: Usage) -> str:
     return (
         f"{usage.prompt_tokens:,} prompt ({usage.cached_tokens:,} cached), "
@@ -110,7 +138,7 @@ def _tokens(usage: Usage) -> str:
 
 
 def _savings(status: Status) -> str:
-    return f"{status.shared:,} rows, which saved {_saved(status.shared_usage)}"
+    return f"{status.shared:,} {_unit(status)}, which saved {_saved(status.shared_usage)}"
 
 
 def _saved(usage: Usage) -> str:
@@ -120,7 +148,7 @@ def _saved(usage: Usage) -> str:
 
 def reuse_text(status: Status) -> str:
     note = f"; {status.cache_note}" if status.cache_note else ""
-    return f"{status.reused:,} of {status.total:,} rows were known{note}"
+    return f"{status.reused:,} of {status.total:,} {counted_as(status)} were known{note}"
 
 
 def _mixed_fingerprints(status: Status) -> str:

@@ -19,12 +19,15 @@ class RowFilter(Struct, frozen=True, omit_defaults=True):
     """The rows that have every facet in `where`, and the `text` in any letter case.
 
     With `flags` or `confidence_below`, they must also have one of those flags, or be that doubtful.
+    `line` and `file` are a place in the input, which all the calls of a program's row share.
     """
 
     where: tuple[str, ...] = ()
     text: str = ""
     flags: tuple[str, ...] = ()
     confidence_below: float | None = None
+    line: int | None = None
+    file: str | None = None
 
     def __post_init__(self) -> None:
         if len(self.where) > MAX_FACETS:
@@ -57,7 +60,9 @@ class RowFilter(Struct, frozen=True, omit_defaults=True):
         return None if wanted == cls() and where is None else wanted
 
     def matches(self, row: Row | None, record: StoredResult | None) -> bool:
-        """Only `text` needs the row."""
+        """Only `text`, `line` and `file` need the row."""
+        if row and (self.line not in (None, row.line) or self.file not in (None, row.file)):
+            return False
         if self.where and not set(self.where).issubset(_facets(record)):
             return False
         if (self.flags or self.confidence_below) and not (record and self._singles_out(record)):

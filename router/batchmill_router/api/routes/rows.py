@@ -47,8 +47,10 @@ async def _search(
     where: Annotated[list[str], Query(default_factory=list)],
     text: str = "",
     confidence_below: float | None = None,
+    line: Annotated[int | None, Query(ge=0)] = None,
+    file: str | None = None,
 ) -> Search:
-    wanted = RowFilter(tuple(where), text, confidence_below=confidence_below)
+    wanted = RowFilter(tuple(where), text, confidence_below=confidence_below, line=line, file=file)
     turn = partial(state.background.turns.of, who.name)
     return Search(state.background.connection, batch.with_rows().id, wanted, turn)
 

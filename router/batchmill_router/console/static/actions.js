@@ -21,8 +21,18 @@ export function countsOf(batch) {
   return { total, done, succeeded: completed, failed: done - completed };
 }
 
+/** What those counts are of. A program's batch holds its rows' calls, with any steps among them. */
+export const unitOf = (batch) => (batch.batchmill.program ? "call" : "row");
+
+/** The counts of the input's rows. */
+export function progressOf(batch) {
+  if (!batch.batchmill.program) return countsOf(batch);
+  const { rows, succeeded, failed } = batch.batchmill.program;
+  return { total: rows, done: succeeded + failed, succeeded, failed };
+}
+
 export function progressBar(batch) {
-  const { total, done, succeeded, failed } = countsOf(batch);
+  const { total, done, succeeded, failed } = progressOf(batch);
   const label = `${whole(done)} of ${counted(total, "row")} done, ${whole(failed)} failed`;
   return bar(
     [

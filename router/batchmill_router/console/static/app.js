@@ -4,6 +4,7 @@ import { batchPath, here, link } from "./address.js";
 import { ApiError, get, storedKey, storeKey } from "./api.js";
 import { batchView } from "./batch.js";
 import { batchesView } from "./batches.js";
+import { callsView } from "./calls.js";
 import { toast } from "./dialogs.js";
 import { h, latest, patch } from "./dom.js";
 import { fleetView } from "./fleet.js";
@@ -21,6 +22,7 @@ const VIEWS = [
   [/^\/batches$/, batchesView],
   [/^\/batches\/([\w-]+)$/, batchView],
   [/^\/batches\/([\w-]+)\/rows\/([\w-]+)$/, rowView],
+  [/^\/batches\/([\w-]+)\/(calls|lines)\/([\w-]+)$/, callsView],
   [/^\/new$/, newBatchView],
   [/^\/playground$/, playgroundView],
   [/^\/fleet$/, fleetView],

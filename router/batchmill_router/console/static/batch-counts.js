@@ -1,6 +1,6 @@
 // What a batch's rows add up to, within the filter, beside its throughput.
 
-import { hasEnded } from "./actions.js";
+import { hasEnded, unitOf } from "./actions.js";
 import { countCards, lengthsCard, scopeOfCounts } from "./counts.js";
 import { h } from "./dom.js";
 import { conditionsOf, countRows, filterHere } from "./filter.js";
@@ -30,11 +30,12 @@ export function countsSection(id, me, signal) {
     draw(within) {
       if (!summary) return null;
       const { total } = summary.batch.request_counts;
+      const unit = unitOf(summary.batch);
       const shown = within ?? { facets: summary.facets, rows: total };
       return [
-        within && scopeOfCounts(within, total),
-        h(".plots", !me.viewing && throughputCard(summary), lengthsCard(shown.facets)),
-        countCards(shown),
+        within && scopeOfCounts(within, total, unit),
+        h(".plots", !me.viewing && throughputCard(summary), lengthsCard(shown.facets, unit)),
+        countCards(shown, unit),
       ];
     },
     // An open page keeps the service counting for a tenth of the time at most.
@@ -58,13 +59,14 @@ export function countsSection(id, me, signal) {
   return { element: counts.element, follow, onQuery };
 }
 
-function throughputCard({ throughput }) {
+function throughputCard({ batch, throughput }) {
   if (!throughput.length) return card("Throughput", h("p.quiet", "Nothing has been measured."));
-  const unit = throughput.some((pace) => pace.tokens_per_second) ? "token" : "row";
+  const hasTokens = throughput.some((pace) => pace.tokens_per_second);
+  const unit = hasTokens ? "token" : unitOf(batch);
   const step = (pace) => ({
     ...pace,
-    amount: pace[`${unit}s_per_second`],
-    title: `${clock(pace.start)}: ${counted(pace.tokens_per_second, "token")} and ${short(pace.rows_per_second)} rows a second`,
+    amount: hasTokens ? pace.tokens_per_second : pace.rows_per_second,
+    title: `${clock(pace.start)}: ${counted(pace.tokens_per_second, "token")} and ${short(pace.rows_per_second)} ${unitOf(batch)}s a second`,
   });
   const format = (amount) => `${short(amount)} ${unit}s a second`;
   const isLong = throughput.at(-1).end - throughput[0].start > 12 * 3600;

@@ -6,6 +6,8 @@ import {
   hasEnded,
   nameOf,
   progressBar,
+  progressOf,
+  unitOf,
   validationErrors,
   whyWaiting,
 } from "./actions.js";
@@ -70,6 +72,7 @@ function drawn(summary, me, onChange) {
 
 function about(batch) {
   const { models, owner, priority, key, cache, reused, cache_note: note } = batch.batchmill;
+  const known = counted(reused, batch.batchmill.program ? "answer" : "row");
   return facts([
     ["Model", models.join(", ")],
     ["Owner", owner],
@@ -79,7 +82,7 @@ function about(batch) {
     ["Id", batch.id],
     ["Key", key],
     ["Cache", cache],
-    ["Known to it", cache && [counted(reused, "row"), note].filter(Boolean).join("; ")],
+    ["Known to it", cache && [known, note].filter(Boolean).join("; ")],
     ...Object.entries(batch.metadata ?? {}).filter(([name]) => name !== "name"),
   ]);
 }
@@ -97,25 +100,25 @@ function notices({ batch, complete }) {
 }
 
 function figures(batch) {
-  const { total, done, failed } = countsOf(batch);
-  const { seconds_left: left, rows_per_second: rate } = batch.batchmill;
+  const { total, done, failed } = progressOf(batch);
+  const { seconds_left: left, rows_per_second: rate, program } = batch.batchmill;
   const { input_tokens: read, output_tokens: written } = batch.usage;
   const cached = batch.usage.input_tokens_details.cached_tokens;
   const reasoning = batch.usage.output_tokens_details.reasoning_tokens;
   const end = batch[`${batch.status}_at`];
-  const pace = rate > 0 && `${short(rate)} rows a second`;
+  const pace = rate > 0 && `${short(rate)} ${unitOf(batch)}s a second`;
   const retry = batch.batchmill.last_retry;
   const took = retry
     ? stat("Last rerun", counted(retry.rows, "row"), pace)
     : stat("Took", duration(end - batch.created_at), pace && `${pace} once begun`);
-  const toFailed = link(batchPath(batch.id), { where: "state:failed" });
-  const failures = failed > 0 ? h("a", { href: toFailed }, whole(failed)) : "0";
+  const failures = failed > 0 && !program ? toFailed(batch, whole(failed)) : whole(failed);
   return h(
     "section.card.figures",
     h(
       "dl.stats",
-      stat("Rows done", whole(done), `${percent(done / total)} of ${whole(total)}`),
+      stat("Rows done", whole(done), `${percent(done / (total || 1))} of ${whole(total)}`),
       stat("Failed", failures, failed > 0 && `${percent(failed / done)} of those done`),
+      program && callFigures(batch),
       hasEnded(batch)
         ? end && took
         : stat("Time left", left ? duration(left) : "Unknown", left > 0 && pace),
@@ -127,5 +130,24 @@ function figures(batch) {
       ),
     ),
     progressBar(batch),
+    program && failed > 0 && h("small", "The program's output says why each failed row failed."),
   );
+}
+
+const toFailed = (batch, text) =>
+  h("a", { href: link(batchPath(batch.id), { where: "state:failed" }) }, text);
+
+function callFigures(batch) {
+  const { done, failed } = countsOf(batch);
+  const { program, steps } = batch.batchmill;
+  const running = program.begun - program.succeeded - program.failed;
+  return [
+    !hasEnded(batch) && stat("Rows running", whole(running)),
+    stat(
+      "Calls done",
+      whole(done - steps),
+      failed > 0 && toFailed(batch, `${whole(failed)} failed`),
+    ),
+    steps > 0 && stat("Steps recorded", whole(steps)),
+  ];
 }

@@ -1,6 +1,6 @@
 // The list of batches.
 
-import { actionsOn, countsOf, hasEnded, nameOf, progressBar } from "./actions.js";
+import { actionsOn, countsOf, hasEnded, nameOf, progressBar, progressOf } from "./actions.js";
 import { batchPath, here, link, linkHere, remember } from "./address.js";
 import { get } from "./api.js";
 import { debounced, h } from "./dom.js";
@@ -76,9 +76,12 @@ function filters(me, signal, onChange) {
 function listed(batches, onChange) {
   const row = (batch) => {
     const { state, waiting, seconds_left: left, models, owner, priority } = batch.batchmill;
-    const { total, done, failed } = countsOf(batch);
+    const { total, done, failed } = progressOf(batch);
     const { usage } = batch;
-    const failures = link(batchPath(batch.id), { where: "state:failed" });
+    const { program, steps } = batch.batchmill;
+    // A program's row can fail with no failed call.
+    const failures = link(batchPath(batch.id), { where: !program && "state:failed" });
+    const calls = counted(countsOf(batch).done - steps, "call");
     const split =
       usage && `${whole(usage.input_tokens)} read, ${whole(usage.output_tokens)} written`;
     return [
@@ -92,6 +95,7 @@ function listed(batches, onChange) {
         progressBar(batch),
         h("small", `${percent(done / total)} of ${counted(total, "row")}`),
         failed > 0 && h("small.bad", h("a", { href: failures }, `${whole(failed)} failed`)),
+        program && h("small", calls, steps > 0 && `, ${counted(steps, "step")}`),
       ],
       left
         ? duration(left)

@@ -6,7 +6,7 @@ import { conditionsOf, filterHere, NO_FILTER } from "./filter.js";
 import { counted, whole } from "./format.js";
 import { card, loading } from "./parts.js";
 import { bar, columns } from "./plots.js";
-import { facetName, flagWords, splitFacet } from "./words.js";
+import { facetName, flagWords, splitFacet, titleOf } from "./words.js";
 
 const SHOWN = 6; // counts in a card; the rest fold away
 const MIN_BARS = 6;
@@ -21,12 +21,12 @@ function linkTo(facet) {
   return { href: linkHere({ where: next, after: null }) };
 }
 
-export function scopeOfCounts({ rows, isPartial }, total) {
+export function scopeOfCounts({ rows, isPartial }, total, unit) {
   const conditions = conditionsOf(filterHere()).join(" · ");
   if (!conditions) return null;
-  if (isPartial) return loading(`Counting: ${counted(rows, "row")} so far…`);
+  if (isPartial) return loading(`Counting: ${counted(rows, unit)} so far…`);
   const clear = h("a", { href: linkHere(NO_FILTER) }, "Clear the filters");
-  const matching = h("strong", `${whole(rows)} of ${counted(total, "row")}`);
+  const matching = h("strong", `${whole(rows)} of ${counted(total, unit)}`);
   return h("p.scope", { role: "status" }, "Counts within ", matching, `: ${conditions}. `, clear);
 }
 
@@ -35,7 +35,7 @@ const ofKind = (facets, wanted) =>
     .map(([facet, rows]) => ({ facet, rows, ...splitFacet(facet) }))
     .filter(({ kind }) => kind === wanted);
 
-export function lengthsCard(facets) {
+export function lengthsCard(facets, unit) {
   const starts = ofKind(facets, "tokens").map(({ name }) => Number(name));
   if (!starts.length) return card("Output lengths", h("p.quiet", "No text has been written."));
   const bars = [];
@@ -46,21 +46,21 @@ export function lengthsCard(facets) {
     const amount = facets[facet] ?? 0;
     bars.push({
       amount,
-      title: `${facetName(facet)}: ${counted(amount, "row")}`,
+      title: `${facetName(facet)}: ${counted(amount, unit)}`,
       tick: start < 1024 ? start : `${start / 1024}K`,
       link: amount > 0 && linkTo(facet),
       isChosen: isChosen(facet),
     });
   }
-  const plot = columns(bars, (rows) => counted(rows, "row"));
+  const plot = columns(bars, (rows) => counted(rows, unit));
   return card("Output lengths", plot, h("small.axis", "Tokens in the answer"));
 }
 
-export function countCards({ facets, rows: total }) {
+export function countCards({ facets, rows: total }, unit) {
   const mostFirst = (counts) => counts.toSorted((a, b) => b.rows - a.rows);
   const labels = Map.groupBy(ofKind(facets, "label"), ({ field }) => `Label: ${field}`);
   const groups = [
-    ["Rows", mostFirst(ofKind(facets, "state"))],
+    [titleOf(unit), mostFirst(ofKind(facets, "state"))],
     ["Flags", mostFirst(ofKind(facets, "flag")), "No answer is flagged."],
     ["Errors", mostFirst(ofKind(facets, "error"))],
     ["Finish reasons", mostFirst(ofKind(facets, "finish"))],

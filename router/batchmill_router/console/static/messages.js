@@ -45,7 +45,7 @@ function toolCalls(calls) {
   return [calls ?? []].flat().map(call);
 }
 
-function indented(json) {
+export function indented(json) {
   try {
     return asText(parseJson(json), 2);
   } catch {

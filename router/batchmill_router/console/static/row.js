@@ -1,6 +1,6 @@
 // One row: what was asked, what came back, and what the model really wrote.
 
-import { nameOf } from "./actions.js";
+import { nameOf, unitOf } from "./actions.js";
 import { batchPath, here, link } from "./address.js";
 import { get } from "./api.js";
 import { toast } from "./dialogs.js";
@@ -30,7 +30,7 @@ export function rowView({ ids: [batch, id], signal }) {
     signal,
     load: (its) => Promise.all([get(`${path}/rows/${id}`, {}, its), get(path, {}, its)]),
     draw: ([found, its]) => [
-      heading(nameOfRow(found), button("Next row", next)),
+      heading(nameOfRow(found), button(`Next ${unitOf(its)}`, next)),
       drawn(found, its),
     ],
     every: ([found]) => (found.state === "unfinished" || found.awaits_retry) && 2 * POLL_SECONDS,
@@ -43,10 +43,12 @@ export function rowView({ ids: [batch, id], signal }) {
 
 function drawn(row, batch) {
   const { usage } = row;
+  const calls = link(`${batchPath(batch.id)}/calls/${row.id}`, here().query);
+  const toCalls = h("a", { href: calls }, `${row.line}, with all its calls`);
   const about = facts([
     ["Batch", h("a", { href: link(batchPath(batch.id)) }, nameOf(batch))],
     ["File", row.file],
-    ["Line", row.line],
+    ["Line", batch.batchmill.program ? toCalls : row.line],
     ["Finish reason", row.finish_reason && facetName(`finish:${row.finish_reason}`)],
     ["Tokens read", usage && whole(usage.prompt_tokens)],
     ["Tokens written", usage && whole(usage.completion_tokens)],
@@ -55,17 +57,23 @@ function drawn(row, batch) {
   return [h(".byline", about), h(".sides", h(".stack", asked(row)), h(".stack", outcome(row)))];
 }
 
-function asked({ request, metadata }) {
-  const { messages, ...others } = request ?? {};
-  const texts = Object.keys(TEXTS).filter((name) => name in others);
-  const settings = Object.entries(others).filter(([name]) => !texts.includes(name));
+/** What a request gives the model in place of messages. */
+export function textsOf(request) {
   const listed = (value) =>
     Array.isArray(value) && typeof value[0] === "string" ? value : [value];
   const text = (name) =>
     turn(
       TEXTS[name],
-      listed(others[name]).map((each) => prose(asText(each))),
+      listed(request[name]).map((each) => prose(asText(each))),
     );
+  return Object.keys(TEXTS)
+    .filter((name) => name in request)
+    .map(text);
+}
+
+function asked({ request, metadata }) {
+  const { messages, ...others } = request ?? {};
+  const settings = Object.entries(others).filter(([name]) => !Object.hasOwn(TEXTS, name));
   const shown = (value) => (value instanceof Object ? code : prose)(asText(value, 2));
   const pairs = (entries) => facts(entries.map(([name, value]) => [name, shown(value)]));
   const data = isObject(metadata) ? Object.entries(metadata) : [["metadata", metadata]];
@@ -73,7 +81,7 @@ function asked({ request, metadata }) {
     card(
       "Conversation",
       messages !== undefined && conversation(messages),
-      texts.map(text),
+      textsOf(others),
       !request && h("p.quiet", "The request is not kept with this result."),
     ),
     settings.length > 0 && card("Settings", pairs(settings)),
@@ -81,14 +89,17 @@ function asked({ request, metadata }) {
   ];
 }
 
-function outcome(row) {
+const cause = ({ code: name, message }) => (name === "program_failed" ? code(message) : message);
+
+/** Each part is put in a `frame` with its title. */
+export function outcome(row, frame = card) {
   const { error, retry_error: retryError, choices, embeddings, ranking } = row;
   const choice = (each) => {
     const number = choices.length > 1 ? ` ${each.index + 1}` : "";
     return [
-      card(`Answer${number}`, answer(each)),
+      frame(`Answer${number}`, answer(each)),
       each.mismatch && notice("warn", "Why it does not fit the schema", each.mismatch),
-      each.raw && card(`Raw text${number}`, rawText(each.raw)),
+      each.raw && frame(`Raw text${number}`, rawText(each.raw)),
     ];
   };
   const vector = ({ size, start }) =>
@@ -102,14 +113,14 @@ function outcome(row) {
       prose(each.document?.text ?? ""),
     );
   return [
-    row.state === "unfinished" && notice("info", "This row has no result yet"),
+    row.state === "unfinished" && notice("info", "There is no result yet"),
     row.awaits_retry &&
       notice("info", "A rerun of this row has not finished", "This is its earlier result."),
-    error && notice("bad", facetName(`error:${error.code}`), error.message),
+    error && notice("bad", facetName(`error:${error.code}`), cause(error)),
     retryError && notice("warn", "A rerun failed, so the earlier answer stays", retryError.message),
     !choices.length && row.flags.length > 0 && answer({ flags: row.flags, tool_calls: [] }),
     choices.map(choice),
-    embeddings.length > 0 && card("Embeddings", embeddings.map(vector)),
-    ranking.length > 0 && card("Ranking", ranking.map(ranked)),
+    embeddings.length > 0 && frame("Embeddings", embeddings.map(vector)),
+    ranking.length > 0 && frame("Ranking", ranking.map(ranked)),
   ];
 }

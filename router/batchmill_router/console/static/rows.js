@@ -1,15 +1,16 @@
 // A batch's rows, filtered and paged by the service.
 
-import { countsOf, hasEnded } from "./actions.js";
+import { countsOf, hasEnded, unitOf } from "./actions.js";
 import { batchPath, here, link, linkHere, remember } from "./address.js";
 import { get } from "./api.js";
 import { debounced, h, patch } from "./dom.js";
 import { asPercent, filterHere } from "./filter.js";
 import { percent, whole } from "./format.js";
+import { lineForm } from "./line-form.js";
 import { live } from "./live.js";
 import { button, empty, select, table, tag } from "./parts.js";
 import { rerunButton } from "./rerun.js";
-import { facetName, flagWords } from "./words.js";
+import { facetName, flagWords, titleOf } from "./words.js";
 
 const PAGE = 50;
 const PATIENCE_SECONDS = 2; // after which the rows found so far are a page
@@ -18,7 +19,6 @@ const ORDERS = [
   ["confidence", "Least sure first"],
 ];
 const COLUMNS = [
-  ["Row", "id"],
   ["Asked", "text"],
   ["Answer", "text"],
   ["Tokens", "number"],
@@ -50,6 +50,7 @@ export function rowsSection({ id, me, signal, onRerun, onFilter }) {
   let summary = null;
   let list = null;
   let page = null; // null while it loads
+  let file = null; // one of the input's, if it has several
 
   const searched = "Search prompts and answers";
   const search = h("input", { type: "search", placeholder: searched, "aria-label": searched });
@@ -79,6 +80,7 @@ export function rowsSection({ id, me, signal, onRerun, onFilter }) {
     const after = here().query.get("after");
     page = null;
     page = await findRows(id, listingHere(), after, PAGE, its);
+    file ??= page.rows[0]?.file;
     earlier.set(linkHere({ after: page.after }), linkHere({}));
     return page;
   }
@@ -88,8 +90,10 @@ export function rowsSection({ id, me, signal, onRerun, onFilter }) {
     const before = isLater && earlier.get(linkHere({}));
     const mayGrow = isCostly() && !hasEnded(summary.batch);
     const pageLink = (text, href) => h("a.button", { href, "data-key": text }, text);
+    const unit = unitOf(summary.batch);
+    const none = isLater ? `No more ${unit}s match` : `No ${unit} matches`;
     return [
-      rows.length ? rowsTable(id, rows) : empty(isLater ? "No more rows match" : "No row matches"),
+      rows.length ? rowsTable(id, rows, unit) : empty(none),
       h(
         "nav.pager",
         { "aria-label": "Pages of rows" },
@@ -123,7 +127,8 @@ export function rowsSection({ id, me, signal, onRerun, onFilter }) {
       );
     };
     patch(chips, filter.where.map(chip));
-    patch(actions, !me.viewing && rerunButton(summary.batch, filter, afterRerun));
+    if (summary.batch.batchmill.program) patch(actions, lineForm(id, file));
+    else patch(actions, !me.viewing && rerunButton(summary.batch, filter, afterRerun));
     const isMeasured = Object.keys(summary.facets).some((f) => f.startsWith("confidence:"));
     doubts.hidden = !(isMeasured || below.value || order.value);
   }
@@ -146,9 +151,10 @@ export function rowsSection({ id, me, signal, onRerun, onFilter }) {
     drawTools();
     if (list) return before && mayHaveChanged(before, summary.batch) && list.refresh();
     list = live({ signal, load, draw, waiting: "Looking for rows…" });
-    const tools = [h("h2", { tabindex: -1 }, "Rows"), chips, search, doubts, actions];
+    const title = h("h2", { tabindex: -1 }, titleOf(unitOf(summary.batch)));
+    const tools = [title, chips, search, doubts, actions];
     element.append(h(".tools", { oninput: debounced(apply, signal) }, tools), list.element);
-    list.first.then(findPlace);
+    list.first.then(findPlace).then(() => summary && drawTools());
   }
 
   function findPlace() {
@@ -172,15 +178,16 @@ export function rowsSection({ id, me, signal, onRerun, onFilter }) {
   return { element, follow, onQuery };
 }
 
-export function rowsTable(id, rows) {
+export function rowsTable(id, rows, unit = "row") {
   const cells = (row) => [
     row.id,
-    h("a", { href: link(`${batchPath(id)}/rows/${row.id}`, here().query) }, nameOfRow(row)),
+    h("a", { href: link(`${batchPath(id)}/${unit}s/${row.id}`, here().query) }, nameOfRow(row)),
     h(".clamp", { dir: "auto" }, row.asked),
     [h(".clamp", { dir: "auto" }, row.error?.message ?? row.answer), h(".tags", tagsOf(row))],
     row.usage && whole(row.usage.completion_tokens),
   ];
-  return table("Rows", COLUMNS, rows.map(cells));
+  const named = [unit === "call" ? "Call" : "Row", "id"];
+  return table(titleOf(unit), [named, ...COLUMNS], rows.map(cells));
 }
 
 export const nameOfRow = (row) => (row.custom_id.trim() ? row.custom_id : `Line ${row.line}`);

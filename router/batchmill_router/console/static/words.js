@@ -72,6 +72,8 @@ export const STATES = table({
 
 const spelledOut = (code) => code.replaceAll("_", " ").replace(/^./, (c) => c.toUpperCase());
 
+export const titleOf = (unit) => (unit === "call" ? "Calls and steps" : "Rows");
+
 export const flagWords = (flag) => FLAGS.get(flag) ?? [spelledOut(flag), "", ""];
 
 /** "label:mood=glad" has the kind "label", the name "mood=glad", a field and a value. */

@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from batchmill.follow import browsing
+from batchmill.protocol import InputRow
 from tests.support.http import ADA
 from tests.support.queue import json_lines, numbered, row, until, use_storage
 
@@ -79,6 +80,20 @@ def test_a_filter_reads_only_the_parcels_that_have_its_rows(http, mixed, monkeyp
     found = rows(http, mixed, where="state:failed")
     assert read == [int(each["id"].split("-")[0]) for each in found]
     assert int(raw.hget(f"batchmill:batch:{mixed.id}", "parcels")) > len(read) == 2
+
+
+def test_the_rows_of_a_line_are_found_before_they_run(http, client, monkeypatch):
+    monkeypatch.setattr(browsing, "SEARCH_SECONDS", 0)
+    given = [
+        InputRow(each, line=n % 100, file=f"{n // 200}.jsonl")
+        for n, each in enumerate(numbered(400))
+    ]
+    batch = client.submit(given, owner="ada")
+    assert ids(http, batch, line=7) == ["r107", "r207", "r307", "r7"]
+    assert ids(http, batch, line=7, file="1.jsonl", limit=1) == ["r207", "r307"]
+    assert ids(http, batch, line=0, text="row 3") == ["r300"]
+    assert ids(http, batch, line=100) == ids(http, batch, file="2.jsonl") == []
+    assert http.get(f"/{batch.id}/rows", params={"line": "x"}).status_code == 400
 
 
 def test_filters_find_rows_in_every_group_of_the_index(http, client, rig, raw):
