@@ -6,6 +6,7 @@ The names in `__all__` are the public API. Everything in a submodule is private.
 from batchmill.client import AsyncBatch, AsyncClient, Batch, Client, Exported
 from batchmill.follow import ModelReport, Status
 from batchmill.local_client import local
+from batchmill.programs import LLM
 from batchmill.protocol import (
     BatchmillError,
     BatchNotFound,
@@ -26,6 +27,7 @@ from batchmill.protocol import (
 from batchmill.store import CacheInfo, LedgerEntry, Verification
 
 __all__ = [
+    "LLM",
     "AsyncBatch",
     "AsyncClient",
     "Batch",

@@ -3,4 +3,6 @@
 All of it is built on `AsyncClient.open_batch`, and knows nothing of the queue.
 """
 
+from .llm import LLM, MAX_TURNS_FLAG
 from .rows import ProgramRow, RowOutcome
+from .running import Program, check_program, run_program

@@ -64,7 +64,7 @@ from .requests.rows import (
 )
 from .requests.schemas import MAX_DEPTH, WHOLE_ANSWER, SchemaWalk
 from .requests.spans import MAX_SPANS, TextSpan
-from .results.answer_types import AnswerType, values_of
+from .results.answer_types import AnswerType, reason_in, values_of
 from .results.bodies import body_text, numbers_in, shared_copy
 from .results.facets import (
     FAILED_ROW,

@@ -82,6 +82,7 @@ class Result(Struct, frozen=True):
     embeddings: list[list[float]] = []  # one for each input
     schema: Any = None  # the type of `parsed`, if one was given
     reused: bool = False  # whether the answer came from a cache
+    history: list[dict[str, Any]] = []  # from a program's `chat`: every message, and this reply
 
     @property
     def embedding(self) -> list[float] | None:
