@@ -8,6 +8,7 @@ from typing import Any, overload
 from msgspec.structs import replace
 
 from batchmill.inputs import Schema, type_in, with_schema
+from batchmill.programs.history import from_user, history_of, with_reply
 from batchmill.programs.row_work import RowWork
 from batchmill.programs.signatures import Memo, type_key, unwrapped
 from batchmill.programs.steps import StepFunction
@@ -90,7 +91,7 @@ class LLM:
         times, and then the error is raised. `fields` are those of a request.
         """
         _check_limits(max_turns, repairs, check)
-        history = _history_of(messages, system)
+        history = history_of(messages, system)
         wanted, judge = self._shared.schema(schema)
         if has_form := wanted is not None or choices is not None:
             fields = with_schema(fields, wanted, choices)
@@ -100,7 +101,7 @@ class LLM:
         turns = 0
         while True:
             reply = await self._work.call({"messages": history, **fields}, judge)
-            history = _with_reply(history, reply, fields.pop("continue_final_message", False))
+            history = with_reply(history, reply, fields.pop("continue_final_message", False))
             reply = replace(reply, history=history)
             if functions:
                 _check_one_choice(len(reply.choices))
@@ -121,7 +122,7 @@ class LLM:
                 raise
             except Exception as error:
                 if (repairs := repairs - 1) >= 0:
-                    history = [*history, _user(REPAIR.format(reason_in(error)))]
+                    history = [*history, from_user(REPAIR.format(reason_in(error)))]
                 elif isinstance(error, _MisfitError):
                     raise _misfit(reply, str(error)) from None
                 else:
@@ -181,7 +182,7 @@ class LLM:
         calls = reply.tool_calls
         if len(calls) > 1:
             return await asyncio.gather(*map(answer, calls))
-        return [await answer(calls[0]) if calls else _user(UNREADABLE_CALL)]
+        return [await answer(calls[0]) if calls else from_user(UNREADABLE_CALL)]
 
     def _out_of_turns(self, reply: Result, max_turns: int, needs_answer: bool) -> Result:
         self._work.flags.add(MAX_TURNS_FLAG)
@@ -211,35 +212,6 @@ def _check_one_choice(n: object) -> None:
             "`tools` cannot go with an `n` above 1, since each answer would need a conversation "
             "of its own; call `chat` that many times, under `asyncio.gather`"
         )
-
-
-def _user(text: str) -> dict[str, Any]:
-    return {"role": "user", "content": text}
-
-
-def _history_of(messages: object, system: str | None) -> list[dict[str, Any]]:
-    """A list of our own. `system` takes the place of a system message at its start."""
-    if isinstance(messages, str):
-        history = [_user(messages)]
-    elif isinstance(messages, Iterable) and not isinstance(messages, Mapping | bytes):
-        history = list(messages)
-    else:
-        raise InvalidInput(
-            f"`chat` takes a text or a list of messages, and not {excerpt(repr(messages))}"
-        )
-    if system is None:
-        return history
-    first = history[0] if history and isinstance(history[0], Mapping) else {}
-    has_one = first.get("role") in ("system", "developer")
-    return [{"role": "system", "content": system}, *history[has_one:]]
-
-
-def _with_reply(
-    history: list[dict[str, Any]], reply: Result, continues: object
-) -> list[dict[str, Any]]:
-    if continues and isinstance(begun := history[-1].get("content"), str):
-        return [*history[:-1], reply.message | {"content": begun + (reply.content or "")}]
-    return [*history, reply.message]
 
 
 def _is_calling(reply: Result, fields: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from secrets import token_hex
 
 from msgspec.structs import replace
 
@@ -13,8 +14,8 @@ from batchmill.protocol import Completion, Row, RowError, RowFailed, Usage, resu
 def says(content, *flags, calls=(), mismatch=None):
     """A choice. Each call is a name and its arguments."""
     tool_calls = [
-        {"id": f"id{at}", "type": "function", "function": {"name": n, "arguments": json.dumps(a)}}
-        for at, (n, a) in enumerate(calls)
+        {"id": f"call_{token_hex(12)}", "function": {"name": name, "arguments": json.dumps(given)}}
+        for name, given in calls
     ]
     message = {"role": "assistant", "content": content, "tool_calls": tool_calls}
     return {"message": message, "finish_reason": "stop", "flags": flags, "mismatch": mismatch}
