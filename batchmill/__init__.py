@@ -3,7 +3,15 @@
 The names in `__all__` are the public API. Everything in a submodule is private.
 """
 
-from batchmill.client import AsyncBatch, AsyncClient, Batch, Client, Exported
+from batchmill.client import (
+    AsyncBatch,
+    AsyncClient,
+    Batch,
+    Client,
+    Conversation,
+    Exported,
+    OpenBatch,
+)
 from batchmill.follow import ModelReport, Status
 from batchmill.local_client import local
 from batchmill.programs import LLM
@@ -15,6 +23,7 @@ from batchmill.protocol import (
     Delta,
     InvalidInput,
     KeyConflict,
+    Progress,
     QueueUnavailable,
     QuotaExceeded,
     Result,
@@ -37,12 +46,15 @@ __all__ = [
     "CacheNotFound",
     "Choice",
     "Client",
+    "Conversation",
     "Delta",
     "Exported",
     "InvalidInput",
     "KeyConflict",
     "LedgerEntry",
     "ModelReport",
+    "OpenBatch",
+    "Progress",
     "QueueUnavailable",
     "QuotaExceeded",
     "Result",

@@ -5,8 +5,10 @@ from batchmill.submit import CacheCheck
 
 from .async_batch import AsyncBatch
 from .async_client import AsyncClient
+from .conversation import Conversation
 from .export import Exported
 from .loop_thread import LoopThread, in_own_thread
+from .open_batch import OpenBatch
 from .owning import OwningClient
 from .runs import RunClient, RunName
 from .sync_batch import Batch

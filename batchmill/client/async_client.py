@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
-from contextlib import aclosing, closing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, closing, suppress
 from datetime import date
 from typing import Any, Self, TypeVar, get_args
 
 from batchmill.client.async_batch import AsyncBatch
 from batchmill.client.mapping import REFRESH_SECONDS, RowBar, TableJob
+from batchmill.client.open_batch import OpenBatch, opened
 from batchmill.follow import BatchFilter, BatchWaiter, ModelReport, State, Status
 from batchmill.inputs import Reader, Schema, Source, paths_in, type_in
 from batchmill.protocol import (
@@ -18,6 +19,7 @@ from batchmill.protocol import (
     QueueOptions,
     QueueUnavailable,
     Result,
+    Row,
     RowFailed,
     RowOptions,
     check_cache_name,
@@ -120,6 +122,28 @@ class AsyncClient:
             raise
         joined: T = await batch._beside(job)
         return joined
+
+    def open_batch(
+        self,
+        *,
+        model: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        owner: str = DEFAULT_OWNER,
+        priority: int = 0,
+        deadline: float | None = None,
+        cache: str | None = None,
+        dedupe: bool = True,
+    ) -> AbstractAsyncContextManager[OpenBatch]:
+        """A batch that takes calls as they are made, for as long as the block runs.
+
+        `model` and `overrides` are the calls' defaults. An exception cancels the batch.
+        """
+        return self._open_batch(BatchSpec.among(locals()))
+
+    def _open_batch(
+        self, spec: BatchSpec, check: Callable[[Row], object] = lambda row: None
+    ) -> AbstractAsyncContextManager[OpenBatch]:
+        return opened(self._transport, spec, check, lambda: self._waiter.check())
 
     async def generate(
         self,

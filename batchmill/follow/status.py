@@ -15,6 +15,7 @@ USER_PAUSE = "it has been paused; `batchmill resume` lets it go on"
 CHOOSING = "a retry is choosing its rows"
 PASSED = "batches of a higher priority go first"
 OUT_OF_ROOM = "its owner stores half as much again as it may; delete batches, files or caches"
+NO_PROGRAM = "its program has fallen silent; unless that is back in ten minutes, it is cancelled"
 ERRORS_SHOWN = 5
 NO_FLEET = Fleet([], [], {}, [])  # for a status that need not say why it waits
 
@@ -68,6 +69,9 @@ def status_of(batch: BatchState, fleet: Fleet) -> Status:
     left = batch.total - succeeded - failed
     waiting = _why_waiting(batch, fleet) if active else None
     rate = _rate(batch)
+    to_come = left
+    if (rows := batch.program) and (ended := rows.succeeded + rows.failed):
+        to_come = max(left, (succeeded + failed) * (rows.rows - ended) // ended)
     return Status(
         id=batch.id,
         state=_state(batch),
@@ -87,7 +91,7 @@ def status_of(batch: BatchState, fleet: Fleet) -> Status:
         started_at=_moment(batch.started) if batch.started else None,
         finished_at=_moment(batch.finished) if batch.finished and not active else None,
         rows_per_second=rate,
-        seconds_left=left / rate if active and rate and not waiting else None,
+        seconds_left=to_come / rate if active and rate and not waiting else None,
         waiting=waiting,
         shared=batch.shared,
         shared_usage=batch.shared_usage,
@@ -99,6 +103,8 @@ def status_of(batch: BatchState, fleet: Fleet) -> Status:
         cache=batch.cache,
         reused=batch.reused,
         cache_note=batch.cache_note or None,
+        program=batch.program,
+        steps=batch.steps,
     )
 
 
@@ -116,7 +122,7 @@ def _state(batch: BatchState) -> State:
     # The other pauses end by themselves, as does any that a retry is lifting.
     if batch.paused in ("restarts", "user") and not batch.is_retrying:
         return "paused"
-    return "running" if batch.started else "queued"
+    return "running" if batch.started or (batch.program and batch.succeeded) else "queued"
 
 
 def _moment(milliseconds: int) -> datetime:
@@ -155,6 +161,8 @@ def _why_waiting(batch: BatchState, fleet: Fleet) -> str | None:
         return OUT_OF_ROOM
     if batch.paused == "user":
         return USER_PAUSE
+    if batch.paused == "program":
+        return NO_PROGRAM
     if batch.paused:
         return (
             f"paused, because engines died or hung {batch.restarts} times with its rows in "
@@ -162,6 +170,8 @@ def _why_waiting(batch: BatchState, fleet: Fleet) -> str | None:
         )
     if not fleet.services:
         return "no service is running on this queue; start one with `batchmill serve`"
+    if batch.over_quota and not any(batch.left.values()):
+        return "its owner's other batches have all of its `max_pending_rows`"
     reasons = [why for name, rows in batch.left.items() if rows and (why := _obstacle(name, fleet))]
     if reasons:
         return "; ".join(dict.fromkeys(reasons))
@@ -169,6 +179,8 @@ def _why_waiting(batch: BatchState, fleet: Fleet) -> str | None:
     levels = [level for name, level in fleet.levels.items() if fleet.names.get(name) in models]
     if batch.is_behind_own or (batch.is_queued and any(level > batch.level for level in levels)):
         return PASSED
+    if batch.program and not models:
+        return None
     return None if batch.started else "waiting for its turn on a replica"
 
 

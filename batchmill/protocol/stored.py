@@ -95,6 +95,7 @@ class StoredResult(Struct, frozen=True, omit_defaults=True, gc=False):
     retry_error: RowError | None = None  # why a retry left `completion` as it was
     file: str = ""  # as in the row
     exact: bytes = b""  # as in the row
+    replica: str = ""  # that has its context, if it is a program's call
 
 
 class Row(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -113,6 +114,8 @@ class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     kind: RowKind = "generation"
     cache_key: bytes = b""  # its request's hash, and the number of its sample unless that is 0
     cached: Completion | None = None  # an answer whose tokens a replica has only to parse again
+    conversation: int = 0  # if it is a program's call, the number of that program's row, from 1
+    begun: bool = False  # whether that row has had an answer before
 
     def result(self, id: str, attempts: int = 0, **outcome: Any) -> StoredResult:
         origin = (self.index, self.line, self.custom_id, self.metadata)

@@ -23,6 +23,7 @@ from .entries import (
     HASH_BYTES,
     INDEX,
     MAX_FIELDS,
+    STEP_IDENTITY,
     BlockIndex,
     CacheReader,
     Entry,
@@ -43,7 +44,8 @@ from .fleet.activity import Activity, ModelSpeed
 from .fleet.ledger import GROUPINGS, LedgerEntry
 from .fleet.members import Fleet, ReplicaInfo, ServiceInfo, refuse_model
 from .packed import Damaged, compress, decompress, unpack
-from .queue import appending, batches, damage, deltas, facets, leases, retries
+from .queue import batches, calls, damage, deltas, facets, leases, retries
+from .queue.calls import STEP_UNKNOWN, CallParcel, Calls, Heard
 from .queue.cursor import Cursor, StaleCursor, Step
 from .queue.deltas import Opened, Write, Written
 from .queue.leases import Claim, Lease, Parcel, PendingResult, Suspicion
@@ -71,7 +73,7 @@ from .queue.staging import (
 )
 from .queue.state import ENDED, BatchRequest, BatchState, InputFileError
 from .queue.steps import PackedStep
-from .queue.supply import claim_for
+from .queue.supply import claim_for, report_room
 from .queue.verification import Verification, verify
 from .retention import delete_batch, delete_due
 from .storage import StorageUnavailable, adopt_storage, storage_in_use, write_probe

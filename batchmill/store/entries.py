@@ -60,6 +60,10 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     copied: bool = False  # whether they came from another queue of the same state folder
 
 
+# A program's recorded steps are kept as the answers of this model, which no replica can have.
+STEP_IDENTITY = ModelIdentity(*["step"] * len(ModelIdentity.__struct_fields__))
+
+
 class Segment(Struct, frozen=True):
     id: str
     origin: Origin

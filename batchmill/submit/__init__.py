@@ -1,10 +1,12 @@
 """From rows to a published batch: checking, ordering and packing them."""
 
+from .call_parcels import MESSAGE_PARCELS, Call, next_parcels
 from .chunks import chunks_of
+from .known import Hit, KnownCalls
 from .lookup import CacheCheck
 from .ordering import shared_blocks
 from .packing import PARCEL_ROWS
 from .repeats import request_hash
 from .reuse import FORMAT_1_RUN_LABEL, JOB_LABEL, RUN_LABEL, request_digests
-from .row_builder import RowBuilder
-from .submission import Submission, checked_overrides, overrides_of
+from .row_builder import RowBuilder, default_id
+from .submission import MAX_MODELS, Submission, checked_overrides, overrides_of

@@ -74,6 +74,21 @@ class _FoundBlock(Struct, frozen=True):
     rows: int  # that a parcel may take of it
 
 
+async def indexes_of(
+    reader: CacheReader, segments: list[Segment]
+) -> AsyncGenerator[tuple[Segment, bytes], None]:
+    reading: deque[asyncio.Future[bytes]] = deque()
+    ahead = (asyncio.ensure_future(reader.read(s.id, INDEX)) for s in segments)
+    try:
+        for segment in segments:
+            reading.extend(islice(ahead, INDEXES_AHEAD - len(reading)))
+            yield segment, await reading.popleft()
+    finally:
+        for each in reading:
+            each.cancel()
+        await asyncio.gather(*reading, return_exceptions=True)
+
+
 class CacheLookup:
     """It works in the packer's database, where it leaves the rows to run in `waiting`."""
 
@@ -174,27 +189,13 @@ class CacheLookup:
         database.executescript(
             "DROP TABLE IF EXISTS entries; CREATE TABLE entries (key, place, fixed)"
         )
-        async with aclosing(self._indexes(segments[::-1])) as indexes:
+        async with aclosing(indexes_of(self._reader, segments[::-1])) as indexes:
             async for segment, packed in indexes:
                 assert now
                 stale = None if (its := segment.origin.identity).parses_like(now) else its
                 await asyncio.to_thread(self._load, name, Hits(segment.id, 0, [], stale), packed)
         index = "CREATE INDEX entries_by_key ON entries (key, place, fixed)"
         await asyncio.to_thread(database.execute, index)
-
-    async def _indexes(
-        self, segments: list[Segment]
-    ) -> AsyncGenerator[tuple[Segment, bytes], None]:
-        reading: deque[asyncio.Future[bytes]] = deque()
-        ahead = (asyncio.ensure_future(self._reader.read(s.id, INDEX)) for s in segments)
-        try:
-            for segment in segments:
-                reading.extend(islice(ahead, INDEXES_AHEAD - len(reading)))
-                yield segment, await reading.popleft()
-        finally:
-            for each in reading:
-                each.cancel()
-            await asyncio.gather(*reading, return_exceptions=True)
 
     def _load(self, name: str, hits: Hits, packed: bytes) -> None:
         """The rows of an index that is damaged or has gone run again."""

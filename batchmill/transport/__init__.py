@@ -2,5 +2,6 @@
 
 from . import wire
 from .answers import Piece
+from .call_exchange import CallExchange
 from .choice import Transport, transport_for
 from .over_redis import RedisTransport

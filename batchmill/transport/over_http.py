@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 from datetime import date
 from typing import Any, Generic, TypeVar
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
@@ -24,16 +25,20 @@ from batchmill.protocol import (
 from batchmill.store import (
     Advance,
     CacheInfo,
+    Calls,
     FetchedParcel,
+    Heard,
     LedgerEntry,
     Place,
     RetryOrder,
     StoredParcel,
     Verification,
     batches,
+    compress,
 )
 from batchmill.transport import wire
 from batchmill.transport.answers import Piece
+from batchmill.transport.call_exchange import Send
 from batchmill.transport.http_cache import identity_over
 from batchmill.transport.http_session import HttpSession
 from batchmill.transport.http_staging import HttpStagedBatch
@@ -93,6 +98,16 @@ class HttpTransport:
 
     def stage(self, options: QueueOptions) -> HttpStagedBatch:
         return HttpStagedBatch(self._session, options)
+
+    async def open_batch(self, options: QueueOptions) -> tuple[str, Send]:
+        under = f"{wire.QUEUE}/open-batches"
+        id = await self._session.call("POST", under, str, options)
+
+        async def send(calls: Calls) -> Heard:
+            packed = compress(msgspec.msgpack.encode(calls), 1)
+            return await self._session.call("POST", _path(id, "calls", under), Heard, packed)
+
+        return id, send
 
     def parcels(self, batch: str) -> HttpParcels:
         return HttpParcels(self._session, batch)

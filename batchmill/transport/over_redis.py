@@ -25,13 +25,16 @@ from batchmill.store import (
     LedgerEntry,
     RetryOrder,
     StagedBatch,
+    StagedState,
     StoredCache,
     StoredParcels,
     Verification,
     batches,
+    calls,
     catalog,
     collect,
     delete_batch,
+    describe_staged,
     fleet,
     ledger,
     retries,
@@ -39,6 +42,7 @@ from batchmill.store import (
 )
 from batchmill.submit import checked_overrides
 from batchmill.transport.answers import Answers, Piece
+from batchmill.transport.call_exchange import Send
 
 
 class RedisTransport:
@@ -53,10 +57,21 @@ class RedisTransport:
 
     def stage(self, options: QueueOptions, **how: Any) -> StagedBatch:
         """`how` is as for `StagedBatch`."""
-        cache = options.cache and StoredCache(
-            self.connection, options.owner, options.cache, self.identities
-        )
-        return StagedBatch(self.connection, options, cache=cache or None, **how)
+        cache = self._cache(options.owner, options.cache)
+        return StagedBatch(self.connection, options, cache=cache, **how)
+
+    async def open_batch(self, options: QueueOptions) -> tuple[str, Send]:
+        """A batch for a program's calls, and the function that sends them."""
+        if options.cache:
+            await calls.succeed_the_dead(self.connection, options.owner, options.cache)
+        id, _ = await self.stage(options, is_open=True).publish("")
+        if not (found := await describe_staged(self.connection, id)):
+            raise batches.not_found(id)
+        return id, self.calls_to(id, found)
+
+    def calls_to(self, batch: str, found: StagedState) -> Send:
+        cache = self._cache(found.uploader, found.cache)
+        return partial(calls.exchange, self.connection, batch, found.storage, cache)
 
     def parcels(self, batch: str) -> StoredParcels:
         return StoredParcels(self.connection, batch)
@@ -145,3 +160,6 @@ class RedisTransport:
     async def close(self) -> None:
         await self._answers.close()
         await self.connection.close()
+
+    def _cache(self, owner: str, name: str | None) -> StoredCache | None:
+        return StoredCache(self.connection, owner, name, self.identities) if name else None

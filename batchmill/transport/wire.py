@@ -4,9 +4,9 @@ from typing import Annotated, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
-from batchmill.protocol import Row, RowError
+from batchmill.protocol import Progress, Row, RowError
 from batchmill.store import FORMAT, HASH_BYTES, Count, Hits, damage
-from batchmill.submit import PARCEL_ROWS
+from batchmill.submit import MAX_MODELS, MESSAGE_PARCELS, PARCEL_ROWS
 
 T = TypeVar("T")
 
@@ -16,7 +16,11 @@ MSGPACK = "application/vnd.msgpack"
 PART_PARCELS = 256
 FETCH_PARCELS = 128  # a call through Serve costs as much as reading dozens
 MAX_IDS = 2000  # in one question about which batches are running
+MAX_AWAITED = 4096  # parcels that a program asks about at once
+MAX_ENDED = 512  # replicas that it tells of ended conversations at once, and conversations for each
 
+Replica = Annotated[str, Meta(max_length=100)]
+Ended = Annotated[list[Count], Meta(max_length=MAX_ENDED)]
 Short = Annotated[str, Meta(max_length=4096)]
 Label = Annotated[str, Meta(max_length=16 << 20)]
 Published = tuple[str, str] | None  # after the last part, the batch's id and digest
@@ -29,6 +33,7 @@ class SentRow(Row, frozen=True):
     redo: tuple[()] = ()
     cached: None = None
     cache_key: Annotated[bytes, Meta(max_length=HASH_BYTES + 8)] = b""
+    conversation: Count = 0
 
 
 Rows = Annotated[list[SentRow], Meta(min_length=1, max_length=PARCEL_ROWS)]
@@ -52,6 +57,28 @@ class StagedPart(Struct, frozen=True):
     ids: Annotated[dict[Count, Ids], Meta(max_length=PART_PARCELS // damage.PARCELS_PER_IDS + 2)]
     digest: Short | None = None  # in the last, which publishes the batch
     labels: Annotated[dict[Short, Label], Meta(max_length=8)] = {}  # in the last
+
+
+class SentCallParcel(Struct, frozen=True, array_like=True):
+    """A `CallParcel`, within limits."""
+
+    name: Short | None
+    rows: Rows
+    hits: Hits | None = None
+    values: Annotated[list[str], Meta(max_length=PARCEL_ROWS)] = []
+    replica: Replica | None = None
+
+
+class SentCalls(Struct, frozen=True):
+    """`Calls` within limits, as MessagePack in zstd."""
+
+    progress: Progress
+    first: Count = 0
+    parcels: Annotated[list[SentCallParcel], Meta(max_length=MESSAGE_PARCELS)] = []
+    awaited: Annotated[dict[Count, Count], Meta(max_length=MAX_AWAITED)] = {}
+    ended: Annotated[dict[Replica, Ended], Meta(max_length=MAX_ENDED)] = {}
+    unbegun: Annotated[dict[Short, Count], Meta(max_length=MAX_MODELS)] = {}
+    close: bool = False
 
 
 class ParcelsWanted(Struct, frozen=True):

@@ -5,12 +5,14 @@ engine, "die" kills it, "die-once PATH" does so unless the file exists, and "rai
 "say PATH" streams the file's text, and goes on with what is added to it, up to a full stop.
 "die-hard" kills the process that it is in, so it is only for a replica on Ray.
 
-Its engine arguments are `max_num_seqs`, `seconds` (for a row), `certainty` (of the answer "maybe")
-and `process`. With `process`, it lives and runs only while a child process does, which a test can
-kill or freeze. Where vLLM itself checks the arguments, `seconds` goes in its `additional_config`.
+Its engine arguments are `max_num_seqs`, `seconds` (for a row), `certainty` (of the answer "maybe"),
+`cache_tokens` and `process`. With `process`, it lives and runs only while a child process does,
+which a test can kill or freeze. Where vLLM itself checks the arguments, `seconds` goes in its
+`additional_config`.
 """
 
 import asyncio
+import collections
 import functools
 import math
 import os
@@ -41,6 +43,7 @@ class SimulatedEngine:
             max_model_len=config.engine.get("max_model_len", 2048),
             vocab_size=self.tokenizer.get_vocab_size(),
             identity="simulated",
+            cache_tokens=config.engine.get("cache_tokens", 100_000),
         )
         self.max_num_seqs = asyncio.Semaphore(self.info.max_num_seqs)
         self.max_concurrency = config.engine.get("max_concurrency", self.info.max_num_seqs)
@@ -49,6 +52,7 @@ class SimulatedEngine:
             self.process = psutil.Popen(["cat"], stdin=subprocess.PIPE)
         self.running = self.steps = self.sequences = self.tokens = 0
         self.dead = self.hung = False
+        self.prompts = collections.deque(maxlen=2000)
 
     async def generate(self, prompt, sampling):
         text = self.tokenizer.decode(prompt, skip_special_tokens=False)
@@ -56,6 +60,7 @@ class SimulatedEngine:
         async with self.max_num_seqs:
             self.running += 1
             self.sequences += 1
+            self.prompts.append(text)
             try:
                 if said.startswith("say "):
                     async for output in self.say(Path(said[4:])):

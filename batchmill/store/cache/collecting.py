@@ -82,17 +82,19 @@ def entries_in(
     """A failure has none, and nor has an answer that came from the cache, which has no identity."""
     for row, record in parcel.rows:
         completion = record and not record.retry_error and record.completion
-        if not (record and completion and completion.identity and row.cache_key and parcel.name):
+        if not (record and completion and completion.identity and row.cache_key):
             continue
-        name, changes = parcel.name, b""
+        name, changes = parcel.name or "", b""
         if row.changes != b"{}":  # an answer from another model is still to the same request
             name = model_of(row, name)
             changes = row.changes if msgspec.json.decode(row.changes).keys() - {"model"} else b""
         if changes and not filling.runs:
             continue
         fixed = completion.fixed and filling.dedupe and not changes
-        if (fixed and completion.shared) or (only_retried and not row.earlier):
+        # A program's next request has this very answer in it, down to the ids of its tool calls.
+        is_for_all = fixed and not row.conversation
+        if (is_for_all and completion.shared) or (only_retried and not row.earlier):
             continue
-        key = row.cache_key[:HASH_BYTES] if fixed else row.cache_key
+        key = row.cache_key[:HASH_BYTES] if is_for_all else row.cache_key
         origin = origin_of(completion, completion.identity, filling.runs if changes else ())
         yield origin, entry_of(key, name, changes, record, fixed)

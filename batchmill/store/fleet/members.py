@@ -41,6 +41,7 @@ class ReplicaInfo(Struct, frozen=True):
     concurrency: int = 0  # the seats that its engine runs at once
     tokens_per_second: float = 0  # that its engine has lately written
     kv_cache_use: float | None = None  # from 0 to 1
+    cache_tokens: int = 0  # of contexts that its engine can keep for their next calls
     weights: str = ""  # a digest of what it has loaded
     identity: ModelIdentity | None = None
     adapters: dict[str, str] = {}  # by name, the part of the identity that each has of its own

@@ -1,31 +1,59 @@
 #!lua
--- Add a parcel to a batch that is open, and queue it. Parcels and rows are numbered without gaps,
--- so of two writers that offer the same numbers, one is told the next and tries again.
+-- Add parcels to an open batch, and queue them. Parcels and rows are numbered without gaps, so those
+-- that it has are passed over, and it stops at one that does not follow on, or that must wait for
+-- its owner to have fewer pending rows.
 --
--- args: batch, writer (a token of this call's own), parcel, first (its first row's index), rows,
---       bytes, name, facets, and seats if its rows average more than one
--- payload: the rows
--- returns: {"added"}; {"taken", the next parcel, the next index}; {"closed"}; or {"retry"} while
---          a retry is choosing its rows; nil if there is no such batch
-local batch = args.batch
-local fields = read_hash(batch_key(batch))
-if not is_published(fields.state) then return nil end
-if redis.call('HGET', parcels_key(batch), args.parcel .. ':writer') == args.writer then return {'added'} end
-if not fields.open or fields.retry then return {fields.open and 'retry' or 'closed'} end
-if tonumber(fields.parcels) ~= args.parcel or tonumber(fields.total) ~= args.first then
-  return {'taken', tonumber(fields.parcels), tonumber(fields.total)}
-end
-local refusal = holding_error('rows', fields.owner, args.rows) or room_error(fields.owner, args.bytes, parcel_memory(ARGV[2]))
-if refusal then return refusal end
+-- args: batch, and parcels: a few as for `stage`, each with first (its first row's index); with
+--       replica (the one that has their contexts, or "") if their rows have begun; and with model
+--       (for the ledger) if their answers are from the cache
+-- payloads: as for `stage`
+-- returns: {its parcels, its rows}; nil if there is no such batch
 
-add_parcel(batch, args, ARGV[2])
-redis.call('HSET', parcels_key(batch), args.parcel .. ':writer', args.writer)
-add_stored(fields.owner, batch, args.bytes, parcel_memory(ARGV[2]))
-set_holding('rows', fields.owner, batch, args.first + args.rows - rows_done(batch))
-if not fields.paused then
-  add_backlog(args.name, args.rows)
-  redis.call('ZADD', waiting_key(args.name), 'NX', now, batch)
-  enqueue(batch, args.name)
-  wake_routers()
+local MAX_FIELDS = 256 -- no client of ours names so many models
+
+local batch = args.batch
+local state, owner, open, paused = fields_of(batch, 'state', 'owner', 'open', 'paused')
+if not is_published(state) then return nil end
+
+local wakes = {}
+
+-- Returns true to go on, or else any error.
+local function append(about, rows, records)
+  local parcels, total = fields_of(batch, 'parcels', 'total')
+  if about.parcel < tonumber(parcels) then return true end
+  if about.parcel > tonumber(parcels) or about.first ~= tonumber(total) then return nil end
+  local is_new_name = not about.counts and redis.call('HEXISTS', batch_key(batch), 'left:' .. about.name) == 0
+  local memory = parcel_memory(rows, records) + #(about.name or '') * (is_new_name and NAME_COPIES or 1)
+  local refusal = room_error(owner, about.bytes, memory)
+  if refusal or (is_new_name and redis.call('HLEN', batch_key(batch)) > MAX_FIELDS) then return refusal end
+  if not about.counts and holding_error('rows', owner, about.rows) then
+    redis.call('HSET', batch_key(batch), 'over_quota', 1)
+    return nil
+  end
+
+  add_parcel(batch, about, rows, records)
+  add_stored(owner, batch, about.bytes, memory)
+  if about.counts then
+    if about.model then add_to_ledger(owner, about.model, about.counts, true) end
+    return true
+  end
+  redis.call('HDEL', batch_key(batch), 'over_quota')
+  add_holding('rows', owner, batch, about.rows)
+  if paused then return true end
+  add_backlog(about.name, about.rows)
+  redis.call('ZADD', waiting_key(about.name), 'NX', now, batch)
+  enqueue(batch, about.name)
+  wakes[about.replica or ''] = true
+  return true
 end
-return {'added'}
+
+local at, outcome = 2, true
+for _, about in ipairs(open and args.parcels or {}) do
+  outcome = append(about, ARGV[at], about.counts and ARGV[at + 1])
+  if outcome ~= true then break end
+  at = at + (about.counts and 2 or 1)
+end
+for replica in pairs(wakes) do wake_routers(replica) end
+if outcome and outcome ~= true then return outcome end
+local parcels, total = fields_of(batch, 'parcels', 'total')
+return {tonumber(parcels), tonumber(total)}

@@ -2,13 +2,15 @@
 -- Lease parcels to a replica until it has its share or the next would not fit its capacity: by
 -- level, then to the owner who has had the least work, then to that owner's batches by priority and
 -- in turn. Direct answers come first and need no room, up to each owner's share of the engine.
+-- Of a program's batch it takes the calls whose contexts it has, and others only while it has room
+-- for more conversations; `replica/contexts.py` decides that.
 --
 -- args: names (a model's own first, then others), replica, capacity (in seats), concurrency (the seats that
---       its engine runs at once), setup (marks of how the model is set up), token, lease_ms, and if
---       the model has other replicas: share (this one's part of their capacity) and full_load (the
---       seats that keep its engine full)
--- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage, direct, owner},
---          the seats that the replica now holds, 1 if other parcels wait, 1 if direct answers do}
+--       its engine runs at once), setup (marks of how the model is set up), token, lease_ms,
+--       keeps_contexts (true if it says its room for conversations), and if the model has other replicas:
+--       share (this one's part of their capacity) and full_load (the seats that keep its engine full)
+-- returns: {a list of {batch, parcel, done, attempts, losses, suspects, rows, storage, direct, owner,
+--          its weight, level}, the seats that the replica now holds, 1 if other parcels wait, 1 if direct answers do}
 
 local MAX_PARCELS, MAX_BYTES = 64, 8 * 2 ^ 20
 -- An owner's work is this for each seat that it is given, and each commit adds the tokens used.
@@ -21,6 +23,11 @@ local IDLE_MS = 3000
 local MAX_OWNERS = 100 -- that are looked at, from those whose turn is longest ago
 -- An owner's direct answers leave one seat for each so many that they take, so others find one free.
 local SEATS_PER_FREE_SEAT = 15
+-- A call goes to another replica once it has waited so long for its own.
+local FAR_BEHIND_MS = 2000
+local MAX_BEGUN, MAX_PASSED = 256, 64 -- parcels of one batch, and batches of one owner, that are looked at
+-- An owner whose conversations wait for room is owed at most so many times the replica's seats.
+local MAX_OWED = 16
 
 local shares = shares_key(args.names[1])
 local engine = (args.concurrency or 0) > 0 and args.concurrency or args.capacity
@@ -35,10 +42,10 @@ local function wants_more(rows, seats)
   return rows == 0 or rows < fair_rows / MAX_SLOWDOWN or (rows < fair_rows and seats < args.full_load)
 end
 
-local function top_of_all()
+local function top_of_all(below)
   local top
   for _, name in ipairs(args.names) do
-    local level = top_level(name)
+    local level = top_level(name, below)
     if level and level > (top or -DIRECT) then top = level end
   end
   return top
@@ -62,16 +69,55 @@ local function goes_before(one, other, level, crowding)
   return above > 0 or (above == 0 and turn_of(one.name) < turn_of(other.name))
 end
 
--- Returns the rows, seats and bytes leased, or nil if the owner's next parcel does not fit.
-local function lease_from(name, level, owner, room)
-  local batch = redis.call('ZRANGE', turns_key(name, level, owner), 0, 0)[1]
-  local state, priority = fields_of(batch, 'state', 'priority')
+local room_for = read_hash(room_key(args.replica))
+
+local known_replicas = {[''] = false}
+local function is_alive(replica)
+  if known_replicas[replica] == nil then
+    local entry = redis.call('HGET', REPLICAS, replica)
+    known_replicas[replica] = entry and cjson.decode(entry).deadline > now
+  end
+  return known_replicas[replica]
+end
+
+-- The list and the entry of a program's next parcel for this replica, if it has one, and whether
+-- its conversations are new here.
+local function next_calls(batch, name, owner, only_own)
+  local begun, moving = begun_key(batch, name), nil
+  for _, entry in ipairs(redis.call('LRANGE', begun, 0, MAX_BEGUN - 1)) do
+    local since, replica = entry:match('^%d+:%d+:(%d+):(.*)')
+    if replica == args.replica then return begun, entry, false end
+    moving = moving or ((now - since > FAR_BEHIND_MS or not is_alive(replica)) and entry)
+  end
+  if only_own or tonumber(room_for[owner] or 1) <= 0 then return nil end
+  if moving then return begun, moving, true end
+  return todo_key(batch, name), redis.call('LINDEX', todo_key(batch, name), 0), true
+end
+
+-- Until the replica has said how much room it has, it gets one parcel.
+local function take_room(owner, rows)
+  room_for[owner] = (room_for[owner] or 0) - rows
+  redis.call('HSET', room_key(args.replica), owner, room_for[owner])
+  redis.call('PEXPIRE', room_key(args.replica), IDLE_MS, 'NX')
+end
+
+-- Returns the rows, seats and bytes leased; nil if the next parcel does not fit; or false if the
+-- batch has none for this replica.
+local function lease_of(batch, name, level, owner, room, only_own)
+  local state, priority, program = fields_of(batch, 'state', 'priority', 'program')
   local shortage = state == 'running' and shortage_of(owner, level == DIRECT)
   if shortage or level_of(batch) ~= level then -- what its owner is granted has changed
     if shortage then set_aside(batch, shortage) else reorder(batch) end
     return 0, 0, 0
   end
-  local parcel, size = redis.call('LINDEX', todo_key(batch, name), 0):match('(%d+):(%d+)')
+  local list, entry, are_new = todo_key(batch, name), nil, false
+  if program then
+    list, entry, are_new = next_calls(batch, name, owner, only_own)
+  elseif not only_own then
+    entry = redis.call('LINDEX', list, 0)
+  end
+  if not entry then return false end
+  local parcel, size = entry:match('(%d+):(%d+)')
   local work = work_key(batch, parcel)
   local done = redis.call('HGET', work, 'done')
     or redis.call('HGET', parcels_key(batch), parcel .. ':done') or string.rep('0', size)
@@ -80,13 +126,14 @@ local function lease_from(name, level, owner, room)
   local seats = seats_for(rows, seats_each or 1)
   if seats > room then return nil end
 
-  redis.call('LPOP', todo_key(batch, name))
+  redis.call('LREM', list, 1, entry)
+  if are_new and args.keeps_contexts then take_room(owner, rows) end
   redis.call('ZADD', owners_key(name, level), redis.call('INCR', TURN), owner)
   if redis.call('HINCRBY', batch_key(batch), 'in_turn', rows) >= ROWS_PER_TURN then
     redis.call('HDEL', batch_key(batch), 'in_turn')
     take_turn(turns_key(name, level, owner), batch, priority)
   end
-  if redis.call('EXISTS', todo_key(batch, name)) == 0 then dequeue(batch, name) end
+  if not has_waiting(batch, name) then dequeue(batch, name) end
 
   local lease = batch .. ':' .. parcel
   redis.call('HSET', work, 'name', name, 'done', done, 'token', args.token, 'replica', args.replica)
@@ -102,21 +149,47 @@ local function lease_from(name, level, owner, room)
   return rows, seats, redis.call('HSTRLEN', parcels_key(batch), parcel)
 end
 
-local function lease_next(room, crowding)
-  local level, best, waiting = top_of_all(), nil, {}
-  for _, name in ipairs(level and args.names or {}) do
+-- The same, for the first of an owner's batches that has a parcel for this replica.
+local function lease_from(name, level, owner, room, only_own)
+  for place = 0, MAX_PASSED - 1 do
+    local batch = redis.call('ZRANGE', turns_key(name, level, owner), place, place)[1]
+    if not batch then break end
+    local rows, seats, bytes = lease_of(batch, name, level, owner, room, only_own)
+    if rows ~= false then return rows, seats, bytes end
+  end
+  return false
+end
+
+local passed = {} -- the turns keys that have nothing for this replica
+
+-- The queue that goes first at a level, and its owners, each true unless it has been passed.
+local function best_at(level, crowding)
+  local best, waiting = nil, {}
+  for _, name in ipairs(args.names) do
     for _, owner in ipairs(redis.call('ZRANGE', owners_key(name, level), 0, MAX_OWNERS - 1)) do
-      local queue = {name = name, owner = owner}
-      waiting[owner] = true
-      if not best or goes_before(queue, best, level, crowding) then best = queue end
+      local queue, is_passed = {name = name, owner = owner}, next(passed) and passed[turns_key(name, level, owner)]
+      waiting[owner] = waiting[owner] or not is_passed
+      if not is_passed and (not best or goes_before(queue, best, level, crowding)) then best = queue end
     end
   end
-  if not best then return nil end
-  local rows, seats, bytes = lease_from(best.name, level, best.owner, room)
+  return best, waiting
+end
+
+local function lease_next(room, crowding, only_own)
+  local level, rows, best, waiting, seats, bytes = top_of_all(), false
+  while level and rows == false do
+    best, waiting = best_at(level, crowding)
+    if not best then
+      level = top_of_all(level)
+    else
+      rows, seats, bytes = lease_from(best.name, level, best.owner, room, only_own)
+      passed[turns_key(best.name, level, best.owner)] = rows == false or nil
+    end
+  end
   if not rows then return nil end
   known_work[best.owner] = work_of(best.owner) + seats * TOKENS_PER_SEAT / weight_of(best.owner)
-  local least = math.huge
-  for owner in pairs(waiting) do least = math.min(least, work_of(owner)) end
+  local least, floor = math.huge, known_work[best.owner] - MAX_OWED * args.capacity * TOKENS_PER_SEAT
+  for owner, can_run in pairs(waiting) do least = math.min(least, math.max(work_of(owner), can_run and 0 or floor)) end
   known_work[''] = least
   redis.call('HSET', shares, '', least, best.owner, known_work[best.owner])
   return rows, seats, bytes
@@ -176,8 +249,10 @@ local crowding = not is_replay and has_direct and lease_direct() or {}
 local bytes, rows, seats = 0, held_by(args.replica)
 if not is_replay then
   for _ = 1, MAX_PARCELS do
-    if bytes >= MAX_BYTES or not wants_more(rows, seats) then break end
-    local more_rows, more_seats, more_bytes = lease_next(args.capacity - seats, crowding)
+    -- Beyond its share, it still takes the calls whose contexts it has.
+    local only_own = not wants_more(rows, seats)
+    if bytes >= MAX_BYTES or (only_own and not (args.share and next(room_for) and seats < args.full_load)) then break end
+    local more_rows, more_seats, more_bytes = lease_next(args.capacity - seats, crowding, only_own)
     if not more_rows then break end
     rows, seats, bytes = rows + more_rows, seats + more_seats, bytes + more_bytes
   end
@@ -198,10 +273,11 @@ for _, lease in ipairs(redis.call('LRANGE', claim_key(args.token), 0, -1)) do
   local batch, parcel = lease:match('(.*):(%d+)')
   local work = read_hash(work_key(batch, parcel))
   if work.token == args.token then
+    local owner, level = fields_of(batch, 'owner', 'level')
     leases[#leases + 1] = {batch, tonumber(parcel), work.done, tonumber(work.attempts),
       tonumber(work.losses or 0), work.suspects or '',
       redis.call('HGET', parcels_key(batch), parcel) or '', storage_of(batch),
-      redis.call('HEXISTS', direct_key(args.replica), lease), redis.call('HGET', batch_key(batch), 'owner')}
+      redis.call('HEXISTS', direct_key(args.replica), lease), owner, tostring(weight_of(owner)), tonumber(level)}
   end
 end
 return {leases, seats, more and 1 or 0, direct_waits() and 1 or 0}

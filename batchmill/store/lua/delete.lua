@@ -39,14 +39,14 @@ if fields.state and fields.state ~= 'deleting' then
     unlist_batch(batch, fields.owner, fields.key)
   end
   withdraw(batch)
-  for name in pairs(rows_left(fields)) do redis.call('UNLINK', todo_key(batch, name)) end
+  for name in pairs(rows_left(fields)) do redis.call('UNLINK', todo_key(batch, name), begun_key(batch, name)) end
   if fields.uploader or fields.owner then drop_holdings(fields.uploader or fields.owner, batch) end
   if fields.unbilled and fields.state ~= 'completed' then -- its caller has had part of an answer
     local unbilled = cjson.decode(fields.unbilled)
     add_to_ledger(fields.owner, unbilled.model, unbilled.used)
   end
   redis.call('HSET', batch_key(batch), 'state', 'deleting')
-  for _, index in ipairs({ENDED, DEADLINES, POSTPONED, OUT_OF_TOKENS, RETRYING, REORDERING}) do
+  for _, index in ipairs({ENDED, DEADLINES, POSTPONED, OUT_OF_TOKENS, RETRYING, REORDERING, PROGRAMS}) do
     redis.call('ZREM', index, batch)
   end
   redis.call('ZADD', EXPIRY, now, batch)

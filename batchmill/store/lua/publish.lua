@@ -3,7 +3,7 @@
 --
 -- args: batch, kind, parcels, owner, priority, digest, labels, bytes (of the labels that are new),
 --       and optionally key, deadline_ms, keep_ms (how long after its end to delete it) and open
---       (true if it takes more parcels); and if it has a cache, cache: {name, id (for a new one), note,
+--       (true if a program will add its calls); and if it has a cache, cache: {name, id (for a new one), note,
 --       models (a name that rows use -> its model)}
 -- returns: {batch, digest or ""} of the batch that has the key, which may be an earlier one;
 --          nil if the staged batch has expired or lost a parcel
@@ -29,7 +29,10 @@ redis.call('HSET', batch_key(batch), 'created', now, 'owner', args.owner, 'kind'
   'digest', args.digest, 'parcels', args.parcels, 'total', fields.total or 0)
 redis.call('HSET', batch_key(batch), 'level', level_of(batch))
 redis.call('ZREM', EXPIRY, batch)
-if args.open then redis.call('HSET', batch_key(batch), 'open', 1) end
+if args.open then
+  redis.call('HSET', batch_key(batch), 'open', 1, 'program', '{}', 'heard', now)
+  redis.call('ZADD', PROGRAMS, now + SILENT_MS, batch)
+end
 if args.keep_ms then redis.call('HSET', batch_key(batch), 'keep_ms', args.keep_ms) end
 if args.kind == 'listed' then list_batch(batch, args.owner) end
 if args.deadline_ms then redis.call('ZADD', DEADLINES, now + args.deadline_ms, batch) end

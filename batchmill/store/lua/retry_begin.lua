@@ -5,10 +5,11 @@
 -- args: batch, id (the same each time that one call is sent again), is_plain, as_admin, token, lease_ms
 -- payload: the retry's order
 -- returns: "held"; "done" if this one has ended already; "running"; "admin" if an admin has
---          paused it; nil if there is no such batch
+--          paused it; "program" if it is a program's; nil if there is no such batch
 local batch = args.batch
 local fields = read_hash(batch_key(batch))
 if not is_published(fields.state) then return nil end
+if fields.program then return 'program' end
 if fields.retried == args.id then return 'done' end
 if fields.admin_paused and not args.as_admin then return 'admin' end
 if fields.retry then

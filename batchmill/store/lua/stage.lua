@@ -9,7 +9,6 @@
 -- returns: 1, or 0 if the staged batch has expired or lost an earlier parcel
 
 local MAX_FIELDS = 256 -- no client of ours names so many models
-local NAME_COPIES = 10 -- in the keys and fields that a batch has for each model
 
 local batch = args.batch
 

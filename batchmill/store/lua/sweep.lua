@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Requeue parcels whose leases have run out, end batches at their deadlines, let postponed ones
--- and those that wait for a quota try again, and forget services and replicas that fell silent.
+-- and those that wait for a quota try again, and deal with programs, services and replicas that fell silent.
 --
 -- args: restarts, rows_per_restart
 -- returns: the number of leases ended
@@ -24,6 +24,17 @@ local function take_back(batch, parcel)
 end
 
 for _, batch in ipairs(up_to(DEADLINES, now)) do enforce_deadline(batch) end
+
+-- Its program may only be held up, as by an outage, so the batch waits for a while with no replica.
+local ABANDONED_MS = 600000
+for _, batch in ipairs(up_to(PROGRAMS, now)) do
+  if redis.call('HSETNX', batch_key(batch), 'silent', 1) == 0 then
+    finish(batch, 'cancelled')
+  else
+    redis.call('ZADD', PROGRAMS, now + ABANDONED_MS, batch)
+    if not fields_of(batch, 'paused') then set_aside(batch, 'program') end
+  end
+end
 
 local WAITS_IN = {storage = POSTPONED, room = POSTPONED, tokens = OUT_OF_TOKENS}
 for _, index in ipairs({POSTPONED, OUT_OF_TOKENS}) do

@@ -17,6 +17,7 @@ PAGE = 200
 _OBSTACLES = {
     b"retry": "a retry is choosing its rows",
     b"retired": "its rows were deleted",
+    b"program": "its rows are a program's calls; run that again, which with a cache repeats none",
     b"failed": "it failed",
     b"admin": "an admin has paused it, so only an admin can",
     b"ceiling": "an admin has lowered it, so only an admin can raise it",

@@ -59,6 +59,8 @@ class Parcel(Struct, frozen=True):
     losses: int = 0  # how often a replica has fallen silent while it held the parcel
     direct: bool = False  # whether a caller is waiting for its one row
     owner: str = ""
+    weight: float = 1  # its owner's
+    level: int = 0  # its batch's priority, as far as that counts between owners
 
     @property
     def objects(self) -> ObjectStore:
@@ -108,6 +110,7 @@ async def claim(
     full_load: int = 0,
     concurrency: int = 0,
     setup: Sequence[str] = (),
+    keeps_contexts: bool = False,
 ) -> Claim:
     """Lease parcels for any of `names` until the replica holds up to `capacity` seats.
 
@@ -125,6 +128,7 @@ async def claim(
         full_load=full_load,
         concurrency=concurrency,
         setup=setup,
+        keeps_contexts=keeps_contexts,
         token=token,
         lease_ms=milliseconds(LEASE_SECONDS),
     )
@@ -138,9 +142,11 @@ async def claim(
             storage.decode(),
             losses,
             bool(direct),
-            owner.decode(),
+            whose[0].decode(),
+            float(whose[1]),
+            whose[2],
         )
-        for batch, parcel, done, attempts, losses, suspects, rows, storage, direct, owner in reply
+        for batch, parcel, done, attempts, losses, suspects, rows, storage, direct, *whose in reply
     ]
     return Claim(parcels, seats, bool(more), bool(more_direct))
 

@@ -56,6 +56,8 @@ class StagedState(Struct, frozen=True):
     total: int = 0  # rows
     digest: str = ""
     id_groups: int = 0
+    cache: str | None = None  # once it is published
+    program: str = ""  # likewise, if it is a program's
 
 
 class Staging(ABC):
@@ -194,7 +196,7 @@ class StagedBatch(PackedStaging):
         is_open: bool = False,
         cache: CacheReader | None = None,
     ) -> None:
-        """With `is_open` it takes more parcels once it is published; see `appending`.
+        """With `is_open` it takes a program's calls once it is published; see `calls`.
 
         `storage` is that of a batch which has been started already.
         """

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from batchmill.protocol import BatchKind, RowOptions, Usage, WrongState
+from batchmill.protocol import BatchKind, Progress, RowOptions, Usage, WrongState
 from batchmill.store.counters import usage_in, with_prefix
 
 ENDED = ("completed", "cancelled", "expired", "failed")
@@ -82,7 +82,13 @@ class BatchState(Struct, frozen=True, kw_only=True):
     fingerprints: dict[str, int] = {}
     setups: list[tuple[str, str]] = []  # each mark of a model's set-up, with the model's name
 
-    paused: Literal["user", "tokens", "room", "storage", "restarts", "retry"] | None = None
+    program: Progress | None = None
+    steps: int = 0
+    over_quota: bool = False  # whether its program's calls wait for `max_pending_rows`
+
+    paused: Literal["user", "tokens", "room", "storage", "restarts", "retry", "program"] | None = (
+        None
+    )
     cause: str = ""  # of a pause for its storage
     restarts: int = 0
     settled: int = 0  # rows that were done when it last began to run
@@ -143,6 +149,7 @@ def _gathered(fields: dict[str, Any]) -> dict[str, Any]:
         "flags": with_prefix(fields, "flag"),
         "fingerprints": with_prefix(fields, "fingerprint"),
         "setups": [each.split(":", 1) for each in members("setup")],
+        "program": msgspec.json.decode(fields.get("program", "null")),
         "is_retrying": "retry" in fields,
         "file_sizes": msgspec.json.decode(fields["sizes"]) if is_measured else {},
         "deleted_files": [k for k in members("deleted") if fields[f"deleted:{k}"] == finished],

@@ -23,6 +23,7 @@ from batchmill_router.api.routes import actions as action_routes
 from batchmill_router.api.routes import answers as answer_routes
 from batchmill_router.api.routes import batches as batch_routes
 from batchmill_router.api.routes import caches as cache_routes
+from batchmill_router.api.routes import calls as call_routes
 from batchmill_router.api.routes import checks as check_routes
 from batchmill_router.api.routes import downloads as download_routes
 from batchmill_router.api.routes import files as file_routes
@@ -112,7 +113,7 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
         app.include_router(direct.routes)
     of_openai = (file_routes, download_routes, upload_routes, batch_routes)
     further = (action_routes, row_routes, check_routes, report_routes, cache_routes)
-    of_client = (staging_routes, queue_routes)
+    of_client = (staging_routes, call_routes, queue_routes)
     for routes in (models, *(each.routes for each in (*of_openai, *further, *of_client))):
         app.include_router(routes, dependencies=[takes("requests")])
     app.router.routes += page_routes(is_local=not (keys or http.allow_anonymous))

@@ -79,6 +79,7 @@ class EngineInfo(Struct, frozen=True):
     pooler: Pooler | None = None  # None if the model generates text
     step_tokens: int = 0  # a step's fixed cost, as the tokens whose arithmetic takes as long
     block_tokens: int = 1  # its prefix cache is sure to keep only whole runs of this many
+    cache_tokens: int = 0  # that its prefix cache holds; none if it has no such cache
 
 
 class TopPDecay(Struct, frozen=True):

@@ -33,6 +33,7 @@ from batchmill_workers.engines import EngineDead
 from batchmill_workers.limits import Stall
 from batchmill_workers.replica import quarantine, sharing
 from batchmill_workers.replica.committer import Committer, Write
+from batchmill_workers.replica.conversations import Conversations
 from batchmill_workers.replica.stock import capacity_for, commit_size_for, full_load_for
 from batchmill_workers.replica.streamer import Streamer
 from batchmill_workers.respond import Responder
@@ -49,9 +50,13 @@ def _internal_error(parcel: Parcel, row: Row, error: Exception) -> Refusal:
     return Refusal(f"{type(error).__name__}: {error}", code="internal_error", status=500)
 
 
-def _storable(parcel: Parcel, slot: int, row: Row, outcome: Completion | Refusal) -> PendingResult:
+def _storable(
+    parcel: Parcel, slot: int, row: Row, outcome: Completion | Refusal, replica: str
+) -> PendingResult:
     def pending(of: Completion | Refusal) -> PendingResult:
-        return PendingResult(parcel.lease, slot, record_for(row, of, parcel.attempts), row.earlier)
+        record = record_for(row, of, parcel.attempts)
+        record = replace(record, replica=replica) if row.conversation else record
+        return PendingResult(parcel.lease, slot, record, row.earlier)
 
     try:
         return pending(outcome)
@@ -71,18 +76,23 @@ class Worker:
         self._stall_seconds = stall_seconds
         seats = self._engine.info.max_num_seqs
         loaded = {"identity": responder.identities.model, "adapters": responder.identities.adapters}
-        self._info = replace(info, state="ready", capacity=capacity_for(seats), **loaded)
+        sizes = {"capacity": capacity_for(seats), "cache_tokens": self._engine.info.cache_tokens}
+        self._info = replace(info, state="ready", **sizes, **loaded)
         self._committer = Committer(
             connection, info.model, full_load_for(seats), commit_size_for(seats)
         )
         self._streamer = Streamer(connection, info.model, self._abandon)
         self._recent = sharing.RecentAnswers()
+        self._conversations = Conversations(connection, info.id, self._engine.info)
         self._gate = quarantine.QuarantineGate()
         self._leased: dict[Lease, asyncio.Task[None]] = {}
         self._direct: set[Lease] = set()
         self._in_engine: dict[tuple[Lease, int], Parcel] = {}
-        self._begun: set[Lease] = set()  # those that have had a row finish
-        self._background = [*map(asyncio.create_task, (self._heartbeat(), self._watch_engine()))]
+        self._begun: set[Lease] = (
+            set()
+        )  # those that have had a row finish, or go on from a context here
+        background = (self._heartbeat(), self._watch_engine(), self._conversations.keep_reporting())
+        self._background = [*map(asyncio.create_task, background)]
         self._stopping: asyncio.Task[None] | None = None
         self.failure = ""  # why it stopped, unless it was told to
         for task in self._background:
@@ -239,8 +249,12 @@ class Worker:
         for slot, row in twins.items():
             if writes:
                 await self._committer.room()
-            result = _storable(parcel, slot, row, sharing.copy_of(outcome) if writes else outcome)
+            its = sharing.copy_of(outcome) if writes else outcome
+            result = _storable(parcel, slot, row, its, self._info.id)
             writes.append(self._committer.commit(result, 0 if writes else seats_of(row)))
+        # A row's next call waits for this, and the engine has a seat for it.
+        if row.conversation and len(self._in_engine) < self._engine.max_concurrency:
+            self._committer.hurry()
         return writes
 
     async def _outcome(self, parcel: Parcel, slot: int, row: Row) -> sharing.Outcome:
@@ -248,6 +262,8 @@ class Worker:
         try:
             self._engine.check()  # a row that comes after the death is no suspect
             self._in_engine[parcel.lease, slot] = parcel
+            if row.conversation and self._info.cache_tokens and not parcel.suspects:
+                return await self._respond_in_room(parcel, slot, row)
             if not parcel.direct:
                 return await self._responder.respond(row, owner=parcel.owner)
             with self._streamer.following(parcel.lease, row.streamed) as live:
@@ -261,6 +277,24 @@ class Worker:
             return _internal_error(parcel, row, error)
         finally:
             self._in_engine.pop((parcel.lease, slot), None)
+
+    async def _respond_in_room(self, parcel: Parcel, slot: int, row: Row) -> Completion:
+        def on_wait(waits: bool) -> None:
+            if waits:  # so it is no suspect, and no sign of a stall
+                del self._in_engine[parcel.lease, slot]
+            else:
+                self._engine.check()
+                self._in_engine[parcel.lease, slot] = parcel
+
+        call, written = self._conversations.call(parcel, row, on_wait), 0
+        if row.begun:
+            self._begun.add(parcel.lease)
+        try:
+            answer = await self._responder.respond(row, owner=parcel.owner, room_for=call.enter)
+            written = answer.usage.completion_tokens // max(len(answer.raw), 1)
+            return answer
+        finally:
+            call.leave(written)
 
     def _abandon(self, lease: Lease) -> None:
         if task := self._leased.pop(lease, None):
@@ -298,7 +332,10 @@ class Worker:
         begun = (
             self._begun | self._direct | {lease for lease, _ in islice(self._in_engine, running)}
         )
-        return Counter(lease for lease, _ in self._in_engine if lease not in begun)
+        spare = Counter(lease for lease, _ in self._in_engine if lease not in begun)
+        in_engine = {lease for lease, _ in self._in_engine}
+        waiting = self._conversations.waiting.items()
+        return spare + Counter({lease: rows for lease, rows in waiting if lease not in in_engine})
 
     async def _watch_engine(self) -> None:
         """Notice an engine that has died while idle, or that has rows and takes no steps."""

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar, cast
 
@@ -148,20 +148,25 @@ class Responder:
         return self.defaults
 
     async def respond(
-        self, row: Row, urgent: bool = False, live: LiveAnswer | None = None, owner: str = ""
+        self,
+        row: Row,
+        urgent: bool = False,
+        live: LiveAnswer | None = None,
+        owner: str = "",
+        room_for: Callable[[list[int], Hashable], Awaitable[None]] | None = None,
     ) -> Completion:
         """Raises `Refusal` for a bad row, and `EngineDead`. Cancelling aborts the generation.
 
         An `urgent` row goes ahead of those that wait. Each `owner` has its own prefix cache.
+        `room_for` is given the prompt and what sets its cache apart, and returns when it may run.
         """
         plan = await self._plan(row, urgent, owner)
-        if not row.cache_key:
-            return await self._answer(row, plan, urgent, live, owner)
-        identity = self.identities.of(plan.request.model)
-        completion = await self._parsed_again(row, plan, identity, owner)
-        return stamped(
-            completion or await self._answer(row, plan, urgent, live, owner), row, plan, identity
-        )
+        identity = self.identities.of(plan.request.model) if row.cache_key else None
+        if not (completion := await self._parsed_again(row, plan, identity, owner)):
+            if room_for and isinstance(plan, Plan):
+                await room_for(plan.prompt, (plan.sampling.adapter, plan.sampling.cache_salt))
+            completion = await self._answer(row, plan, urgent, live, owner)
+        return stamped(completion, row, plan, identity) if row.cache_key else completion
 
     async def close(self) -> None:
         self._planning.close()

@@ -11,6 +11,7 @@ local DEADLINES = 'batchmill:deadlines' -- zset: running batch -> when it expire
 local ENDED = 'batchmill:ended'       -- zset: listed batch -> when it ended
 local POSTPONED = 'batchmill:postponed' -- zset: batch -> when to look at its storage, or its owner's room, again
 local RETRYING = 'batchmill:retrying' -- zset: batch -> when the lease on its retry ends
+local PROGRAMS = 'batchmill:programs' -- zset: open batch -> when its program has been silent too long
 local STORAGE = 'batchmill:storage'   -- string: the id of the storage for new batches, if any
 local STORAGES = 'batchmill:storages' -- hash: a storage's id -> its URL
 local KEYED = 'batchmill:keys'        -- hash: owner and key -> batch
@@ -34,21 +35,23 @@ local DIRECT = 1000001
 -- Rows and records are stored packed, or as a reference to an object in the batch's storage.
 -- hash: state, settings and counters; "left:NAME" counts a model's rows without a result, and
 -- "has_ids" is set if its rows' ids were stored apart. "uploader" is its owner from the start, and a
--- staged batch has "options". "open" is set while it takes more parcels. It is queued at its "level".
+-- staged batch has "options". It is queued at its "level".
 -- An admin leaves "granted" by raising its priority, "ceiling" by lowering it, and "admin_paused".
 -- "setup:MARK:NAME" says how a model was set up when it took rows. A retry that is choosing its rows
 -- is in "retry_order" (JSON), with "retry_id", "retry" (its lease's token) and "retry_next" (a
 -- parcel). A streamed answer has "writer" (a lease's token) and "unbilled" (JSON). One with a "cache"
 -- has "cache_id", "cache_note", "collected" (a place in its sealed list) and "collected_whole"; and
--- while it is staged, "saved" (JSON of what its known rows add to the ledger, by model name).
+-- while it is staged, "saved" (JSON of what its known rows add to the ledger, by model name). A
+-- program's has "program" (JSON of its progress), "heard", "unbegun" (JSON: a model name -> calls to
+-- come), "open" while it takes more parcels, and "silent" or "over_quota" while that is so.
 local function batch_key(batch) return 'batchmill:batch:' .. batch end
 -- zset in the order of ids: an owner's listed batches
 local function owned_key(owner) return 'batchmill:owned:' .. owner end
 -- hash: parcel -> its rows; "parcel:name" -> its model's name; "parcel:seats" -> the seats that
 -- its rows take on average, if not one; "parcel:reopened" -> the place in the sealed list where a
 -- retry last put it; while it is reopened, "parcel:done" -> as in its work key, and "parcel:names" ->
--- JSON of the model names that it has yet to be queued for; "parcel:writer" -> the token of the call
--- that appended it; "labels" -> JSON of its submitter's notes; and "ids:GROUP"
+-- JSON of the model names that it has yet to be queued for;
+-- "labels" -> JSON of its submitter's notes; and "ids:GROUP"
 -- -> the places and ids of the rows in a group of parcels. The rest can be done without: "facets"
 -- -> JSON of the rows that have each facet; "facet:GROUP:NAME" -> a byte for each parcel of a group,
 -- which counts its rows of that facet, or for the name "unindexed", is 1 while it has a gained key;
@@ -60,6 +63,8 @@ local function results_key(batch) return 'batchmill:results:' .. batch end
 local function sealed_key(batch) return 'batchmill:sealed:' .. batch end
 -- list: "parcel:rows" waiting for a lease
 local function todo_key(batch, name) return 'batchmill:todo:' .. batch .. ':' .. name end
+-- list: "parcel:rows:since:replica", for the calls of rows that have begun. They go before the above.
+local function begun_key(batch, name) return 'batchmill:begun:' .. batch .. ':' .. name end
 -- set: parcels that have been claimed and are not sealed
 local function open_key(batch) return 'batchmill:open:' .. batch end
 -- hash for an open parcel: name, done (for each row 1 if it has a result, 0 if it is to run, or from
@@ -79,6 +84,10 @@ local function direct_key(replica) return 'batchmill:direct:' .. replica end
 local function held_key(replica) return 'batchmill:held:' .. replica end
 -- hash: "batch:parcel" -> its seats, for those of the above that have that field
 local function seats_key(replica) return 'batchmill:seats:' .. replica end
+-- hash, short-lived: owner -> how many more of its conversations the replica would take
+local function room_key(replica) return 'batchmill:served:contexts:' .. replica end
+-- list, short-lived: "batch:number,number", for conversations on the replica that are over
+local function ends_key(replica) return 'batchmill:served:ends:' .. replica end
 -- string, short-lived: the seats that stand empty in a replica of this model name
 local function idle_key(name) return 'batchmill:idle:' .. name end
 -- list, short-lived: what a claim took, for its replay

@@ -6,6 +6,16 @@ local function add_backlog(name, rows)
   end
 end
 
+-- The calls that a program is still to make count in the backlog, so that the autoscaler sees them.
+local function add_unbegun(fields, sign)
+  for name, calls in pairs(cjson.decode(fields.unbegun or '{}')) do add_backlog(name, sign * calls) end
+end
+
+local function has_waiting(batch, name) return redis.call('EXISTS', todo_key(batch, name), begun_key(batch, name)) > 0 end
+
+-- A batch is set aside once its program has been silent for this long.
+local SILENT_MS = 15000
+
 -- Tell routers to claim for one replica, for all, or with "direct:NAME" for a direct answer; or to
 -- "collect" for caches. They also poll, so an ACL that forbids channels must not stop a script
 -- between two of its writes.
@@ -65,10 +75,11 @@ end
 -- Put a running batch into the queues and the backlog.
 local function admit(batch)
   local fields = read_hash(batch_key(batch))
+  add_unbegun(fields, 1)
   for name, rows in pairs(rows_left(fields)) do
     add_backlog(name, rows)
     if rows > 0 then redis.call('ZADD', waiting_key(name), fields.queued or now, batch) end
-    if redis.call('EXISTS', todo_key(batch, name)) == 1 then enqueue(batch, name) end
+    if has_waiting(batch, name) then enqueue(batch, name) end
     if tonumber(fields.priority) == DIRECT then return wake_routers('direct:' .. name) end
   end
   wake_routers()
@@ -78,6 +89,7 @@ end
 local function withdraw(batch)
   local fields = read_hash(batch_key(batch))
   if not is_published(fields.state) then return end
+  if fields.state == 'running' and not fields.paused then add_unbegun(fields, -1) end
   for name, rows in pairs(rows_left(fields)) do
     dequeue(batch, name)
     redis.call('ZREM', waiting_key(name), batch)
@@ -85,7 +97,7 @@ local function withdraw(batch)
   end
 end
 
--- Pause a running batch for its "user", or for want of "tokens" or "room".
+-- Pause a running batch for its "user", or for want of "tokens", "room" or its "program".
 local function set_aside(batch, why)
   withdraw(batch)
   redis.call('HSET', batch_key(batch), 'paused', why)
@@ -95,7 +107,8 @@ end
 
 -- The pause does not count in its rate.
 local function unpause(batch)
-  local shortage = shortage_of((fields_of(batch, 'owner')))
+  local owner, silent = fields_of(batch, 'owner', 'silent')
+  local shortage = silent and 'program' or shortage_of(owner)
   if shortage then return set_aside(batch, shortage) end
   local done = rows_done(batch)
   redis.call('HDEL', batch_key(batch), 'paused')
@@ -115,10 +128,10 @@ local function finish(batch, state)
   withdraw(batch)
   set_holding('rows', redis.call('HGET', batch_key(batch), 'owner'), batch, 0)
   redis.call('HSET', batch_key(batch), 'state', state, 'finished', now)
-  redis.call('HDEL', batch_key(batch), 'paused', 'open')
+  redis.call('HDEL', batch_key(batch), 'paused', 'open', 'silent', 'over_quota')
   if state == 'completed' then redis.call('HDEL', batch_key(batch), 'admin_paused') end
   drop_retry(batch)
-  for _, index in ipairs({DEADLINES, POSTPONED, OUT_OF_TOKENS}) do redis.call('ZREM', index, batch) end
+  for _, index in ipairs({DEADLINES, POSTPONED, OUT_OF_TOKENS, PROGRAMS}) do redis.call('ZREM', index, batch) end
   local keep_ms = redis.call('HGET', batch_key(batch), 'keep_ms')
   redis.call('ZADD', keep_ms and EXPIRY or ENDED, now + (keep_ms or 0), batch)
   if redis.call('ZADD', UNCOLLECTED, 'XX', 'CH', 0, batch) == 1 then wake_routers('collect') end
@@ -144,15 +157,17 @@ local function start_running(batch)
   if rows_done(batch) == tonumber(total) and not open then finish(batch, 'completed') end
 end
 
--- The highest level at which batches wait for a model name.
-local function top_level(name)
-  return tonumber(redis.call('ZRANGE', levels_key(name), DIRECT - 1, '-inf', 'BYSCORE', 'REV', 'LIMIT', 0, 1)[1])
+-- The highest level at which batches wait for a model name, of those `below` one if that is given.
+local function top_level(name, below)
+  return tonumber(redis.call('ZRANGE', levels_key(name), (below or DIRECT) - 1, '-inf', 'BYSCORE', 'REV', 'LIMIT', 0, 1)[1])
 end
 
 -- What a parcel with these payloads takes in Redis.
 local function parcel_memory(rows, records) return 200 + #rows + #(records or '') end
 
--- about: {parcel, rows, and optionally name, seats, facets, and counts if its results are known}
+local NAME_COPIES = 10 -- of a model's name, in the keys and fields that a batch has for it
+
+-- about: {parcel, rows, and optionally name, seats, facets, replica, and counts if its results are known}
 local function add_parcel(batch, about, rows, records)
   local parcel = about.parcel
   redis.call('HSET', parcels_key(batch), parcel, rows)
@@ -170,7 +185,8 @@ local function add_parcel(batch, about, rows, records)
     redis.call('RPUSH', sealed_key(batch), parcel)
     for counter, count in pairs(about.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
   else
-    redis.call('RPUSH', todo_key(batch, about.name), parcel .. ':' .. about.rows)
+    local entry = parcel .. ':' .. about.rows .. (about.replica and string.format(':%.0f:%s', now, about.replica) or '')
+    redis.call('RPUSH', (about.replica and begun_key or todo_key)(batch, about.name), entry)
     redis.call('HINCRBY', batch_key(batch), 'left:' .. about.name, about.rows)
   end
 end

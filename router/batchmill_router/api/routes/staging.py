@@ -1,6 +1,7 @@
 """The batches that the client stages. It has checked its rows, but is not trusted."""
 
 import secrets
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -45,20 +46,22 @@ _decode_part = msgspec.msgpack.Decoder(wire.StagedPart).decode
 
 @routes.post("/openings")
 async def opening(request: Request, state: State, who: Who) -> Response:
-    found = await state.queue.stage(await _options(request, who)).open()
+    found = await state.queue.stage(await options_in(request, who)).open()
     return json_reply(replace(found, names=state.config.names | found.names))
 
 
 @routes.post("/staged")
 async def start(request: Request, state: State, who: Who) -> Response:
-    staged = StagedBatch(state.connection, await _options(request, who), idle_seconds=IDLE_SECONDS)
+    staged = StagedBatch(
+        state.connection, await options_in(request, who), idle_seconds=IDLE_SECONDS
+    )
     await staged.start()
     return json_reply(staged.id)
 
 
 @routes.post("/staged/{id}/parts", dependencies=[takes("parts")])
 async def add_part(id: str, request: Request, state: State, who: Who) -> Response:
-    await _find(state.connection, who, id)
+    await find_own(state.connection, who, id)
     packed = await raw_body(request, MAX_PART_BYTES)
     store = partial(_store, state.background.queue, who, id, packed)
     return json_reply(await state.background.in_turn(who.name, store))
@@ -66,12 +69,12 @@ async def add_part(id: str, request: Request, state: State, who: Who) -> Respons
 
 @routes.delete("/staged/{id}")
 async def discard(id: str, state: State, who: Who) -> Response:
-    await _find(state.connection, who, id)
+    await find_own(state.connection, who, id)
     await batches.delete(state.connection, id, only="staged")
     return json_reply(None)
 
 
-async def _options(request: Request, who: Caller) -> QueueOptions:
+async def options_in(request: Request, who: Caller) -> QueueOptions:
     asked = await json_body(request, QueueOptions)
     if asked.kind not in ("listed", "single"):
         raise ApiError(400, "a direct answer has a route of its own")
@@ -80,14 +83,14 @@ async def _options(request: Request, who: Caller) -> QueueOptions:
     return replace(asked, owner=who.acting_for(asked.owner))
 
 
-async def _find(connection: Connection, who: Caller, id: str) -> StagedState:
+async def find_own(connection: Connection, who: Caller, id: str) -> StagedState:
     if (found := await describe_staged(connection, id)) and who.sees(found.uploader):
         return found
     raise no_batch(id)
 
 
 async def _store(queue: RedisTransport, who: Caller, id: str, packed: bytes) -> wire.Published:
-    found = await _find(queue.connection, who, id)
+    found = await find_own(queue.connection, who, id)
     if not found.options:  # the reply to its last part was lost
         return id, found.digest
     options = msgspec.json.decode(found.options, type=QueueOptions)
@@ -121,18 +124,25 @@ async def _store(queue: RedisTransport, who: Caller, id: str, packed: bytes) -> 
 
 
 def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[StoredResult]]:
-    """Replicas judge each request again. This is for what must hold before they can."""
     if len(parcel.errors) != (0 if parcel.name else len(parcel.rows)):
         raise ApiError(400, "a parcel has either a model, or an error for each row")
+    if any(row.conversation for row in parcel.rows):
+        raise ApiError(400, "a program's calls go to an open batch")
+    rows = checked_rows(parcel.rows, has_requests=bool(parcel.name))
+    return rows, list(map(_refused, rows, parcel.errors))
+
+
+def checked_rows(sent: Sequence[Row], has_requests: bool) -> list[Row]:
+    """Replicas judge each request again. This is for what must hold before they can."""
     rows: list[Row] = []
-    for row in parcel.rows:
+    for row in sent:
         try:
             check_json(row.metadata.decode())
             msgspec.json.decode(row.metadata)
             if row.exact:
                 check_json(row.exact.decode())
                 msgspec.json.decode(row.exact, type=dict[str, object])
-            if parcel.name:  # seats are counted from its usual spelling
+            if has_requests:  # seats are counted from its usual spelling
                 check_json(row.body.decode())
                 row = replace(row, body=msgspec.json.encode(msgspec.json.decode(row.body)))
             metadata = row.metadata.translate(None, b"\r\n")
@@ -140,7 +150,7 @@ def _checked(parcel: wire.SentParcel) -> tuple[list[Row], list[StoredResult]]:
             seats_of(rows[-1])
         except (Refusal, ValueError) as error:
             raise ApiError(400, f"line {row.line}: {error}") from None
-    return rows, list(map(_refused, rows, parcel.errors))
+    return rows
 
 
 def _refused(row: Row, sent: RowError) -> StoredResult:

@@ -36,7 +36,12 @@ from batchmill_workers.engines.vllm_engine.inputs import VectorRoom, input_of, p
 from batchmill_workers.engines.vllm_engine.launch import Meanwhile, StepCounter, launch, one_line
 from batchmill_workers.engines.vllm_engine.pooling import pooler_of, pooling_parameters
 from batchmill_workers.engines.vllm_engine.sampler_args import LogitsFile, arguments_for, lacking
-from batchmill_workers.engines.vllm_engine.seats import ranks_of, seats_in_cache, seats_of
+from batchmill_workers.engines.vllm_engine.seats import (
+    cache_tokens,
+    ranks_of,
+    seats_in_cache,
+    seats_of,
+)
 from batchmill_workers.engines.vllm_engine.steps import block_tokens, step_tokens
 from batchmill_workers.engines.vllm_engine.vision import vision_of
 
@@ -87,6 +92,7 @@ class VllmEngine:
             pooler=pooler_of(model, self._pool),
             step_tokens=step_tokens(),
             block_tokens=block_tokens(llm.vllm_config),
+            cache_tokens=cache_tokens(llm.vllm_config),
         )
 
     @classmethod

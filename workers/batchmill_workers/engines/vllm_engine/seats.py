@@ -23,6 +23,14 @@ def seats_in_cache(settings: Any, cache_shares: Mapping[int, float]) -> int:
     return sum(known) + most * (ranks_of(settings) - len(known))
 
 
+def cache_tokens(settings: Any) -> int:
+    """See `EngineInfo.cache_tokens`. vLLM works this out for sliding and hybrid layers too."""
+    cache = settings.cache_config
+    if not cache.enable_prefix_caching or settings.model_config.runner_type == "pooling":
+        return 0
+    return ranks_of(settings) * int(cache.kv_cache_size_tokens or 0)
+
+
 def seats_that_would_load(failure: str) -> int | None:
     """A hybrid model needs a block of state for each seat, and only a load finds how many fit."""
     found = re.search(r"Mamba cache blocks.* lower max_num_seqs to at most (\d+)", failure)
