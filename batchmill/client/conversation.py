@@ -31,7 +31,7 @@ from batchmill.protocol import (
     result_of,
 )
 from batchmill.store import HASH_BYTES, STEP_IDENTITY, STEP_UNKNOWN, CacheReader, Segment, fleet
-from batchmill.submit import MAX_MODELS, Call, Hit, KnownCalls, default_id, request_hash
+from batchmill.submit import MAX_MODELS, Hit, KnownCalls, PendingCall, default_id, request_hash
 from batchmill.transport import CallExchange
 
 MAX_STEP_BYTES = MAX_ROW_CHARACTERS // 2
@@ -216,7 +216,7 @@ class Conversation:
         if hit:
             force_setattr(row, "cache_key", hit.key)
         result = asyncio.get_running_loop().create_future()
-        self._requests.exchange.add(Call(name, row, result, hit, value, replica))
+        self._requests.exchange.add(PendingCall(name, row, result, hit, value, replica))
         return result
 
 

@@ -1,6 +1,6 @@
 """From rows to a published batch: checking, ordering and packing them."""
 
-from .call_parcels import MESSAGE_PARCELS, Call, next_parcels
+from .call_parcels import MESSAGE_PARCELS, PendingCall, next_parcels
 from .chunks import chunks_of
 from .known import Hit, KnownCalls
 from .lookup import CacheCheck

@@ -17,7 +17,7 @@ MESSAGE_PARCELS, MESSAGE_BYTES = 128, 2 << 20
 ANSWER_BYTES = 16 << 20  # that the cache fills in for one message
 
 
-class Call(Struct, eq=False):
+class PendingCall(Struct, eq=False):
     """A request or a step, from when a program makes it until it has its result."""
 
     name: str | None  # its model's; a step has none
@@ -37,15 +37,15 @@ class Call(Struct, eq=False):
 
 
 def next_parcels(
-    calls: list[Call], index: int, unbegun: int, room: int, most_rows: int, dedupe: bool
-) -> tuple[list[tuple[CallParcel, list[Call]]], list[Call]]:
+    calls: list[PendingCall], index: int, unbegun: int, room: int, most_rows: int, dedupe: bool
+) -> tuple[list[tuple[CallParcel, list[PendingCall]]], list[PendingCall]]:
     """One message's parcels, whose rows are numbered from `index`, and the calls that are left.
 
     At most `room` of them are to run, and a parcel has at most `most_rows` of those.
     """
     calls = sorted(calls, key=_place)
     new_rows = min(parcel_rows(unbegun + len(calls)), most_rows)
-    parcels: list[tuple[CallParcel, list[Call]]] = []
+    parcels: list[tuple[CallParcel, list[PendingCall]]] = []
     taken = size = answers = 0
     for some in _cut(calls, new_rows, most_rows):
         first = some[0]
@@ -68,7 +68,7 @@ def next_parcels(
     return parcels, calls[taken:]
 
 
-def _kind(call: Call) -> tuple[int, str, int, str]:
+def _kind(call: PendingCall) -> tuple[int, str, int, str]:
     """What a parcel's calls have in common. Those that need no replica go first."""
     if call.hit:
         return 1, call.hit.block.segment, call.hit.block.block, call.name or ""
@@ -77,14 +77,14 @@ def _kind(call: Call) -> tuple[int, str, int, str]:
     return 3 if call.replica is None else 2, call.replica or "", 0, call.name
 
 
-def _place(call: Call) -> tuple[object, ...]:
+def _place(call: PendingCall) -> tuple[object, ...]:
     """Among rows that start together, those whose prompts start alike are put side by side."""
     return _kind(call), call.row.conversation // (16 * PARCEL_ROWS), call.row.body
 
 
-def _cut(calls: list[Call], new_rows: int, most_rows: int) -> Iterator[list[Call]]:
+def _cut(calls: list[PendingCall], new_rows: int, most_rows: int) -> Iterator[list[PendingCall]]:
     for _, alike in groupby(calls, _kind):
-        parcel: list[Call] = []
+        parcel: list[PendingCall] = []
         size = seats = 0
         for call in alike:
             most = PARCEL_ROWS if not call.runs else new_rows if call.replica is None else most_rows

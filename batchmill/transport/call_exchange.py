@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from batchmill.protocol import Progress, Refusal, Row, RowError, ServiceError
 from batchmill.store import NEVER_RAN, CallParcel, Calls, FetchedParcel, Heard, ParcelSource
-from batchmill.submit import PARCEL_ROWS, Call, next_parcels
+from batchmill.submit import PARCEL_ROWS, PendingCall, next_parcels
 from batchmill.transport.wire import MAX_AWAITED, MAX_ENDED
 
 GATHER_SECONDS = 0.015  # between two messages, so that calls travel in groups
@@ -30,7 +30,7 @@ Send = Callable[[Calls], Awaitable[Heard]]
 
 class _AwaitedParcel(Struct):
     name: str | None
-    calls: dict[int, Call]  # by index, those without a result
+    calls: dict[int, PendingCall]  # by index, those without a result
     are_first: bool  # whether they are their rows' first
     seen: int = 0
 
@@ -47,7 +47,7 @@ class CallExchange:
         """`check` is shown the calls that must run though the cache was thought to know them."""
         self._send, self._source, self._check = send, source, check
         self._max_rows, self._dedupe = max_rows or 1 << 40, dedupe
-        self._unsent: list[Call] = []
+        self._unsent: list[PendingCall] = []
         self._awaited: dict[int, _AwaitedParcel] = {}
         self._parcels = self._total = 0
         self._ended: defaultdict[str, list[int]] = defaultdict(list)
@@ -63,7 +63,7 @@ class CallExchange:
     def is_idle(self) -> bool:
         return not (self._unsent or self._awaited)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: PendingCall) -> None:
         if self.stopped:
             call.result.set_result(call.row.result("", error=self.stopped))
             return
@@ -177,5 +177,5 @@ class CallExchange:
         self._unsent, self._awaited, self.first_waiting, self.bytes = [], {}, 0, 0
 
 
-def _is_first(call: Call) -> bool:
+def _is_first(call: PendingCall) -> bool:
     return call.name is not None and call.replica is None

@@ -173,7 +173,7 @@ class HttpTransport:
     async def retry(self, batch: str, order: RetryOrder) -> None:
         """It may return while the retry is still choosing its rows."""
         await self.status(batch)  # an older service is told here to upgrade
-        wanted = asdict(order.rows) if order.rows else {}
+        wanted = msgspec.to_builtins(order.rows) if order.rows else {}
         await self._act(
             batch, "retry", wanted | {"overrides": order.changes, "id": secrets.token_hex(12)}
         )

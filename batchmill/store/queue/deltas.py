@@ -35,7 +35,7 @@ class Write(Struct, frozen=True):
     used: Usage  # so far, for the ledger if the caller leaves
 
 
-class Progress(Struct, frozen=True):
+class AnswerSoFar(Struct, frozen=True):
     state: str  # see `lua/deltas_read.lua`
     is_held: bool  # by a replica
     written: list[Written]
@@ -55,12 +55,12 @@ async def read(
     start: int,
     alive_seconds: float,
     count: int = WRITES_PER_READ,
-) -> Progress:
+) -> AnswerSoFar:
     """The batch expires unless it is read again within `alive_seconds`."""
     reply = await connection.run(
         "deltas_read", batch=batch, start=start, count=count, alive_ms=milliseconds(alive_seconds)
     )
     if reply is None:
-        return Progress("deleted", False, [])
+        return AnswerSoFar("deleted", False, [])
     written = [msgspec.msgpack.decode(each, type=Written) for each in reply[2]]
-    return Progress(reply[0].decode(), bool(reply[1]), written)
+    return AnswerSoFar(reply[0].decode(), bool(reply[1]), written)

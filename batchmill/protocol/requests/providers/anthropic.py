@@ -30,7 +30,7 @@ NO_ERROR_MARK = "a tool's result has no mark of failure; say so in its text, and
 def translate(request: Foreign) -> dict[str, Any]:
     request.ignore(*_IGNORED)
     request.allow("stream", False)
-    conversation = chat.Conversation()
+    conversation = chat.ChatBuilder()
     for block in request.children("system"):
         conversation.say("system", _part(block))
     for message in request.children("messages"):
@@ -63,7 +63,7 @@ def thinking_in(request: Foreign) -> dict[str, Any]:
     return chat.thinking(config.pick("type", _THINKS)) | budget
 
 
-def _add(conversation: chat.Conversation, role: str, block: Foreign) -> None:
+def _add(conversation: chat.ChatBuilder, role: str, block: Foreign) -> None:
     kind = block.peek("type")
     if kind not in ("thinking", "tool_use", "tool_result"):
         conversation.say(role, _part(block))

@@ -54,7 +54,7 @@ def _has_untyped_blocks(request: Foreign) -> bool:
 def _converse(request: Foreign, kept: dict[str, Any]) -> dict[str, Any]:
     request.ignore(*_IGNORED)
     kept |= request.renamed({"requestMetadata": "requestMetadata"})
-    conversation = chat.Conversation()
+    conversation = chat.ChatBuilder()
     for block in request.children("system"):
         _add(conversation, "system", block)
     for message in request.children("messages"):
@@ -69,7 +69,7 @@ def _converse(request: Foreign, kept: dict[str, Any]) -> dict[str, Any]:
     return body | _tools(request.child("toolConfig")) | _output(request.child("outputConfig"))
 
 
-def _add(conversation: chat.Conversation, role: str, block: Foreign) -> None:
+def _add(conversation: chat.ChatBuilder, role: str, block: Foreign) -> None:
     if "toolUse" in block:
         call = block.child("toolUse")
         conversation.call(role, call.need("name"), call.take("input", dict), call.need("toolUseId"))

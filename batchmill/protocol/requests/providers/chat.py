@@ -27,7 +27,7 @@ def thinking(is_on: bool) -> dict[str, Any]:
     return {"chat_template_kwargs": {"enable_thinking": is_on}}
 
 
-class Conversation:
+class ChatBuilder:
     """Neighbouring turns of one role become one message, since many templates need that."""
 
     def __init__(self) -> None:

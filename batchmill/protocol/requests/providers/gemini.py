@@ -38,7 +38,7 @@ def translate(request: Foreign, kept: dict[str, Any]) -> dict[str, Any]:
     config = request.child("config" if is_flat else "generationConfig")
     holder = config if is_flat else request
     kept |= holder.renamed({"labels": "labels"})
-    conversation = chat.Conversation()
+    conversation = chat.ChatBuilder()
     for content in holder.children("systemInstruction"):
         content.ignore("role")
         for part in content.children("parts") if "parts" in content else [content]:
@@ -56,7 +56,7 @@ def translate(request: Foreign, kept: dict[str, Any]) -> dict[str, Any]:
     return body | _thinking(config.child("thinkingConfig"))
 
 
-def _add(conversation: chat.Conversation, role: str, part: Foreign) -> None:
+def _add(conversation: chat.ChatBuilder, role: str, part: Foreign) -> None:
     is_signed = part.take("thoughtSignature") is not None
     is_thought = part.take("thought", bool)
     if "functionCall" in part:

@@ -43,7 +43,7 @@ def _translate(request: Foreign) -> dict[str, Any]:
     request.allow("truncation", "disabled", advice="use `truncate_prompt_tokens`")
     if request.peek("input") in (None, []):
         raise request.wrong("input", "is missing or empty")
-    conversation, instructions = chat.Conversation(), request.take("instructions", str)
+    conversation, instructions = chat.ChatBuilder(), request.take("instructions", str)
     if instructions:
         conversation.say("system", chat.text_part(instructions))
     for item in request.children("input"):
@@ -69,7 +69,7 @@ def _translate(request: Foreign) -> dict[str, Any]:
     return body
 
 
-def _add(conversation: chat.Conversation, item: Foreign) -> None:
+def _add(conversation: chat.ChatBuilder, item: Foreign) -> None:
     if "text" in item and "role" not in item and "type" not in item:  # `input` was a string
         conversation.say("user", chat.text_part(item.need("text")))
         return

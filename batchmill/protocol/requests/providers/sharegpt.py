@@ -45,7 +45,7 @@ def translate(line: Foreign, kept: dict[str, Any]) -> dict[str, Any]:
         kept["reference"] = "\n".join(answer)
     for name in _MEDIA:
         line.allow(name, [], "", advice="a file is never fetched; put an image into `messages`")
-    conversation = chat.Conversation()
+    conversation = chat.ChatBuilder()
     system = line.take("system", str)
     if system and [turn[:2] for turn in turns[:1]] != [("system", system)]:
         conversation.say("system", chat.text_part(system))
@@ -62,7 +62,7 @@ def _read(turn: Foreign) -> tuple[str, str, Foreign]:
     return role, text, turn
 
 
-def _add(conversation: chat.Conversation, turns: list[tuple[str, str, Foreign]]) -> None:
+def _add(conversation: chat.ChatBuilder, turns: list[tuple[str, str, Foreign]]) -> None:
     check_json(",".join(text for role, text, _ in turns if role == "call"))
     unanswered: deque[str] = deque()
     for role, text, turn in turns:

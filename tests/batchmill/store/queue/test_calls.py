@@ -4,7 +4,7 @@ import pytest
 
 from batchmill.protocol import BatchNotFound, Progress, QueueOptions, Row
 from batchmill.store import CallParcel, Calls, batches, fleet, leases, report_room
-from batchmill.submit import Call
+from batchmill.submit import PendingCall
 from batchmill.transport import CallExchange, RedisTransport
 from tests.support.store import answer, queued, status
 
@@ -135,7 +135,7 @@ async def test_calls_that_a_restart_of_redis_has_lost_are_sent_again(connection,
     loop, made = asyncio.get_running_loop(), []
 
     async def call(id):
-        made.append(Call("m", Row(0, 1, id, b"{}", conversation=1), loop.create_future()))
+        made.append(PendingCall("m", Row(0, 1, id, b"{}", conversation=1), loop.create_future()))
         exchange.add(made[-1])
         await exchange.step(Progress())
 
