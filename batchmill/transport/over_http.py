@@ -173,7 +173,9 @@ class HttpTransport:
     async def retry(self, batch: str, order: RetryOrder) -> None:
         """It may return while the retry is still choosing its rows."""
         await self.status(batch)  # an older service is told here to upgrade
-        wanted = msgspec.to_builtins(order.rows) if order.rows else {}
+        wanted = (
+            {n: v for n, v in asdict(order.rows).items() if v is not None} if order.rows else {}
+        )
         await self._act(
             batch, "retry", wanted | {"overrides": order.changes, "id": secrets.token_hex(12)}
         )
