@@ -89,7 +89,11 @@ function asked({ request, metadata }) {
   ];
 }
 
-const cause = ({ code: name, message }) => (name === "program_failed" ? code(message) : message);
+/** Under its first line, the error of a program's row has a traceback. */
+function cause({ message }) {
+  const [first, ...rest] = message.split("\n");
+  return [first, rest.length > 0 && code(rest.join("\n"))];
+}
 
 /** Each part is put in a `frame` with its title. */
 export function outcome(row, frame = card) {
