@@ -9,8 +9,10 @@ from typing import Any, Self, TypeVar, get_args
 from batchmill.client.async_batch import AsyncBatch
 from batchmill.client.mapping import REFRESH_SECONDS, RowBar, TableJob
 from batchmill.client.open_batch import OpenBatch, opened
+from batchmill.client.program_map import ProgramJob
 from batchmill.follow import BatchFilter, BatchWaiter, ModelReport, State, Status
 from batchmill.inputs import Reader, Schema, Source, paths_in, type_in
+from batchmill.programs import Program
 from batchmill.protocol import (
     DEFAULT_OWNER,
     BatchSpec,
@@ -107,8 +109,15 @@ class AsyncClient:
                     await submission.add(chunk)
             return self.batch(await submission.publish(), schema=schema)
 
-    async def map(self, table: T, *, name: str | None = None, **options: Any) -> T:
-        """As `Client.map`."""
+    async def map(
+        self, table: T, program: Program | None = None, *, name: str | None = None, **options: Any
+    ) -> T:
+        """As `Client.map`. A program runs on this loop."""
+        if program is not None:
+            made: T = await ProgramJob(table, program, name, options, self.open_batch).run(
+                self.batch
+            )
+            return made
         job = TableJob(table, name, options, self.submit)
         batch = await self.submit(job.rows, **options)
         try:

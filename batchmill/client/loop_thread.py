@@ -12,6 +12,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from batchmill.protocol import BatchmillError
 
+CLEANUP_SECONDS = 5
+
 T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
@@ -27,17 +29,34 @@ class LoopThread:
 
     def run(self, work: Awaitable[T]) -> T:
         """Wait for `work` on the loop. An interrupt cancels it."""
-        if self.closed or os.getpid() != self._pid:
+        if obstacle := self._obstacle():
             if asyncio.iscoroutine(work):
                 work.close()
-            raise BatchmillError(
-                "the client is closed" if self.closed else "make a new client after a fork"
-            )
+            raise BatchmillError(obstacle)
         future = self.start(work)
         try:
             return future.result()
         finally:
             future.cancel()
+
+    def run_to_end(self, work: Awaitable[T]) -> T:
+        """As `run`, but an interrupt also waits a little for `work` to clean up."""
+        begun, ended = threading.Event(), threading.Event()
+
+        async def watched() -> T:
+            begun.set()
+            try:
+                return await work
+            finally:
+                ended.set()
+
+        try:
+            return self.run(watched())
+        finally:
+            if begun.is_set():
+                ended.wait(CLEANUP_SECONDS)
+            elif asyncio.iscoroutine(work):
+                work.close()
 
     def start(self, work: Awaitable[T]) -> Future[T]:
         async def awaited() -> T:
@@ -71,6 +90,16 @@ class LoopThread:
         self.closed = True
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+
+    def _obstacle(self) -> str | None:
+        if self.closed or os.getpid() != self._pid:
+            return "the client is closed" if self.closed else "make a new client after a fork"
+        if threading.current_thread() is self._thread:
+            return (
+                "a program cannot call the client that runs it, which would wait for itself; use "
+                "its `llm`, or make the call in a function that `llm.step` runs"
+            )
+        return None
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

@@ -8,7 +8,14 @@ from inspect import signature
 from typing import Any
 
 from batchmill.follow import USER_PAUSE, Rendered, Status, in_input_order
-from batchmill.inputs import UsedColumns, columns_in, fields_in_overrides, frame_of, labels_for
+from batchmill.inputs import (
+    Frame,
+    UsedColumns,
+    columns_in,
+    fields_in_overrides,
+    frame_of,
+    labels_for,
+)
 from batchmill.outputs import TableBuilder, TableForm, arrow_table, names_beside
 from batchmill.processes import ProcessPool
 from batchmill.protocol import EMBEDDINGS_URL, InvalidInput, RowOptions, ServiceError, nearest
@@ -31,19 +38,15 @@ class TableJob:
         for option in options.keys() - known:
             advice = nearest(option, {*known, "name"}) or "; request fields go in `overrides`"
             raise InvalidInput(f"`map` has no option `{option}`{advice}")
-        if (frame := frame_of(table)) is None:
-            raise InvalidInput(
-                "`map` takes a table of pandas, Polars or Arrow, or a Hugging Face Dataset with no"
-                f" transform, and not a {type(table).__name__}; `submit` takes other rows"
-            )
+        frame = table_in(table, options)
         if fields_in_overrides(options.get("overrides")).get("n") not in (None, 1):
             raise InvalidInput(_ONE_EACH)
-        if options.get("limit") is not None:
-            raise InvalidInput("`map` answers every row; in place of `limit`, give it fewer rows")
         self._frame = frame
         self._name = name
         if name is not None:
-            _check_name(name, frame.names, options)
+            urls = [EMBEDDINGS_URL] if options.get("embed") else []
+            labels = labels_for(overrides_of(RowOptions.among(options)), urls, dedupe=True)
+            check_name(name, frame.names, TableForm(columns_in(labels), typed=True))
         self.rows = UsedColumns(frame)
 
     async def joined(
@@ -67,29 +70,40 @@ class TableJob:
         return await asyncio.to_thread(self._frame.with_columns, named)
 
 
-def _check_name(name: object, given: list[str], options: Mapping[str, Any]) -> None:
+def table_in(table: object, options: Mapping[str, Any]) -> Frame:
+    if options.get("limit") is not None:
+        raise InvalidInput("`map` answers every row; in place of `limit`, give it fewer rows")
+    if (frame := frame_of(table)) is None:
+        raise InvalidInput(
+            "`map` takes a table of pandas, Polars or Arrow, or a Hugging Face Dataset with no"
+            f" transform, and not a {type(table).__name__}; `submit` takes other rows"
+        )
+    return frame
+
+
+def check_name(name: object, given: list[str], form: TableForm) -> None:
     """A later prompt would otherwise read the old column, for the new one."""
     if not (isinstance(name, str) and name.strip()):
         raise InvalidInput('`name` must be a text, such as "judge"')
-    urls = [EMBEDDINGS_URL] if options.get("embed") else []
-    columns = columns_in(labels_for(overrides_of(RowOptions.among(options)), urls, dedupe=True))
-    with closing(TableBuilder(TableForm(columns, typed=True))) as builder:
-        new = names_beside(builder.table().layout, [], name, columns.in_object)
+    with closing(TableBuilder(form)) as builder:
+        new = names_beside(builder.table().layout, [], name, form.columns.in_object)
     if taken := [each for each in given if each.casefold() in map(str.casefold, new)]:
         raise InvalidInput(
             f"the table has a column `{taken[0]}` already; give another `name`, or drop that column"
         )
 
 
+def new_bar(rows: int, done: int = 0) -> Any:
+    """It shows in a terminal or a notebook, and nowhere else."""
+    from tqdm.auto import tqdm  # slow to import
+
+    is_seen = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
+    return tqdm(total=rows, initial=done, unit="row", disable=not is_seen)
+
+
 class RowBar:
-    """Shows in a terminal or a notebook, and nowhere else."""
-
     def __init__(self, status: Status) -> None:
-        from tqdm.auto import tqdm  # slow to import
-
-        is_seen = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
-        done = status.total - status.pending
-        self._bar = tqdm(total=status.total, initial=done, unit="row", disable=not is_seen)
+        self._bar = new_bar(status.total, status.total - status.pending)
 
     def show(self, status: Status) -> Status:
         """Raises `ServiceError` at a pause that nobody asked for, which only a person can end."""

@@ -9,6 +9,7 @@ from batchmill.client.loop_thread import Blocking, LoopThread, blocking, iterati
 from batchmill.client.mapping import REFRESH_SECONDS, RowBar, TableJob
 from batchmill.client.sync_batch import Batch
 from batchmill.inputs import Reader, Schema, Source
+from batchmill.programs import Program
 from batchmill.protocol import DEFAULT_OWNER, BatchSpec
 from batchmill.submit import Submission, chunks_of
 
@@ -86,13 +87,22 @@ class Client(Blocking):
         submission = Submission(self._transport.stage, spec, parallel=True, on_refusal=on_refusal)
         return self.batch(self._publish(submission, items), schema=schema)
 
-    def map(self, table: T, *, name: str | None = None, **options: Any) -> T:
+    def map(
+        self, table: T, program: Program | None = None, *, name: str | None = None, **options: Any
+    ) -> T:
         """Run a table's rows, and return a table of its kind with the results as further columns.
 
         The `options` are those of `submit`. An interrupt cancels the batch, unless it has a `key`:
         then it runs on, and the same call takes it up again. With the `name` "judge", the new
         columns are `judge`, `judge_error` and so on.
+
+        A `program` is an `async def solve(row, llm)` that makes any calls for a row. It returns a
+        dict of new columns, a list of them for several rows, or None to drop the row. The
+        `options` are then `id_column` and those of `AsyncClient.open_batch`. It runs on the
+        client's own thread, and with a `cache`, only its new calls and steps are computed.
         """
+        if program is not None:
+            return self._thread.run_to_end(self._inner.map(table, program, name=name, **options))
         job = TableJob(table, name, options, self.submit)
         batch = self.submit(job.rows, **options)
         try:

@@ -113,7 +113,9 @@ def text_of(cell: object) -> str:
         return ""
     if isinstance(cell, str | Spelled):
         return str(cell)
-    return json.dumps(cell, ensure_ascii=False)
+    if not isinstance(cell, int | float | list | tuple | dict):  # such as a program's datetime
+        return text_of(plain(cell))
+    return json.dumps(cell, ensure_ascii=False, default=plain)
 
 
 def folded(name: str) -> str:

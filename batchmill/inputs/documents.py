@@ -37,6 +37,11 @@ class Document(Struct, frozen=True):
     image: bytes = b""  # an upload or a pipe cannot be read again for `image(path)`
 
     @property
+    def lack(self) -> str:
+        """`why_no_text`, without the advice for a template."""
+        return "the file is an image" if self.image else self.why_no_text
+
+    @property
     def record(self) -> dict[str, str]:
         return {PATH: self.path} | ({} if self.text is None else {TEXT: self.text})
 
@@ -44,9 +49,6 @@ class Document(Struct, frozen=True):
 def check_options(options: ReadOptions, needed: list[str], interface: Interface) -> None:
     """`needed` are the columns that the templates and the options name."""
     option = interface.option
-    if options.prompt is None and options.embed is None:
-        example = option("prompt", "Summarise: {{ text }}")
-        raise InvalidInput(f"{option('documents')} needs a prompt, such as {example}")
     if options.quoted is not None:
         raise InvalidInput(f"{option('quoted')} is for tables, and not for {option('documents')}")
     for name in needed:

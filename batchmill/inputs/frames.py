@@ -5,7 +5,7 @@ Their libraries are never imported here first: narwhals and Arrow stand between.
 
 import secrets
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import time
 from typing import Any, Protocol
@@ -13,9 +13,13 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from batchmill.inputs import cells
-from batchmill.protocol import InvalidInput
+from batchmill.inputs.own_values import values_in_array, with_lists
+from batchmill.protocol import InvalidInput, Refusal
 
 PAGE_ROWS = 256
+TAKEN_ROWS = 8192  # at a time, since an array of Arrow's texts has 2 GB at most
+
+Rows = Iterator[Sequence[tuple[Any, ...] | Refusal]]
 
 
 class ObjectPage(Struct, frozen=True):
@@ -38,6 +42,7 @@ class ObjectPage(Struct, frozen=True):
 
 class Frame(Protocol):
     names: list[str]
+    size: int  # in rows
     hidden: Collection[str] = ()  # those that walking its rows would not show
     gives_rows: bool = False  # whether walking it gives its rows, and not its columns
 
@@ -46,6 +51,12 @@ class Frame(Protocol):
 
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         """The columns at these places as Arrow arrays or `ObjectPage`s, a few rows at a time."""
+
+    def rows(self) -> Rows:
+        """Python's own values of each row, or why it cannot be read, a few rows at a time."""
+
+    def taken(self, places: Any) -> "Frame":
+        """The rows at these places, which are an Arrow array that never falls."""
 
     def with_columns(self, more: Any) -> Any:
         """A table of the same kind, with those of an Arrow table after its own."""
@@ -90,6 +101,7 @@ class _ArrowFrame(Frame):
     def __init__(self, table: Any) -> None:
         self._table = table
         self.names = list(table.column_names)
+        self.size = len(table)
 
     def schema(self) -> Any:
         return self._table.schema
@@ -97,6 +109,22 @@ class _ArrowFrame(Frame):
     def pages(self, places: list[int]) -> Iterator[list[Any]]:
         for page in self._table.select(places).to_batches(PAGE_ROWS):
             yield list(map(_readable, page.columns))
+
+    def rows(self) -> Rows:
+        for page in self._table.to_batches(PAGE_ROWS):
+            yield _across(map(values_in_array, page.columns), len(page))
+
+    def taken(self, places: Any) -> Frame:
+        import pyarrow
+
+        pages = [
+            places[at : at + TAKEN_ROWS].to_pylist() for at in range(0, len(places), TAKEN_ROWS)
+        ]
+        columns = [
+            pyarrow.chunked_array([c for page in pages for c in _taken(each, page)], each.type)
+            for each in self._table.columns
+        ]
+        return _ArrowFrame(pyarrow.table(columns, schema=self._table.schema))
 
     def with_columns(self, more: Any) -> Any:
         joined = self._table
@@ -109,6 +137,7 @@ class _PandasFrame(Frame):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = [str(name) for name in frame.columns]
+        self.size = len(frame)
 
     def schema(self) -> Any:
         """With the note from which pandas restores its types that can hold a null, as `Int64`."""
@@ -131,6 +160,15 @@ class _PandasFrame(Frame):
                 for at, column, whole in zip(places, columns, coded, strict=True)
             ]
 
+    def rows(self) -> Rows:
+        columns = [self._frame.iloc[:, at] for at in range(len(self.names))]
+        for start in range(0, len(self._frame), PAGE_ROWS):
+            page = (_values_of(each.iloc[start : start + PAGE_ROWS]) for each in columns)
+            yield _across(page, min(PAGE_ROWS, len(self._frame) - start))
+
+    def taken(self, places: Any) -> Frame:
+        return _PandasFrame(self._frame.take(places.to_numpy()))
+
     def with_columns(self, more: Any) -> Any:
         # NumPy's types have no nulls, and a Series would be matched to the rows by its index.
         joined = self._frame.copy(deep=False)
@@ -144,14 +182,14 @@ class _PandasFrame(Frame):
             and (array := _from_pandas(series)) is not None
         ):
             return array
-        pairs = zip(series.to_list(), series.isna().to_list(), strict=True)
-        return _of_objects([None if is_null else cell for cell, is_null in pairs], name)
+        return _of_objects(_with_nulls(series), name)
 
 
 class _NarwhalsFrame(Frame):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = [*map(str, frame.columns)]
+        self.size = len(frame)
 
     def schema(self) -> Any:
         import narwhals
@@ -163,6 +201,21 @@ class _NarwhalsFrame(Frame):
         columns = list(self._frame.iter_columns())
         for start in range(0, len(self._frame), PAGE_ROWS):
             yield [self._page(columns[at][start : start + PAGE_ROWS]) for at in places]
+
+    def rows(self) -> Rows:
+        import narwhals
+
+        def values(series: Any) -> list[Any]:
+            if series.dtype == narwhals.Object:
+                return list(series.to_list())
+            return values_in_array(series.to_arrow())  # Polars panics at a date that Python lacks
+
+        for start in range(0, len(self._frame), PAGE_ROWS):
+            page = self._frame[start : start + PAGE_ROWS]
+            yield _across(map(values, page.iter_columns()), len(page))
+
+    def taken(self, places: Any) -> Frame:
+        return _NarwhalsFrame(self._frame[places.to_pylist(), :])
 
     def with_columns(self, more: Any) -> Any:
         import narwhals
@@ -186,6 +239,7 @@ class _DatasetFrame(Frame):
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self.names = list(dataset.column_names)
+        self.size = len(dataset)
         shown = self.names if dataset.format["output_all_columns"] else dataset.format["columns"]
         self.hidden = {*self.names} - {*shown}
 
@@ -197,15 +251,64 @@ class _DatasetFrame(Frame):
         for page in self._dataset.with_format("arrow", columns=names).iter(PAGE_ROWS):
             yield [_readable(page[name]) for name in names]
 
+    def rows(self) -> Rows:
+        """Its features decode them, as an image to Pillow's."""
+        dataset = self._dataset.with_format(None)
+
+        def between(start: int, end: int) -> list[Any]:
+            try:
+                page = dataset[start:end]
+                return _across((page[name] for name in self.names), end - start)
+            except Exception as error:  # each decoder has errors of its own
+                if end - start == 1:
+                    return [Refusal(f"the dataset cannot give the row: {error!r}")]
+            return [between(at, at + 1)[0] for at in range(start, end)]
+
+        for start in range(0, len(dataset), PAGE_ROWS):
+            yield between(start, min(start + PAGE_ROWS, len(dataset)))
+
+    def taken(self, places: Any) -> Frame:
+        return _DatasetFrame(self._dataset.select(places.to_pylist(), keep_in_memory=True))
+
     def with_columns(self, more: Any) -> Any:
         datasets, own = sys.modules["datasets"], self._dataset
         added = datasets.Dataset(more, fingerprint=secrets.token_hex(8))  # or it hashes every cell
         joined = datasets.concatenate_datasets([own, added], split=own.split, axis=1)
+        if not self.size:  # of which that gives only the first
+            features = datasets.Features(own.features | added.features)
+            empty = features.arrow_schema.empty_table()
+            joined = datasets.Dataset(empty, split=own.split, fingerprint=secrets.token_hex(8))
         form = own.format
         shown = [*form["columns"], *more.column_names]
         return joined.with_format(
             form["type"], shown, form["output_all_columns"], **form["format_kwargs"]
         )
+
+
+def _across(columns: Iterable[list[Any]], rows: int) -> list[tuple[Any, ...]]:
+    return [*zip(*columns, strict=True)] or [()] * rows
+
+
+def _taken(column: Any, places: list[int]) -> list[Any]:
+    """The chunks of a column's rows at these places."""
+    import pyarrow
+
+    first = places[0]
+    with suppress(pyarrow.ArrowException):  # not every type has `take`
+        return list(column[first : places[-1] + 1].take([at - first for at in places]).chunks)
+    return [chunk for at in places for chunk in column[at : at + 1].chunks]
+
+
+def _with_nulls(series: Any) -> list[Any]:
+    pairs = zip(series.to_list(), series.isna().to_list(), strict=True)
+    return [None if is_null else cell for cell, is_null in pairs]
+
+
+def _values_of(series: Any) -> list[Any]:
+    if hasattr(series.dtype, "pyarrow_dtype"):
+        return values_in_array(series.array.__arrow_array__().combine_chunks())
+    values = _with_nulls(series)
+    return [*map(with_lists, values)] if series.dtype.name == "object" else values
 
 
 def _is_coded(series: Any) -> bool:

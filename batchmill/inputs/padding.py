@@ -20,6 +20,7 @@ class Padded(Struct, frozen=True):
 
     whole: dict[str, Any]  # as it is stored, for the metadata
     shown: dict[str, Any]  # without the null fields of its structs, for a template
+    own: dict[str, Any] = {}  # as Python's values, for a program
 
     def as_request(self, own: Collection[str]) -> dict[str, Any]:
         """The `own` columns go into its metadata.

@@ -4,6 +4,7 @@ import importlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import IO, Any
 
 import msgspec
@@ -16,6 +17,7 @@ from batchmill.inputs.arrow_kinds import is_binary, is_text
 from batchmill.inputs.cells import spellings_of, text_of
 from batchmill.inputs.column_types import MAX_CATEGORY_BYTES, field_for, serialized
 from batchmill.inputs.frames import ObjectPage
+from batchmill.inputs.own_values import values_in_array
 from batchmill.inputs.padding import Padded, unpadder, without_padding
 from batchmill.inputs.request_columns import METADATA
 from batchmill.protocol import MAX_UNREAD_ID_BYTES, InputRow, Refusal, check_counts, detached
@@ -24,7 +26,8 @@ from batchmill.protocol import MAX_UNREAD_ID_BYTES, InputRow, Refusal, check_cou
 PAGE_ROWS = 16
 PAGE_BYTES = 4 << 20
 
-_Cells = tuple[Sequence[Any], Sequence[Any], Refusal | None]  # a row's plain and exact forms
+# A row's plain and exact forms, and Python's own values if they are asked for.
+_Cells = tuple[Sequence[Any], Sequence[Any], Sequence[Any], Refusal | None]
 
 
 def open_parquet(stream: IO[bytes], needed: Sequence[str]) -> Any:
@@ -59,7 +62,11 @@ def part_of(schema: Any, places: list[int]) -> Any:
 
 
 def records_in(
-    names: list[str], pages: Iterable[list[Any]], declared: Any, returned: Sequence[str]
+    names: list[str],
+    pages: Iterable[list[Any]],
+    declared: Any,
+    returned: Sequence[str],
+    with_own: bool = False,
 ) -> Iterator[InputRow]:
     """A page is an array or an `ObjectPage` for each name. Each value is a `Padded`.
 
@@ -80,7 +87,7 @@ def records_in(
         unpadders = {
             n: found for n in names if n not in objects and (found := unpadder(named[n].type))
         }
-        for number, (cells, exact, refusal) in enumerate(_rows(columns)):
+        for number, (cells, exact, own, refusal) in enumerate(_rows(columns, with_own)):
             whole = dict(zip(names, cells, strict=True))
             shown = whole | {name: unpad(whole[name]) for name, unpad in unpadders.items()}
             for name, each in objects.items() if are_requests else ():
@@ -89,7 +96,8 @@ def records_in(
             if inner and isinstance(lossy.get(METADATA), dict):
                 lossy = lossy.pop(METADATA) | lossy
             encoded = msgspec.json.encode(lossy) if lossy else b""
-            yield InputRow(Padded(whole, shown), line := line + 1, "", refusal, schema, encoded)
+            record = Padded(whole, shown, dict(zip(names, own, strict=False)))
+            yield InputRow(record, line := line + 1, "", refusal, schema, encoded)
 
 
 def _identity(array: Any) -> object:
@@ -112,7 +120,7 @@ def _fields_within(columns: dict[str, Any], returned: Sequence[str]) -> list[Any
     return [] if types.is_map(kind) or is_text(getattr(kind, "storage_type", kind)) else None
 
 
-def _rows(columns: list[Any]) -> Iterator[_Cells]:
+def _rows(columns: list[Any], with_own: bool) -> Iterator[_Cells]:
     """Rows are measured first, since Python's objects take many times the room of Arrow's."""
     counts, too_large = sum(map(_counts, columns), Counter[str]()), None
     # A data frame's page has a set number of rows, and each may hold a photograph.
@@ -124,14 +132,15 @@ def _rows(columns: list[Any]) -> Iterator[_Cells]:
     if not (too_large or is_bulky):
         forms = [_forms(column) for column in columns]
         plains, exacts = (zip(*(each[which] for each in forms), strict=True) for which in (0, 1))
-        yield from ((*pair, None) for pair in zip(plains, exacts, strict=True))
+        owns = zip(*map(values_in_array, columns), strict=True) if with_own else repeat(())
+        yield from zip(plains, exacts, owns, repeat(None))
         return
     if len(columns[0]) == 1:
         ids = [_forms(column) if _may_be_id(column) else ([None], [None]) for column in columns]
-        yield [each[0][0] for each in ids], [each[1][0] for each in ids], too_large
+        yield [each[0][0] for each in ids], [each[1][0] for each in ids], (), too_large
         return
     for at in range(len(columns[0])):
-        yield from _rows([column.slice(at, 1) for column in columns])
+        yield from _rows([column.slice(at, 1) for column in columns], with_own)
 
 
 def _forms(column: Any) -> Forms:

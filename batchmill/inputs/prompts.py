@@ -13,7 +13,7 @@ from batchmill.inputs import cells
 from batchmill.inputs.documents import TEXT, Document
 from batchmill.inputs.images import ImageReader
 from batchmill.inputs.option_names import Interface
-from batchmill.inputs.records import record_in
+from batchmill.inputs.records import id_from, record_in
 from batchmill.inputs.sandbox import Sandbox, media_in, no_media, rendered
 from batchmill.inputs.template_uses import (
     WHOLE_ROW,
@@ -151,7 +151,7 @@ class Prompter:
         text = ""
         try:
             if self._id_column and _spellings(self._id_column, columns):
-                row["custom_id"] = _id_from(columns[self._id_column])
+                row["custom_id"] = id_from(columns[self._id_column])
             if refusal is None:
                 request = self._request(columns, document)
                 whole = self._line(row | ({"body": request} if self._embeds else request))
@@ -239,9 +239,3 @@ def _has_images(
     except ValueError as error:
         raise InvalidInput(f"{interface.option(option)} is not a valid template: {error}") from None
     return True
-
-
-def _id_from(cell: object) -> str:
-    # One empty cell is enough for pandas to turn a column of whole numbers into floats.
-    whole = isinstance(cell, float) and cell.is_integer()
-    return cells.text_of(cell).removesuffix(".0" if whole else "")

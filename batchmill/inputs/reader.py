@@ -29,6 +29,7 @@ from batchmill.inputs.header import NO_DELIMITER, Layout, find_layout
 from batchmill.inputs.json_values import values_of
 from batchmill.inputs.listing import documents_of, files_of
 from batchmill.inputs.option_names import Interface
+from batchmill.inputs.program_records import Recorder
 from batchmill.inputs.read_options import check_options
 from batchmill.inputs.records import record_in, unless_columns
 from batchmill.inputs.request_columns import METADATA, REQUEST_COLUMNS, own_columns
@@ -66,7 +67,7 @@ Source = Iterable[Mapping[str, Any] | str | InputRow] | Paths | AnyTable | UsedC
 class Unfilled(InputRow, frozen=True):
     """A record whose templates are still to be filled, which any process can do."""
 
-    prompter: "Prompter | None" = None
+    prompter: "Prompter | Recorder | None" = None
 
     def filled(self) -> InputRow:
         assert self.prompter
@@ -77,6 +78,7 @@ class Reader:
     """With a `prompt` or a text to `embed`, an input holds records; without one, requests.
 
     With `defer`, a file's records come `Unfilled` once the first have shown its columns.
+    With `for_program`, a file holds records too, and the value of each row is a `Record`.
     """
 
     def __init__(
@@ -86,22 +88,24 @@ class Reader:
         tell: Callable[[str], None] = _log.warning,
         defer: bool = False,
         interface: Interface = Interface.PYTHON,
+        for_program: bool = False,
     ) -> None:
-        check_options(options, interface)
+        check_options(options, interface, for_program)
         prompt, embed, encoding = options.prompt, options.embed, options.encoding
         self._option = interface.option
         self._limit = options.limit and min(options.limit, sys.maxsize)
         self._not_encoded = not_encoded(encoding or "utf-8", interface)
-        self._defer = defer
+        self._defer = defer and not for_program
         self._may_guess = prompt == FIRST_LOOK
         self._encoding = encoding or "utf-8"
         self._tell = tell
         self._quoted = options.quoted
         self._documents = options.documents
         self._interface = interface
-        self._prompter: Prompter | None = None
-        self._needed: list[str] = []
-        if (template := prompt if embed is None else embed) is not None:
+        self._prompter: Prompter | Recorder | None = None
+        if for_program:
+            self._prompter = Recorder(options.id_column)
+        elif (template := prompt if embed is None else embed) is not None:
             from batchmill.inputs import prompts  # Jinja is slow to import
 
             self._prompter = prompts.Prompter(
@@ -112,7 +116,7 @@ class Reader:
                 options.shorten,
                 interface,
             )
-            self._needed = self._prompter.needed
+        self._needed = self._prompter.needed if self._prompter else []
         if self._documents:
             documents.check_options(options, self._needed, interface)
 
@@ -222,7 +226,8 @@ class Reader:
         from batchmill.inputs import parquet
 
         if self._prompter:
-            yield from parquet.records_in(names, pages, schema, names)
+            with_own = isinstance(self._prompter, Recorder)
+            yield from parquet.records_in(names, pages, schema, names, with_own)
             return
         own = own_columns(names)
         returned = [name for name in names if name in own or name == METADATA]
@@ -257,9 +262,11 @@ class Reader:
     def _table(self, file: InputFile, lines: Iterator[str]) -> Iterator[InputRow]:
         layout, rest = find_layout(self._decoded(lines), self._needed, self._quoted)
         if not (self._needed or layout.is_sure or file.extension in DELIMITED) and self._prompter:
+            is_program = isinstance(self._prompter, Recorder)
+            naming = f"with {self._option('id_column')}" if is_program else "in the template"
             raise ValueError(
                 "it does not look like a table, and its first line would be taken for a header; if "
-                "it is one, name a column in the template, or name the file .csv or .tsv"
+                f"it is one, name a column {naming}, or name the file .csv or .tsv"
             )
         self._accept(file, layout)
         is_tsv = layout.delimiter == "\t" or (

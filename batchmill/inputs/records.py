@@ -46,6 +46,12 @@ def record_in(value: object, id_column: str | None) -> tuple[dict[str, Any], byt
     return {id_column: found} if id_column and found else {}, b"null", problem
 
 
+def id_from(cell: object) -> str:
+    # One empty cell is enough for pandas to turn a column of whole numbers into floats.
+    whole = isinstance(cell, float) and cell.is_integer()
+    return cells.text_of(cell).removesuffix(".0" if whole else "")
+
+
 def _read(value: object) -> tuple[dict[str, Any], bytes]:
     if isinstance(value, str):
         record, text = decode_with_gaps(cells.decode, json_of(value))

@@ -12,8 +12,17 @@ from .files import (
     is_table,
     output_path,
 )
-from .folder import FolderStorage, OutputFolder, PartCutter, part_lines, settings_of, shards_of
+from .folder import (
+    FolderStorage,
+    OutputFolder,
+    PartCutter,
+    part_entry,
+    part_lines,
+    settings_of,
+    shards_of,
+)
 from .lines import TableForm, packed_lines
+from .program_lines import GivenRow, LinePacker, program_form
 from .reading import records_in
 from .row_objects import brief_row, usage_object, whole_row
 from .table import TableBuilder, names_beside

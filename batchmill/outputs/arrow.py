@@ -78,7 +78,7 @@ def arrow_pages(table: Table, typed: "TypedInput | None", pool: ProcessPool) -> 
 
 
 def _columns(layout: TableLayout, page: list[bytes]) -> list[list[Any]]:
-    columns = zip(*layout.lines(page), strict=True)
+    columns = [*zip(*layout.lines(page), strict=True)] or [()] * len(layout.keys)
     kinds = zip(typed_names(layout), layout.columns.values(), strict=True)
     return [
         cells.each(column, converter(kind)) if own is None else list(column)

@@ -12,13 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
 from xopen import xopen
 
 from batchmill.inputs import COMPRESSED, WORKBOOKS, AnswerColumns, extension_of
 from batchmill.outputs.arrow import write_parquet
 from batchmill.outputs.delimited import write_delimited
 from batchmill.outputs.lines import TableForm, packed_lines
-from batchmill.outputs.table import table_of
+from batchmill.outputs.program_lines import program_form
+from batchmill.outputs.table import TableLayout, table_of
 from batchmill.processes import ProcessPool
 from batchmill.protocol import AnswerType, InvalidInput, StoredResult, output_line
 
@@ -114,14 +116,21 @@ class ResultWriter:
         judge: AnswerType | None = None,
         max_columns: int | None = None,
         chosen: Sequence[str] = (),
+        of_program: bool = False,
     ) -> None:
+        """The lines `of_program` come from a `LinePacker`, and are a table even as JSON."""
         self._path = path
-        typed = extension_of(path.name) not in DELIMITERS
-        self._form = TableForm(
-            columns, typed, raw, judge=judge, max_columns=max_columns, chosen=tuple(chosen)
+        self._is_table = of_program or is_table(path)
+        typed = extension_of(path.name) == ".parquet"
+        self.form = (
+            program_form(typed=typed, chosen=chosen, input_types=columns.input_types)
+            if of_program
+            else TableForm(
+                columns, typed, raw, judge=judge, max_columns=max_columns, chosen=tuple(chosen)
+            )
         )
         self.render: Callable[[StoredResult], bytes] = (
-            partial(packed_lines, self._form) if is_table(path) else partial(output_line, raw=raw)
+            partial(packed_lines, self.form) if self._is_table else partial(output_line, raw=raw)
         )
 
     def write(
@@ -136,9 +145,9 @@ class ResultWriter:
         A `writer` that gives its name takes over the unfinished file that it left when killed.
         """
         path = self._path
-        unfinished = None if live and not is_table(path) else writer or secrets.token_hex(4)
+        unfinished = None if live and not self._is_table else writer or secrets.token_hex(4)
         with _explained(path):
-            if not is_table(path):
+            if not self._is_table:
                 with _writing(path, unfinished) as file:
                     for page in pages:
                         file.writelines(page)
@@ -146,25 +155,36 @@ class ResultWriter:
                             file.flush()
                             getattr(file, "raw", file).flush()  # xopen puts a compressor there
                 return
-            if delimiter := DELIMITERS.get(extension_of(path.name)):
-                with table_of(pages, self._form) as table, _writing(path, unfinished) as file:
-                    write_delimited(file, table, delimiter, pool)
+            if self.form.typed:
+                self._write_parquet(pages, pool, unfinished)
                 return
-            self._write_parquet(pages, pool, unfinished)
+            with table_of(pages, self.form) as table, _writing(path, unfinished) as file:
+                if delimiter := DELIMITERS.get(extension_of(path.name)):
+                    write_delimited(file, table, delimiter, pool)
+                else:
+                    file.writelines(pool.map(partial(_json_lines, table.layout), table.pages()))
 
     def _write_parquet(
         self, pages: Iterable[list[bytes]], pool: ProcessPool, unfinished: str | None
     ) -> None:
         from batchmill.outputs.input_types import TypedInput, UnfitColumn  # which imports Arrow
 
-        typed = TypedInput(self._form.columns.input_types)
-        with table_of(pages, self._form, typed.fields) as table:
+        typed = TypedInput(self.form.columns.input_types)
+        with table_of(pages, self.form, typed.fields) as table:
             while True:
                 try:
                     with _writing(self._path, unfinished) as file:
                         return write_parquet(file, table, typed, pool)
                 except UnfitColumn as unfit:
                     table = table.untyped(*unfit.args)
+
+
+def _json_lines(layout: TableLayout, page: list[bytes]) -> bytes:
+    """A number of the input keeps its spelling."""
+    encoder = msgspec.json.Encoder(enc_hook=lambda spelled: msgspec.Raw(str(spelled)))
+    return encoder.encode_lines(
+        [dict(zip(layout.columns, line, strict=True)) for line in layout.lines(page)]
+    )
 
 
 @contextmanager

@@ -10,10 +10,16 @@ from batchmill.inputs import Kind, cells
 from batchmill.protocol import MAX_DEPTH, excerpt, numbers_in
 
 VECTOR = "vector"  # followed by its length, unless that varies
+MAX_DIGITS = 38  # of a decimal; Polars has no wider one
 MAX_FIELDS = 256  # an object with more is a mapping, and stays JSON text
 
 _WIDER = {frozenset({"integer", "long"}): "long", frozenset({"integer", "number"}): "number"}
+# Only a program's values have these, and "timestamp", "timestamp ZONE" and "decimal WHOLE SCALE".
+_INTEGERS = ("int8", "int16", "int32", "uint8", "uint16", "uint32")
+NARROW = dict.fromkeys(_INTEGERS, "integer") | {"float32": "number"}  # with the usual kind of each
 _ARROW = {"integer": "int64", "long": "int64", "number": "float64", "boolean": "bool"}
+_ARROW |= {name: name for name in (*NARROW, "binary", "date32", "time64[us]", "duration[us]")}
+_AS_DECIMAL = {"integer": "decimal 16 0", "long": "decimal 19 0"}
 
 
 def _moment(text: str) -> datetime:
@@ -77,9 +83,26 @@ def common(one: Kind, other: Kind) -> Kind:
     ):
         return {name: common(one.get(name), other.get(name)) for name in names}
     if isinstance(one, str) and isinstance(other, str):
-        both_vectors = one.startswith(VECTOR) and other.startswith(VECTOR)
-        return VECTOR if both_vectors else _WIDER.get(frozenset({one, other}), "string")
+        return _wider(NARROW.get(one, one), NARROW.get(other, other))
     return "string"
+
+
+def _wider(one: str, other: str) -> str:
+    both = frozenset({one, other})
+    if one == other or both in _WIDER:
+        return _WIDER.get(both, one)
+    for start, wider in ((VECTOR, VECTOR), ("timestamp ", "timestamp UTC")):
+        if one.startswith(start) and other.startswith(start):
+            return wider
+    first, second = (_AS_DECIMAL.get(each, each).split() for each in both)
+    if first[0] == second[0] == "decimal":
+        return decimal_kind(*(max(int(first[at]), int(second[at])) for at in (1, 2)))
+    return "string"
+
+
+def decimal_kind(whole: int, scale: int) -> str:
+    """For so many digits before and after the point."""
+    return f"decimal {whole} {scale}" if whole + scale <= MAX_DIGITS else "string"
 
 
 def arrow_type(kind: Kind) -> Any:
@@ -94,6 +117,12 @@ def arrow_type(kind: Kind) -> Any:
         return pyarrow.list_(pyarrow.float32(), int(kind.removeprefix(VECTOR) or -1))
     if kind in _TIMES:
         return pyarrow.date32() if kind == "date" else pyarrow.timestamp("us", "UTC")
+    name, _, detail = (kind or "").partition(" ")
+    if name == "timestamp":
+        return pyarrow.timestamp("us", detail or None)
+    if name == "decimal":
+        whole, scale = map(int, detail.split())
+        return pyarrow.decimal128(whole + scale, scale)
     return pyarrow.type_for_alias(_ARROW.get(kind or "", "string"))
 
 
@@ -108,6 +137,6 @@ def converter(kind: Kind) -> Callable[[Any], Any]:
         return lambda fields: {n: of_field[n](v) for n, v in fields.items() if v is not None}
     if kind and kind.startswith(VECTOR):
         return numbers_in
-    if kind in _ARROW:
+    if kind in _ARROW or (kind or "").startswith(("timestamp", "decimal")):
         return float if kind == "number" else lambda cell: cell
     return _TIMES.get(kind or "", cells.text_of)

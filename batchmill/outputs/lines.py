@@ -21,6 +21,7 @@ from batchmill.protocol import (
 )
 
 OWN, INPUT, ANSWER, MEASURED = "own", "input", "answer", "measured"  # where a column comes from
+PASSED_ON = "passed on"  # a program's copy of an input's cell, which alone makes no column
 # Our own columns, which stand before and after the others.
 FIRST = {"line": "integer", "file": "string", "custom_id": "string"}
 LAST = {
@@ -36,6 +37,7 @@ LAST = {
     "flags": "string",
     "error": "string",
     "error_code": "string",
+    "calls": "integer",
     "prompt_tokens": "integer",
     "cached_tokens": "integer",
     "completion_tokens": "integer",
@@ -63,23 +65,30 @@ class TableForm(Struct, frozen=True):
     judge: AnswerType | None = None
     max_columns: int | None = None
     chosen: tuple[str, ...] = ()  # the only columns to have, in their order
+    of_program: bool = False
 
 
 def packed_lines(form: TableForm, record: StoredResult) -> bytes:
     """A row's input and lines, after their columns, which are all that a `TableBuilder` reads."""
-    given = cells.decode(record.metadata) if form.with_input else None
+    return packed(form, record.metadata, record.exact, _lines_of(record, form), [])
+
+
+def packed(
+    form: TableForm, metadata: bytes, lossy: bytes, lines: list[Line], more: AddedColumns
+) -> bytes:
+    """`lossy` has the exact forms of some of the input's cells, and `more` a program's columns."""
+    given = cells.decode(metadata) if form.with_input else None
     if not isinstance(given, dict):
         given = {} if given is None else {"metadata": given}
-    exact = cells.decode(record.exact) if given and form.typed and record.exact else {}
-    lines = _lines_of(record, form)
+    exact = cells.decode(lossy) if given and form.typed and lossy else {}
     added: AddedColumns = [(INPUT, name, kind_of(cell)) for name, cell in given.items()]
     for _, measured, own in lines:
         added += [(MEASURED, name, "number") for name in measured]
         added += [(OWN, name, OWN_KINDS[name]) for name in OPTIONAL if name in own]
         if "embedding" in own:
             added.append((OWN, "embedding", f"{VECTOR}{len(own['embedding']) // 4}"))
-    packed = pickle.dumps((given, exact, lines))
-    return msgspec.msgpack.encode((msgspec.msgpack.encode(added), packed))
+    row = pickle.dumps((given, exact, lines))
+    return msgspec.msgpack.encode((msgspec.msgpack.encode(added + more), row))
 
 
 def confidence_column(field: str) -> str:

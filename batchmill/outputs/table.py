@@ -21,6 +21,7 @@ from batchmill.outputs.lines import (
     OPTIONAL,
     OWN,
     OWN_KINDS,
+    PASSED_ON,
     AddedColumns,
     TableForm,
     confidence_column,
@@ -33,6 +34,7 @@ _OF_TEXT = (
     *("content", "reasoning", "tool_calls", "finish_reason"),
     *("completion_tokens", "reasoning_tokens"),
 )
+_OF_PROGRAMS = ("calls", "completion_tokens", "reasoning_tokens")
 _OF_POOLING = ("embedding", "document", "relevance_score")
 PAGE_BYTES = 1 << 19
 
@@ -125,7 +127,9 @@ class TableBuilder:
 
     def lacking(self) -> str | None:
         """What to say if no row so far has one of the chosen columns."""
-        keys, _ = self._all_columns()
+        keys, kinds = self._all_columns()
+        if self._form.of_program and not any(key[0] in (ANSWER, PASSED_ON) for key in kinds):
+            return None  # no row has shown what the program returns, as when all have failed
         absent = (name for name in self._form.chosen if not _key_for(name, keys))
         return next((cells.no_column(name, keys) for name in absent), None)
 
@@ -135,6 +139,9 @@ class TableBuilder:
     def _all_columns(self) -> tuple[dict[str, Key], dict[Key, Kind]]:
         self._end_page()
         kinds = self._kinds | self._own_kinds()
+        for name in [name for origin, name in kinds if origin == PASSED_ON]:
+            if (ANSWER, name) in kinds:
+                kinds[ANSWER, name] = common(kinds[ANSWER, name], kinds[PASSED_ON, name])
         if not any(origin == INPUT for origin, _ in kinds):  # as when no row has ended yet
             kinds |= {(INPUT, name): None for name in self._typed}
         keys = [
@@ -154,7 +161,9 @@ class TableBuilder:
         columns = self._form.columns
         # A folder's options, and the oldest stored batches, may not say what the rows are for.
         is_pooled = not (columns.embeds or columns.reranks) and not seen.isdisjoint(_OF_POOLING)
-        names = OWN_KINDS.keys() - {*OPTIONAL, *_OF_TEXT, *_OF_POOLING, "raw"}
+        names = OWN_KINDS.keys() - {*OPTIONAL, *_OF_TEXT, *_OF_POOLING, "raw", "calls"}
+        if self._form.of_program:
+            names = names - {"choice"} | {*_OF_PROGRAMS}
         if "content" in seen or (columns.generates and not is_pooled):
             names.update(_OF_TEXT, ["raw"] * self._form.raw)
         names.update(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from batchmill.inputs import Record
 from batchmill.protocol import InputRow
 
 # These bound the memory of a chunk, and how long it can hold an event loop. With fewer rows,
@@ -27,6 +28,6 @@ def chunks_of(rows: Iterable[object]) -> Iterator[list[object]]:
 
 def _size_of(row: object) -> int:
     try:
-        return len(row if isinstance(row, str) else msgspec.msgpack.encode(row))
+        return len(row if isinstance(row, str | Record) else msgspec.msgpack.encode(row))
     except (TypeError, ValueError, OverflowError, RecursionError):  # checking it will say why
         return CHUNK_BYTES

@@ -19,7 +19,7 @@ from batchmill.outputs.folder.shards import Shard
 from batchmill.outputs.lines import TableForm, packed_lines
 from batchmill.outputs.table import TableBuilder
 from batchmill.processes import ProcessPool
-from batchmill.protocol import InputRow, ReadOptions, StoredResult
+from batchmill.protocol import InputRow, ReadOptions, RowError, StoredResult
 
 PART_ROWS = 1_000_000
 # Only another shard, model or option can mend these. Any other error may lie with the service,
@@ -35,13 +35,17 @@ _decode = msgspec.msgpack.Decoder(tuple[str, list[str], bytes]).decode
 
 
 def part_lines(form: TableForm, record: StoredResult) -> bytes:
+    flags = record.completion.flags if record.completion else ()
+    return part_entry(record.error, flags, packed_lines(form, record))
+
+
+def part_entry(error: RowError | None, flags: tuple[str, ...], packed: bytes) -> bytes:
     """A row's outcome and flags, and its lines."""
     outcome = "succeeded"
-    if error := record.error:
+    if error:
         failure = "refused" if error.code in LASTING_ERRORS else "faulted"
         outcome = "cancelled" if error.status_code is None else failure
-    flags = record.completion.flags if record.completion else ()
-    return msgspec.msgpack.encode((outcome, flags, packed_lines(form, record)))
+    return msgspec.msgpack.encode((outcome, flags, packed))
 
 
 class _OpenPart:
@@ -112,6 +116,12 @@ class PartCutter:
 
     def take(self, results: Iterable[tuple[bytes, bytes | None]], pool: ProcessPool) -> None:
         """Takes the next rows' `part_lines` and keys, and writes each part that is then whole."""
+        self.add(results, pool)
+        self.folder.settle()
+
+    def add(self, results: Iterable[tuple[bytes, bytes | None]], pool: ProcessPool) -> int:
+        """As `take`, but it leaves the folder to be settled. Says how many parts it wrote."""
+        before = len(self._open)
         self._write_whole(pool)
         for lines, key in results:
             part = self._open[0]
@@ -123,7 +133,7 @@ class PartCutter:
             if key:
                 part.keys.append(key)
             self._write_whole(pool)
-        self.folder.settle()
+        return before - len(self._open)
 
     def keys(self) -> Iterator[list[bytes]]:
         """Of all the rows that have been taken, and of the parts that stay."""

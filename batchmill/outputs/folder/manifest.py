@@ -77,7 +77,11 @@ def digest_of(value: object) -> str:
 
 
 def settings_of(
-    model: Mapping[str, str], asked: RowOptions, form: TableForm, cache: str | None = None
+    model: Mapping[str, str],
+    asked: RowOptions,
+    form: TableForm,
+    cache: str | None = None,
+    program: str | None = None,
 ) -> Settings:
     """Only what was given is named, so that an option of a later release voids no part."""
     plain = asdict(ReadOptions())
@@ -86,7 +90,8 @@ def settings_of(
     if salt := fields.get("cache_salt"):
         fields["cache_salt"] = digest_of(salt)
     others = {"set": fields, "no_dedupe": not asked.dedupe, "raw": form.raw, "columns": form.chosen}
-    options |= {name: it for name, it in (others | {"cache": cache}).items() if it}
+    others |= {"cache": cache, "program": program}
+    options |= {name: it for name, it in others.items() if it}
     return Settings(dict(sorted(model.items())), dict(sorted(options.items())))
 
 

@@ -45,7 +45,7 @@ class OutputFolder:
         self._shards, self.settings = shards, digest_of(settings)
         versions = storage.versions()
         found = parts_in(storage, versions)
-        self.plan = plan_for(shards, found, self.settings)
+        self.plan = plan_for(shards, found, None if form.of_program else self.settings)
         self._check_stale(shards, versions)
         stale = {part.name for part in self.plan.stale}
         self.parts = {part.name: part for part in found if part.name not in stale}
@@ -61,6 +61,11 @@ class OutputFolder:
         self._schemas = {d: PartSchema(form, c) for d, c in zip(examples, known, strict=True)}
         self._columns = joined(form, known)
         self._schema = PartSchema(form, self._columns)
+
+    @property
+    def lacking(self) -> str | None:
+        """What to say if no part has one of the chosen columns."""
+        return self._schema.lacking
 
     def plan_again(self) -> bool:
         """For the parts that widening has left inexact. Says whether there are any."""

@@ -22,7 +22,10 @@ class FolderPlan(Struct, frozen=True):
     to_read: list[ShardToRead]
 
 
-def plan_for(shards: Sequence[Shard], parts: Iterable[PartRecord], settings: str) -> FolderPlan:
+def plan_for(
+    shards: Sequence[Shard], parts: Iterable[PartRecord], settings: str | None
+) -> FolderPlan:
+    """With no `settings` that could tell a part's content, every part is stale."""
     versions = {shard.inputs[0]: shard.version for shard in shards}
     current: dict[str, list[PartRecord]] = defaultdict(list)
     plan = FolderPlan([], [], [])

@@ -12,7 +12,7 @@ from msgspec import Struct
 from batchmill.inputs import InputTypes, Kind, cells, columns_in, forms_in
 from batchmill.outputs.arrow import schema_of, typed_names
 from batchmill.outputs.kinds import converter
-from batchmill.outputs.lines import INPUT, AddedColumns, TableForm
+from batchmill.outputs.lines import ANSWER, INPUT, PASSED_ON, AddedColumns, TableForm
 from batchmill.outputs.table import Key, TableBuilder
 
 PAGE_ROWS = 1024
@@ -45,7 +45,8 @@ class PartSchema:
         self.typed = TypedInput(columns_in(types.labels()).input_types)
         with closing(TableBuilder(form, self.typed.fields)) as builder:
             builder.add_columns(columns.kinds)
-            table = builder.table()
+            table, self.lacking = builder.table(), builder.lacking()
+        self._passed_on = {(ANSWER, name) for its, name, _ in columns.kinds if its == PASSED_ON}
         for name in columns.untyped:
             table = table.untyped(name)
         self.layout = table.layout
@@ -57,6 +58,8 @@ class PartSchema:
     def is_exact_from(self, old: "PartSchema") -> bool:
         """Whether `widened` gives the values that a part's shard would."""
         now = dict(zip(self.layout.keys, self.arrow.types, strict=True))
+        if old._passed_on & now.keys() - {*old.layout.keys}:  # it left out cells that now show
+            return False
         before = zip(old.layout.keys, old.arrow.types, strict=True)
         return not any(key in now and _loses_spelling(its, now[key]) for key, its in before)
 
@@ -80,8 +83,12 @@ class PartSchema:
             nulls = [None] * len(page)
             return nulls if typed is None else self.typed.array(typed, nulls)
         array = page.column(at := old.layout.keys.index(key))
-        if key[0] != INPUT:  # only the length of a vector can change
-            return array if old.arrow[at].type == field.type else array.to_pylist()
+        its_kind = [*old.layout.columns.values()][at]
+        if key[0] != INPUT:  # a vector's length can change, and the type of what a program returns
+            if old.arrow[at].type == field.type:
+                return array
+            values = [_as_given(cell, its_kind) for cell in array.to_pylist()]
+            return cells.each(values, converter(kind)) if key[0] == ANSWER else values
         was_typed = typed_names(old.layout)[at] is not None
         if old.arrow[at].type == field.type and was_typed == (typed is not None):
             return array
@@ -89,7 +96,7 @@ class PartSchema:
         if typed is not None:
             return self.typed.array(typed, exact)
         if not was_typed:
-            plain = [_as_given(cell, [*old.layout.columns.values()][at]) for cell in plain]
+            plain = [_as_given(cell, its_kind) for cell in plain]
         return cells.each(plain, converter(kind))
 
 
