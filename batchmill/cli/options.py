@@ -19,6 +19,7 @@ from batchmill.config import REDIS_VARIABLE, URL_VARIABLE, ModelConfig, seconds_
 from batchmill.follow import Status
 from batchmill.inputs import Interface, Reader, with_schema
 from batchmill.outputs import file_or_folder, output_path
+from batchmill.programs import MAX_TURNS_FLAG
 from batchmill.protocol import (
     FAILED,
     FLAGS,
@@ -44,7 +45,7 @@ def _among(*known: str) -> Callable[[list[str] | None], list[str]]:
 
 
 @contextmanager
-def _as_usage(option: str | None = None) -> Iterator[None]:
+def as_usage(option: str | None = None) -> Iterator[None]:
     """A mistake in an option gets the command's usage, and its exit code."""
     try:
         yield
@@ -53,7 +54,7 @@ def _as_usage(option: str | None = None) -> Iterator[None]:
 
 
 def _of_filter(option: typer.CallbackParam, value: Any) -> Any:
-    with _as_usage():
+    with as_usage():
         RowFilter.of(**{str(option.name): value})
     return None if value == [] else value
 
@@ -121,7 +122,7 @@ Output = Annotated[
         "--output",
         "-o",
         metavar="FILE",
-        parser=_as_usage()(output_path),
+        parser=as_usage()(output_path),
         help="A .jsonl, .csv, .tsv or .parquet file; - prints.",
     ),
 ]
@@ -131,7 +132,7 @@ FileOrFolder = Annotated[
         "--output",
         "-o",
         metavar="OUTPUT",
-        parser=_as_usage()(file_or_folder),
+        parser=as_usage()(file_or_folder),
         help="A .jsonl, .csv, .tsv or .parquet file, or a FOLDER/ of Parquet parts; - prints.",
     ),
 ]
@@ -168,7 +169,11 @@ Text = Annotated[
 ]
 FailOn = Annotated[
     list[str] | None,
-    Option(metavar="FLAG", callback=_among(*FLAGS), help="Exit with 3 if a row has this flag."),
+    Option(
+        metavar="FLAG",
+        callback=_among(*FLAGS, MAX_TURNS_FLAG),
+        help="Exit with 3 if a row has this flag.",
+    ),
 ]
 
 
@@ -235,15 +240,21 @@ class Input:
     def read_options(self) -> ReadOptions:
         return ReadOptions.among(vars(self))
 
-    def reader(self) -> Reader:
+    def reader(self, for_program: bool = False) -> Reader:
         def tell(note: str) -> None:
             progress.tell(note, "input_note", note=note)
 
-        return Reader(self.read_options(), tell=tell, defer=True, interface=Interface.COMMAND)
+        return Reader(
+            self.read_options(),
+            tell=tell,
+            defer=True,
+            interface=Interface.COMMAND,
+            for_program=for_program,
+        )
 
-    def rows(self) -> Iterator[InputRow]:
+    def rows(self, for_program: bool = False) -> Iterator[InputRow]:
         """The files are found at once, and read only as rows are drawn."""
-        reader = self.reader()
+        reader = self.reader(for_program)
         return reader.read(reader.files(self.sources))
 
 
@@ -270,14 +281,28 @@ def model_from(
     model: str | None, config: Path | None, engine_args: str | None, overrides: dict[str, Any]
 ) -> tuple[str, ModelConfig]:
     """The one model that a local command works with, and its name."""
-    if model is None and config is None:
-        raise typer.BadParameter("give --model or --config")
-    models = service_config(model, config, engine_args_from(engine_args)).models
+    models = _models_from(model, config, engine_args, overrides)
     if len(models) > 1:
         raise typer.BadParameter(f"choose one of {', '.join(models)}", param_hint="--model")
+    return next(iter(models.items()))
+
+
+def program_models(
+    model: str | None, config: Path | None, engine_args: str | None, overrides: dict[str, Any]
+) -> dict[str, ModelConfig]:
+    """A program's calls can name any model of the config. Their default comes first."""
+    named = _models_from(model, config, engine_args, overrides)
+    return named | _models_from(None, config, engine_args, overrides) if config else named
+
+
+def _models_from(
+    model: str | None, config: Path | None, engine_args: str | None, overrides: dict[str, Any]
+) -> dict[str, ModelConfig]:
+    if model is None and config is None:
+        raise typer.BadParameter("give --model or --config")
     if "model" in overrides:
         raise typer.BadParameter("name the model with --model", param_hint="--set")
-    return next(iter(models.items()))
+    return service_config(model, config, engine_args_from(engine_args)).models
 
 
 def check_place(url: str | None, cache: str | None, local: Mapping[str, object]) -> None:
@@ -304,13 +329,13 @@ def overrides_from(
             overrides[name] = msgspec.json.decode(text)
         except msgspec.DecodeError:
             overrides[name] = text
-    with _as_usage("--set"):
+    with as_usage("--set"):
         check_fields(overrides)
     return with_schema(overrides, schema, show_schema=show_schema)
 
 
 def deadline_from(text: str | None) -> float | None:
-    with _as_usage("--deadline"):
+    with as_usage("--deadline"):
         return None if text is None else seconds_in(text)
 
 
@@ -324,6 +349,8 @@ def engine_args_from(text: str | None) -> dict[str, Any]:
 
 def exit_for(status: Status, fail_on: list[str] | None) -> typer.Exit:
     flagged = any(flag in status.flags for flag in fail_on or [])
-    return typer.Exit(
-        ROWS_FAILED if status.failed or status.cancelled or flagged or not status.total else 0
-    )
+    if rows := status.program:  # which may have made good a call that failed
+        is_whole = 0 < rows.rows == rows.succeeded
+    else:
+        is_whole = bool(status.total) and not (status.failed or status.cancelled)
+    return typer.Exit(0 if is_whole and not flagged else ROWS_FAILED)

@@ -90,6 +90,27 @@ def wait_for(finished: Callable[[], bool], doing: Callable[[], str]) -> None:
                     log.info("progress", waiting=now)
 
 
+@contextmanager
+def showing() -> Iterator[Callable[..., None]]:
+    """Gives a function that shows how far a batch has come."""
+    with _bar() as bar:
+        task = bar.add_task("")
+        logged_at, logged_waiting = -float("inf"), None
+
+        def show(done: int, total: int, waiting: str | None, pace: str, **counts: int) -> None:
+            nonlocal logged_at, logged_waiting
+            more = "".join(f", {count:,} {name}" for name, count in counts.items())
+            text = f"{done:,}/{total:,} rows{more}  {waiting or pace}"
+            bar.update(task, completed=done, total=total, description=text)
+            overdue = time.monotonic() - logged_at > LOG_SECONDS
+            if bar.disable and (overdue or waiting != logged_waiting):
+                logged_at, logged_waiting = time.monotonic(), waiting
+                doing = {"waiting": waiting} if waiting else {"pace": pace}
+                log.info("progress", done=done, total=total, **counts, **doing)
+
+        yield show
+
+
 def watch(batch: Batch, starting: Callable[[], str] = lambda: "") -> Status:
     return deque(watching(batch, starting), maxlen=1).pop()
 
@@ -100,21 +121,12 @@ def watching(batch: Batch, starting: Callable[[], str]) -> Generator[Status, Non
     `starting` says what a local service is busy with. A pause that nobody asked for is an error,
     because only a person can end it.
     """
-    with _bar() as bar:
-        task = bar.add_task("")
-        logged_at, logged_waiting = -float("inf"), None
+    with showing() as show:
         while not (status := batch.status()).done:
             if status.state == "paused" and status.waiting != USER_PAUSE:
                 raise Paused(f"{batch.id} is {status.waiting}")
             waiting = starting() or status.waiting
-            done = status.total - status.pending
-            text = f"{done:,}/{status.total:,} rows  {waiting or rate_text(status)}"
-            bar.update(task, completed=done, total=status.total, description=text)
-            overdue = time.monotonic() - logged_at > LOG_SECONDS
-            if bar.disable and (overdue or waiting != logged_waiting):
-                logged_at, logged_waiting = time.monotonic(), waiting
-                doing = {"waiting": waiting} if waiting else {"pace": rate_text(status)}
-                log.info("progress", done=done, total=status.total, **doing)
+            show(status.total - status.pending, status.total, waiting, rate_text(status))
             with suppress(TimeoutError):
                 batch.wait(REFRESH_SECONDS)
             yield status
@@ -142,7 +154,7 @@ def follow(
             for _ in moments:
                 pass
     except KeyboardInterrupt:
-        tell("stopping; the same command resumes", "run_interrupted")
+        tell_of_interrupt()
         raise
     return paused
 
@@ -153,6 +165,10 @@ def tell(text: str, event: str, **fields: object) -> None:
         print(text, file=sys.stderr)
     else:
         log.info(event, **msgspec.to_builtins(fields))
+
+
+def tell_of_interrupt() -> None:
+    tell("stopping; the same command resumes", "run_interrupted")
 
 
 def tell_refusals(refusals: Refusals, batch: Batch) -> None:
@@ -178,6 +194,8 @@ def tell_summary(status: Status, **more: object) -> None:
         more |= {"shared": status.shared, "shared_usage": status.shared_usage}
     if status.cache:
         more |= {"reused": status.reused} | ({"cache_note": n} if (n := status.cache_note) else {})
+    if status.program:
+        more["program"] = status.program
     if status.replaced_usage != Usage():
         more["replaced_usage"] = status.replaced_usage
     tell(text, "batch_ended", **{name: getattr(status, name) for name in names}, **more)

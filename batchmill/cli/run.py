@@ -12,14 +12,16 @@ from msgspec.structs import asdict, replace
 from typer import Option
 
 from batchmill.cli import options, progress
+from batchmill.cli.program_file import load_program, source_of
 from batchmill.cli.reports import print_json
-from batchmill.cli.run_folder import FolderRun, check_options
+from batchmill.cli.run_folder import FolderRun, FolderShards, check_options
 from batchmill.cli.run_job import Job
+from batchmill.cli.run_program import ProgramToFile, ProgramToFolder, printing_aside
 from batchmill.cli.runners import Runner, on_service, on_this_machine
 from batchmill.cli.serve import check_free
 from batchmill.config import HttpConfig
 from batchmill.follow import Status
-from batchmill.inputs import files, is_left_out
+from batchmill.inputs import Interface, check_program_options, files, is_left_out
 from batchmill.local_client import require_servers
 from batchmill.outputs import check_writable, checking_columns, is_folder, is_stream
 from batchmill.protocol import InputRow, InvalidInput, Refusal, RowOptions, ServiceError
@@ -30,6 +32,10 @@ def run(
     input: options.Input,
     output: options.FileOrFolder,
     model: options.LocalModel = None,
+    program: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="Run this `async def NAME(row, llm)` on each record."),
+    ] = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
     state_dir: options.StateDir = None,
@@ -55,6 +61,11 @@ def run(
 ) -> None:
     """Run a batch on this machine or on a service. Run it again for only the rows that are new."""
     sources, schema = input.sources, input.schema
+    if program is not None:
+        flags = {"strict": strict, "retry": retry, "raw": raw, "confidence": input.confidence}
+        given = vars(input) | {name: value or None for name, value in flags.items()}
+        with options.as_usage():
+            check_program_options(given, Interface.COMMAND)
     overrides = (
         options.overrides_from(input.settings, None, input.show_schema)
         if retry
@@ -62,7 +73,9 @@ def run(
     )
     local = {"config": config, "engine-args": engine_args, "state-dir": state_dir, "port": port}
     options.check_place(url, cache, local)
-    served = None if url else options.model_from(model, config, engine_args, overrides)
+    served, wanted = {}, (model, config, engine_args, overrides)
+    if not url:
+        served = options.program_models(*wanted) if program else dict([options.model_from(*wanted)])
     if retry and input.limit:
         raise typer.BadParameter("--retry reruns the last run as it was", param_hint="--limit")
     is_one_file = not is_folder(output)
@@ -72,10 +85,28 @@ def run(
     if state_dir and asked.documents and not is_left_out(state_dir.resolve().name):
         _check_apart(state_dir / "service.log", sources)
     work: Callable[[Runner], tuple[Status, bool]]
+    path, chosen = Path(output), columns or []
     if is_one_file:
-        path, chosen = Path(output), columns or []
-        check_writable(path, chosen)
-        _check_apart(path, [*sources, *(str(each) for each in (schema, config) if each)])
+        check_writable(path, () if program else chosen)
+        others = (schema, config, program and source_of(program)[0])
+        _check_apart(path, [*sources, *(str(each) for each in others if each)])
+    if program is not None:
+        is_taken = as_json or (is_one_file and is_stream(path))
+        with printing_aside(is_taken):
+            loaded = load_program(program)
+        writing = (
+            ProgramToFile(loaded, input.rows(for_program=True), job, path, chosen)
+            if is_one_file
+            else ProgramToFolder(
+                loaded,
+                program,
+                FolderShards(input.reader(for_program=True), job, asked),
+                asked,
+                chosen,
+            )
+        )
+        work = partial(writing.run, aside=printing_aside(is_taken))
+    elif is_one_file:
         items = input.rows()
         if not retry:
             items = options.with_first_read(checking_columns(items, asked, raw, chosen))
@@ -83,7 +114,7 @@ def run(
         work = partial(_into_file, items=items, retry=retry, output=path, how=how)
     else:
         check_options(retry, strict)
-        work = FolderRun(input, job, asked, raw, columns or [], cache).run
+        work = FolderRun(FolderShards(input.reader(), job, asked), asked, raw, chosen, cache).run
     running: AbstractContextManager[Runner]
     if served:
         require_servers()
@@ -91,8 +122,9 @@ def run(
             _check_schema(schema, overrides["response_format"]["json_schema"]["schema"])
         if http := HttpConfig(port=port) if port else None:
             check_free(http)
-        job, root = replace(job, model=model or served[0]), state_dir or job.state_folder()
-        running = on_this_machine(job, *served, root, http, bool(retry))
+        only = next(iter(served)) if len(served) == 1 else None
+        job, root = replace(job, model=model or only), state_dir or job.state_folder()
+        running = on_this_machine(job, served, root, http, bool(retry))
     else:
         running = on_service(job, str(url), cache)
     with running as runner:

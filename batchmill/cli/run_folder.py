@@ -7,11 +7,12 @@ from datetime import UTC, datetime
 
 import typer
 
-from batchmill.cli import options, progress
+from batchmill.cli import progress
 from batchmill.cli.run_job import Job
 from batchmill.cli.runners import Runner
 from batchmill.client import Batch, run_windows
 from batchmill.follow import Status
+from batchmill.inputs import Reader
 from batchmill.outputs import (
     FolderStorage,
     OutputFolder,
@@ -38,26 +39,30 @@ def check_options(retry: Sequence[str] | None, strict: bool) -> None:
         )
 
 
-class FolderRun:
+class FolderShards:
     """Making one finds the input's files, and neither reads them nor starts anything."""
 
+    def __init__(self, reader: Reader, job: Job, asked: RowOptions) -> None:
+        assert job.output
+        self.reader = reader
+        found = reader.files(job.sources)
+        reader.read(found)  # which refuses at once a file that cannot hold rows
+        self.storage = FolderStorage(job.output)
+        self.shards = shards_of(job.sources, found, asked, self.storage)
+
+
+class FolderRun:
     def __init__(
         self,
-        input: options.Input,
-        job: Job,
+        input: FolderShards,
         asked: RowOptions,
         raw: bool,
         columns: Sequence[str],
         cache: str | None,
     ) -> None:
-        assert job.output
         self._asked, self._form = asked, form_for(asked, raw, columns)
         self._cache = cache
-        self._reader = input.reader()
-        found = self._reader.files(job.sources)
-        self._reader.read(found)  # which refuses at once a file that cannot hold rows
-        self._storage = FolderStorage(job.output)
-        self._shards = shards_of(job.sources, found, asked, self._storage)
+        self._reader, self._storage, self._shards = input.reader, input.storage, input.shards
 
     def run(self, runner: Runner) -> tuple[Status, bool]:
         """Returns the whole folder's status, and whether a window had paused."""
@@ -98,9 +103,7 @@ class FolderRun:
             with closing(run_windows(cutter, submit, wait, runner.max_pending_rows())) as ended:
                 for status in ended:
                     yield status
-                    parts, rows = len(folder.parts), sum(p.rows for p in folder.parts.values())
-                    text = f"parts    {parts:,} so far, with {rows:,} rows"
-                    progress.tell(text, "window_ended", parts=parts, rows=rows)
+                    tell_parts(folder)
 
         windows = [*fill_parts()]
         if not any(window.cancelled for window in windows) and folder.plan_again():
@@ -112,6 +115,12 @@ class FolderRun:
         counts = {"kept": len(plan.staying), "stale": len(plan.stale), "shards": len(plan.to_read)}
         text = "parts    {kept:,} are up to date and {stale:,} are stale; {shards:,} shards to read"
         progress.tell(text.format_map(counts), "folder_opened", **counts)
+
+
+def tell_parts(folder: OutputFolder) -> None:
+    parts, rows = len(folder.parts), sum(part.rows for part in folder.parts.values())
+    text = f"parts    {parts:,} so far, with {rows:,} rows"
+    progress.tell(text, "window_ended", parts=parts, rows=rows)
 
 
 def _status_of(folder: OutputFolder, windows: Sequence[Status], began: datetime) -> Status:

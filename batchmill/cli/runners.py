@@ -1,5 +1,6 @@
 """Where the batches of `run` go: to a service, or to a private one on this machine."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
@@ -12,8 +13,9 @@ from msgspec.structs import replace
 from batchmill.cli import progress
 from batchmill.cli.run_job import Job, on_its_service
 from batchmill.cli.used_controls import UsedControls
-from batchmill.client import Batch, CacheCheck, RunClient, RunName
+from batchmill.client import Batch, CacheCheck, RunClient, RunName, SpooledProgram
 from batchmill.config import HttpConfig, ModelConfig, ServiceConfig
+from batchmill.follow import Status
 from batchmill.protocol import (
     LISTED_CONTROLS,
     BatchmillError,
@@ -78,6 +80,19 @@ class Runner:
         self._replaced.clear()
         return batch
 
+    def begin(self, program: SpooledProgram) -> None:
+        """Open a batch for its calls. Only those that the cache does not know are queued to run."""
+        self._before_submit()
+        options = self._job.options(self._cache)
+        self._client.start_program(self._run, program, options, self._call_checker())
+        self._after_submit()
+
+    def status(self, batch: str) -> Status:
+        return self._client.batch(batch).status()
+
+    def start_if_called(self, batch: str) -> None:
+        """As `start`, once a program has made a call that must run."""
+
     def start(self, batch: Batch | None = None) -> None:
         """See to it that a model is on its way. The console is to show `batch`."""
 
@@ -127,6 +142,9 @@ class Runner:
     def _checker(self) -> Callable[[Row], object]:
         return lambda row: None
 
+    def _call_checker(self) -> Callable[[Row], object]:
+        return self._checker()
+
 
 class LocalRunner(Runner):
     def __init__(self, client: RunClient, job: Job, run: RunName, queue: "RunQueue") -> None:
@@ -135,34 +153,49 @@ class LocalRunner(Runner):
         super().__init__(client, job, run, RUN_CACHE)
         self.advice = f"log: {queue.ray.log}"
         self._queue = queue
-        ((self._name, self._model),) = queue.config.models.items()
+        self._models = dict(queue.config.models)  # only a program has several
         self._controls = UsedControls(queue.folder, run.output)
         self._judge: Callable[[Row], object] | None = None
         self._running = ExitStack()
         self._started_with: list[str] | None = None  # the controls
+        self._is_called = False
+        self._changing = threading.RLock()  # a program's calls are checked on the client's thread
+
+    def begin(self, program: SpooledProgram) -> None:
+        with self._queue.announced():  # a call may name any model, and none is running yet
+            super().begin(program)
+
+    def start_if_called(self, batch: str) -> None:
+        if self._is_called and self._started_with is None:
+            self.start(self._client.batch(batch))
 
     def start(self, batch: Batch | None = None) -> None:
         from batchmill.private_service import quick_checks
 
-        queue, model, used = self._queue, self._model, self._controls
-        used.see(msgspec.json.encode(overlay(model.defaults, self._job.overrides)))
-        if self._started_with == used.listed:
-            return
-        self.stop()  # later rows of the input need a control that the engine was started without
-        queue.config.models[self._name] = replace(model, controls=[*model.controls, *used.listed])
-        self._started_with = [*used.listed]
-        self._running.enter_context(queue.ray)
+        queue, used = self._queue, self._controls
+        with self._changing:
+            for model in self._models.values():
+                used.see(msgspec.json.encode(overlay(model.defaults, self._job.overrides)))
+            if self._started_with == used.listed:
+                return
+            self.stop()  # later rows need a control that the engine was started without
+            self._started_with = [*(listed := used.listed)]
+            for name, model in self._models.items():
+                queue.config.models[name] = replace(model, controls=[*model.controls, *listed])
+            self._running.enter_context(queue.ray)
         quick_checks(queue.config.models, queue.folder)
         if http := queue.config.http:
             page = f"{http.console_url}#/batches" + (f"/{batch.id}" if batch else "")
             progress.tell(f"console  {page} (once Ray has started)", "console", url=page)
 
     def stop(self) -> None:
-        self._started_with = None
-        self._running.close()
+        with self._changing:
+            self._started_with = None
+            self._running.close()
 
     def doing(self) -> str:
-        return "" if self._started_with is None else self._queue.ray.doing()
+        with self._changing:
+            return "" if self._started_with is None else self._queue.ray.doing()
 
     def take_over(self) -> None:
         """Any other run's rows would be taken for this model's."""
@@ -187,13 +220,31 @@ class LocalRunner(Runner):
 
         if self._judge is None:
             self._controls.forget()
-            listing = replace(self._model, controls=[*LISTED_CONTROLS])
-            self._judge = Preflight(listing).plan if self._job.strict else quick_check(self._model)
+            judges = [
+                Preflight(replace(each, controls=[*LISTED_CONTROLS])).plan
+                if self._job.strict
+                else quick_check(each)
+                for each in self._models.values()
+            ]
+            # A row does not say which of several models it is for, so its replica judges it.
+            self._judge = judges[0] if len(judges) == 1 else super()._checker()
         judge = self._judge
 
         def check(row: Row) -> None:
             self._controls.see(row.body)
             judge(row)
+
+        return check
+
+    def _call_checker(self) -> Callable[[Row], object]:
+        check_row, used = self._checker(), self._controls
+
+        def check(row: Row) -> None:
+            before = used.unseen
+            check_row(row)
+            if used.unseen < before:  # an engine without the control must not get this call
+                self.stop()
+            self._is_called = True
 
         return check
 
@@ -219,23 +270,23 @@ def on_service(job: Job, url: str, cache: str | None) -> Iterator[Runner]:
 
 @contextmanager
 def on_this_machine(
-    job: Job, name: str, model: ModelConfig, root: Path, http: HttpConfig | None, is_retry: bool
+    job: Job, models: dict[str, ModelConfig], root: Path, http: HttpConfig | None, is_retry: bool
 ) -> Iterator[Runner]:
-    """`name` is the model's own, which `job.model` may be an alias or an adapter of."""
+    """`job.model` is the first of the `models`, or an alias or an adapter of it, if it is given."""
     from batchmill.private_service import RunState, job_name
     from batchmill_workers.profile import identity_in
 
-    assert job.model
-    state, models = RunState(root), {name: model}
-    identity = identity_in(ServiceConfig(models), job.model)
-    id = job_name(job.source(root), job.model, model)
+    state, config = RunState(root), ServiceConfig(models)
+    identities = {name: identity_in(config, name) for name in config.names}
+    name = job.model or next(iter(models))
+    id = job_name(job.source(root), name, models[config.names[name]])
     if is_retry:
         run = (last := state.last_run(id)).name
         opening = state.reopened(last, models, http, tell_of_wait)
     else:
         run = RunName(job.label(root), id)
-        opening = state.started(id, run.output, identity, models, http)
-    with opening as queue, RunClient(queue.url, {job.model: identity}) as client:
+        opening = state.started(id, run.output, identities[name], models, http)
+    with opening as queue, RunClient(queue.url, identities) as client:
         runner = LocalRunner(client, job, run, queue)
         runner.take_over()
         try:

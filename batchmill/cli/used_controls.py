@@ -28,8 +28,12 @@ class UsedControls:
         """Takes a request, or some of its fields, as JSON."""
         for name in [name for name, key in self._unseen.items() if key in body]:
             if msgspec.json.decode(body).get(name) not in (None, getattr(_PLAIN, name)):
-                del self._unseen[name]
+                self._unseen = {n: key for n, key in self._unseen.items() if n != name}
                 self._file.write_text(" ".join(self.listed))
+
+    @property
+    def unseen(self) -> int:
+        return len(self._unseen)
 
     @property
     def listed(self) -> list[ListedControl]:

@@ -10,7 +10,9 @@ from .export import Exported
 from .loop_thread import LoopThread, in_own_thread
 from .open_batch import OpenBatch
 from .owning import OwningClient
+from .program_rows import ProgramLines
 from .runs import RunClient, RunName
+from .spooled_program import SpooledProgram
 from .sync_batch import Batch
 from .sync_client import Client
 from .windows import run_windows

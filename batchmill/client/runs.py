@@ -1,14 +1,16 @@
 """The client of `run`, which finds the batches of an output again by their label."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
+from batchmill.client.spooled_program import SpooledProgram
 from batchmill.client.sync_batch import Batch
 from batchmill.client.sync_client import Client
 from batchmill.follow import Status
-from batchmill.protocol import BatchSpec, InputRow, InvalidInput, ModelIdentity, QueueOptions
+from batchmill.protocol import BatchSpec, InputRow, InvalidInput, ModelIdentity, QueueOptions, Row
 from batchmill.submit import (
     FORMAT_1_RUN_LABEL,
     JOB_LABEL,
@@ -48,6 +50,17 @@ class RunClient(Client):
         spec = BatchSpec.among({**options, "labels": run.labels})
         submission = Submission(self._transport.stage, spec, parallel=True, **how)
         return self.batch(self._publish(submission, rows))
+
+    def start_program(
+        self,
+        run: RunName,
+        program: SpooledProgram,
+        options: Mapping[str, Any],
+        check: Callable[[Row], object],
+    ) -> None:
+        """`check` is shown each call that the cache does not know, on the client's thread."""
+        spec = BatchSpec.among({**options, "labels": run.labels})
+        program.start(self._thread, partial(self._inner._open_batch, spec, check))
 
     def known(
         self, rows: Iterable[InputRow], options: Mapping[str, Any], run: RunName | None

@@ -9,7 +9,7 @@ import fcntl
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -38,6 +38,7 @@ from batchmill.store import (
 from batchmill_router.local import format_1_runs
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.service import local_service
+from batchmill_router.local.starting import announcing_start
 from batchmill_router.local.state_dir import acquire, locked, prepared
 
 RUN_CACHE = "run"
@@ -64,6 +65,10 @@ class RunQueue(Struct, frozen=True):
     ray: LocalRay
     folder: Path
     config: ServiceConfig
+
+    def announced(self) -> AbstractContextManager[None]:
+        """Meanwhile the queue knows the names of the models, as if their service were starting."""
+        return announcing_start(self.url, self.config)
 
 
 class RunState:

@@ -50,7 +50,7 @@ def announcing_start(redis: str, config: ServiceConfig) -> Iterator[None]:
         obstacle="the service is starting",
         settings=config.settings_digests,
     )
-    over = threading.Event()
+    told, over = threading.Event(), threading.Event()
 
     async def announce() -> None:
         connection, last = Connection(redis, reconnect_seconds=0), False
@@ -58,12 +58,14 @@ def announcing_start(redis: str, config: ServiceConfig) -> Iterator[None]:
             last = over.is_set()
             with suppress(QueueUnavailable):
                 await fleet.heartbeat(connection, service, 0 if last else fleet.ALIVE_SECONDS)
+            told.set()
             over.wait(HEARTBEAT_SECONDS)  # nothing else runs on this loop
         await connection.close()
 
     thread = threading.Thread(target=asyncio.run, args=[announce()], daemon=True)
     thread.start()
     try:
+        told.wait(fleet.ALIVE_SECONDS)
         yield
     finally:
         over.set()
