@@ -37,6 +37,7 @@ check-census: census
 
 chaos: fixtures
 	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.harness --rows 100000 --faults 50 --seed 1
+	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.programs --rows 20000 --faults 24 --seed 1
 
 bad-input: fixtures
 	HF_HUB_OFFLINE=1 .venv/bin/python -m tests.chaos.bad_input --rounds 300 --seed 1

@@ -57,6 +57,7 @@ PARTS = {
     "redis": lambda p: p.name() == "redis-server" and p.ppid() == os.getpid(),
     "client": None,
 }
+ALL_PARTS = PARTS | {"api": lambda p: "ServeReplica:batchmill:api" in " ".join(p.cmdline())}
 # Each takes the place of its batch's first row, and has the outcome that is given.
 BAD_ROWS = {
     "unstorable": (row("x", structured_outputs={"json": '{"$ref": "\\ud800"}'}), "invalid_request"),
@@ -89,7 +90,7 @@ class Chaos:
         for process in set(psutil.Process().children(recursive=True)) - self.others:
             with suppress(psutil.Error):
                 running = process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
-                if running and PARTS[part](process):
+                if running and ALL_PARTS[part](process):
                     found.append(process)
         return random.choice(found) if found else None
 
