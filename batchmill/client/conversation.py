@@ -125,7 +125,7 @@ class Conversation:
     async def call(self, request: Mapping[str, Any], *, schema: Schema | None = None) -> Result:
         """Run any row that `submit` takes, or raise `RowFailed`. A type as `schema` judges it."""
         requests, counts = self._requests, self._requests.counts
-        judge = schema if isinstance(schema, AnswerType) else type_in(schema)
+        judge = schema if schema is None or isinstance(schema, AnswerType) else type_in(schema)
         row = self._next_row({})
         try:
             parsed, name = requests.parse(request)

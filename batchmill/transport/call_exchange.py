@@ -18,7 +18,9 @@ from batchmill.store import NEVER_RAN, CallParcel, Calls, FetchedParcel, Heard, 
 from batchmill.submit import PARCEL_ROWS, PendingCall, next_parcels
 from batchmill.transport.wire import MAX_AWAITED, MAX_ENDED
 
-GATHER_SECONDS = 0.015  # between two messages, so that calls travel in groups
+# Between two messages, so that calls travel in groups: each parcel is two objects in the storage.
+# It is a small part of how long a row's later calls take, within these bounds.
+GATHER_SHARE, MIN_GATHER_SECONDS, MAX_GATHER_SECONDS = 1 / 64, 0.015, 0.5
 MAX_POLL_SECONDS = 0.25  # it asks less often the longer that nothing has come
 REFUSED_SECONDS = 1.0  # before it offers calls again for which its owner had no room
 # The rows that have not begun count for a model's replicas while its calls have lately had to wait.
@@ -32,6 +34,7 @@ class _AwaitedParcel(Struct):
     name: str | None
     calls: dict[int, PendingCall]  # by index, those without a result
     are_first: bool  # whether they are their rows' first
+    sent_at: float
     seen: int = 0
 
 
@@ -53,7 +56,7 @@ class CallExchange:
         self._ended: defaultdict[str, list[int]] = defaultdict(list)
         self._queued = Counter[str]()
         self._busy_at: dict[str, float] = {}
-        self._held_until = self._answered_at = 0.0
+        self._held_until = self._answered_at = self._gather_seconds = 0.0
         self._has_calls = asyncio.Event()
         self.stopped: RowError | None = None
         self.first_waiting = 0  # first calls of rows, that no replica has taken yet
@@ -77,7 +80,7 @@ class CallExchange:
 
     async def pause(self) -> None:
         """Until the next message is due."""
-        await asyncio.sleep(GATHER_SECONDS)
+        await asyncio.sleep(max(self._gather_seconds, MIN_GATHER_SECONDS))
         if not (self._unsent or self._ended):
             self._has_calls.clear()
             quiet = time.monotonic() - self._answered_at
@@ -131,7 +134,8 @@ class CallExchange:
         )
         for number, (parcel, calls) in enumerate(cut, start=self._parcels):
             by_index = {call.row.index: call for call in calls}
-            self._awaited[number] = _AwaitedParcel(parcel.name, by_index, _is_first(calls[0]))
+            are_first, now = _is_first(calls[0]), time.monotonic()
+            self._awaited[number] = _AwaitedParcel(parcel.name, by_index, are_first, now)
         return [parcel for parcel, _ in cut]
 
     def _to_come(self, progress: Progress) -> dict[str, int]:
@@ -166,6 +170,9 @@ class CallExchange:
                 if not call.result.done():
                     call.result.set_result(record)
         awaited.seen, self._answered_at = done.count(b"1"), time.monotonic()
+        if awaited.name and not awaited.are_first:
+            fitting = min((self._answered_at - awaited.sent_at) * GATHER_SHARE, MAX_GATHER_SECONDS)
+            self._gather_seconds += (fitting - self._gather_seconds) / 8
         if done == b"sealed" or not awaited.calls:
             self._unsent += self._awaited.pop(number).calls.values()
 

@@ -9,7 +9,7 @@
 -- payloads: as for `stage`
 -- returns: {its parcels, its rows}; nil if there is no such batch
 
-local MAX_FIELDS = 256 -- no client of ours names so many models
+local MAX_FIELDS = 1024 -- no client of ours names so many models
 
 local batch = args.batch
 local state, owner, open, paused = fields_of(batch, 'state', 'owner', 'open', 'paused')

@@ -49,7 +49,7 @@ class Replica:
             self.most, due = max(self.most, len(running)), []
             for turn in running:
                 self.compute(turn)
-                self.contexts.leave(turn, 0, self.now)
+                self.contexts.leave(turn, 1, self.now)
                 left[n := turn.context.key[1]].popleft()
                 due += [n] * bool(left[n])
             self.contexts.end([t.context.key for t in running if not left[t.context.key[1]]], 0)

@@ -164,7 +164,8 @@ class Contexts:
                 del self._contexts[key]
                 self._drop_kept(context)
                 context.tenant.holders.pop(context, None)
-                context.habits.note_end(context)
+                if context.growth:  # or it never ran here, as when it was handed back
+                    context.habits.note_end(context)
         in_use = {context.tenant for context in self._contexts.values()}
         in_use |= {its for its in self._tenants.values() if its.planning or its.seen_at > now - 1}
         self._tenants = {owner: its for owner, its in self._tenants.items() if its in in_use}
