@@ -7,7 +7,7 @@ GPU_PYTHON := PYTHONDONTWRITEBYTECODE= VLLM_CACHE_ROOT="$(CURDIR)/$(GPU_EXTRA)/c
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install check-census check-gpu-extra fixtures
+.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install check-census check-gpu-extra check-programs fixtures
 
 demo: $(READY)
 	.venv/bin/batchmill run examples/questions.jsonl -o answers.jsonl --model $(MODEL)
@@ -50,6 +50,10 @@ scale: $(READY)
 
 check-install: fixtures
 	scripts/check_install $(MODEL)
+
+# It downloads SmolLM2-1.7B, and takes minutes and 8 GB of memory.
+check-programs: fixtures
+	.venv/bin/pytest --capture=no tests/service/larger_model.py
 
 check-gpu-extra: fixtures $(GPU_EXTRA)/.ready
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m "not engine" $(or $(ARGS),tests/gpu_extra tests/workers/engines)

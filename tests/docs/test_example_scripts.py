@@ -83,14 +83,60 @@ def test_classifying_a_csv_gives_a_column_for_each_field(example):
     assert all("wants_refund" in str(sampling.structure) for sampling in samplings)
 
 
-def test_the_second_round_of_tool_calling_has_each_rows_own_result(example):
-    def lines(prompt):
-        if result := re.search(r"<\|turn\|>tool\n(.*?)<\|done\|>", prompt):
-            return f"At {result[1]}."
-        if asked := re.search(r"at (\w+) harbour\?", prompt):
-            call = {"name": "high_tide", "arguments": {"harbour": asked[1]}}
-            return f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
-        return "Morning!"
+def test_the_agent_calls_tools_until_it_can_answer(example):
+    def call(name, **arguments):
+        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
-    said, _ = example(lines, sys.executable, ROOT / "examples/tool_rounds.py", "m")
-    assert said.splitlines() == ["greeting: Morning!", "north: At 06:12.", "south: At 07:40."]
+    def lines(prompt):
+        told = ["", *re.findall(r"<\|turn\|>tool\n(.*?)<\|done\|>", prompt)][-1]
+        if told:
+            return call("high_tide", harbour=told) if told.isalpha() else f"{told}."
+        if asked := re.search(r"at (\w+) harbour\?", prompt):
+            return call("high_tide", harbour=asked[1])
+        return call("harbour_of", ship="Heron") if "Heron" in prompt else "Morning!"
+
+    said, _ = example(lines, sys.executable, ROOT / "examples/agent.py", "m")
+    assert [line.partition(" -> ")[2] for line in said.splitlines()] == [
+        "06:12.",
+        "07:40.",
+        "Error: LookupError: the harbours are North and South.",
+        "Morning!",
+    ]
+
+
+def test_the_best_answers_are_kept_and_a_second_run_pays_for_nothing(example):
+    scores = {"bread": iter("2513"), "millstone": iter("4444")}
+
+    def lines(prompt):
+        if graded := re.search(r"Answer: Worth (\d)", prompt):
+            return f'{{"score": {graded[1]}}}'
+        return next((f"Worth {next(left)}" for word, left in scores.items() if word in prompt), "")
+
+    def written(folder):
+        _, samplings = example(lines, sys.executable, ROOT / "examples/best_of.py", "m", folder)
+        files = [Path(folder, name).read_text() for name in ("sft.jsonl", "dpo.jsonl")]
+        return [list(map(json.loads, text.splitlines())) for text in files], len(samplings)
+
+    (sft, (pair,)), _ = first = written("first")
+    assert [[message["content"] for message in line["messages"]] for line in sft] == [
+        ["Why does bread rise?", "Worth 5"],
+        ["What does a millstone do?", "Worth 4"],
+    ]
+    assert [*pair["prompt"], *pair["chosen"]] == sft[0]["messages"]
+    assert pair["rejected"] == [{"role": "assistant", "content": "Worth 1"}]
+    assert written("second") == first
+
+
+def test_a_long_document_is_summarized_in_chunks_and_then_as_a_whole(example, url):
+    def lines(prompt):
+        return " ".join(dict.fromkeys(re.findall(r"#\d+", prompt)))
+
+    Path("notes").mkdir()
+    Path("notes/long.md").write_text("".join(f"#{n} {'x' * 700}\n" for n in range(24)))
+    Path("notes/short.md").write_text("#99")
+    program = ["--program", ROOT / "examples/summarize.py", "--model", "m", "--url", url]
+    example(lines, "batchmill", "run", "notes", "--documents", *program, "-o", "out.csv")
+    assert [(line["summary"], line["chunks"], line["calls"]) for line in read_csv("out.csv")] == [
+        (" ".join(f"#{n}" for n in range(24)), "3", "4"),
+        ("#99", "1", "1"),
+    ]

@@ -212,7 +212,7 @@ class Scripted:
     """A scripted model in real vLLM."""
 
     def __init__(self, folder, responder):
-        self.responder = responder
+        self.folder, self.responder = folder, responder
         self.biases = json.loads((folder / "scripts.json").read_text())
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
