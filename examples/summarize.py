@@ -8,7 +8,7 @@ import textwrap
 
 import batchmill
 
-CHUNK_CHARACTERS = 6000
+CHUNK_CHARACTERS = 3000
 SUMMARIES_AT_ONCE = 8
 
 

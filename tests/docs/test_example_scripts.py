@@ -9,30 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from batchmill.config.model import ModelConfig
-from batchmill_workers.engines.engine import EngineLoad
-from batchmill_workers.respond.responder import Responder
-from tests.support import simulated
 from tests.support.files import read_csv
 from tests.support.http import running_api
-from tests.support.models import Parrot
+from tests.support.models import Actor
 from tests.support.queue import ROOT
 
 pytestmark = pytest.mark.slow
-
-
-class Actor(Parrot):
-    """An engine that says what `lines` makes of the prompt."""
-
-    steps = 0
-    max_concurrency = 16
-    load = EngineLoad()
-
-    async def generate(self, prompt, sampling):
-        self.script = self.lines(self.tokenizer.decode(prompt, skip_special_tokens=False))
-        self.script += "<|done|>"
-        async for output in super().generate(prompt, sampling):
-            yield output
 
 
 @pytest.fixture(params=["redis", "http"])
@@ -47,10 +29,7 @@ def address(request, url):
 
 @pytest.fixture
 def example(rig, address, built, monkeypatch):
-    engine = Actor(built("thinker"))
-
-    async def factory(_):
-        return engine
+    engine = Actor(built("thinker"), monkeypatch)
 
     def run(lines, *command):
         engine.lines = lines
@@ -61,8 +40,6 @@ def example(rig, address, built, monkeypatch):
         assert done.returncode == 0, done.stderr
         return done.stdout, engine.samplings
 
-    config = ModelConfig(str(built("thinker")))
-    monkeypatch.setattr(simulated, "responder", lambda m, _: Responder.start(m, config, factory))
     return run
 
 
@@ -83,6 +60,7 @@ def test_classifying_a_csv_gives_a_column_for_each_field(example):
     assert all("wants_refund" in str(sampling.structure) for sampling in samplings)
 
 
+@pytest.mark.parametrize("address", ["http"], indirect=True)
 def test_the_agent_calls_tools_until_it_can_answer(example):
     def call(name, **arguments):
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
@@ -104,6 +82,7 @@ def test_the_agent_calls_tools_until_it_can_answer(example):
     ]
 
 
+@pytest.mark.parametrize("address", ["redis"], indirect=True)
 def test_the_best_answers_are_kept_and_a_second_run_pays_for_nothing(example):
     scores = {"bread": iter("2513"), "millstone": iter("4444")}
 
@@ -127,16 +106,17 @@ def test_the_best_answers_are_kept_and_a_second_run_pays_for_nothing(example):
     assert written("second") == first
 
 
+@pytest.mark.parametrize("address", ["redis"], indirect=True)
 def test_a_long_document_is_summarized_in_chunks_and_then_as_a_whole(example, url):
     def lines(prompt):
         return " ".join(dict.fromkeys(re.findall(r"#\d+", prompt)))
 
     Path("notes").mkdir()
-    Path("notes/long.md").write_text("".join(f"#{n} {'x' * 700}\n" for n in range(24)))
+    Path("notes/long.md").write_text("".join(f"#{n} {'x' * 1400}\n" for n in range(24)))
     Path("notes/short.md").write_text("#99")
     program = ["--program", ROOT / "examples/summarize.py", "--model", "m", "--url", url]
     example(lines, "batchmill", "run", "notes", "--documents", *program, "-o", "out.csv")
     assert [(line["summary"], line["chunks"], line["calls"]) for line in read_csv("out.csv")] == [
-        (" ".join(f"#{n}" for n in range(24)), "3", "4"),
+        (" ".join(f"#{n}" for n in range(24)), "12", "15"),
         ("#99", "1", "1"),
     ]

@@ -163,3 +163,12 @@ def test_a_column_to_embed_is_shortened_and_the_rest_of_its_template_stays(clien
     assert found["vector_flags"].tolist() == ["input_shortened,truncated", ""]
     assert found["vector_prompt_tokens"][0] == 256
     assert_same(found["vector"].tolist()[1:], vectors_of(["Oats. Rye."]))
+
+
+def test_a_program_embeds_one_text_or_several(client):
+    async def program(row, llm):
+        one = await llm.embed(row["text"], model=EMBEDDER)
+        return {"vectors": [one, *await llm.embed(TEXTS[1:], model=EMBEDDER)]}
+
+    table = client.map(pyarrow.table({"text": TEXTS[:1]}), program)
+    assert_same(table["vectors"][0].as_py(), vectors_of(TEXTS))

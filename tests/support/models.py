@@ -20,12 +20,13 @@ from tokenizers import Tokenizer
 
 from batchmill.config.model import ModelConfig, ProfileConfig
 from batchmill.protocol.stored import Row
-from batchmill_workers.engines.engine import EngineInfo, Output
+from batchmill_workers.engines.engine import EngineInfo, EngineLoad, Output
 from batchmill_workers.model.model import Model
 from batchmill_workers.offline.parse import finish_line
 from batchmill_workers.respond.responder import Responder
 from batchmill_workers.text.spelling import Spellings
 from census.turns import Writer
+from tests.support import simulated
 from tests.support.formats import TEMPLATES
 
 OWN = Path(__file__).parent / "model_folders"
@@ -206,6 +207,31 @@ class Parrot:
 
     async def close(self):
         pass
+
+
+class Actor(Parrot):
+    """An engine that says what `lines` makes of the prompt, in each replica that a rig adds."""
+
+    steps = 0
+    max_concurrency = 16
+    load = EngineLoad()
+
+    def __init__(self, folder, monkeypatch):
+        super().__init__(folder)
+
+        async def responder(name, _):
+            return await Responder.start(name, ModelConfig(str(folder)), factory)
+
+        async def factory(_):
+            return self
+
+        monkeypatch.setattr(simulated, "responder", responder)
+
+    async def generate(self, prompt, sampling):
+        self.script = self.lines(self.tokenizer.decode(prompt, skip_special_tokens=False))
+        self.script += "<|done|>"
+        async for output in super().generate(prompt, sampling):
+            yield output
 
 
 class Scripted:
