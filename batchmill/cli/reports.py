@@ -78,7 +78,7 @@ def rate_text(status: Status) -> str:
         return ""
     digits = 1 if status.rows_per_second >= 1 else 3
     left = status.seconds_left
-    rate = f"{status.rows_per_second:,.{digits}f} {_unit(status)}/s"
+    rate = f"{status.rows_per_second:,.{digits}f} {counted_as(status)}/s"
     return rate if left is None else f"{rate}, {timedelta(seconds=round(left))} left"
 
 
@@ -108,7 +108,9 @@ def _counts(status: Status) -> dict[str, str]:
         program.begun - program.succeeded - program.failed,
         program.rows - program.begun,
     )
-    left = {stopped: begun + to_begin} if status.done else {"running": begun, "not begun": to_begin}
+    left = (
+        {stopped: begun + to_begin} if status.done else {"under way": begun, "not begun": to_begin}
+    )
     return {
         "rows": _outcomes(program.succeeded, program.rows, {"failed": program.failed, **left}),
         "calls": _outcomes(status.succeeded - status.steps, status.total - status.steps, others),

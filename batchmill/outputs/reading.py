@@ -4,7 +4,7 @@ import base64
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 from typing import Any
 
 import msgspec
@@ -30,7 +30,7 @@ Json = dict[str, Any]
 
 
 def records_in(address: str) -> Iterator[StoredResult]:
-    """From JSON lines in OpenAI's format, or a table that `results` wrote."""
+    """From JSON lines in OpenAI's format, or a table that `results` or a program wrote."""
     unique, is_parquet = count(), extension_of(address) == ".parquet"
 
     def row_of(item: tuple[int, Json]) -> object:
@@ -43,7 +43,8 @@ def records_in(address: str) -> Iterator[StoredResult]:
         try:
             if "error_code" in first:
                 lines = [first, *(value for _, value in others)]
-                record = _of_table(index, lines if is_parquet else list(map(unguarded, lines)))
+                read = _of_program if ("error_code", "calls") in pairwise(first) else _of_table
+                record = read(index, lines if is_parquet else list(map(unguarded, lines)))
             elif "response" in first:
                 record = _of_line(index, first)
             else:
@@ -128,7 +129,7 @@ def _of_table(index: int, whole_lines: list[Json]) -> StoredResult:
         return StoredResult(
             *origin, 1, error=_error(first["error_code"], first["error"]), file=file
         )
-    usage = Usage(*(sum(_whole(x.get(n) or 0) for x in lines) for n in Usage.__struct_fields__))
+    usage = _usage_in(lines)
     pairs = zip(lines, whole_lines, strict=True)
     choices = [_of_cells(line, whole) for line, whole in pairs if line.get("finish_reason")]
     vectors = [_unless_text(line["embedding"]) for line in lines if line.get("embedding")]
@@ -146,6 +147,31 @@ def _of_table(index: int, whole_lines: list[Json]) -> StoredResult:
     return StoredResult(
         *origin, 1, _completion(choices, vectors, ranking, usage, flags, raw), file=file
     )
+
+
+def _of_program(index: int, lines: list[Json]) -> StoredResult:
+    """Nothing tells the input's columns from the returned ones, so all of them are the answer."""
+    first, names = lines[0], list(lines[0])
+    start = names.index("custom_id") + 1
+    columns = names[start : names.index("flags")]
+    file = "file" in names[:start] and first["file"]
+    about: Json = {"calls": _whole(first["calls"])}
+    choices, error, completion = [], None, None
+    if first["error_code"]:
+        about = {name: first[name] for name in columns if first[name] not in (None, "")} | about
+        error = _error(first["error_code"], first["error"])
+    else:
+        for number, line in enumerate(lines):
+            content = msgspec.json.format(msgspec.json.encode({n: line[n] for n in columns}))
+            choice = {"index": number, "message": {"content": content.decode()}}
+            choices.append(choice | {"flags": _flags(line), "finish_reason": "returned"})
+        completion = _completion(choices, [], [], _usage_in(lines), _flags(first), [])
+    origin = ("", index, _whole(first["line"]), str(first["custom_id"]), msgspec.json.encode(about))
+    return StoredResult(*origin, 1, completion, error, file=file or "")
+
+
+def _usage_in(lines: list[Json]) -> Usage:
+    return Usage(*(sum(_whole(x.get(n) or 0) for x in lines) for n in Usage.__struct_fields__))
 
 
 def _of_cells(line: Json, whole: Json) -> Json:

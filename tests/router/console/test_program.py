@@ -57,7 +57,7 @@ def running(url, ada, rig, gate):
 
 def test_the_commands_count_its_rows_calls_and_steps(cli, url, running):
     assert cli("status", running.id, "--url", url).stdout.splitlines()[3:6] == [
-        "rows     0 of 3 succeeded, 1 failed, 1 running, 1 not begun",
+        "rows     0 of 3 succeeded, 1 failed, 1 under way, 1 not begun",
         "calls    2 of 4 succeeded, 1 failed, 1 pending",
         "steps    2 recorded",
     ]
@@ -70,7 +70,7 @@ def test_the_commands_count_its_rows_calls_and_steps(cli, url, running):
 def test_a_call_opens_its_rows_calls_in_order_while_they_are_made(visit, running, gate):
     shows(page := visit("/batches", viewport=PHONE), "33% of 3 rows", "3 calls, 2 steps")
     follow(page, running.id)
-    shows(page, "Rows running1", "Calls done31 failed", "Steps recorded2")
+    shows(page, "Rows under way1", "Calls done31 failed", "Steps recorded2")
     expect(page.get_by_role("button", name="Rerun")).to_have_count(0)
     follow(page, "1 failed")
     shows(page, "Counts within 1 of 6 calls")

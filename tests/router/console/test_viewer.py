@@ -90,6 +90,26 @@ def test_input_columns_with_names_like_our_own_stay_the_rows_data(export, extens
     assert (choice["content"], choice["raw"], choice["confidence"]) == ("- a list", None, {})
 
 
+async def solve(row, llm):
+    said = (await llm.chat(row["text"])).content
+    return [{"n": n, "share": 1 / len(said.strip("x"))} for n in range(2)]
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "csv", "parquet"])
+def test_a_programs_output_has_its_columns_and_tracebacks(served, cli, url, extension):
+    Path("in.csv").write_text("text,choice,file\nx,a,b\nyes,c,d\n")
+    output, program = f"out.{extension}", f"{__name__}:solve"
+    cli("run", "in.csv", "--program", program, "-o", output, "--url", url)
+    index = OutputIndex(records_in(output))
+    assert ids(index, "error:program_failed") == (["line-2"], None)
+    failed, answered = index.row("1"), index.row("2")
+    assert "\nTraceback (most recent call last):\n" in failed["error"].message
+    assert failed["asked"] == "text: x · choice: a · file: b · calls: 1"
+    lines = [json.loads(choice["content"]) for choice in answered["choices"]]
+    assert [(each["choice"], int(each["n"])) for each in lines] == [("c", 0), ("c", 1)]
+    assert (index.rows, answered["file"], answered["usage"].completion_tokens) == (2, None, 2)
+
+
 def test_text_completions_and_responses_are_read_back(export):
     response = line("b") | {"url": "/v1/responses", "body": {"input": "two"}}
     export("out.jsonl", [line("a", "<|im_start|>user\none", "/v1/completions"), response])

@@ -24,6 +24,9 @@ export function countsOf(batch) {
 /** What those counts are of. A program's batch holds its rows' calls, with any steps among them. */
 export const unitOf = (batch) => (batch.batchmill.program ? "call" : "row");
 
+export const countedAs = (batch) =>
+  batch.batchmill.steps ? "calls and steps" : `${unitOf(batch)}s`;
+
 /** The counts of the input's rows. */
 export function progressOf(batch) {
   if (!batch.batchmill.program) return countsOf(batch);

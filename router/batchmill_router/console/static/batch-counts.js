@@ -1,6 +1,6 @@
 // What a batch's rows add up to, within the filter, beside its throughput.
 
-import { hasEnded, unitOf } from "./actions.js";
+import { countedAs, hasEnded, unitOf } from "./actions.js";
 import { countCards, lengthsCard, scopeOfCounts } from "./counts.js";
 import { h } from "./dom.js";
 import { conditionsOf, countRows, filterHere } from "./filter.js";
@@ -66,7 +66,7 @@ function throughputCard({ batch, throughput }) {
   const step = (pace) => ({
     ...pace,
     amount: hasTokens ? pace.tokens_per_second : pace.rows_per_second,
-    title: `${clock(pace.start)}: ${counted(pace.tokens_per_second, "token")} and ${short(pace.rows_per_second)} ${unitOf(batch)}s a second`,
+    title: `${clock(pace.start)}: ${counted(pace.tokens_per_second, "token")} and ${short(pace.rows_per_second)} ${countedAs(batch)} a second`,
   });
   const format = (amount) => `${short(amount)} ${unit}s a second`;
   const isLong = throughput.at(-1).end - throughput[0].start > 12 * 3600;

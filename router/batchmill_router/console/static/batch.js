@@ -2,12 +2,12 @@
 
 import {
   actionsOn,
+  countedAs,
   countsOf,
   hasEnded,
   nameOf,
   progressBar,
   progressOf,
-  unitOf,
   validationErrors,
   whyWaiting,
 } from "./actions.js";
@@ -106,7 +106,7 @@ function figures(batch) {
   const cached = batch.usage.input_tokens_details.cached_tokens;
   const reasoning = batch.usage.output_tokens_details.reasoning_tokens;
   const end = batch[`${batch.status}_at`];
-  const pace = rate > 0 && `${short(rate)} ${unitOf(batch)}s a second`;
+  const pace = rate > 0 && `${short(rate)} ${countedAs(batch)} a second`;
   const retry = batch.batchmill.last_retry;
   const took = retry
     ? stat("Last rerun", counted(retry.rows, "row"), pace)
@@ -140,9 +140,9 @@ const toFailed = (batch, text) =>
 function callFigures(batch) {
   const { done, failed } = countsOf(batch);
   const { program, steps } = batch.batchmill;
-  const running = program.begun - program.succeeded - program.failed;
+  const open = program.begun - program.succeeded - program.failed;
   return [
-    !hasEnded(batch) && stat("Rows running", whole(running)),
+    !hasEnded(batch) && stat("Rows under way", whole(open)),
     stat(
       "Calls done",
       whole(done - steps),
