@@ -28,6 +28,8 @@ from batchmill.store import NEVER_RAN
 
 Json = dict[str, Any]
 
+_NEEDED = ("line", "custom_id", "error")
+
 
 def records_in(address: str) -> Iterator[StoredResult]:
     """From JSON lines in OpenAI's format, or a table that `results` or a program wrote."""
@@ -42,6 +44,8 @@ def records_in(address: str) -> Iterator[StoredResult]:
         (line, first), *others = group
         try:
             if "error_code" in first:
+                if lacking := next((n for n in _NEEDED if n not in first), None):
+                    raise ValueError(f"it has no column `{lacking}`; write it without --columns")
                 lines = [first, *(value for _, value in others)]
                 read = _of_program if ("error_code", "calls") in pairwise(first) else _of_table
                 record = read(index, lines if is_parquet else list(map(unguarded, lines)))
@@ -153,7 +157,7 @@ def _of_program(index: int, lines: list[Json]) -> StoredResult:
     """Nothing tells the input's columns from the returned ones, so all of them are the answer."""
     first, names = lines[0], list(lines[0])
     start = names.index("custom_id") + 1
-    columns = names[start : names.index("flags")]
+    columns = [name for name in names[start : names.index("error")] if name != "flags"]
     file = "file" in names[:start] and first["file"]
     about: Json = {"calls": _whole(first["calls"])}
     choices, error, completion = [], None, None

@@ -122,6 +122,7 @@ def test_text_completions_and_responses_are_read_back(export):
     [
         ("", "no results|empty"),
         ('{"messages": []}\n', "line 1, is not a result"),
+        ('{"said": "a", "error_code": null}\n', "no column `line`; write it without --columns"),
         ('{"custom_id": "a", "response": {"body": {"choices": 3}}}\n', "line 1, is not a result"),
         (
             '{"custom_id": "a", "response": null, "error": {"message": "m"}}\n{"cust',
