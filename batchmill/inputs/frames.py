@@ -117,13 +117,7 @@ class _ArrowFrame(Frame):
     def taken(self, places: Any) -> Frame:
         import pyarrow
 
-        pages = [
-            places[at : at + TAKEN_ROWS].to_pylist() for at in range(0, len(places), TAKEN_ROWS)
-        ]
-        columns = [
-            pyarrow.chunked_array([c for page in pages for c in _taken(each, page)], each.type)
-            for each in self._table.columns
-        ]
+        columns = [pyarrow.chunked_array([*_taken(c, places)], c.type) for c in self._table.columns]
         return _ArrowFrame(pyarrow.table(columns, schema=self._table.schema))
 
     def with_columns(self, more: Any) -> Any:
@@ -215,7 +209,11 @@ class _NarwhalsFrame(Frame):
             yield _across(map(values, page.iter_columns()), len(page))
 
     def taken(self, places: Any) -> Frame:
-        return _NarwhalsFrame(self._frame[places.to_pylist(), :])
+        import narwhals
+        import pyarrow
+
+        own = narwhals.from_arrow(pyarrow.table({"at": places}), backend=self._frame.implementation)
+        return _NarwhalsFrame(self._frame[own["at"], :])
 
     def with_columns(self, more: Any) -> Any:
         import narwhals
@@ -268,7 +266,7 @@ class _DatasetFrame(Frame):
             yield between(start, min(start + PAGE_ROWS, len(dataset)))
 
     def taken(self, places: Any) -> Frame:
-        return _DatasetFrame(self._dataset.select(places.to_pylist(), keep_in_memory=True))
+        return _DatasetFrame(self._dataset.select(places.to_numpy(), keep_in_memory=True))
 
     def with_columns(self, more: Any) -> Any:
         datasets, own = sys.modules["datasets"], self._dataset
@@ -289,14 +287,16 @@ def _across(columns: Iterable[list[Any]], rows: int) -> list[tuple[Any, ...]]:
     return [*zip(*columns, strict=True)] or [()] * rows
 
 
-def _taken(column: Any, places: list[int]) -> list[Any]:
+def _taken(column: Any, places: Any) -> Iterator[Any]:
     """The chunks of a column's rows at these places."""
     import pyarrow
 
-    first = places[0]
-    with suppress(pyarrow.ArrowException):  # not every type has `take`
-        return list(column[first : places[-1] + 1].take([at - first for at in places]).chunks)
-    return [chunk for at in places for chunk in column[at : at + 1].chunks]
+    for start in range(0, len(places), TAKEN_ROWS):
+        page = places[start : start + TAKEN_ROWS].to_pylist()
+        try:
+            yield from column[page[0] : page[-1] + 1].take([at - page[0] for at in page]).chunks
+        except pyarrow.ArrowException:  # not every type has `take`
+            yield from (chunk for at in page for chunk in column[at : at + 1].chunks)
 
 
 def _with_nulls(series: Any) -> list[Any]:

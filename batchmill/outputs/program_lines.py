@@ -12,6 +12,7 @@ from batchmill.outputs.returned import cell_of, named
 from batchmill.programs import RowOutcome
 from batchmill.protocol import InputRow, RowError, excerpt, place
 
+MAX_ROW_BYTES = 1 << 29  # scratch disk takes a gigabyte at most
 MAX_NEW_COLUMNS = 2000  # keys that are made from the data would give each row a column
 
 _NOT_COUNTED = dict.fromkeys(
@@ -51,14 +52,29 @@ class LinePacker:
 
     def pack(self, row: GivenRow, outcome: RowOutcome) -> tuple[bytes, RowError | None]:
         """Also gives the row's error, which may lie in what it returned."""
-        item, error, usage = row.item, outcome.error, outcome.usage
+        if error := outcome.error:
+            return self._packed(row, outcome, [{}], [], error), error
         added: AddedColumns = []
         try:
-            answers = [{}] if error else [self._cells(each, row, added) for each in outcome.lines]
+            answers = [self._cells(each, row, added) for each in outcome.lines]
+            if len(lines := self._packed(row, outcome, answers, added, None)) > MAX_ROW_BYTES:
+                raise UnfitValue(f"the program returned over {MAX_ROW_BYTES:,} bytes for one row")
             self._make_room(added)
         except UnfitValue as unfit:
-            answers, added = [{}], []
-            error = RowError("invalid_value", f"{place(item.file, item.line)}: {unfit}", None, 500)
+            message = f"{place(row.item.file, row.item.line)}: {unfit}"
+            error = RowError("invalid_value", message, status_code=500)
+            return self._packed(row, outcome, [{}], [], error), error
+        return lines, None
+
+    def _packed(
+        self,
+        row: GivenRow,
+        outcome: RowOutcome,
+        answers: list[Cells],
+        added: AddedColumns,
+        error: RowError | None,
+    ) -> bytes:
+        item, usage = row.item, outcome.usage
         own: Cells = {"line": item.line, "custom_id": row.custom_id}
         own["flags"] = ",".join(outcome.flags)
         if item.file:
@@ -79,7 +95,7 @@ class LinePacker:
             (answer, {}, own | (_NOT_COUNTED if number else counted))
             for number, answer in enumerate(answers)
         ]
-        return packed(self._form, item.value.as_json, item.exact, lines, added), error
+        return packed(self._form, item.value.as_json, item.exact, lines, added)
 
     def _cells(self, line: Mapping[Any, Any], row: GivenRow, added: AddedColumns) -> Cells:
         try:

@@ -20,7 +20,6 @@ from batchmill.outputs.kinds import MAX_FIELDS, NARROW, common, decimal_kind, ki
 from batchmill.protocol import excerpt
 
 MAX_NESTING = 24  # readers of Arrow's and Parquet's schemas have limits of their own
-MAX_CELL_BYTES = 1 << 29  # scratch disk takes a gigabyte at most
 
 Cell = tuple[Any, Kind]
 
@@ -103,22 +102,12 @@ def _narrowed(kind: Kind, name: str) -> Kind:
 
 
 def _text(value: str) -> Cell:
-    if len(value if value.isascii() else _encoded(value)) > MAX_CELL_BYTES:
-        raise ValueError(f"it is over {MAX_CELL_BYTES:,} bytes")
-    return str.__str__(value), "string"
-
-
-def _encoded(value: str) -> bytes:
     try:
-        return value.encode()
+        if not value.isascii():
+            value.encode()
     except UnicodeError:
         raise ValueError("its text has half of a surrogate pair, and is not Unicode") from None
-
-
-def _bytes(value: Any) -> Cell:
-    if len(value) > MAX_CELL_BYTES:
-        raise ValueError(f"it is over {MAX_CELL_BYTES:,} bytes")
-    return bytes(value), "binary"
+    return str.__str__(value), "string"
 
 
 def _integer(value: int) -> Cell:
@@ -164,7 +153,7 @@ _SIMPLE: dict[type, Callable[[Any], Cell]] = {
     bool: lambda value: (value, "boolean"),
     int: _integer,
     float: lambda value: (float(value), "number"),
-    **dict.fromkeys((bytes, bytearray, memoryview), _bytes),
+    **dict.fromkeys((bytes, bytearray, memoryview), lambda value: (bytes(value), "binary")),
     datetime: _moment,
     date: lambda value: (date(value.year, value.month, value.day), "date32"),
     time: _clock,
