@@ -12,11 +12,11 @@ from msgspec.structs import asdict, replace
 from typer import Option
 
 from batchmill.cli import options, progress
-from batchmill.cli.program_file import load_program, source_of
+from batchmill.cli.program_file import source_of
 from batchmill.cli.reports import print_json
 from batchmill.cli.run_folder import FolderRun, FolderShards, check_options
 from batchmill.cli.run_job import Job
-from batchmill.cli.run_program import ProgramToFile, ProgramToFolder, printing_aside
+from batchmill.cli.run_program import program_work
 from batchmill.cli.runners import Runner, on_service, on_this_machine
 from batchmill.cli.serve import check_free
 from batchmill.config import HttpConfig
@@ -91,21 +91,7 @@ def run(
         others = (schema, config, program and source_of(program)[0])
         _check_apart(path, [*sources, *(str(each) for each in others if each)])
     if program is not None:
-        is_taken = as_json or (is_one_file and is_stream(path))
-        with printing_aside(is_taken):
-            loaded = load_program(program)
-        writing = (
-            ProgramToFile(loaded, input.rows(for_program=True), job, path, chosen)
-            if is_one_file
-            else ProgramToFolder(
-                loaded,
-                program,
-                FolderShards(input.reader(for_program=True), job, asked),
-                asked,
-                chosen,
-            )
-        )
-        work = partial(writing.run, aside=printing_aside(is_taken))
+        work = program_work(program, input, job, asked, output, chosen, as_json)
     elif is_one_file:
         items = input.rows()
         if not retry:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from batchmill.cli import progress
+from batchmill.cli import options, progress
+from batchmill.cli.program_file import load_program
 from batchmill.cli.reports import rate_text, visible
 from batchmill.cli.run_folder import FolderShards, tell_parts
 from batchmill.cli.run_job import Job
@@ -21,6 +22,7 @@ from batchmill.outputs import (
     OutputFolder,
     PartCutter,
     ResultWriter,
+    is_folder,
     part_entry,
     program_form,
     settings_of,
@@ -34,12 +36,30 @@ AHEAD_ROWS, AHEAD_BYTES = 200_000, 1 << 30
 STEP_SECONDS = 0.1
 
 
-def printing_aside(is_taken: bool) -> AbstractContextManager[object]:
-    """While standard output `is_taken` for data, what a program prints goes to standard error."""
-    return redirect_stdout(sys.stderr) if is_taken else nullcontext()
+def program_work(
+    named: str,
+    input: options.Input,
+    job: Job,
+    asked: RowOptions,
+    output: str,
+    chosen: Sequence[str],
+    as_json: bool,
+) -> Callable[[Runner], tuple[Status, bool]]:
+    """All that needs no queue is done now. The rest gives a status, and that it has not paused."""
+    # What a program prints must not end up among the data.
+    aside = redirect_stdout(sys.stderr) if as_json or job.output is None else nullcontext()
+    with aside:
+        program = load_program(named)
+    writing: _ProgramToFile | _ProgramToFolder
+    if is_folder(output):
+        shards = FolderShards(input.reader(for_program=True), job, asked)
+        writing = _ProgramToFolder(program, named, shards, asked, chosen)
+    else:
+        writing = _ProgramToFile(program, input.rows(for_program=True), job, Path(output), chosen)
+    return lambda runner: (writing.run(runner, aside), False)
 
 
-class ProgramToFile:
+class _ProgramToFile:
     """Making one reads the whole input, so that a bad file starts nothing."""
 
     def __init__(
@@ -58,7 +78,7 @@ class ProgramToFile:
             while count := self._run.read():
                 add(count)
 
-    def run(self, runner: Runner, aside: AbstractContextManager[object]) -> tuple[Status, bool]:
+    def run(self, runner: Runner, aside: AbstractContextManager[object]) -> Status:
         with closing(self._run) as run, ProcessPool() as pool:
             with aside:
                 status = _follow(run, runner, lambda: False)
@@ -67,7 +87,7 @@ class ProgramToFile:
             columns = columns_in(self._types.labels())
             writer = ResultWriter(self._path, columns, chosen=self._chosen, of_program=True)
             writer.write(run.results(), pool, writer=self._job.label(None))
-        return status, False
+        return status
 
     def _noting_types(self, rows: Iterator[InputRow]) -> Iterator[InputRow]:
         for row in rows:
@@ -75,7 +95,7 @@ class ProgramToFile:
             yield row
 
 
-class ProgramToFolder:
+class _ProgramToFolder:
     """No code is hashed, so nothing shows that a part is up to date, and each is made anew."""
 
     def __init__(
@@ -90,7 +110,7 @@ class ProgramToFolder:
         self._shards, self._asked = shards, asked
         self._form = program_form(chosen=chosen)
 
-    def run(self, runner: Runner, aside: AbstractContextManager[object]) -> tuple[Status, bool]:
+    def run(self, runner: Runner, aside: AbstractContextManager[object]) -> Status:
         storage, form = self._shards.storage, self._form
         with storage.claimed(), aside:
             settings = settings_of({}, self._asked, form, program=self._named)
@@ -101,7 +121,7 @@ class ProgramToFolder:
         _tell_failures(failures, status.program.rows if status.program else 0)
         if problem := folder.lacking:
             raise InvalidInput(f"{storage.name} has a chosen column that is empty: {problem}")
-        return status, False
+        return status
 
     def _fill_parts(self, folder: OutputFolder, runner: Runner) -> tuple[Status, Refusals]:
         cutter = PartCutter(folder, self._shards.reader.read, self._asked)
