@@ -18,12 +18,14 @@ from benchmarks import (
     cache_fill,
     cache_rerun,
     console,
+    conversations,
     drafts,
     embeddings,
     first_token,
     fleet,
     on_simulated,
     on_vllm,
+    one_call,
     over_http,
     paced,
 )
@@ -36,6 +38,9 @@ BENCHMARKS: dict[str, Callable[[Setting], list[Target] | None]] = {
     "cache-memory": cache.memory,
     "cache-fill": cache_fill.compare,
     "cache-rerun": cache_rerun.compare,
+    "conversations": conversations.compare,
+    "conversations-replicas": conversations.on_replicas,
+    "one-call": one_call.compare,
     "tail": on_simulated.tail,
     "fleet": fleet.cost_of_a_row,
     "bulk": bulk.submit_and_export,
@@ -59,14 +64,26 @@ def main() -> None:
     parser.add_argument("--engine-args", type=json.loads, default={}, metavar="JSON")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the rows for real vLLM")
-    peers = ("run_batch", "llm_chat", "ray_data", "curator")
-    parser.add_argument("--without", nargs="+", default=[], choices=peers, help="peers to skip")
+    peers = ("run_batch", "llm_chat", "ray_data", "curator", "async_llm", "datatrove", "program")
+    parser.add_argument("--without", nargs="+", default=[], choices=peers, help="whom to skip")
+    turns = parser.add_argument_group("conversations")
+    lengths = conversations.BY_HAND
+    turns.add_argument("--histories", nargs="+", type=float, default=[*lengths], choices=lengths)
+    turns.add_argument("--open", nargs="+", type=int, default=[], help="for the plain client")
     given = parser.parse_args()
     for name in set(given.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {name!r}")
 
     folder = str(locate(given.model, weights=True))
-    setting = Setting(folder, given.engine_args, given.rounds, given.scale, given.without)
+    setting = Setting(
+        folder,
+        given.engine_args,
+        given.rounds,
+        given.scale,
+        given.without,
+        given.histories,
+        given.open,
+    )
     # `batchmill run` would start a replica on every GPU, and each peer runs one engine.
     width = gpus_for(given.model, ModelConfig(folder, given.engine_args))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(width)))

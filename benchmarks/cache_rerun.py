@@ -20,7 +20,7 @@ import pyarrow
 from pyarrow import parquet
 
 from benchmarks import paced, workloads
-from benchmarks.contenders import BATCHMILL
+from benchmarks.contenders import BATCHMILL, separate_peer
 from benchmarks.paced_servers import MODEL, Server, server_with_storage, vllm_server
 from benchmarks.release import OURS, PYTHON, ROOT, environment_for
 from benchmarks.rounds import Figures, Results, Target, alternate, print_table, ratios
@@ -29,8 +29,6 @@ from benchmarks.setting import Setting
 ROWS, OUTPUT_TOKENS = 20_000, 4
 THEIRS = "Curator"
 FIRST, SAME, CHANGED = "the first run", "no row has changed", "1% of the rows have changed"
-CURATOR_ENVIRONMENT = ROOT / ".venv/curator"
-CURATOR_SCRIPT = ROOT / "benchmarks/peers/curator.py"
 # Curator's script turns off what it would send or fetch. This holds even if that misses something.
 ONLY_LOOPBACK = (
     *("unshare", "--net", *(["--map-root-user"] if os.getuid() else [])),
@@ -43,7 +41,7 @@ Command = Callable[[str, str], list[str]]  # from the paths of the input and the
 def compare(setting: Setting) -> list[Target]:
     command = [*PYTHON, "-m", __name__, msgspec.json.encode(setting).decode(), str(ROWS)]
     if "curator" not in setting.without:
-        _install_curator()
+        separate_peer("curator")
         command = [*ONLY_LOOPBACK, *command]
     # `subprocess.run` would kill it at Ctrl-C, before it had stopped its servers.
     with subprocess.Popen(command, env=environment_for(ROOT), stdout=subprocess.PIPE) as child:
@@ -57,18 +55,6 @@ def compare(setting: Setting) -> list[Target]:
         return []
     gains = ratios(found[CHANGED], "s", THEIRS, OURS)
     return [Target("A rerun with 1% of rows changed: times as fast as Curator", gains, "≥ 10")]
-
-
-def _install_curator() -> None:
-    pins, installed = CURATOR_SCRIPT.with_suffix(".txt"), CURATOR_ENVIRONMENT / ".ready"
-    if installed.exists() and installed.read_text() == pins.read_text():
-        return
-    uv, where = ("uv", "--quiet"), str(CURATOR_ENVIRONMENT)
-    subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, where], check=True)
-    # Without bytecode, each of its commands would start seconds later.
-    install = ("pip", "install", "--compile-bytecode", "--python", where)
-    subprocess.run([*uv, *install, "--requirements", str(pins)], check=True)
-    installed.write_text(pins.read_text())
 
 
 class Job:
@@ -128,7 +114,7 @@ def _measure(setting: Setting, rows: int) -> dict[str, Results]:
         return command + [f"--set={name}={json.dumps(value)}" for name, value in fields.items()]
 
     def curator(source: str, output: str) -> list[str]:
-        script = [str(CURATOR_ENVIRONMENT / "bin/python"), "-I", str(CURATOR_SCRIPT)]
+        script = separate_peer("curator")
         return [*script, theirs.url, MODEL, system, json.dumps(fields), source, output]
 
     with ExitStack() as stack:

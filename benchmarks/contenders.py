@@ -21,6 +21,7 @@ from batchmill.protocol import CHAT_URL, EMBEDDINGS_URL
 from batchmill_router.local.loopback import private_ray_environment
 from batchmill_router.local.private_redis import short_temp_dir
 from batchmill_router.local.processes import end_session
+from benchmarks.release import ROOT
 from benchmarks.workloads import Request
 
 BATCHMILL = str(Path(sys.executable).with_name("batchmill"))
@@ -99,6 +100,20 @@ def llm_embed(job: Job) -> Outcome:
 def ray_data(job: Job) -> Outcome:
     with tempfile.TemporaryDirectory(dir=short_temp_dir()) as home:
         return _script("ray_data", job, LOCAL | private_ray_environment(Path(home)))
+
+
+def separate_peer(name: str) -> list[str]:
+    """The command for a peer's script, in an environment of its own that has what it pins."""
+    script, environment = ROOT / f"benchmarks/peers/{name}.py", ROOT / ".venv" / name
+    pins, installed = script.with_suffix(".txt"), environment / ".ready"
+    if not installed.exists() or installed.read_text() != pins.read_text():
+        uv, where = ("uv", "--quiet"), str(environment)
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, where], check=True)
+        # Without bytecode, each of its commands would start seconds later.
+        install = ("pip", "install", "--compile-bytecode", "--python", where)
+        subprocess.run([*uv, *install, "--requirements", str(pins)], check=True)
+        installed.write_text(pins.read_text())
+    return [str(environment / "bin/python"), "-I", str(script)]
 
 
 def _script(name: str, job: Job, environment: dict[str, str]) -> Outcome:

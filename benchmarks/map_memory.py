@@ -1,6 +1,6 @@
 """What `map` needs beyond the table that it takes and the one that it returns.
 
-    python -m benchmarks.map_memory 100000 1000000
+    python -m benchmarks.map_memory 100000 1000000 [--program]
 
 Each size has a process of its own, with a pandas frame. The model answers at once.
 """
@@ -13,6 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -26,7 +27,11 @@ from benchmarks.scale import high_water_megabytes
 from benchmarks.services import batchmill_service, use_storage
 
 
-def measure(url: str, rows: int) -> Figures:
+async def echo(row: dict[str, Any], llm: Any) -> dict[str, Any]:
+    return {"content": (await llm.chat(row["text"])).content}
+
+
+def measure(url: str, rows: int, program: bool) -> Figures:
     import pandas
     import pyarrow
 
@@ -36,7 +41,7 @@ def measure(url: str, rows: int) -> Figures:
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     before, started = psutil.Process().memory_info().rss / 1e6, time.monotonic()
     with batchmill.Client(url) as client:
-        result = client.map(frame, prompt="{{ text }}")
+        result = client.map(frame, echo) if program else client.map(frame, prompt="{{ text }}")
     seconds, peak = time.monotonic() - started, high_water_megabytes(os.getpid()) or 0
     if not (result["content"] == result["text"].str[:200]).all():
         sys.exit("an answer is not beside its row")
@@ -52,16 +57,18 @@ def measure(url: str, rows: int) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", type=int, nargs="+")
-    sizes, results = parser.parse_args().sizes, {}
+    parser.add_argument("--program", action="store_true", help="one of one call, for a prompt")
+    given, results = parser.parse_args(), {}
     with (
         tempfile.TemporaryDirectory() as storage,
         batchmill_service(ModelConfig(str(ROOT)), RESPONDER) as url,  # any folder will do
         batchmill.Client(url) as client,
     ):
         use_storage(client, storage)
-        for rows in sizes:
+        for rows in given.sizes:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results[f"{rows:,} rows"] = [process.submit(measure, url, rows).result()]
+                figures = process.submit(measure, url, rows, given.program).result()
+            results[f"{rows:,} rows"] = [figures]
     print_table("The memory of `map`", results)
 
 

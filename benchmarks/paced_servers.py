@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+from batchmill import Client, local
 from batchmill_router.local.processes import end_session
 from benchmarks import paced
 from benchmarks.contenders import BATCHMILL, LOCAL, flags_for
@@ -34,8 +36,35 @@ class Server(NamedTuple):
     log: Path  # the worker's
 
     def steps_since(self, moment: float) -> list[Step]:
-        steps = (Step(*map(float, line.split())) for line in self.log.read_text().splitlines())
-        return [step for step in steps if step.start >= moment]
+        return steps_since(self.log, moment)
+
+
+def steps_since(log: Path, moment: float) -> list[Step]:
+    steps = (Step(*map(float, line.split())) for line in log.read_text().splitlines())
+    return [step for step in steps if step.start >= moment]
+
+
+@contextmanager
+def paced_environment(**more: str) -> Iterator[Path]:
+    """Engines that start inside it are paced, and write their steps to the file that it gives."""
+    with (
+        tempfile.NamedTemporaryFile(prefix="bench-") as log,
+        patch.dict(os.environ, LOCAL | paced.ENVIRONMENT | more, PACED_LOG=log.name),
+    ):
+        yield Path(log.name)
+
+
+@contextmanager
+def local_client(model: str, engine: dict[str, Any], replicas: int = 1) -> Iterator[Client]:
+    """`batchmill.local`, once every replica is ready."""
+    given = {"source": model, "engine": engine, "replicas": {"min": replicas}}
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        config = Path(folder, "service.yaml")
+        config.write_text(json.dumps({"models": {MODEL: given}}))
+        with local(config=config) as client:
+            while sum(each.ready for each in client.fleet()) < replicas:
+                time.sleep(0.5)
+            yield client
 
 
 @contextmanager

@@ -10,6 +10,9 @@ cache out as the `layer_types` of the model's config say.
 PACED_GPU names a row of PACES. PACED_LOG names a file that gets a line for each step:
 its start, its end, the tokens computed, the sequences in it and how many of those are new. The
 first line, with no tokens, says when the model was loaded. Rows must set `max_tokens`.
+
+With PACED_WHOLE_WORDS set, an answer's text gives the same tokens again, as a model's nearly always
+does. Only then is an answer in the prefix cache for its conversation's next turn.
 """
 
 import os
@@ -21,6 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
@@ -46,12 +50,23 @@ LAYERS, HEADS, HEAD_SIZE, CACHE_TOKENS = 36, 8, 128, 384_000
 STATE_TOKENS = 528  # a hybrid's block holds one state, which for Qwen3.5-4B is as large as these
 
 
+def _whole_words(folder: str) -> list[list[int]]:
+    """The token of each word at the start of a text, and that after a space."""
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    words = filter(str.isalpha, (tokenizer.decode([token]).strip() for token in WORDS))
+    pairs = (tokenizer.encode(f"{word} {word}", add_special_tokens=False).ids for word in words)
+    return [pair for pair in pairs if len(pair) == 2]
+
+
 class PacedWorker(WorkerBase):  # type: ignore[misc]
     def init_device(self) -> None:
         self._pace = PACES[os.environ.get("PACED_GPU", "h100-8b")]
         self._log = Path(os.environ.get("PACED_LOG", os.devnull)).open("a", buffering=1)  # noqa: SIM115
         self._prompts: dict[str, int] = {}
         self._free_at = 0.0
+        self._words = [[token, token] for token in WORDS]
+        if os.environ.get("PACED_WHOLE_WORDS"):
+            self._words = _whole_words(self.model_config.model)
 
     def load_model(self, **_: Any) -> None:
         if self.model_config.is_hybrid:
@@ -135,7 +150,8 @@ class PacedWorker(WorkerBase):  # type: ignore[misc]
             end = computed[request] + count
             context += end
             caught_up = end >= self._prompts[request] + written.get(request, 0)
-            sampled.append([WORDS[end * 7919 % len(WORDS)]] if caught_up else [])
+            first, later = self._words[end * 7919 % len(self._words)]
+            sampled.append([later if end > self._prompts[request] else first] if caught_up else [])
 
         pace, tokens = self._pace, step.total_num_scheduled_tokens
         cost = max(pace.weights, tokens * pace.per_token) + context * pace.per_context_token

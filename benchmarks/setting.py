@@ -10,4 +10,6 @@ class Setting(Struct, frozen=True):
     engine: dict[str, Any]
     rounds: int
     scale: int
-    without: list[str]  # the peers to leave out
+    without: list[str]  # the contenders to leave out
+    histories: list[float]  # the lengths of conversations, as multiples of the usual
+    open: list[int]  # how many of them a plain client keeps open; none: those found by hand

@@ -1,7 +1,7 @@
 """Seeded requests. Each sets its own output length, so every contender writes the same tokens."""
 
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -21,9 +21,17 @@ market winter summer morning farmer baker child horse cart boat flour bread wate
 carried turned watched mended sold bought crossed built found left old new slow heavy quiet"""
 
 
+class Script(NamedTuple):
+    turns: list[list[str]]  # what the user says in each conversation
+    fields: dict[str, Any]  # of every request
+
+
+def fields_for(output_tokens: int) -> dict[str, Any]:
+    return {"max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
+
+
 def request(text: str, output_tokens: int) -> Request:
-    messages = [{"role": "user", "content": text}]
-    return {"messages": messages, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
+    return {"messages": [{"role": "user", "content": text}], **fields_for(output_tokens)}
 
 
 def prose(draw: random.Random, words: int) -> str:
@@ -66,6 +74,13 @@ def reasoning(count: int) -> list[Request]:
     draw = random.Random(0)
     lengths = (min(1 + int(draw.lognormvariate(6.8, 0.5)), 3900) for _ in range(count))
     return [request(prose(draw, 50), length) for length in lengths]
+
+
+def conversations(count: int, length: float, seed: int) -> Script:
+    """Six turns: a task of 600 words, 150 more in each later one, and answers of 60 tokens."""
+    draw, words = random.Random(seed), [600] + [150] * 5
+    turns = [[prose(draw, round(each * length)) for each in words] for _ in range(count)]
+    return Script(turns, fields_for(round(60 * length)))
 
 
 def labels(count: int, output_tokens: int, values: int | None = None) -> list[Request]:
