@@ -126,7 +126,17 @@ def watching(batch: Batch, starting: Callable[[], str]) -> Generator[Status, Non
             if status.state == "paused" and status.waiting != USER_PAUSE:
                 raise Paused(f"{batch.id} is {status.waiting}")
             waiting = starting() or status.waiting
-            show(status.total - status.pending, status.total, waiting, rate_text(status))
+            pace, done = rate_text(status), status.total - status.pending
+            if rows := status.program:
+                show(
+                    rows.succeeded + rows.failed,
+                    rows.rows,
+                    waiting,
+                    pace,
+                    calls=done - status.steps,
+                )
+            else:
+                show(done, status.total, waiting, pace)
             with suppress(TimeoutError):
                 batch.wait(REFRESH_SECONDS)
             yield status

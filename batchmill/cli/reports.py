@@ -24,14 +24,17 @@ def print_status(status: Status, as_json: bool) -> None:
 
 
 def print_verification(found: Verification) -> None:
+    unit, remedy = "rows", "`retry` reruns them"
+    if found.of_program:
+        unit, remedy = "calls and steps", "run the program again"
     lines = [
-        ("batch", f"{found.id}, {found.rows:,} rows"),
+        ("batch", f"{found.id}, {found.rows:,} {unit}"),
         *(("damage", finding) for finding in found.findings),
+        ("results", found.damaged_results and f"{found.damaged_results:,} are lost; {remedy}"),
         (
-            "results",
-            found.damaged_results and f"{found.damaged_results:,} are lost; `retry` reruns them",
+            unit.split()[0],
+            found.damaged_rows and f"{found.damaged_rows:,} cannot run, or run again",
         ),
-        ("rows", found.damaged_rows and f"{found.damaged_rows:,} cannot run, or run again"),
         ("warning", found.unchecked_rows and f"{found.unchecked_rows:,} rows have no checksum"),
         ("result", "damaged" if found.findings else "no damage was found"),
     ]

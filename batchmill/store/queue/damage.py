@@ -47,6 +47,8 @@ def lost_row(batch: str, row: Row) -> StoredResult:
 
 def lost_result(batch: str, row: Row, can_run: bool) -> StoredResult:
     remedy = "`batchmill retry` runs the row again" if can_run else "submit the row again"
+    if row.conversation:
+        remedy = "run the program again"
     return _record(batch, row, RESULT_DAMAGED, f"the stored result is damaged; {remedy}")
 
 

@@ -24,6 +24,7 @@ class Verification(Struct):
     damaged_results: int = 0
     unchecked_rows: int = 0  # among the oldest stored ones, which have no checksum
     findings: list[str] = []  # the first few
+    of_program: bool = False  # whether its rows are a program's calls and steps
 
     def note(self, finding: str) -> None:
         if len(self.findings) < MAX_FINDINGS:
@@ -33,7 +34,7 @@ class Verification(Struct):
 async def verify(connection: Connection, batch: str) -> Verification:
     """It changes nothing."""
     before = (await batches.describe_one(connection, batch)).with_rows()
-    found = Verification(batch, before.total)
+    found = Verification(batch, before.total, of_program=bool(before.program))
     counts: Counter[str] = Counter()
     async for parcel in all_parcels(connection, batch):
         counts.update(counters.count_stored(parcel.rows))

@@ -1,9 +1,11 @@
 import asyncio
 
 import pytest
+from structlog.testing import capture_logs
 
 import batchmill
 from batchmill import Progress, RowFailed
+from batchmill.cli import progress
 from batchmill.store import calls
 from tests.support.queue import limit, row
 
@@ -165,6 +167,28 @@ async def test_a_program_takes_over_from_one_that_died_but_not_from_one_that_run
     async with opened.open_batch(cache="c") as one, opened.open_batch(cache="c") as other:
         assert [await talk(one, 0), await talk(other, 1)] == spoken(2)
     assert (await opened.batch(dead).status()).state == "cancelled"
+
+
+async def test_the_commands_tell_a_programs_rows_from_its_calls(rig, opened, raw, cli):
+    rig.add_replica()
+    async with opened.open_batch() as batch:
+        batch.expect(2)
+        await talk(batch, 0)
+        watched = opened.batch(batch.id)
+
+        async def has_reported():
+            return (await watched.status()).program.succeeded
+
+        await eventually(has_reported)
+        with batchmill.Client() as plain, capture_logs() as said:
+            next(progress.watching(plain.batch(batch.id), lambda: ""))
+    assert (said[0]["done"], said[0]["total"], said[0]["calls"]) == (1, 2, 3)
+
+    raw.hset(f"batchmill:results:{batch.id}", "0", "damaged")
+    found = cli("verify", batch.id).stdout
+    assert "3 calls and steps" in found and "run the program again" in found
+    (lost,) = [result.error.message async for result in watched.results() if result.error]
+    assert "retry" not in found + lost
 
 
 async def _total(client, id):
