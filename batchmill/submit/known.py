@@ -25,10 +25,15 @@ from batchmill.submit.reuse import usable
 
 # A place counts blocks from the worst to the best, and then the slots of one.
 SCHEMA = "CREATE TABLE entries (key, place, fixed)"
-INDEXED = "CREATE INDEX entries_by_key ON entries (key, place, fixed)"
+# Without the second, each miss would read every sample that other rows have of its request.
+INDEXED = """
+CREATE INDEX entries_by_key ON entries (key, place);
+CREATE INDEX fixed_by_key ON entries (key, place DESC, fixed) WHERE fixed;
+"""
 OWN = "SELECT key, place FROM entries WHERE key = ? ORDER BY place DESC LIMIT 1"
 OF_ANY_ROW = """
-SELECT key, place FROM entries WHERE key BETWEEN ? AND ? AND fixed ORDER BY key LIMIT 1
+SELECT key, place FROM entries INDEXED BY fixed_by_key
+WHERE key BETWEEN ? AND ? AND fixed ORDER BY key, place DESC LIMIT 1
 """
 
 
@@ -52,7 +57,7 @@ class KnownCalls:
             async for segment, packed in indexes:
                 stale = None if (its := segment.origin.identity).parses_like(now) else its
                 await asyncio.to_thread(self._add, Hits(segment.id, 0, [], stale), packed)
-        await asyncio.to_thread(self._database.execute, INDEXED)
+        await asyncio.to_thread(self._database.executescript, INDEXED)
 
     def find(self, key: bytes, of_any_row: bool) -> Hit | None:
         """With `of_any_row`, another row's answer will do if an equal request has no other."""
