@@ -17,7 +17,7 @@ from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.commands.core import AsyncScript
 
-from batchmill.protocol import InvalidInput, QueueUnavailable, over_quota
+from batchmill.protocol import InvalidInput, QueueUnavailable, QuotaExceeded, over_quota
 from batchmill.store.scripts import script_source
 
 FORMAT = 2  # of the keys in Redis, and of the rows and records there and in a storage
@@ -50,6 +50,12 @@ def is_full(error: BaseException) -> bool:
 def needs_a_person(error: BaseException) -> bool:
     """Whether a client should report it at once, as it does when it has Redis itself."""
     return is_full(error) or isinstance(error, QueueRefused)
+
+
+def quota_error_in(reply: str) -> QuotaExceeded | None:
+    """As `lua/lib/owners.lua` words it."""
+    found = re.match(r"QUOTA (\w+) (-?\d+) (-?\d+)", reply)
+    return over_quota(found[1], int(found[2]), int(found[3])) if found else None
 
 
 def milliseconds(seconds: float | None) -> int | None:
@@ -154,11 +160,12 @@ class Connection:
         give_up = time.monotonic() + self._reconnect_seconds
         pause = 0.05
         while True:
+            due = time.monotonic() + REPLY_SECONDS
             try:
                 reply = await self._reply(script, arguments)
             except exceptions.RedisError as error:
-                if quota := re.match(r"QUOTA (\w+) (-?\d+) (-?\d+)", str(error)):
-                    raise over_quota(quota[1], int(quota[2]), int(quota[3])) from None
+                if refusal := quota_error_in(str(error)):
+                    raise refusal from None
                 if str(error).startswith("OLDER_FORMAT"):
                     await self._migrate()
                     continue
@@ -169,6 +176,8 @@ class Connection:
                 passing = isinstance(error, exceptions.BusyLoadingError) or (
                     self._has_answered and (isinstance(error, OUTAGES) or _code(error) in PASSING)
                 )
+                # Beyond that limit, it was this process that was blocked or suspended.
+                give_up += max(0, time.monotonic() - due)
                 if not passing or time.monotonic() >= give_up:
                     raise QueueUnavailable(self._explain(error)) from error
                 await asyncio.sleep(pause)

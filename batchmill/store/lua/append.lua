@@ -7,7 +7,8 @@
 --       replica (the one that has their contexts, or "") if their rows have begun; and with model
 --       (for the ledger) if their answers are from the cache
 -- payloads: as for `stage`
--- returns: {its parcels, its rows}; nil if there is no such batch
+-- returns: {its parcels, its rows, the error of a quota that waiting would not mend, or ""}; nil if
+--          there is no such batch
 
 local MAX_FIELDS = 1024 -- no client of ours names so many models
 
@@ -28,7 +29,7 @@ local function append(about, rows, records)
   if refusal or (is_new_name and redis.call('HLEN', batch_key(batch)) > MAX_FIELDS) then return refusal end
   if not about.counts and holding_error('rows', owner, about.rows) then
     redis.call('HSET', batch_key(batch), 'over_quota', 1)
-    return nil
+    return quota_error('max_pending_rows', about.rows, limits_of(owner).max_pending_rows)
   end
 
   add_parcel(batch, about, rows, records)
@@ -54,6 +55,5 @@ for _, about in ipairs(open and args.parcels or {}) do
   at = at + (about.counts and 2 or 1)
 end
 for replica in pairs(wakes) do wake_routers(replica) end
-if outcome and outcome ~= true then return outcome end
 local parcels, total = fields_of(batch, 'parcels', 'total')
-return {tonumber(parcels), tonumber(total)}
+return {tonumber(parcels), tonumber(total), type(outcome) == 'table' and outcome.err or ''}

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from batchmill.protocol import Completion, Progress, RawChoice, Row, RowError, StoredResult, Usage
 from batchmill.store import fleet
-from batchmill.store.connection import Connection, milliseconds
+from batchmill.store.connection import Connection, milliseconds, quota_error_in
 from batchmill.store.entries import (
     STEP_IDENTITY,
     CacheReader,
@@ -25,7 +25,7 @@ from batchmill.store.queue import batches
 from batchmill.store.queue.parcels import FetchedParcel, fetch_parcels
 from batchmill.store.queue.staging import PARCELS_PER_UPLOAD, UPLOAD_BYTES
 from batchmill.store.queue.steps import PackedStep, parcel_step
-from batchmill.store.storage import ObjectStore
+from batchmill.store.storage import ObjectStore, StorageUnavailable
 
 # A program that starts on the same cache takes one for dead that has been silent for this long.
 SUCCEEDED_SECONDS = 5.0
@@ -89,15 +89,18 @@ async def exchange(
     if reply is None:
         raise batches.not_found(batch)
     state, paused, parcels, total, changed, waiting = reply
-    queued: list[int] = []
+    answered: dict[int, bool] = {}  # for each parcel of this message, whether it has its results
     if calls.parcels and calls.first <= parcels and state == b"running":
-        objects = ObjectStore(storage, batch, is_new=True)
+        objects = ObjectStore(storage, batch, is_new=not parcels)
         async for steps in _packed(connection, cache, calls):
-            parcels, total = await _append(connection, batch, objects, steps)
-            for about in (step.about for step in steps if step.about["parcel"] < parcels):
-                (changed if "counts" in about else queued).append(about["parcel"])
+            if new := [step for step in steps if step.about["parcel"] >= parcels]:
+                parcels, total = await _append(connection, batch, objects, new)
+            answered |= {step.about["parcel"]: "counts" in step.about for step in steps}
             if steps[-1].about["parcel"] >= parcels:
                 break
+    queued: list[int] = []
+    for number in range(calls.first, min(calls.first + len(answered), parcels)):
+        (changed if answered[number] else queued).append(number)
     fetched = await _fetch(connection, batch, changed, calls.awaited)
     return Heard(state.decode(), paused.decode(), parcels, total, waiting, queued, fetched)
 
@@ -126,7 +129,7 @@ async def _packed(
             about["replica"] = parcel.replica
         step = parcel_step("listed", number, name, rows, records)
         if name is None:
-            step.about["counts"]["steps"] = len(rows)
+            step.about["counts"]["steps"] = step.about["counts"]["succeeded"]
         steps.append(replace(step, about=step.about | about))
         if len(steps) == PARCELS_PER_UPLOAD or sum([each.size for each in steps]) >= UPLOAD_BYTES:
             yield steps
@@ -152,12 +155,22 @@ def _recorded(rows: list[Row], values: list[str]) -> list[StoredResult]:
 async def _append(
     connection: Connection, batch: str, objects: ObjectStore, steps: list[PackedStep]
 ) -> tuple[int, int]:
-    held = await objects.put_all({k: data for step in steps for k, data in step.objects.items()})
+    try:
+        held = await objects.put_all({k: v for step in steps for k, v in step.objects.items()})
+    except StorageUnavailable:
+        await batches.describe_rows(connection, batch)  # it may just have been deleted
+        raise
     reply = await connection.run("append", *held, batch=batch, parcels=[s.about for s in steps])
     if reply is None:
         await objects.purge()  # it was deleted, perhaps before the objects were written
         raise batches.not_found(batch)
-    return reply[0], reply[1]
+    parcels, total, refusal = reply
+    # No quota counts the objects of a parcel that was refused, and it comes again and again.
+    taken = sum([len(step.objects) for step in steps if step.about["parcel"] < parcels])
+    await asyncio.gather(*map(objects.remove, held[taken:]))
+    if error := quota_error_in(refusal.decode()):
+        raise error
+    return parcels, total
 
 
 async def _fetch(

@@ -1,6 +1,7 @@
 import asyncio
 import random
 import subprocess
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -197,3 +198,15 @@ async def test_a_call_waits_its_turn_and_no_longer_while_others_keep_every_conne
     await asyncio.wait(listeners)
     await connection.close()
     assert min(calls[number] for number in range(30)) >= 10
+
+
+async def test_a_process_that_was_held_up_does_not_take_that_for_an_outage(url, monkeypatch):
+    connection = Connection(url, reconnect_seconds=0.4)
+    await fleet.read(connection)
+    monkeypatch.setattr("batchmill.store.connection.REPLY_SECONDS", 0.1)
+    reading = asyncio.create_task(fleet.read(connection))
+    await asyncio.sleep(0)
+    time.sleep(0.5)  # noqa: ASYNC251  # as a program that blocks, or is suspended
+    monkeypatch.undo()
+    assert (await reading).services == []
+    await connection.close()

@@ -1,9 +1,12 @@
 import asyncio
+import shutil
 
 import pytest
 
-from batchmill.protocol import BatchNotFound, Progress, QueueOptions, Row
-from batchmill.store import CallParcel, Calls, batches, fleet, leases, report_room
+from batchmill.protocol import BatchNotFound, Progress, QueueOptions, QuotaExceeded, Row
+from batchmill.store import CallParcel, Calls, batches, calls, fleet, leases, report_room
+from batchmill.store.fleet.owners import adopt_limits
+from batchmill.store.storage import StorageUnavailable, choose_storage
 from batchmill.submit import PendingCall
 from batchmill.transport import CallExchange, RedisTransport
 from tests.support.store import answer, queued, status
@@ -153,3 +156,79 @@ async def test_calls_that_a_restart_of_redis_has_lost_are_sent_again(connection,
         await exchange.step(Progress())
     assert [each.result.result().custom_id for each in made] == ["kept", "lost", "after"]
     assert (await status(connection, program.id)).total == 3
+
+
+async def test_a_restart_in_the_middle_of_a_message_leaves_none_of_it_queued(
+    connection, raw, monkeypatch
+):
+    program, run = await Program(connection).open(), connection.run
+    earlier = {key: raw.dump(key) for key in raw.scan_iter()}
+
+    async def restarting(script, *payloads, **named):
+        if script == "append" and named["parcels"][0]["parcel"] == 1:
+            raw.flushall()
+            for key, value in earlier.items():
+                raw.restore(key, 0, value)
+        return await run(script, *payloads, **named)
+
+    monkeypatch.setattr(calls, "PARCELS_PER_UPLOAD", 1)
+    monkeypatch.setattr(connection, "run", restarting)
+    heard = await program.add(None, None)
+    assert (heard.parcels, heard.queued) == (0, [])
+
+
+@pytest.fixture
+async def stored(connection, tmp_path):
+    """A program whose objects go to a folder, which has the one of its first parcel."""
+    await choose_storage(connection, str(tmp_path))
+    program = await Program(connection).open()
+    await program.add(None)
+    return program, tmp_path / program.id
+
+
+@pytest.mark.parametrize("quota", ["max_pending_rows", "max_stored_bytes", None])
+async def test_calls_that_are_refused_or_come_again_leave_no_object(stored, raw, quota):
+    program, folder = stored
+    if quota == "max_stored_bytes":
+        had = int(raw.hget("batchmill:holdings:bytes:ann", ""))
+        await adopt_limits(program.store, {"ann": {quota: had + 20}}, alone=True)
+        with pytest.raises(QuotaExceeded):
+            await program.add(None, None)
+    elif quota:
+        await adopt_limits(program.store, {"ann": {quota: 5}}, alone=True)
+        assert (await program.add(None, None)).queued == [1]
+    else:
+        program.parcels = program.total = 0
+        assert (await program.add(None, None)).queued == [0, 1]
+    assert sorted(each.name[:6] for each in folder.iterdir()) == ["rows-0", "rows-1"]
+    assert [len(await parcel.undone()) for parcel in await claim(program.store)] == [2]
+
+
+async def test_calls_that_a_lowered_quota_can_never_take_do_not_wait_for_ever(store):
+    program = await Program(store).open()
+    await adopt_limits(store, {"ann": {"max_pending_rows": 3}}, alone=True)
+    with pytest.raises(QuotaExceeded, match="max_pending_rows"):
+        await program.add(None, rows=4)
+
+
+async def test_calls_make_no_new_folder_where_a_mount_has_gone(stored):
+    program, folder = stored
+    shutil.rmtree(folder)
+    with pytest.raises(StorageUnavailable):
+        await program.add(None)
+    assert not folder.exists()
+
+
+async def test_a_delete_in_the_middle_of_a_message_is_no_fault_of_the_storage(stored, monkeypatch):
+    (program, folder), run = stored, stored[0].store.run
+
+    async def deleting(script, *payloads, **named):
+        reply = await run(script, *payloads, **named)
+        if script == "program_report":
+            await batches.delete(program.store, program.id)
+        return reply
+
+    monkeypatch.setattr(program.store, "run", deleting)
+    with pytest.raises(BatchNotFound):
+        await program.add(None)
+    assert not folder.exists()
