@@ -17,6 +17,7 @@ PASSED = "batches of a higher priority go first"
 OUT_OF_ROOM = "its owner stores half as much again as it may; delete batches, files or caches"
 NO_PROGRAM = "its program has fallen silent; unless that is back in ten minutes, it is cancelled"
 ERRORS_SHOWN = 5
+MAX_SECONDS_LEFT = 1e10  # a program can claim any number of rows, and a `timedelta` must hold this
 NO_FLEET = Fleet([], [], {}, [])  # for a status that need not say why it waits
 
 
@@ -91,7 +92,9 @@ def status_of(batch: BatchState, fleet: Fleet) -> Status:
         started_at=_moment(batch.started) if batch.started else None,
         finished_at=_moment(batch.finished) if batch.finished and not active else None,
         rows_per_second=rate,
-        seconds_left=to_come / rate if active and rate and not waiting else None,
+        seconds_left=min(to_come / rate, MAX_SECONDS_LEFT)
+        if active and rate and not waiting
+        else None,
         waiting=waiting,
         shared=batch.shared,
         shared_usage=batch.shared_usage,

@@ -60,7 +60,7 @@ from .queue.parcels import (
     read_parcels,
 )
 from .queue.retries import RetryOrder, model_of
-from .queue.seats import MAX_SEATS, Request, first_seated, fixed_request, seats_of
+from .queue.seats import MAX_SEATS, Request, first_seated, fixed_request, mean_seats, seats_of
 from .queue.sources import PARCELS_PER_STEP, Advance, Count, ParcelSource, Place, StoredParcels
 from .queue.staging import (
     Opening,

@@ -10,7 +10,7 @@ from typing import Annotated, Protocol
 
 import msgspec
 from msgspec import Meta, Raw, Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from batchmill.protocol import (
     Completion,
@@ -30,6 +30,7 @@ INDEX = "index"  # the name of that part of a segment; a block goes by its numbe
 
 MAX_FIELDS = 32  # of a request, that a segment keeps a digest of
 MAX_HIT_BYTES = 64 << 20  # of the answers of one parcel, unless it has only one
+MAX_IDENTITY = 4096  # characters; a client sends it once, and it is stored with each row
 
 Short = Annotated[str, Meta(max_length=100)]
 
@@ -78,6 +79,10 @@ class Hits(Struct, frozen=True, array_like=True):
     block: Annotated[int, Meta(ge=0, lt=1 << 31)]
     slots: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=BLOCK_ENTRIES)]
     stale: ModelIdentity | None = None  # theirs, if it parses otherwise than today's
+
+    def __post_init__(self) -> None:
+        if self.stale and sum(map(len, astuple(self.stale))) > MAX_IDENTITY:
+            raise ValueError("this is no model's identity")
 
 
 KnownParcel = tuple[str, list[Row], Hits]  # with the name by which its rows ask for the model

@@ -18,7 +18,14 @@ from batchmill.follow import (
     status_of,
     summary_of,
 )
-from batchmill.protocol import DEFAULT_OWNER, ModelIdentity, QueueOptions, overlay
+from batchmill.protocol import (
+    DEFAULT_OWNER,
+    InvalidInput,
+    ModelIdentity,
+    QueueOptions,
+    QuotaExceeded,
+    overlay,
+)
 from batchmill.store import (
     CacheInfo,
     Connection,
@@ -64,7 +71,12 @@ class RedisTransport:
         """A batch for a program's calls, and the function that sends them."""
         if options.cache:
             await calls.succeed_the_dead(self.connection, options.owner, options.cache)
-        id, _ = await self.stage(options, is_open=True).publish("")
+        staged = self.stage(options, is_open=True)
+        try:
+            id, _ = await staged.publish("")
+        except (InvalidInput, QuotaExceeded):
+            await staged.discard()
+            raise
         if not (found := await describe_staged(self.connection, id)):
             raise batches.not_found(id)
         return id, self.calls_to(id, found)

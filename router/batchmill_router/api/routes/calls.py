@@ -6,6 +6,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import astuple, replace
 
+from batchmill.protocol import MAX_ROW_CHARACTERS
 from batchmill.store import CallParcel, Calls, Damaged, Heard, StagedState, decompress
 from batchmill.transport import RedisTransport, wire
 from batchmill_router.api.dependencies import State, Who, takes
@@ -13,6 +14,9 @@ from batchmill_router.api.http.bodies import raw_body
 from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.http.replies import json_reply
 from batchmill_router.api.routes.staging import MAX_PART_BYTES, checked_rows, find_own, options_in
+
+# Of one message's steps. Written as JSON, a value can take six times as much.
+MAX_VALUE_CHARACTERS = MAX_ROW_CHARACTERS
 
 routes = APIRouter(prefix=f"/v1/{wire.QUEUE}", include_in_schema=False)
 
@@ -44,6 +48,8 @@ async def _exchange(queue: RedisTransport, id: str, found: StagedState, packed: 
         raise ApiError(400, f"these are not a program's calls: {error}") from None
     if not found.program:
         raise ApiError(400, f"{id} is not a program's batch")
+    if sum([len(value) for each in sent.parcels for value in each.values]) > MAX_VALUE_CHARACTERS:
+        raise ApiError(400, f"the steps' values have over {MAX_VALUE_CHARACTERS:,} characters")
     calls = replace(Calls(*astuple(sent)), parcels=[*map(_checked, sent.parcels)])
     return await queue.calls_to(id, found)(calls)
 

@@ -27,7 +27,7 @@ from batchmill.store import (
     damage,
     decompress,
     describe_staged,
-    seats_of,
+    mean_seats,
 )
 from batchmill.transport import RedisTransport, wire
 from batchmill_router.api.dependencies import Caller, State, Who, takes
@@ -147,7 +147,7 @@ def checked_rows(sent: Sequence[Row], has_requests: bool) -> list[Row]:
                 row = replace(row, body=msgspec.json.encode(msgspec.json.decode(row.body)))
             metadata = row.metadata.translate(None, b"\r\n")
             rows.append(replace(row, metadata=metadata, changes=b"{}", streamed=False))
-            seats_of(rows[-1])
+            mean_seats(rows[-1:])
         except (Refusal, ValueError) as error:
             raise ApiError(400, f"line {row.line}: {error}") from None
     return rows
