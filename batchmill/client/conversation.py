@@ -144,8 +144,8 @@ class Conversation:
         force_setattr(row, "begun", self._has_answer)
         record = await self._result(name, row, hit, None, replica)
         counts.answered += 1
-        self._has_answer = True
-        if record.replica:
+        if record.replica:  # after an answer from the cache, it has no context anywhere
+            self._has_answer = True
             if (before := self._replicas.get(model)) and before != record.replica:
                 requests.exchange.end(before, self._number)
             self._replicas[model] = record.replica

@@ -89,6 +89,11 @@ async def test_a_cache_gives_each_row_its_own_samples_and_steps_again(rig, opene
     assert (status.total, status.steps, status.reused) == (9, 3, 6)
     (entry,) = await opened.usage(by="owner")
     assert (entry.succeeded, entry.shared_usage) == (10, status.shared_usage)
+    names = []
+    await opened.batch(status.id).write(
+        "out.jsonl", reparse=lambda name, row, result: names.append(name) or result
+    )
+    assert names == ["m"] * 6  # a step has no tokens to parse
 
 
 async def test_an_answer_that_cannot_differ_serves_any_row_and_comes_from_a_plain_batch(
@@ -102,6 +107,23 @@ async def test_an_answer_that_cannot_differ_serves_any_row_and_comes_from_a_plai
             ("row 0 turn 1", False),
         ]
     assert engine.sequences == 2
+
+
+async def test_a_row_that_resumes_from_the_cache_waits_as_a_new_one(rig, opened, raw):
+    replica = rig.add_replica()
+    async with opened.open_batch(cache="c") as batch:
+        await talk(batch, 0, turns=1)
+    rig.stop_replica(replica)
+    async with opened.open_batch(cache="c") as batch:
+        talking = asyncio.create_task(talk(batch, 0, turns=2))
+
+        async def queues():
+            return raw.keys(f"batchmill:todo:{batch.id}:*") + raw.keys("batchmill:begun:*")
+
+        found = await eventually(queues)
+        rig.add_replica()
+        await talking
+    assert found == [f"batchmill:todo:{batch.id}:m"]
 
 
 async def test_a_bad_call_costs_only_itself(rig, opened):
