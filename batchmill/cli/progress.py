@@ -128,13 +128,8 @@ def watching(batch: Batch, starting: Callable[[], str]) -> Generator[Status, Non
             waiting = starting() or status.waiting
             pace, done = rate_text(status), status.total - status.pending
             if rows := status.program:
-                show(
-                    rows.succeeded + rows.failed,
-                    rows.rows,
-                    waiting,
-                    pace,
-                    calls=done - status.steps,
-                )
+                ended = rows.succeeded + rows.failed
+                show(ended, rows.rows, waiting, pace, calls=done - status.steps)
             else:
                 show(done, status.total, waiting, pace)
             with suppress(TimeoutError):

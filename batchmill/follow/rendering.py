@@ -37,8 +37,8 @@ def formed(
     found = []
     for result in results:
         row = rows.get(result.index)
-        if how.reparse and parcel and row:
-            result = how.reparse(model_of(row, parcel.name or ""), row, result)
+        if how.reparse and parcel and parcel.name and row:
+            result = how.reparse(model_of(row, parcel.name), row, result)
         data = b"" if how.wanted and not how.wanted.matches(row, result) else how.render(result)
         found.append(Rendered(result.index, data, bool(result.error and damage.is_lost(result))))
     return found

@@ -73,6 +73,7 @@ def status_of(batch: BatchState, fleet: Fleet) -> Status:
     to_come = left
     if (rows := batch.program) and (ended := rows.succeeded + rows.failed):
         to_come = max(left, (succeeded + failed) * (rows.rows - ended) // ended)
+    seconds_left = min(to_come / rate, MAX_SECONDS_LEFT) if rate else None
     return Status(
         id=batch.id,
         state=_state(batch),
@@ -92,9 +93,7 @@ def status_of(batch: BatchState, fleet: Fleet) -> Status:
         started_at=_moment(batch.started) if batch.started else None,
         finished_at=_moment(batch.finished) if batch.finished and not active else None,
         rows_per_second=rate,
-        seconds_left=min(to_come / rate, MAX_SECONDS_LEFT)
-        if active and rate and not waiting
-        else None,
+        seconds_left=seconds_left if active and not waiting else None,
         waiting=waiting,
         shared=batch.shared,
         shared_usage=batch.shared_usage,

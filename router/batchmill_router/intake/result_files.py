@@ -40,7 +40,7 @@ def files_of(batch: BatchState) -> list[ResultFile]:
 
 def _kind_of_errors(batch: BatchState) -> Kind:
     """A batch that had no errors has nowhere else for those of damage than its output."""
-    return files_of(batch)[-1].kind
+    return "error" if any(file.kind == "error" for file in files_of(batch)) else "output"
 
 
 async def find(connection: Connection, owner: str | None, id: str) -> ResultFile | None:

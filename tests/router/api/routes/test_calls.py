@@ -76,6 +76,14 @@ def test_what_a_program_says_of_its_rows_cannot_break_the_list(send, client, rig
     assert status.id in cli("list", "--url", url).stdout
 
 
+def test_a_program_that_made_no_call_has_an_empty_download(send, client, base_url):
+    send(Calls(Progress(), close=True))
+    (status,) = client.batches()
+    for format in ("jsonl", "csv", "parquet"):
+        place = f"{base_url}/batches/{status.id}/content?format={format}"
+        assert httpx.get(place, headers=ADA, timeout=60).is_success
+
+
 def test_a_batch_that_is_refused_leaves_nothing_stored(opening, url, raw):
     assert opening(cache="c", labels={"cache": "["}).status_code == 400
     limit(url, ada={"tokens_per_day": 1})
