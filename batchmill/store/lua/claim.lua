@@ -71,7 +71,7 @@ end
 
 local room_for = read_hash(room_key(args.replica))
 
-local known_replicas = {[''] = false}
+local known_replicas = {}
 local function is_alive(replica)
   if known_replicas[replica] == nil then
     local entry = redis.call('HGET', REPLICAS, replica)
@@ -91,7 +91,8 @@ local function next_calls(batch, name, owner, only_own)
   end
   if only_own or tonumber(room_for[owner] or 1) <= 0 then return nil end
   if moving then return begun, moving, true end
-  return todo_key(batch, name), redis.call('LINDEX', todo_key(batch, name), 0), true
+  local list = (redis.call('EXISTS', unplaced_key(batch, name)) == 1 and unplaced_key or todo_key)(batch, name)
+  return list, redis.call('LINDEX', list, 0), true
 end
 
 -- Until the replica has said how much room it has, it gets one parcel.

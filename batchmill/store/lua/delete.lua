@@ -39,7 +39,7 @@ if fields.state and fields.state ~= 'deleting' then
     unlist_batch(batch, fields.owner, fields.key)
   end
   withdraw(batch)
-  for name in pairs(rows_left(fields)) do redis.call('UNLINK', todo_key(batch, name), begun_key(batch, name)) end
+  for name in pairs(rows_left(fields)) do redis.call('UNLINK', waiting_lists(batch, name)) end
   if fields.uploader or fields.owner then drop_holdings(fields.uploader or fields.owner, batch) end
   if fields.unbilled and fields.state ~= 'completed' then -- its caller has had part of an answer
     local unbilled = cjson.decode(fields.unbilled)

@@ -63,7 +63,9 @@ local function results_key(batch) return 'batchmill:results:' .. batch end
 local function sealed_key(batch) return 'batchmill:sealed:' .. batch end
 -- list: "parcel:rows" waiting for a lease
 local function todo_key(batch, name) return 'batchmill:todo:' .. batch .. ':' .. name end
--- list: "parcel:rows:since:replica", for the calls of rows that have begun. They go before the above.
+-- list: the same, for the calls of rows that began on another model. They go before the above.
+local function unplaced_key(batch, name) return 'batchmill:unplaced:' .. batch .. ':' .. name end
+-- list: "parcel:rows:since:replica", for the calls whose contexts a replica has. They go before both.
 local function begun_key(batch, name) return 'batchmill:begun:' .. batch .. ':' .. name end
 -- set: parcels that have been claimed and are not sealed
 local function open_key(batch) return 'batchmill:open:' .. batch end

@@ -11,7 +11,9 @@ local function add_unbegun(fields, sign)
   for name, calls in pairs(cjson.decode(fields.unbegun or '{}')) do add_backlog(name, sign * calls) end
 end
 
-local function has_waiting(batch, name) return redis.call('EXISTS', todo_key(batch, name), begun_key(batch, name)) > 0 end
+local function waiting_lists(batch, name) return todo_key(batch, name), unplaced_key(batch, name), begun_key(batch, name) end
+
+local function has_waiting(batch, name) return redis.call('EXISTS', waiting_lists(batch, name)) > 0 end
 
 -- A batch is set aside once its program has been silent for this long.
 local SILENT_MS = 15000
@@ -185,8 +187,12 @@ local function add_parcel(batch, about, rows, records)
     redis.call('RPUSH', sealed_key(batch), parcel)
     for counter, count in pairs(about.counts) do redis.call('HINCRBY', batch_key(batch), counter, count) end
   else
-    local entry = parcel .. ':' .. about.rows .. (about.replica and string.format(':%.0f:%s', now, about.replica) or '')
-    redis.call('RPUSH', (about.replica and begun_key or todo_key)(batch, about.name), entry)
+    local entry = parcel .. ':' .. about.rows
+    if (about.replica or '') ~= '' then
+      redis.call('RPUSH', begun_key(batch, about.name), string.format('%s:%.0f:%s', entry, now, about.replica))
+    else
+      redis.call('RPUSH', (about.replica and unplaced_key or todo_key)(batch, about.name), entry)
+    end
     redis.call('HINCRBY', batch_key(batch), 'left:' .. about.name, about.rows)
   end
 end

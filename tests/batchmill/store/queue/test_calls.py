@@ -51,8 +51,17 @@ async def test_begun_rows_go_first_and_to_the_replica_that_has_their_prefix(stor
     program = await Program(store).open()
     await program.add(None, None, "b", "a", "", "gone", "a")
     await report_room(store, "a", {"ann": 100})
-    assert await numbers(store) == [3, 6, 4, 5, 0, 1]
+    assert await numbers(store) == [3, 6, 5, 4, 0, 1]
     assert await numbers(store, "b") == [2]
+
+
+async def test_rows_that_come_from_another_model_do_not_hide_a_replicas_own_calls(store):
+    program = await Program(store).open()
+    for _ in range(3):
+        await program.add(*[""] * 100)
+    await program.add("a")
+    await report_room(store, "a", {"ann": 0})
+    assert await numbers(store) == [300]
 
 
 async def test_a_call_leaves_a_replica_that_is_far_behind(store, raw):
