@@ -19,7 +19,7 @@ from batchmill.config import REDIS_VARIABLE, URL_VARIABLE, ModelConfig, seconds_
 from batchmill.follow import Status
 from batchmill.inputs import Interface, Reader, with_schema
 from batchmill.outputs import file_or_folder, output_path
-from batchmill.programs import MAX_TURNS_FLAG
+from batchmill.programs import MAX_TURNS_FLAG, TOOL_ERROR_FLAG
 from batchmill.protocol import (
     FAILED,
     FLAGS,
@@ -171,7 +171,7 @@ FailOn = Annotated[
     list[str] | None,
     Option(
         metavar="FLAG",
-        callback=_among(*FLAGS, MAX_TURNS_FLAG),
+        callback=_among(*FLAGS, MAX_TURNS_FLAG, TOOL_ERROR_FLAG),
         help="Exit with 3 if a row has this flag.",
     ),
 ]

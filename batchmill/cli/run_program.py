@@ -29,7 +29,7 @@ from batchmill.outputs import (
 )
 from batchmill.processes import ProcessPool
 from batchmill.programs import Program
-from batchmill.protocol import InputRow, InvalidInput, Progress, Refusals, RowOptions
+from batchmill.protocol import InputRow, InvalidInput, Progress, Refusals, RowError, RowOptions
 
 # How far a folder's input is read ahead, which is what the autoscaler sees of it.
 AHEAD_ROWS, AHEAD_BYTES = 200_000, 1 << 30
@@ -73,7 +73,8 @@ class _ProgramToFile:
         self._job, self._path, self._chosen = job, path, chosen
         self._types = InputTypes()
         form = ResultWriter(path, columns_in({}), of_program=True).form
-        self._run = SpooledProgram(ProgramLines(program, form), self._noting_types(rows))
+        lines = ProgramLines(program, form, _tell_failure)
+        self._run = SpooledProgram(lines, self._noting_types(rows))
         with progress.counting("reading") as add:
             while count := self._run.read():
                 add(count)
@@ -125,7 +126,8 @@ class _ProgramToFolder:
 
     def _fill_parts(self, folder: OutputFolder, runner: Runner) -> tuple[Status, Refusals]:
         cutter = PartCutter(folder, self._shards.reader.read, self._asked)
-        run = SpooledProgram(ProgramLines(self._program, self._form, part_entry), cutter.rows())
+        lines = ProgramLines(self._program, self._form, _tell_failure, part_entry)
+        run = SpooledProgram(lines, cutter.rows())
 
         def read_ahead() -> bool:
             """Says whether there is more to read at once."""
@@ -180,11 +182,14 @@ def _follow(run: SpooledProgram, runner: Runner, step: Callable[[], bool]) -> St
     return replace(runner.status(batch.id), program=ended, flags=dict(run.lines.flags))
 
 
+def _tell_failure(error: RowError) -> None:
+    text = visible(error.message, keep="\n")
+    progress.tell(text, "row_failed", code=error.code, error=error.message)
+
+
 def _tell_failures(failures: Refusals, rows: int) -> None:
-    """With the first traceback, since one mistake in a program tends to fail every row."""
     if failures.count:
-        first = [failures.first[0], *(each.partition("\n")[0] for each in failures.first[1:])]
+        first = failures.first
         more = [f"and {failures.count - len(first):,} more"] * (failures.count > len(first))
-        text = "\n".join([f"{failures.count:,} of {rows:,} rows failed", *first, *more])
-        shown = visible(text, keep="\n").replace("\n", "\n  ")
-        progress.tell(shown, "rows_failed", rows=failures.count, first=first)
+        text = "\n  ".join([f"{failures.count:,} of {rows:,} rows failed", *first, *more])
+        progress.tell(visible(text, keep="\n"), "rows_failed", rows=failures.count, first=first)

@@ -76,7 +76,8 @@ def table_in(table: object, options: Mapping[str, Any]) -> Frame:
     if (frame := frame_of(table)) is None:
         raise InvalidInput(
             "`map` takes a table of pandas, Polars or Arrow, or a Hugging Face Dataset with no"
-            f" transform, and not a {type(table).__name__}; `submit` takes other rows"
+            f" transform, and not a {type(table).__name__}; make a table of it, or give a prompt's"
+            " rows to `submit`"
         )
     return frame
 

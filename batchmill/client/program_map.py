@@ -1,6 +1,7 @@
 """`map` with a program: a table's rows in, and the table that they become."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, closing, suppress
 from inspect import signature
@@ -14,9 +15,11 @@ from batchmill.inputs import Interface, Recorder, check_program_options
 from batchmill.outputs import TableBuilder, arrow_table, names_beside, program_form
 from batchmill.processes import ProcessPool
 from batchmill.programs import Program, check_program
-from batchmill.protocol import BatchmillError, InputRow, InvalidInput, nearest
+from batchmill.protocol import BatchmillError, InputRow, InvalidInput, RowError, nearest
 
 Opening = Callable[..., AbstractAsyncContextManager[OpenBatch]]
+
+_log = logging.getLogger("batchmill")
 
 
 class ProgramJob:
@@ -47,7 +50,7 @@ class ProgramJob:
         if name is not None:
             check_name(name, self._frame.names, self._form)
         self._pages = Recorder(id_column).rows_of(self._frame)
-        self._lines = ProgramLines(program, self._form)
+        self._lines = ProgramLines(program, self._form, _warn)
         self._open_batch = open_batch
         self._options = {option: options[option] for option in options.keys() & known}
 
@@ -84,6 +87,10 @@ class ProgramJob:
             frame = frame.taken(pyarrow.compute.subtract(lines, 1).combine_chunks())
         names = names_beside(table.layout, frame.names, self._name, in_object=True)
         return frame.with_columns(results.rename_columns(names))
+
+
+def _warn(error: RowError) -> None:
+    _log.warning("a row has failed, and the others go on; %s", error.message)
 
 
 async def _show(batch: OpenBatch, handle: AsyncBatch) -> None:

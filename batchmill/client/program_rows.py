@@ -18,13 +18,21 @@ Wrap = Callable[[RowError | None, tuple[str, ...], bytes], bytes]
 class ProgramLines:
     """Only the rows that are open stay in memory. Those that end early wait on scratch disk."""
 
-    def __init__(self, program: Program, form: TableForm, wrap: Wrap | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        form: TableForm,
+        tell: Callable[[RowError], object],
+        wrap: Wrap | None = None,
+    ) -> None:
+        """`tell` gets the first error of each code at once, as one mistake may fail every row."""
         self.outcomes: Counter[str] = Counter()  # rows that "succeeded", "failed" or "cancelled"
         self.flags: Counter[str] = Counter()  # rows that have each
         self.failures = Refusals()
         self._program = program
         self._packer = LinePacker(form)
-        self._wrap = wrap
+        self._tell, self._wrap = tell, wrap
+        self._told: set[str] = set()
         self._open: dict[int, GivenRow] = {}
 
     def of(
@@ -63,7 +71,10 @@ class ProgramLines:
         if outcome.flags:
             self.flags.update(outcome.flags)
         if error and error.status_code:
-            self.failures.add(error.message)
+            self.failures.add(error.message.partition("\n")[0])
+            if error.code not in self._told:
+                self._told.add(error.code)
+                self._tell(error)
         self.outcomes[
             ("failed" if error.status_code else "cancelled") if error else "succeeded"
         ] += 1

@@ -15,6 +15,8 @@ from batchmill.inputs.padding import Padded
 from batchmill.inputs.records import id_from, record_in
 from batchmill.protocol import InputRow, InvalidInput, Refusal
 
+_decode = msgspec.json.Decoder(float_hook=float).decode  # msgspec's own would raise at 1e999
+
 
 class Record(Struct, frozen=True):
     values: dict[str, Any]
@@ -49,7 +51,7 @@ class Recorder:
         if unreadable or isinstance(value, Padded):
             values = {} if unreadable else value.own
         else:  # `record` has floats that remember their spelling
-            values = msgspec.json.decode(as_json)
+            values = _decode(as_json)
         id, refusal = self._id_in(record)
         found = Record(values, id, as_json, note)
         return replace(

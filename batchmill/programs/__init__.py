@@ -7,3 +7,4 @@ from .llm import LLM, MAX_TURNS_FLAG
 from .public import BatchCalls
 from .rows import ProgramRow, RowOutcome
 from .running import Program, check_program, run_program
+from .tools import TOOL_ERROR_FLAG

@@ -39,6 +39,8 @@ def with_reply(
         if random := _RANDOM_ID.fullmatch(call["id"]):
             digest = hashlib.sha256(f"{len(history)}:{number}".encode()).hexdigest()
             call["id"] = f"call_{digest[:24]}" if random[1] else digest[:9]
+    # Histories become training data, and chat templates take an empty `tool_calls` for a call.
+    message = {name: each for name, each in reply.message.items() if each or name == "content"}
     if continues and isinstance(begun := history[-1].get("content"), str):
-        return [*history[:-1], reply.message | {"content": begun + (reply.content or "")}]
-    return [*history, reply.message]
+        return [*history[:-1], message | {"content": begun + (reply.content or "")}]
+    return [*history, message]

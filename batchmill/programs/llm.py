@@ -35,7 +35,8 @@ UNREADABLE_CALL = "Your tool call could not be read. Write it again, in the form
 class Shared:
     """What the rows of one run have in common. A schema's file is read again by the next run."""
 
-    def __init__(self) -> None:
+    def __init__(self, program: object) -> None:
+        self._module = getattr(unwrapped(program)[0], "__module__", None)
         self.threads = UserThreads()
         self._schemas, self._tools, self._types, self._steps = Memo(), Memo(), Memo(), Memo()
 
@@ -53,13 +54,14 @@ class Shared:
     def tools(self, functions: Iterable[object]) -> dict[str, FunctionTool]:
         found: dict[str, FunctionTool] = {}
         for function in functions:
-            tool = self._tools.get(function, partial(FunctionTool, function, self._types))
+            make = partial(FunctionTool, function, self._types, self._module)
+            tool = self._tools.get(function, make)
             if found.setdefault(tool.name, tool) is not tool:
                 raise InvalidInput(f"two tools have the name `{tool.name}`")
         return found
 
     def step(self, function: object) -> StepFunction:
-        return self._steps.get(function, partial(StepFunction, function))
+        return self._steps.get(function, partial(StepFunction, function, self._module))
 
 
 class LLM:
@@ -156,7 +158,8 @@ class LLM:
         async def compute() -> bytes:
             return step.encode(await self._shared.threads.call(function, *args, **kwargs))
 
-        return step.decode(await self._work.step(step.name, step.arguments(args, kwargs), compute))
+        arguments = step.arguments(args, kwargs, self._work.values_digest)
+        return step.decode(await self._work.step(step.name, arguments, compute))
 
     def _offer(self, tools: Sequence[Any], fields: dict[str, Any]) -> dict[str, FunctionTool]:
         """Put the tools into the request. Those given as JSON are the caller's to run."""

@@ -1,6 +1,9 @@
 """The key that tells a row from all others of its input, and is the same in every run."""
 
 import hashlib
+import pickle
+from contextlib import suppress
+from typing import Any
 
 from batchmill.processes import ROWS_PER_INSERT, insert_rows, scratch_database
 from batchmill.programs.canonical import canonical, canonical_json
@@ -31,15 +34,24 @@ class RowKeys:
         self._seen.close()
 
 
-def _digest(row: ProgramRow) -> bytes:
+def values_digest(values: dict[str, Any]) -> bytes:
     try:
-        told = canonical([row.file, row.values if row.id is None else row.id], _by_type)
-        text = canonical_json(told)
+        text = canonical_json(canonical(values, _by_state))
     except (RecursionError, ValueError):  # a value holds itself, or has too many digits to write
-        text = ascii(row.file).encode()
+        text = canonical_json({name: _by_state(value) for name, value in values.items()})
     return hashlib.blake2b(text, digest_size=16).digest()
 
 
-def _by_type(value: object) -> object:
-    """A `repr` may hold an address. Rows that differ only here are told apart by their order."""
+def _digest(row: ProgramRow) -> bytes:
+    """Its file is left out, since a path has many spellings and data gets moved."""
+    if row.id is None:
+        return values_digest(row.values)
+    return hashlib.blake2b(canonical_json(row.id), digest_size=16).digest()
+
+
+def _by_state(value: Any) -> object:
+    """Of an image, say. A `repr` may hold an address, as may the pickle of a tensor."""
+    with suppress(Exception):  # a lock has no state to give, and a class can raise anything
+        state = pickle.dumps(value.tolist() if hasattr(value, "tolist") else value, protocol=5)
+        return {"$object": hashlib.sha256(state).hexdigest()}
     return {"$object": type(value).__qualname__}

@@ -12,7 +12,8 @@ _NO_USAGE = Usage()
 
 
 class RowWork:
-    def __init__(self, conversation: RowCalls) -> None:
+    def __init__(self, conversation: RowCalls, values_digest: bytes) -> None:
+        self.values_digest = values_digest  # empty unless the row is recorded under its id
         self.calls = 0
         self.usage = _NO_USAGE
         self.flags: set[str] = set()

@@ -10,7 +10,7 @@ from typing import Any
 from batchmill.programs.failures import error_of, failure
 from batchmill.programs.llm import LLM, Shared
 from batchmill.programs.public import BatchCalls
-from batchmill.programs.row_keys import RowKeys
+from batchmill.programs.row_keys import RowKeys, values_digest
 from batchmill.programs.row_work import RowWork
 from batchmill.programs.rows import ProgramRow, RowOutcome
 from batchmill.programs.threads import is_async
@@ -69,7 +69,7 @@ class _ProgramRun:
         self.is_due = asyncio.Event()
         self._batch = batch
         self._program = program
-        self._shared = Shared()
+        self._shared = Shared(program)
         self._open: dict[int, RowWork] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._outcomes: list[RowOutcome] = []
@@ -118,7 +118,8 @@ class _ProgramRun:
         if stopped := self._batch.stopped:
             self._add(RowOutcome(index, [], row.error or stopped))
             return
-        work = RowWork(self._batch.conversation(key, line=row.line, file=row.file))
+        values = values_digest(row.values) if row.id is not None and self._batch.cache else b""
+        work = RowWork(self._batch.conversation(key, line=row.line, file=row.file), values)
         self._open[index] = work
         if row.error:
             self._end(index, [], row.error)

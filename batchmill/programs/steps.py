@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 
 from batchmill.programs.canonical import canonical, canonical_json
+from batchmill.programs.recorded import DIGEST, FunctionKey
 from batchmill.programs.signatures import resolved
 from batchmill.protocol import AnswerType, InvalidInput, Result, excerpt
 
 
 class StepFunction:
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, program_module: str | None) -> None:
         if not callable(function):
             raise InvalidInput(
                 "`step` takes a function and then its arguments, as in `llm.step(fetch, url)`, "
@@ -26,6 +27,7 @@ class StepFunction:
                 "a step is recorded under its function's name, and a lambda has none; "
                 "define it with `def`, and give its arguments to `step`"
             )
+        self._key = FunctionKey(function, program_module)
         self._signature: inspect.Signature | None = None
         self._returns: Any = Any
         # A built-in function may have no signature, and a type may be imported only for checkers.
@@ -36,7 +38,7 @@ class StepFunction:
         owner = getattr(function, "__self__", None)
         self._owner = {"self": owner} if isinstance(owner, str | bytes | PurePath) else {}
 
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], row_values: bytes) -> bytes:
         """By name, so that it is all one whether they are given by position."""
         named: dict[str, Any] = {"*args": args} | kwargs
         if self._signature:
@@ -45,9 +47,10 @@ class StepFunction:
             except TypeError as error:
                 raise TypeError(f"the step `{self.name}` cannot be called so: {error}") from None
         try:
-            return canonical_json(canonical(self._owner | named, self._refuse))
+            text = canonical_json(canonical(self._owner | named, self._refuse))
         except RecursionError:
             raise InvalidInput(f"an argument of the step `{self.name}` holds itself") from None
+        return canonical_json({DIGEST: self._key.digest(row_values, text)})
 
     def encode(self, value: object) -> bytes:
         """Raises `InvalidInput` unless `decode` gives the same again."""

@@ -9,11 +9,14 @@ import msgspec
 
 from batchmill.programs.canonical import canonical_json
 from batchmill.programs.failures import cause_in
+from batchmill.programs.recorded import DIGEST, FunctionKey
 from batchmill.programs.row_work import RowWork
 from batchmill.programs.signatures import Memo, read_docstring, resolved, type_key, unwrapped
 from batchmill.programs.steps import json_of_value
 from batchmill.programs.threads import UserThreads
 from batchmill.protocol import AnswerType, InvalidInput, excerpt, reason_in
+
+TOOL_ERROR_FLAG = "tool_error"
 
 
 class _ToolRaised(Exception):
@@ -21,13 +24,14 @@ class _ToolRaised(Exception):
 
 
 class FunctionTool:
-    def __init__(self, function: Any, types: Memo) -> None:
+    def __init__(self, function: Any, types: Memo, program_module: str | None = None) -> None:
         inner, _, bound = unwrapped(function)
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         if not callable(function) or self.name == "<lambda>":
             what = "a lambda" if callable(function) else f"a value of the type {self.name}"
             raise InvalidInput(f"a tool is a function with a name, from `def`, and not {what}")
         self._function = function
+        self._key = FunctionKey(function, program_module)
         try:
             self._signature = inspect.signature(function)
         except ValueError:
@@ -82,9 +86,11 @@ class FunctionTool:
                     f"{excerpt(str(error), 300)}"
                 ) from None
 
+        key = canonical_json(given | {DIGEST: self._key.digest(work.values_digest)})
         try:
-            text = await work.step(self.name, canonical_json(given), compute)
+            text = await work.step(self.name, key, compute)
         except _ToolRaised as error:
+            work.flags.add(TOOL_ERROR_FLAG)  # or only the model would hear that a server is down
             return f"Error: {error}"
         return msgspec.json.decode(text, type=str) if text[:1] == b'"' else text.decode()
 

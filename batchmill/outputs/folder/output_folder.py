@@ -69,7 +69,11 @@ class OutputFolder:
 
     def plan_again(self) -> bool:
         """For the parts that widening has left inexact. Says whether there are any."""
-        self.plan = plan_for_inexact(self._shards, self.parts.values())
+        parts = [*self.parts.values()]
+        # A program's equal rows are counted across the shards, so it cannot be given only some.
+        if self.form.of_program and plan_for_inexact(self._shards, parts).to_read:
+            parts = [replace(part, exact=False) for part in parts]
+        self.plan = plan_for_inexact(self._shards, parts)
         self._settled = {part.name for part in self.plan.staying}
         return bool(self.plan.to_read)
 

@@ -22,6 +22,7 @@ from tests.support.http import running_api
 from tests.support.queue import MODEL, RigService, json_lines
 
 REPEAT = 'return {"said": (await llm.chat(row["text"])).content}'
+DRAW = "import random\ndef draw(): return random.random()"
 
 
 def program(body, head=""):
@@ -107,8 +108,8 @@ def test_a_program_writes_a_file_for_fine_tuning_over_http(cli, url, served, mon
     with running_api(url, "default:secret") as address:
         given = ("in.csv", "--program", "solve.py", "-o", "out.jsonl", "--url", address)
         assert cli("run", *given, *options).exit_code == 0
-    turns = [[(m["role"], m["content"]) for m in line.pop("messages")] for line in written()]
-    assert turns == [[("user", text), ("assistant", text)] for text in "ac"]
+    turns = [[{"role": role, "content": text} for role in ("user", "assistant")] for text in "ac"]
+    assert [line["messages"] for line in written()] == turns
     assert [[*line.values()][:-1] for line in written()] == [["7"], ["9"]]
 
 
@@ -319,3 +320,46 @@ def test_the_rows_that_a_cancel_leaves_unfinished_are_written_with_its_error(run
     )
     status = json.loads(run("in.csv", "-o", "out.jsonl", "--json", code=3).stdout.splitlines()[-1])
     assert (status["state"], written()[0]["error_code"]) == ("cancelled", "batch_cancelled")
+
+
+def test_shards_that_have_moved_keep_their_recorded_steps(run):
+    Path("old").mkdir()
+    save("old/a.csv", "text\nx\n")
+    save("old/b.csv", "text\nx\n")
+    program('return {"drawn": await llm.step(draw)}', DRAW)
+    run("old/*.csv", "-o", "out.jsonl")
+    before = [line["drawn"] for line in written()]
+    Path("old").rename("new")
+    run("./new/*.csv", "-o", "out.jsonl")
+    assert [line["drawn"] for line in written()] == before and len({*before}) == 2
+
+
+def test_equal_rows_of_two_shards_keep_their_own_samples_when_a_part_is_made_again(run):
+    save("a.csv", "text\nsame\n")
+    save("b.csv", "text\nsame\nfloat\n")
+    save("c.csv", "text\ntext\n")
+    body = """
+        mixed = {"float": 1.0, "text": "x"}.get(row["text"])
+        return {"drawn": await llm.step(draw), "any": mixed}"""
+    program(body, DRAW)
+    run("*.csv", "-o", "out/")
+    found = parts("drawn", "any")
+    assert (len({*found["drawn"]}), found["any"]) == (4, [None, None, "1.0", "x"])
+
+
+def test_a_number_beyond_a_floats_range_is_infinite_to_the_program(run):
+    save("in.jsonl", '{"n": 1e999}\n{"n": 0.5}\n')
+    program('return {"seen": repr(row["n"])}')
+    run("in.jsonl", "-o", "out.csv")
+    assert [line["seen"] for line in read_csv(Path("out.csv"))] == ["inf", "0.5"]
+
+
+def test_the_first_failure_of_each_code_is_told_whole_and_at_once(run, monkeypatch):
+    save("in.jsonl", '{broken\n{"n": 1}\n{"n": 2}\n')
+    program('return row["m"]')
+    told = []
+    monkeypatch.setattr(run_program.progress, "tell", lambda text, event, **_: told.append(text))
+    run("in.jsonl", "-o", "out.jsonl", code=3)
+    unread, raised, counted, _ = told
+    assert unread.startswith("line 1: ") and 'return row["m"]' in raised
+    assert counted.splitlines()[::3] == ["3 of 3 rows failed", "  line 3: KeyError: 'm'"]

@@ -2,12 +2,15 @@ import enum
 import os
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from types import SimpleNamespace
 from uuid import UUID
 
 import numpy as np
+from PIL import Image
 
 from batchmill.programs import ProgramRow
 from batchmill.programs.row_keys import RowKeys
@@ -23,6 +26,8 @@ VALUES = [
     *(time(1), timedelta(1), Colour.RED, Colour.BLUE, object()),
     *(np.int8(7), np.zeros(2000), np.eye(1, 2000, 1000)[0], np.array(["a", None])),
     *(np.datetime64(1, "ns"), np.timedelta64(1, "ns"), np.longdouble(3), np.bytes_(b"x")),
+    *(Image.new("L", (2, 2), 0), Image.new("L", (2, 2), 9), threading.Lock()),
+    *(SimpleNamespace(a=1), SimpleNamespace(a=2), [10**5000, 1], [10**5000, 2]),
 ]
 
 
@@ -51,11 +56,11 @@ def test_equal_rows_and_rows_that_cannot_be_compared_are_told_apart_across_pages
     assert (len(set(keys)), keys) == (400, keys_of(rows))
 
 
-def test_a_key_follows_the_id_and_the_file_and_not_the_line_or_the_order_of_columns():
+def test_a_key_follows_the_id_and_not_the_file_the_line_or_the_order_of_columns():
     def key(values, line=1, **more):
         return keys_of([ProgramRow(values, line, **more)])
 
-    assert key({"a": 1, "b": 2}) == key({"b": 2, "a": 1}, 9) != key({"a": 1, "b": 2}, file="f")
+    assert key({"a": 1, "b": 2}) == key({"b": 2, "a": 1}, 9, file="f") != key({"a": 1})
     assert key({"a": 1}, id="x") == key({"a": 2}, id="x") != key({"a": 1}, id="y")
 
 

@@ -1,5 +1,8 @@
 import asyncio
 import contextvars
+import ntpath
+import posixpath
+import re
 import subprocess
 import sys
 import threading
@@ -15,7 +18,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from batchmill import InvalidInput
-from batchmill.programs import threads
+from batchmill.programs import ProgramRow, threads
 from tests.batchmill.programs.scripted import ScriptedBatch
 from tests.support.queue import ROOT
 
@@ -101,7 +104,7 @@ async def test_a_value_that_would_come_back_changed_is_refused_and_not_recorded(
 
 async def test_a_recorded_value_that_no_longer_fits_says_what_to_do():
     batch = ScriptedBatch(cache="c")
-    await step(batch, giving("text"))
+    await step(batch, giving(["text"]))
     with pytest.raises(InvalidInput, match="Rename the function"):
         await step(batch, giving(1, int))
 
@@ -117,12 +120,67 @@ async def test_a_step_is_kept_under_its_name_and_arguments_however_they_are_give
     await batch.returned(lambda llm: llm.step(add, 1, function="f"))
     await step(batch, Path("nowhere").exists)
     await step(batch, max, 1, 2)
-    assert [key[1:3] for key in batch.recorded] == [
-        ("add", b'{"a":1,"b":2}'),
-        ("add", b'{"a":1,"function":"f"}'),
-        ("Path.exists", b'{"self":{"$PosixPath":"nowhere"}}'),
-        ("max", b'{"*args":{"$tuple":[1,2]}}'),
-    ]
+    assert [key[1] for key in batch.recorded] == ["add", "add", "Path.exists", "max"]
+    assert await step(batch, Path().exists) and await step(batch, max, 1, 3) == 3
+
+
+async def test_a_steps_arguments_do_not_leave_the_process():
+    batch = ScriptedBatch(cache="c")
+    await step(batch, partial(add, function="secret"), "private", " text")
+    ((_, _, sent, _),) = batch.recorded
+    assert re.fullmatch(rb'{"\$digest":"[0-9a-f]{32}"}', sent)
+
+
+async def test_functions_of_one_name_in_two_modules_are_two_steps():
+    batch = ScriptedBatch(cache="c")
+    assert await step(batch, posixpath.basename, "a\\b") == "a\\b"
+    assert await step(batch, ntpath.basename, "a\\b") == "b"
+
+
+async def test_the_file_of_a_program_can_be_renamed():
+    batch = ScriptedBatch(cache="c")
+    for name in ("__main__", "solve"):
+        module = {"__name__": name}
+        exec("def one(): return 1\nasync def solve(row, llm): await llm.step(one)", module)
+        await batch.outcomes(module["solve"])
+    assert len(batch.recorded) == 1
+
+
+async def test_a_step_runs_again_for_another_reply_or_text_in_its_closure():
+    ran = 0
+
+    async def program(row, llm):
+        reply = await llm.chat("hi")
+        text = reply.content.upper()
+
+        def of_reply():
+            nonlocal ran
+            ran += 1
+            return reply.content
+
+        def of_text():
+            return text
+
+        return {"found": [await llm.step(of_reply), await llm.step(of_text)]}
+
+    batch = ScriptedBatch("a", "b", "a", cache="c")
+    found = [(await batch.outcomes(program))[0].lines[0]["found"] for _ in range(3)]
+    assert (found, ran) == ([["a", "A"], ["b", "B"], ["a", "A"]], 2)
+
+
+async def test_under_an_id_only_a_function_that_may_hold_the_row_runs_again_for_new_values():
+    async def program(row, llm):
+        def read(row=row):
+            return row["text"]
+
+        found = [await llm.step(read), await llm.step(row.get, "text"), await llm.step(add, 1)]
+        return {"found": found}
+
+    batch = ScriptedBatch(cache="c")
+    for text in ("old", "new", "new"):
+        (outcome,) = await batch.outcomes(program, [ProgramRow({"text": text}, 1, id="7")])
+        assert outcome.lines == [{"found": [text, text, 1]}]
+    assert [key[1] for key in batch.recorded].count("add") == 1 and len(batch.recorded) == 5
 
 
 async def test_what_cannot_be_a_step_is_refused_with_advice():

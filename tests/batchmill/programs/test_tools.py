@@ -12,6 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from batchmill import InvalidInput
+from batchmill.programs import ProgramRow
 from batchmill.programs.signatures import REMEMBERED, Memo, read_docstring
 from batchmill.programs.tools import FunctionTool
 from tests.batchmill.programs.scripted import ScriptedBatch, calls
@@ -192,6 +193,44 @@ async def test_a_value_is_recorded_by_name_and_arguments_and_an_exception_is_not
         [look], ("look", {"a": 0, "b": 2}), ("look", {"b": 2, "a": 1}), batch=batch
     )
     assert (found[1], sorted(ran)) == ("2.0", [0, 0, 1])
+
+
+async def test_a_tool_is_recorded_under_the_fixed_values_that_a_partial_binds_but_shows_none():
+    def search(log, text: str, *, shelf):
+        log.append(text)
+        return shelf
+
+    batch, log = ScriptedBatch(cache="c"), []
+    for shelf in ("secret", "other", "secret"):
+        tools = [partial(search, log, shelf=shelf)]
+        assert await answers(tools, ("search", {"text": "a"}), batch=batch) == [shelf]
+    assert len(log) == 2 and not any(b"secret" in key[2] for key in batch.recorded)
+
+
+async def test_a_tool_that_holds_its_row_runs_again_when_an_id_has_other_values():
+    async def program(row, llm):
+        def read():
+            return row["text"]
+
+        return {"told": (await llm.chat("hi", tools=[read])).history[2]["content"]}
+
+    batch = ScriptedBatch(cache="c")
+    for text in ("old", "new"):
+        batch.replies = [calls(("read", {})), "done"]
+        (outcome,) = await batch.outcomes(program, [ProgramRow({"text": text}, 1, id="7")])
+        assert outcome.lines == [{"told": text}]
+
+
+@pytest.mark.parametrize(("by", "flags"), [(1, ()), ("many", ()), (0, ("tool_error",))])
+async def test_a_row_is_flagged_if_a_tool_has_raised(by, flags):
+    def divide(by: int):
+        return 1 / by
+
+    async def program(row, llm):
+        await llm.chat("hi", tools=[divide])
+
+    (outcome,) = await ScriptedBatch(calls(("divide", {"by": by})), "done").outcomes(program)
+    assert (outcome.error, outcome.flags) == (None, flags)
 
 
 def test_a_memo_keeps_what_is_in_use_and_stays_small():

@@ -152,6 +152,16 @@ def test_each_library_takes_the_types_that_a_program_returns(client, kind):
 
 
 @over_redis
+def test_a_mistake_that_fails_every_row_is_logged_once_with_its_traceback(client, caplog):
+    async def solve(row, llm):
+        return row["txet"]
+
+    assert client.map(WORDS, solve)["error_code"].to_pylist() == ["program_failed"] * 3
+    (logged,) = caplog.messages
+    assert "line 1: KeyError" in logged and 'return row["txet"]' in logged
+
+
+@over_redis
 def test_a_name_starts_every_new_column(served):
     found = served.map(WORDS, repeat, name="draft")
     names = ["line", "custom_id", "said", *OWN]
