@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from batchmill.programs.public import RowCalls
+from batchmill.programs.time_slices import TimeSlices
 from batchmill.protocol import AnswerType, Result, RowFailed, Usage
 
 _ENDED = "this `llm` belongs to a row that has ended"
@@ -12,12 +13,13 @@ _NO_USAGE = Usage()
 
 
 class RowWork:
-    def __init__(self, conversation: RowCalls, values_digest: bytes) -> None:
+    def __init__(self, conversation: RowCalls, values_digest: bytes, slices: TimeSlices) -> None:
         self.values_digest = values_digest  # empty unless the row is recorded under its id
         self.calls = 0
         self.usage = _NO_USAGE
         self.flags: set[str] = set()
         self._conversation = conversation
+        self._slices = slices
         self._waiting: list[asyncio.Task[Any] | None] = []
         self._has_ended = False
 
@@ -25,6 +27,7 @@ class RowWork:
         task = self._enter()
         try:
             result = await self._conversation.call(request, schema=judge)
+            await self._slices.wait()
         except RowFailed:
             self.calls += 1
             raise
@@ -40,7 +43,9 @@ class RowWork:
     ) -> bytes:
         task = self._enter()
         try:
-            return await self._conversation.step(name, arguments, compute)
+            value = await self._conversation.step(name, arguments, compute)
+            await self._slices.wait()
+            return value
         finally:
             self._waiting.remove(task)
 

@@ -14,6 +14,7 @@ from batchmill.programs.row_keys import RowKeys, values_digest
 from batchmill.programs.row_work import RowWork
 from batchmill.programs.rows import ProgramRow, RowOutcome
 from batchmill.programs.threads import is_async
+from batchmill.programs.time_slices import TimeSlices
 from batchmill.protocol import InvalidInput, RowError, excerpt
 
 Program = Callable[[dict[str, Any], LLM], Awaitable[Any]]
@@ -70,6 +71,7 @@ class _ProgramRun:
         self._batch = batch
         self._program = program
         self._shared = Shared(program)
+        self._slices = TimeSlices()
         self._open: dict[int, RowWork] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._outcomes: list[RowOutcome] = []
@@ -119,7 +121,8 @@ class _ProgramRun:
             self._add(RowOutcome(index, [], row.error or stopped))
             return
         values = values_digest(row.values) if row.id is not None and self._batch.cache else b""
-        work = RowWork(self._batch.conversation(key, line=row.line, file=row.file), values)
+        conversation = self._batch.conversation(key, line=row.line, file=row.file)
+        work = RowWork(conversation, values, self._slices)
         self._open[index] = work
         if row.error:
             self._end(index, [], row.error)
@@ -128,6 +131,7 @@ class _ProgramRun:
 
     async def _run(self, index: int, row: ProgramRow, work: RowWork) -> None:
         try:
+            await self._slices.wait()
             returned = await self._program(dict(row.values), LLM(work, self._shared))
             self._end(index, *_lines_in(row, returned))
         except BaseException as raised:

@@ -2,11 +2,12 @@ import asyncio
 import functools
 import sys
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
 
 from batchmill import InvalidInput, RowError, Usage
-from batchmill.programs import ProgramRow, check_program, run_program
+from batchmill.programs import ProgramRow, check_program, run_program, time_slices
 from batchmill.programs.failures import TRACEBACK_CHARACTERS
 from batchmill.programs.running import PAGE_ROWS
 from tests.batchmill.programs.scripted import ScriptedBatch, pages, says
@@ -229,3 +230,23 @@ async def test_an_error_of_the_input_is_raised():
     with pytest.raises(InvalidInput, match="cut"):
         async for _ in run_program(ScriptedBatch(), echo, rows()):
             pass
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+async def test_an_interrupt_does_not_wait_for_every_row_of_a_program_that_blocks(
+    monkeypatch, calls
+):
+    now, blocked = [0], []
+    monkeypatch.setattr(time_slices, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    async def program(row, llm):
+        for _ in range(calls):
+            await llm.chat("hi")
+        now[0] += 1
+        blocked.append(row)
+        if len(blocked) == 1:
+            run.cancel()
+
+    run = asyncio.create_task(ScriptedBatch().outcomes(program, [{}] * 100))
+    await asyncio.wait([run])
+    assert run.cancelled() and len(blocked) < 10
