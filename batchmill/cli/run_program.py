@@ -34,6 +34,7 @@ from batchmill.protocol import InputRow, InvalidInput, Progress, Refusals, RowEr
 # How far a folder's input is read ahead, which is what the autoscaler sees of it.
 AHEAD_ROWS, AHEAD_BYTES = 200_000, 1 << 30
 STEP_SECONDS = 0.1
+_NO_ROWS = "the input has no rows"
 
 
 def program_work(
@@ -78,6 +79,9 @@ class _ProgramToFile:
         with progress.counting("reading") as add:
             while count := self._run.read():
                 add(count)
+        if not self._run.rows_read:
+            self._run.close()
+            raise InvalidInput(_NO_ROWS)
 
     def run(self, runner: Runner, aside: AbstractContextManager[object]) -> Status:
         with closing(self._run) as run, ProcessPool() as pool:
@@ -119,7 +123,9 @@ class _ProgramToFolder:
             status, failures = self._fill_parts(folder, runner)
             if status.state == "completed" and folder.plan_again():
                 self._fill_parts(folder, runner)
-        _tell_failures(failures, status.program.rows if status.program else 0)
+        if not (status.program and status.program.rows):
+            raise InvalidInput(_NO_ROWS)
+        _tell_failures(failures, status.program.rows)
         if problem := folder.lacking:
             raise InvalidInput(f"{storage.name} has a chosen column that is empty: {problem}")
         return status

@@ -363,3 +363,13 @@ def test_the_first_failure_of_each_code_is_told_whole_and_at_once(run, monkeypat
     unread, raised, counted, _ = told
     assert unread.startswith("line 1: ") and 'return row["m"]' in raised
     assert counted.splitlines()[::3] == ["3 of 3 rows failed", "  line 3: KeyError: 'm'"]
+
+
+def test_an_input_with_no_rows_is_refused_and_the_output_stays(run):
+    program(REPEAT)
+    Path("in.jsonl").write_text("")
+    Path("out.jsonl").write_text('{"said": "yesterday"}\n')
+    for output in ("out.jsonl", "out/"):
+        with pytest.raises(InvalidInput, match="the input has no rows"):
+            run("in.jsonl", "-o", output)
+    assert written() == [{"said": "yesterday"}]
