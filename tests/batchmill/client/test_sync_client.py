@@ -49,7 +49,7 @@ def test_both_clients_have_the_same_methods_and_arguments(kind):
         return {
             name: [(p.name, p.kind, p.default) for p in inspect.signature(m).parameters.values()]
             for name, m in vars(cls).items()
-            if not name.startswith("_")
+            if not name.startswith("_") and name != "open_batch"  # whose calls need a loop
         }
 
     assert surface(getattr(batchmill, kind)) == surface(getattr(batchmill, f"Async{kind}"))
