@@ -12,6 +12,7 @@ from batchmill.protocol import QueueOptions, QueueUnavailable, QuotaExceeded
 from batchmill.store import (
     Connection,
     Fleet,
+    QueueRefused,
     fleet,
     storage_in_use,
     unsafe_settings,
@@ -55,6 +56,8 @@ async def _check_redis(url: str) -> tuple[list[Finding], str | None]:
         except QueueUnavailable as error:
             unread = failure_of("redis", error, "check `appendonly` and `maxmemory-policy` by hand")
             settings = [replace(unread, status="warning")]
+    except QueueRefused as error:  # it is up, and the cause has the remedy
+        return [failure_of("redis", error, "check the URL, and how Redis is set up")], None
     except QueueUnavailable as error:
         return [failure_of("redis", error, "check the URL, and that Redis is up")], None
     finally:

@@ -18,6 +18,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.commands.core import AsyncScript
 
 from batchmill.protocol import InvalidInput, QueueUnavailable, QuotaExceeded, over_quota
+from batchmill.store import sentinel
 from batchmill.store.scripts import script_source
 
 FORMAT = 2  # of the keys in Redis, and of the rows and records there and in a storage
@@ -121,25 +122,27 @@ class Connection:
         try:
             # With a socket timeout, redis-py uses `asyncio.wait_for`, which on Python 3.11 can
             # swallow a cancellation. `_reply` sets the limit instead.
-            pool = BlockingConnectionPool.from_url(
+            is_watched = url.startswith(sentinel.SCHEMES)
+            pool = (sentinel.SentinelPool if is_watched else BlockingConnectionPool.from_url)(
                 url, max_connections=16, timeout=None, socket_connect_timeout=5, socket_timeout=None
             )
             # This connects to nothing, but checks the URL's options.
             pool.connection_class(**pool.connection_kwargs)
-            parts = urlsplit(url)
+            parts = urlsplit("" if is_watched else url)
             if parts.scheme != "unix" and "@" in parts.path + parts.fragment:
                 raise ValueError
         except (ValueError, TypeError, exceptions.RedisError):
             # The cause would quote the URL, and with it any password.
             raise InvalidInput(
-                "the Redis URL is not valid; write it as redis://HOST:PORT/DB, rediss://... or "
-                "unix:///PATH, with only redis-py's options, and a password percent-encoded"
+                "the Redis URL is not valid; write it as redis://HOST:PORT/DB, rediss://..., "
+                "unix:///PATH or redis+sentinel://HOST:PORT,HOST:PORT/NAME/DB, with only "
+                "redis-py's options, and a password percent-encoded"
             ) from None
         self._address = without_secrets(url)
         self._pool = pool
         # The pool lets a newcomer pass those who wait, and under load they would wait for ever.
         self._turn = asyncio.Semaphore(SCRIPTS_AT_ONCE)
-        self._redis = Redis.from_pool(pool)
+        self._redis = Redis(connection_pool=pool)
         self._reconnect_seconds = reconnect_seconds
         self._has_answered = False
         self._scripts: dict[str, AsyncScript] = {}
@@ -220,6 +223,7 @@ class Connection:
 
     async def close(self) -> None:
         await self._redis.aclose()
+        await self._pool.aclose()
 
     async def _migrate(self) -> None:
         """Whichever process first meets an older format does this, and any other can finish it."""
@@ -263,6 +267,16 @@ class Connection:
             return f"{where} is a read-only replica; give the address of the primary"
         if isinstance(error, OUTAGES):
             return f"cannot reach {where}: {cause}"
+        if re.search("on cluster|in cluster mode|without any input keys", cause):
+            return (
+                f"{where} is a Redis Cluster, whose scripts cannot reach all the keys of a queue; "
+                "use a single primary, with cluster mode off"
+            )
+        if re.search("unknown command .(evalsha|select)", cause, re.I):
+            return (
+                f"{where} runs no scripts; if it is a sentinel, write its URL as "
+                "redis+sentinel://HOST:PORT/NAME"
+            )
         if "unexpected symbol near '#'" in cause:
             return f"{where} is too old; Batchmill needs Redis 7.0 or later"
         return f"{where} refused a command: {cause}"

@@ -20,7 +20,8 @@ def script_source(name: str) -> str:
     for helper, definition in reversed(_helpers()):
         if helper in code and re.search(rf"\b{helper}\b", code):
             code = definition + code
-    return f"{shebang}\n{code}"
+    flags = shebang.partition("flags=")[2].split()
+    return f"#!lua flags={','.join([*flags, 'no-cluster'])}\n{code}"
 
 
 @cache
