@@ -1,6 +1,7 @@
 """One entry of the service config's `models` block."""
 
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
@@ -53,6 +54,39 @@ CAPACITY_ARGUMENTS = frozenset(
     }
 )
 
+# With an endpoint, only those that say how to read the model's files mean anything.
+_ENDPOINT_ARGUMENTS = (
+    *("hf_token", "max_model_len", "revision"),
+    *("tokenizer", "tokenizer_revision", "trust_remote_code"),
+)
+_SEVERAL_NODES = ("nnodes", "node_rank")
+
+
+class Endpoint(Struct, frozen=True, forbid_unknown_fields=True):
+    """Servers of vLLM or SGLang that someone else has started, each with the whole model."""
+
+    urls: Annotated[list[Name], Meta(min_length=1)]
+    key_variable: Annotated[str, Meta(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
+    model: Name | None = None  # what they call it, if that does not show that it is the `source`
+
+    def __post_init__(self) -> None:
+        for url in self.urls:  # which are never quoted, as a wrong one may hold a key
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("an endpoint's URL must be as in `http://127.0.0.1:8000`")
+            if "@" in parts.netloc or parts.query or parts.fragment:
+                raise ValueError(
+                    "an endpoint's URL is shown in logs, so it can have no password and no query; "
+                    "put its key into an environment variable"
+                )
+        if len(set(self.roots)) < len(self.urls):
+            raise ValueError("an endpoint lists one URL twice")
+
+    @property
+    def roots(self) -> list[str]:
+        """Without the `/v1` that OpenAI's clients want."""
+        return [url.rstrip("/").removesuffix("/v1") for url in self.urls]
+
 
 class Replicas(Struct, frozen=True, forbid_unknown_fields=True):
     min: Annotated[int, Meta(ge=0)] = 1
@@ -104,6 +138,25 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     accept_token_ids: bool = False
     profile: ProfileConfig = ProfileConfig()
     require: list[Literal["tools", "reasoning"]] = []  # refuse to start without these
+    endpoint: Endpoint | None = None  # None: each replica runs vLLM itself
+
+    def __post_init__(self) -> None:
+        if self.endpoint:
+            for name in sorted(self.engine.keys() - _ENDPOINT_ARGUMENTS):
+                raise ValueError(
+                    f"with an endpoint, the engine argument `{name}` is for the command that "
+                    "starts the server"
+                )
+            if self.replicas != Replicas(group=self.replicas.group):
+                raise ValueError(
+                    "an endpoint has one replica for each URL, so leave out `replicas`"
+                )
+        for name in _SEVERAL_NODES:
+            if self.engine.get(name) not in (None, int(name == "nnodes")):
+                raise ValueError(
+                    f"a replica runs on one node, so it cannot take the engine argument `{name}`; "
+                    "start `vllm serve` on those nodes, and give its URL as the model's `endpoint`"
+                )
 
     def names(self, name: str) -> list[str]:
         """Every name by which a row can ask for this model, its own first."""
@@ -115,10 +168,13 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     def answer_settings(self) -> dict[str, Any]:
         """What makes its answers what they are, as against how fast they come."""
         unset = asdict(ProfileConfig())  # so that a release with a new setting changes nothing
+        engine = {n: v for n, v in self.engine.items() if n not in CAPACITY_ARGUMENTS}
+        if self.endpoint:  # not its URLs, since a server that moves is still the same
+            engine["endpoint"] = {"model": self.endpoint.model}
         return {
             "source": self.source,
             "adapters": self.adapters,
-            "engine": {n: v for n, v in self.engine.items() if n not in CAPACITY_ARGUMENTS},
+            "engine": engine,
             "profile": {n: v for n, v in asdict(self.profile).items() if v != unset[n]},
             "defaults": self.defaults,
         }

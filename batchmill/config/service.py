@@ -1,7 +1,9 @@
 """The service config."""
 
 import hashlib
+import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -10,11 +12,13 @@ import yaml
 from msgspec import Meta, Struct
 
 from batchmill.config.durations import seconds_in
-from batchmill.config.model import ModelConfig, Name
+from batchmill.config.model import Endpoint, ModelConfig, Name
 from batchmill.config.owners import OwnerConfig
 from batchmill.protocol import InvalidInput, Refusal, check_fields
 
 T = TypeVar("T")
+
+ENDPOINT_KEY_VARIABLE = "BATCHMILL_ENDPOINT_KEY"
 
 
 class HttpConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -99,7 +103,10 @@ def read_yaml(path: Path) -> Any:
 
 
 def service_config(
-    model: str | None, path: Path | None, engine_args: dict[str, Any] | None = None
+    model: str | None,
+    path: Path | None,
+    engine_args: dict[str, Any] | None = None,
+    endpoint: Sequence[str] | None = None,
 ) -> ServiceConfig:
     """The config in a file, narrowed to `model` if that is given; or one for `model` alone."""
     if path is None and model is None:
@@ -111,11 +118,24 @@ def service_config(
         if model not in config.names:
             raise InvalidInput(f"{path} has no model {model!r}; it has {', '.join(config.names)}")
         models = {config.names[model]: models[config.names[model]]}
-    models = {
-        name: msgspec.structs.replace(entry, engine=entry.engine | (engine_args or {}))
-        for name, entry in models.items()
-    }
+    if endpoint and len(models) > 1:
+        raise InvalidInput(f"an endpoint serves one model; choose among {', '.join(models)}")
+    try:
+        models = {name: _with(entry, engine_args or {}, endpoint) for name, entry in models.items()}
+    except ValueError as error:
+        raise InvalidInput(str(error)) from None
     return msgspec.structs.replace(config, models=models)
+
+
+def _with(
+    model: ModelConfig, engine_args: dict[str, Any], urls: Sequence[str] | None
+) -> ModelConfig:
+    given: dict[str, Any] = {"engine": model.engine | engine_args}
+    if urls:  # a key that the config names is for the config's URLs
+        key = ENDPOINT_KEY_VARIABLE if os.environ.get(ENDPOINT_KEY_VARIABLE) else None
+        named = model.endpoint.model if model.endpoint else None
+        given["endpoint"] = Endpoint(list(urls), key, named)
+    return ModelConfig(**msgspec.structs.asdict(model) | given)
 
 
 def converted(document: object, kind: type[T], where: str) -> T:

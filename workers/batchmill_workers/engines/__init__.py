@@ -1,6 +1,6 @@
 """The `Engine` protocol and its grammars. Only `vllm_engine` imports vLLM."""
 
-from . import tags, vllm_engine
+from . import endpoint, tags, vllm_engine
 from .engine import (
     MAX_SCORED_TOKENS,
     MAX_VECTOR_NUMBERS,

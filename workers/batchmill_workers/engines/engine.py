@@ -80,6 +80,8 @@ class EngineInfo(Struct, frozen=True):
     step_tokens: int = 0  # a step's fixed cost, as the tokens whose arithmetic takes as long
     block_tokens: int = 1  # its prefix cache is sure to keep only whole runs of this many
     cache_tokens: int = 0  # that its prefix cache holds; none if it has no such cache
+    # Others use it too. So its death is no row's fault, and only `max_concurrency` tells its seats.
+    is_shared: bool = False
 
 
 class TopPDecay(Struct, frozen=True):

@@ -14,7 +14,7 @@ from batchmill.config import ModelConfig
 from batchmill.processes import scratch_database
 from batchmill.protocol import Refusal, Row, request_of
 from batchmill.submit import RowBuilder, shared_blocks
-from batchmill_workers.engines import vllm_engine
+from batchmill_workers.engines import endpoint, vllm_engine
 from batchmill_workers.model import Tokenizer, load_model
 from batchmill_workers.prompt import Plan, Planner, PoolingPlan, template_of
 
@@ -34,7 +34,10 @@ class Preflight(Planner):
         try:
             model.digest()  # a `tool_parser` that does not fit fails here, as in a replica
             with warnings.catch_warnings(action="ignore"):
-                info = vllm_engine.load("limits").info_without_weights(config)
+                if config.endpoint:
+                    info = endpoint.info_from_files(config, model.files)
+                else:
+                    info = vllm_engine.load("limits").info_without_weights(config)
         finally:
             logging.disable(logging.NOTSET)
         if info.why_no_vision:

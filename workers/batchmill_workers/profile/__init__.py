@@ -1,7 +1,7 @@
 """What ends a model's turn and marks its parts, derived from its files."""
 
 from .delimiters import DelimiterFinder
-from .identity import adapter_identity, contents_of, identity_in, identity_of
+from .identity import UNKNOWN_CONTEXT, adapter_identity, contents_of, identity_in, identity_of
 from .model_files import ModelFiles, is_for_pooling, read_json, read_text
 from .pooling import Module, PoolingProfile, modules_of, read_pooling, why_wrong_vectors
 from .probe import (

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -15,6 +14,7 @@ from batchmill_workers.profile.source import locate_for, revision_of
 # A release raises the first if it gives a stored request another prompt or other sampling, which
 # voids every cache. It raises the second if it reads the same tokens otherwise.
 PROMPTING, PARSING = 1, 1
+UNKNOWN_CONTEXT = "the server's"
 
 _OF_KV_CACHE = (
     "kv_cache_memory_bytes",
@@ -51,7 +51,7 @@ def identity_of(model: ModelConfig, folder: Path) -> ModelIdentity:
         # A schema's fields are answered in their order.
         defaults=_digest([[n, msgspec.json.encode(v)] for n, v in sorted(model.defaults.items())]),
         prompting=str(PROMPTING),
-        context=_context_of(model.engine),
+        context=_context_of(model),
         parser=str(PARSING),
         tool_format=_digest(tool_format),
         reasoning_format=_digest(reasoning),
@@ -62,14 +62,16 @@ def adapter_identity(model: ModelConfig, name: str) -> str:
     return _digest(revision_of(locate_for(model, model.adapters[name]), closely=True))
 
 
-def _context_of(engine: dict[str, Any]) -> str:
+def _context_of(model: ModelConfig) -> str:
     """What decides the context's length. Unless it is set, the KV cache and a cap limit it.
 
     Format 1 stored the same text.
     """
-    length = engine.get("max_model_len")
+    length = (engine := model.engine).get("max_model_len")
     if length not in (None, -1):
         return str(length)
+    if model.endpoint:
+        return UNKNOWN_CONTEXT
     cache = str([engine.get(name) for name in _OF_KV_CACHE])
     return f"uncapped {cache}" if length else cache
 

@@ -84,6 +84,15 @@ class ModelFiles:
         named = self._json.get("config.json", {}).get("architectures")
         return [*map(str, named)] if isinstance(named, list) else []
 
+    @property
+    def context(self) -> int | None:
+        lengths = _values(self._json.get("config.json", {}), "max_position_embeddings")
+        return max((length for length in lengths if type(length) is int), default=None)
+
+    @property
+    def has_vision(self) -> bool:
+        return "vision_config" in self._json.get("config.json", {})
+
     def id_of(self, text: str) -> int | None:
         """The id of a token, unless it is unknown or in doubt."""
         if text in self._doubts:

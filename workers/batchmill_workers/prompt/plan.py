@@ -133,6 +133,8 @@ def _plan(
         max_tokens=min(max(limit, request.min_tokens), room) if limit else room,
         stop_token_ids=sorted({*eos, *request.stop_token_ids}),
         min_tokens=request.min_tokens,
+        # As in vLLM, -1 is no seed.
+        seed=None if request.seed is None or request.seed == -1 else request.seed % 2**63,
         logit_bias=bias,
         banned=_banned(tokenizer, request.bad_words, info.vocab_size),
         structure=structure,

@@ -2,7 +2,8 @@
 
 import asyncio
 import gc
-import pkgutil
+from collections.abc import Callable
+from typing import ClassVar
 
 import structlog
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from ray import serve
 from batchmill.config import ModelConfig, configure_logging, redis_url
 from batchmill.protocol import ServiceError
 from batchmill.store import Connection, Parcel, fleet
+from batchmill_workers.engines import EngineFactory
 from batchmill_workers.replica.loading import reporting_load, unless_stalled
 from batchmill_workers.replica.worker import Worker
 from batchmill_workers.respond import Responder
@@ -30,26 +32,35 @@ async def _collect_garbage() -> None:
         gc.collect()
 
 
+def _rank() -> int:
+    """Serve numbers a deployment's replicas from 0, and gives a new one the number that is free."""
+    return int(serve.get_replica_context().rank.rank)
+
+
 class ModelReplica:
+    engine_factory: ClassVar[EngineFactory | None] = None  # None: the engine that the config names
     _worker: Worker | None = None
     _health_checks = 0
 
-    async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, model: str, config: ModelConfig, responder: str | None
-    ) -> None:
-        """`responder` is for tests: the import path of a stand-in for `Responder.start`."""
+    async def __init__(self, model: str, config: ModelConfig) -> None:  # type: ignore[misc]  # Serve awaits it
         configure_logging()
         self._id = serve.get_replica_context().replica_id.unique_id
         connection = Connection(redis_url(None))
         info = fleet.ReplicaInfo(self._id, service_id(), model, "loading")
-        async with reporting_load(connection, info):
-            start = pkgutil.resolve_name(responder) if responder else Responder.start
-            self._responder: Responder = await unless_stalled(start(model, config), config)
-        if not responder:
-            info = replace(info, weights=self._responder.weights)
+        self._rank, self._has_servers = _rank(), bool(config.endpoint)
+        async with reporting_load(connection, info) as on_wait:
+            loading = self.load(model, config, self._rank, on_wait)
+            self._responder: Responder = await unless_stalled(loading, config)
+        info = replace(info, weights=self._responder.weights)
         self._collecting = asyncio.create_task(_collect_garbage())
         self._worker = Worker(connection, self._responder, info, config.stall_seconds)
         log.info("replica_ready", model=model, replica=self._id)
+
+    @classmethod
+    async def load(
+        cls, model: str, config: ModelConfig, rank: int, on_wait: Callable[[str], None]
+    ) -> Responder:
+        return await Responder.start(model, config, cls.engine_factory, rank=rank, on_wait=on_wait)
 
     async def take(self, replica: str, parcels: list[Parcel]) -> bool:
         """Accept or refuse at once, because an open call keeps a replica from draining."""
@@ -58,6 +69,8 @@ class ModelReplica:
     async def check_health(self) -> None:
         if self._worker and not self._worker.working:
             raise ServiceError(self._worker.failure or "the replica is stopping")
+        if self._has_servers and _rank() != self._rank:
+            raise ServiceError("the replica now has the rank of another of the endpoint's servers")
         self._health_checks += 1
         # The first is part of the start, where a row that kills us would be a final failure to
         # load. The second comes as soon as Serve counts the replica as running.

@@ -2,7 +2,7 @@
 
 import asyncio
 import faulthandler
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,9 +26,18 @@ _STDERR = 2
 
 
 @asynccontextmanager
-async def reporting_load(connection: Connection, info: fleet.ReplicaInfo) -> AsyncIterator[None]:
-    """Let `status` say that the model is loading, and then why it failed to, if it does."""
+async def reporting_load(
+    connection: Connection, info: fleet.ReplicaInfo
+) -> AsyncIterator[Callable[[str], None]]:
+    """Let `status` say that the model is loading, and then why it failed to, if it does.
+
+    It gives a function that says what the load waits for.
+    """
     ended = asyncio.Event()
+
+    def tell_of_wait(cause: str) -> None:
+        nonlocal info
+        info = replace(info, failure=cause)
 
     async def repeat() -> None:
         while not ended.is_set():
@@ -41,7 +50,7 @@ async def reporting_load(connection: Connection, info: fleet.ReplicaInfo) -> Asy
     repeating = asyncio.create_task(repeat())
     try:
         try:
-            yield
+            yield tell_of_wait
         finally:
             ended.set()
             await repeating

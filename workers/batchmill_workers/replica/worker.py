@@ -126,7 +126,7 @@ class Worker:
         """Commit what has finished and hand back the rest. `death` says why the engine is gone."""
         if self._stopping is None:
             self.failure = death or self.failure
-            suspects = self._suspects() if death else {}
+            suspects = self._suspects() if death and not self._engine.info.is_shared else {}
             rows = len(self._in_engine)
             log.info("replica_stopping", model=self._info.model, rows_in_engine=rows, death=death)
             # Another replica can run any other row again, but a stream would be broken.
@@ -325,7 +325,9 @@ class Worker:
 
     def _info_when(self, running: int) -> ReplicaInfo:
         """What the queue must know of a replica whose engine runs so many sequences at once."""
-        return replace(self._info, full_load=full_load_for(running), concurrency=running)
+        capacity = capacity_for(running) if self._engine.info.is_shared else self._info.capacity
+        load = {"full_load": full_load_for(running), "concurrency": running}
+        return replace(self._info, capacity=capacity, **load)
 
     def _not_begun(self, running: int) -> Counter[Lease]:
         """The leases whose rows all wait, with those rows. An engine starts rows in their order."""

@@ -9,7 +9,7 @@ from batchmill.config import ModelConfig
 from batchmill.protocol import Completion, ModelIdentity, Row
 from batchmill.store import is_cut
 from batchmill_workers.model import Model
-from batchmill_workers.profile import adapter_identity, identity_of
+from batchmill_workers.profile import UNKNOWN_CONTEXT, adapter_identity, identity_of
 from batchmill_workers.prompt import Plan, PoolingPlan
 
 
@@ -36,6 +36,8 @@ def stamped(
     earlier = row.earlier.completion if row.redo and row.earlier else None
     if earlier and len(row.redo) < len(earlier.raw) and not _is_from(earlier, completion, identity):
         return completion  # two models have each written some of its choices
+    if identity and identity.context == UNKNOWN_CONTEXT and is_cut(completion):
+        return completion  # the server may have a longer one tomorrow
     fixed = (
         not isinstance(plan, Plan)
         or plan.sampling.temperature == 0

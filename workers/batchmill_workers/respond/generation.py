@@ -91,11 +91,10 @@ async def _generate_choice(
     scores_prompt: bool,
     watch: Watcher | None,
 ) -> Generation:
-    seed, checker = plan.request.seed, StopChecker(model, tokenizer, plan)
+    seed, checker = plan.sampling.seed, StopChecker(model, tokenizer, plan)
     sampling = replace(
         plan.sampling,
-        # As in vLLM, -1 is no seed, and each choice takes the next one.
-        seed=None if seed is None or seed == -1 else (seed + index) % 2**63,
+        seed=None if seed is None else (seed + index) % 2**63,  # as in vLLM
         prompt_logprobs=plan.sampling.prompt_logprobs if scores_prompt else None,
         stream=checker.needed or watch is not None,
     )

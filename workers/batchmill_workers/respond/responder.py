@@ -22,7 +22,7 @@ from batchmill.protocol import (
     request_of,
 )
 from batchmill.store import Opened
-from batchmill_workers.engines import Engine, EngineFactory, vllm_engine
+from batchmill_workers.engines import Engine, EngineFactory, endpoint, vllm_engine
 from batchmill_workers.limits import NotQuick, quickly
 from batchmill_workers.model import Model, Tokenizer, fingerprint_of, load_model
 from batchmill_workers.profile import revision_of
@@ -112,9 +112,18 @@ class Responder:
 
     @classmethod
     async def start(
-        cls, name: str, config: ModelConfig, engine_factory: EngineFactory | None = None
+        cls,
+        name: str,
+        config: ModelConfig,
+        engine_factory: EngineFactory | None = None,
+        *,
+        rank: int = 0,
+        on_wait: Callable[[str], None] = lambda cause: None,
     ) -> Self:
-        """Load the model, or raise `ServiceError`. Without a factory, vLLM runs it."""
+        """Load the model, or raise `ServiceError`. Without a factory, the config names the engine.
+
+        Of an endpoint's servers, it takes the one at its `rank` among the model's replicas.
+        """
         model = await asyncio.to_thread(load_model, config)
         await asyncio.to_thread(model.digest)  # a `tool_parser` that does not fit fails here
         for warning in model.files.warnings:
@@ -126,8 +135,13 @@ class Responder:
             revision, identities = revision_of(model.files.folder), Identities.read(config, model)
             ahead = _ReadAhead(Tokenizer(model, loaded), revision, identities)
 
-        start = engine_factory or functools.partial(vllm_engine.start, meanwhile=read_meanwhile)
-        engine = await start(config)
+        if engine_factory:
+            engine = await engine_factory(config)
+        elif config.endpoint:
+            opening = pair.open if (pair := model.profile.reasoning) else ""
+            engine = await endpoint.start(config, model.files, opening, rank, on_wait)
+        else:
+            engine = await vllm_engine.start(config, read_meanwhile)
         try:
             return await asyncio.to_thread(cls, name, config, model, engine, ahead)
         except BaseException:
