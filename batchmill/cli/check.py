@@ -29,6 +29,7 @@ def check(
     model: options.LocalModel = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
+    endpoint: options.EndpointUrls = None,
     output: Annotated[
         str | None,
         Option("--output", "-o", metavar="OUTPUT", help="Count the rows that its run knows."),
@@ -42,13 +43,13 @@ def check(
 ) -> None:
     """List the rows that would fail, and count tokens. It needs no GPU and no weights."""
     overrides = input.overrides()
-    name, entry = options.model_from(model, config, engine_args, overrides)
+    name, entry = options.model_from(model, config, engine_args, overrides, endpoint)
     if url and not (cache or output):
         raise typer.BadParameter("name a cache with --cache or -o", param_hint="--url")
     if state_dir and (url or cache):
         raise typer.BadParameter("a service's cache is not in it", param_hint="--state-dir")
     items = input.rows()
-    require_servers()
+    require_servers([entry])
     from batchmill_workers.offline import InputCheck
 
     if config is None:  # then the rows are for `run`

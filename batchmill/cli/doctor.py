@@ -37,6 +37,7 @@ def doctor(
     ] = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
+    endpoint: options.EndpointUrls = None,
     url: options.Url = None,
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="The state folder to check. Default: serve's.")
@@ -46,14 +47,15 @@ def doctor(
     """Check this machine, the queue and a model, and say how to mend what is wrong."""
     settings = None
     if model is not None or config:
-        settings = service_config(model, config, options.engine_args_from(engine_args))
-    elif engine_args:
-        raise typer.BadParameter("give --model or --config too", param_hint="--engine-args")
+        settings = service_config(model, config, options.engine_args_from(engine_args), endpoint)
+    elif engine_args or endpoint:
+        given = "--endpoint" if endpoint else "--engine-args"
+        raise typer.BadParameter("give --model or --config too", param_hint=given)
     named = url or os.environ.get(URL_VARIABLE) or os.environ.get(REDIS_VARIABLE)
     named = named or (settings.redis if settings else None)
     folder = state_dir or default_state_dir()
     queue = _check_queue(named, settings.storage if settings else None, folder)
-    if has_servers():
+    if has_servers(settings.models.values() if settings else ()):
         findings = _with_servers(settings, queue, folder, loads=bool(model), has_queue=bool(named))
     else:
         findings = _as_client(queue, loads=bool(model))

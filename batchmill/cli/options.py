@@ -112,6 +112,10 @@ Config = Annotated[Path | None, Option(metavar="FILE", help="A service config in
 EngineArgs = Annotated[
     str | None, Option(metavar="JSON", help="vLLM's engine arguments, as a JSON object.")
 ]
+EndpointUrls = Annotated[
+    list[str] | None,
+    Option(metavar="URL", help="A server of vLLM or SGLang that has the model. Repeat for more."),
+]
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Set a request field on every row."),
@@ -278,31 +282,44 @@ def with_first_read(items: Iterator[InputRow]) -> Iterator[InputRow]:
 
 
 def model_from(
-    model: str | None, config: Path | None, engine_args: str | None, overrides: dict[str, Any]
+    model: str | None,
+    config: Path | None,
+    engine_args: str | None,
+    overrides: dict[str, Any],
+    endpoint: list[str] | None = None,
 ) -> tuple[str, ModelConfig]:
     """The one model that a local command works with, and its name."""
-    models = _models_from(model, config, engine_args, overrides)
+    models = _models_from(model, config, engine_args, overrides, endpoint)
     if len(models) > 1:
         raise typer.BadParameter(f"choose one of {', '.join(models)}", param_hint="--model")
     return next(iter(models.items()))
 
 
 def program_models(
-    model: str | None, config: Path | None, engine_args: str | None, overrides: dict[str, Any]
+    model: str | None,
+    config: Path | None,
+    engine_args: str | None,
+    overrides: dict[str, Any],
+    endpoint: list[str] | None = None,
 ) -> dict[str, ModelConfig]:
     """A program's calls can name any model of the config. Their default comes first."""
-    named = _models_from(model, config, engine_args, overrides)
-    return named | _models_from(None, config, engine_args, overrides) if config else named
+    named = _models_from(model, config, engine_args, overrides, endpoint)
+    # Twice, so that it stands first and keeps its endpoint.
+    return named | _models_from(None, config, engine_args, overrides) | named if config else named
 
 
 def _models_from(
-    model: str | None, config: Path | None, engine_args: str | None, overrides: dict[str, Any]
+    model: str | None,
+    config: Path | None,
+    engine_args: str | None,
+    overrides: dict[str, Any],
+    endpoint: list[str] | None = None,
 ) -> dict[str, ModelConfig]:
     if model is None and config is None:
         raise typer.BadParameter("give --model or --config")
     if "model" in overrides:
         raise typer.BadParameter("name the model with --model", param_hint="--set")
-    return service_config(model, config, engine_args_from(engine_args)).models
+    return service_config(model, config, engine_args_from(engine_args), endpoint).models
 
 
 def check_place(url: str | None, cache: str | None, local: Mapping[str, object]) -> None:

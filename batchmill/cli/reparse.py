@@ -26,6 +26,7 @@ def reparse(
     ] = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
+    endpoint: options.EndpointUrls = None,
     raw: options.Raw = False,
     url: options.Url = None,
 ) -> None:
@@ -37,7 +38,7 @@ def reparse(
 
     def config_for(name: str) -> ModelConfig:
         arguments = options.engine_args_from(engine_args)
-        (entry,) = service_config(model or name, config, arguments).models.values()
+        (entry,) = service_config(model or name, config, arguments, endpoint).models.values()
         return entry
 
     with ExitStack() as stack:

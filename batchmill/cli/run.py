@@ -14,7 +14,7 @@ from typer import Option
 from batchmill.cli import options, progress
 from batchmill.cli.program_file import source_of
 from batchmill.cli.reports import print_json
-from batchmill.cli.run_folder import FolderRun, FolderShards, check_options
+from batchmill.cli.run_folder import FolderRun, FolderShards, check_options, task_from
 from batchmill.cli.run_job import Job
 from batchmill.cli.run_program import program_work
 from batchmill.cli.runners import Runner, on_service, on_this_machine
@@ -38,9 +38,14 @@ def run(
     ] = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
+    endpoint: options.EndpointUrls = None,
     state_dir: options.StateDir = None,
     url: options.Service = None,
     cache: options.ServiceCache = None,
+    shard: Annotated[
+        str | None,
+        Option(metavar="I/N", help="Be task I of N, from 0, and take every Nth input file."),
+    ] = None,
     strict: options.Strict = False,
     no_dedupe: options.NoDedupe = False,
     retry: Annotated[
@@ -72,45 +77,54 @@ def run(
         else input.overrides()
     )
     local = {"config": config, "engine-args": engine_args, "state-dir": state_dir, "port": port}
-    options.check_place(url, cache, local)
-    served, wanted = {}, (model, config, engine_args, overrides)
+    options.check_place(url, cache, local | {"endpoint": endpoint, "shard": shard})
+    served, wanted = {}, (model, config, engine_args, overrides, endpoint)
     if not url:
         served = options.program_models(*wanted) if program else dict([options.model_from(*wanted)])
     if retry and input.limit:
         raise typer.BadParameter("--retry reruns the last run as it was", param_hint="--limit")
     is_one_file = not is_folder(output)
     target = None if is_one_file and is_stream(Path(output)) else output
-    job = Job(sources, target, model, overrides, strict, not no_dedupe)
+    task = None if shard is None else task_from(shard, is_one_file, input.limit)
+    job = Job(sources, target, model, overrides, strict, not no_dedupe, task)
     asked = RowOptions(**asdict(input.read_options()), overrides=overrides, dedupe=job.dedupe)
     if state_dir and asked.documents and not is_left_out(state_dir.resolve().name):
         _check_apart(state_dir / "service.log", sources)
     work: Callable[[Runner], tuple[Status, bool]]
-    path, chosen = Path(output), columns or []
+    path, chosen, folder = Path(output), columns or [], None
     if is_one_file:
         check_writable(path, () if program else chosen)
         others = (schema, config, program and source_of(program)[0])
         _check_apart(path, [*sources, *(str(each) for each in others if each)])
+    else:
+        check_options(retry, strict)
+        folder = FolderShards(input.reader(for_program=program is not None), job, asked)
+        if task and task.index >= folder.count:
+            text = f"task {task.index} has nothing to do: the input has only {folder.count} shards"
+            progress.tell(text, "task_idle", task=task.index, shards=folder.count)
+            return
     if program is not None:
-        work = program_work(program, input, job, asked, output, chosen, as_json)
-    elif is_one_file:
+        into = path if folder is None else folder
+        work = program_work(program, input, job, asked, into, chosen, as_json)
+    elif folder is None:
         items = input.rows()
         if not retry:
             items = options.with_first_read(checking_columns(items, asked, raw, chosen))
         how = {"raw": raw, "columns": chosen, "writer": job.label(None)}
         work = partial(_into_file, items=items, retry=retry, output=path, how=how)
     else:
-        check_options(retry, strict)
-        work = FolderRun(FolderShards(input.reader(), job, asked), asked, raw, chosen, cache).run
+        work = FolderRun(folder, asked, raw, chosen, cache).run
     running: AbstractContextManager[Runner]
     if served:
-        require_servers()
+        require_servers(served.values())
         if schema and not retry:
             _check_schema(schema, overrides["response_format"]["json_schema"]["schema"])
         if http := HttpConfig(port=port) if port else None:
             check_free(http)
         only = next(iter(served)) if len(served) == 1 else None
         job, root = replace(job, model=model or only), state_dir or job.state_folder()
-        running = on_this_machine(job, served, root, http, bool(retry))
+        inherited = [] if folder is None else folder.inherited(job.task_folders(root))
+        running = on_this_machine(job, served, root, http, bool(retry), inherited)
     else:
         running = on_service(job, str(url), cache)
     with running as runner:
@@ -123,7 +137,8 @@ def run(
             f"too many rows killed or hung the engine ({runner.advice}); {shown} has the results "
             "so far, and the same command resumes"
         )
-    raise options.exit_for(status, fail_on)
+    if not task or (status.program.rows if status.program else status.total):  # others have rows
+        raise options.exit_for(status, fail_on)
 
 
 def _into_file(

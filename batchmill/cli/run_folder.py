@@ -1,9 +1,12 @@
 """`batchmill run` into a folder: only the parts that it lacks, a window of rows at a time."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
 
 import typer
 
@@ -14,15 +17,20 @@ from batchmill.client import Batch, run_windows
 from batchmill.follow import Status
 from batchmill.inputs import Reader
 from batchmill.outputs import (
+    ArrayTask,
     FolderStorage,
     OutputFolder,
     PartCutter,
+    Settings,
+    TableForm,
     checking_columns,
     form_for,
+    join_tasks,
     settings_of,
     shards_of,
+    unended_shards,
 )
-from batchmill.protocol import InputRow, RowOptions, Usage
+from batchmill.protocol import InputRow, InvalidInput, RowOptions, Usage
 
 
 def check_options(retry: Sequence[str] | None, strict: bool) -> None:
@@ -39,6 +47,21 @@ def check_options(retry: Sequence[str] | None, strict: bool) -> None:
         )
 
 
+def task_from(text: str, is_one_file: bool, limit: int | None) -> ArrayTask:
+    found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if not found:
+        cause = "give this task's number and the number of tasks, such as 0/16"
+    elif (task := ArrayTask(int(found[1]), int(found[2]))).index >= task.count:
+        cause = "tasks are counted from 0, so the first of 16 is 0/16 and the last is 15/16"
+    elif is_one_file:
+        cause = "tasks write one folder of parts, so end the output with `/`"
+    elif limit:
+        cause = "try a sample with --limit alone"
+    else:
+        return task
+    raise typer.BadParameter(cause, param_hint="--shard")
+
+
 class FolderShards:
     """Making one finds the input's files, and neither reads them nor starts anything."""
 
@@ -47,8 +70,61 @@ class FolderShards:
         self.reader = reader
         found = reader.files(job.sources)
         reader.read(found)  # which refuses at once a file that cannot hold rows
-        self.storage = FolderStorage(job.output)
-        self.shards = shards_of(job.sources, found, asked, self.storage)
+        self._storage, self._task = FolderStorage(job.output), job.task
+        self._shards = shards_of(job.sources, found, asked, self._storage)
+        self.name, self.count = self._storage.name, len(self._shards)
+
+    def inherited(self, earlier: Mapping[ArrayTask, Path]) -> list[Path]:
+        """Of the state folders of tasks, those whose answers this run is to take over.
+
+        Each goes to one task, or equal rows of two would get the same sample. That is the task
+        which now has the shard at which the earlier one stopped.
+        """
+
+        def is_heir(other: ArrayTask, own: ArrayTask) -> bool:
+            its = (at for at in self._unended if at % other.count == other.index)
+            return next(its, other.index % self.count) % own.count == own.index
+
+        own = self._task
+        return [
+            folder
+            for other, folder in earlier.items()
+            if own is None or (other.count != own.count and is_heir(other, own))
+        ]
+
+    @cached_property
+    def _unended(self) -> list[int]:
+        return unended_shards(self._storage, self._shards)
+
+    @contextmanager
+    def opened(self, settings: Settings, form: TableForm) -> Iterator[OutputFolder]:
+        with self._storage.claimed(self._task):
+            yield OutputFolder(self._storage, self._shards, settings, form, self._task)
+        if self._task:
+            self._join(self._task, settings, form)
+
+    def _join(self, task: ArrayTask, settings: Settings, form: TableForm) -> None:
+        if not (joined := join_tasks(self._storage, self._shards, settings, form)):
+            claims = filter(None, map(ArrayTask.ending, self._storage.writers()))
+            if left := sorted(other.index for other in claims):
+                text = f"folder   waits for the tasks {_listed(left)}, which run or were killed"
+                progress.tell(text, "tasks_unended", tasks_left=left)
+            return
+        left = sorted({at % task.count for at in joined.lacking})
+        state = f"and lacks those of the tasks {_listed(left)}" if left else "in all"
+        text = f"folder   has {joined.rows:,} rows {state}"
+        progress.tell(text, "tasks_joined", rows=joined.rows, tasks_left=left)
+        if not joined.is_exact:
+            raise InvalidInput(
+                f"{self.name} has a column that one task wrote as text and another as numbers, "
+                "times or nested values, whose spelling is thus lost; run the command once "
+                "without --shard, which makes those parts again from the tasks' answers"
+            )
+
+
+def _listed(numbers: list[int]) -> str:
+    """As `sbatch --array` takes them."""
+    return ",".join(map(str, numbers))
 
 
 class FolderRun:
@@ -62,17 +138,16 @@ class FolderRun:
     ) -> None:
         self._asked, self._form = asked, form_for(asked, raw, columns)
         self._cache = cache
-        self._reader, self._storage, self._shards = input.reader, input.storage, input.shards
+        self._input = input
 
     def run(self, runner: Runner) -> tuple[Status, bool]:
-        """Returns the whole folder's status, and whether a window had paused."""
-        with self._storage.claimed():
-            return self._update(runner)
+        """Returns the status of all its parts, and whether a window had paused."""
+        settings = settings_of(runner.identity(), self._asked, self._form, self._cache)
+        with self._input.opened(settings, self._form) as folder:
+            return self._update(folder, runner)
 
-    def _update(self, runner: Runner) -> tuple[Status, bool]:
+    def _update(self, folder: OutputFolder, runner: Runner) -> tuple[Status, bool]:
         asked, form, began = self._asked, self._form, datetime.now(UTC)
-        settings = settings_of(runner.identity(), asked, form, self._cache)
-        folder = OutputFolder(self._storage, self._shards, settings, form)
         self._tell_plan(folder)
         # Parts of these same options show that the columns exist.
         unchecked = () if any(part.rows for part in folder.parts.values()) else form.chosen
@@ -99,7 +174,7 @@ class FolderRun:
             return batch.status()
 
         def fill_parts() -> Iterator[Status]:
-            cutter = PartCutter(folder, self._reader.read, asked)
+            cutter = PartCutter(folder, self._input.reader.read, asked)
             with closing(run_windows(cutter, submit, wait, runner.max_pending_rows())) as ended:
                 for status in ended:
                     yield status

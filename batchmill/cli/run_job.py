@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from batchmill.client import RunName
 from batchmill.inputs import files
+from batchmill.outputs import ArrayTask
 
 
 class Job(Struct, frozen=True):
@@ -21,6 +22,7 @@ class Job(Struct, frozen=True):
     overrides: dict[str, Any]
     strict: bool = False
     dedupe: bool = True
+    task: ArrayTask | None = None
 
     @property
     def name(self) -> str:
@@ -51,6 +53,14 @@ class Job(Struct, frozen=True):
         address = self.sources[0] if self.output is None else self.output
         stem = "stdin" if address == files.STANDARD_INPUT else Path(files.shown(address)).name
         return Path(re.sub(r"[*?[\]]", "_", stem) + ".batchmill")
+
+    def task_folders(self, root: Path) -> dict[ArrayTask, Path]:
+        """The state folders that this output's tasks have within its own."""
+        found = sorted(root.glob(f"tasks/{self.label(root)}.*"))
+        return {task: folder for folder in found if (task := ArrayTask.ending(folder.name))}
+
+    def own_folder(self, root: Path) -> Path:
+        return root / "tasks" / f"{self.label(root)}{self.task.suffix}" if self.task else root
 
     def label(self, root: Path | None) -> str:
         """Of its batches. A state folder can move with its output."""

@@ -22,7 +22,6 @@ from batchmill.outputs import (
     OutputFolder,
     PartCutter,
     ResultWriter,
-    is_folder,
     part_entry,
     program_form,
     settings_of,
@@ -42,7 +41,7 @@ def program_work(
     input: options.Input,
     job: Job,
     asked: RowOptions,
-    output: str,
+    output: Path | FolderShards,
     chosen: Sequence[str],
     as_json: bool,
 ) -> Callable[[Runner], tuple[Status, bool]]:
@@ -52,11 +51,10 @@ def program_work(
     with aside:
         program = load_program(named)
     writing: _ProgramToFile | _ProgramToFolder
-    if is_folder(output):
-        shards = FolderShards(input.reader(for_program=True), job, asked)
-        writing = _ProgramToFolder(program, named, shards, asked, chosen)
+    if isinstance(output, FolderShards):
+        writing = _ProgramToFolder(program, named, output, asked, chosen, bool(job.task))
     else:
-        writing = _ProgramToFile(program, input.rows(for_program=True), job, Path(output), chosen)
+        writing = _ProgramToFile(program, input.rows(for_program=True), job, output, chosen)
     return lambda runner: (writing.run(runner, aside), False)
 
 
@@ -110,24 +108,25 @@ class _ProgramToFolder:
         shards: FolderShards,
         asked: RowOptions,
         chosen: Sequence[str],
+        is_task: bool,
     ) -> None:
-        self._program, self._named = program, named
+        self._program, self._named, self._is_task = program, named, is_task
         self._shards, self._asked = shards, asked
         self._form = program_form(chosen=chosen)
 
     def run(self, runner: Runner, aside: AbstractContextManager[object]) -> Status:
-        storage, form = self._shards.storage, self._form
-        with storage.claimed(), aside:
-            settings = settings_of({}, self._asked, form, program=self._named)
-            folder = OutputFolder(storage, self._shards.shards, settings, form)
+        settings = settings_of({}, self._asked, self._form, program=self._named)
+        with self._shards.opened(settings, self._form) as folder, aside:
             status, failures = self._fill_parts(folder, runner)
             if status.state == "completed" and folder.plan_again():
                 self._fill_parts(folder, runner)
-        if not (status.program and status.program.rows):
+        _tell_failures(failures, rows := status.program.rows if status.program else 0)
+        if self._is_task:  # other tasks may have rows, and the columns
+            return status
+        if not rows:
             raise InvalidInput(_NO_ROWS)
-        _tell_failures(failures, status.program.rows)
         if problem := folder.lacking:
-            raise InvalidInput(f"{storage.name} has a chosen column that is empty: {problem}")
+            raise InvalidInput(f"{self._shards.name} has a chosen column that is empty: {problem}")
         return status
 
     def _fill_parts(self, folder: OutputFolder, runner: Runner) -> tuple[Status, Refusals]:

@@ -1,7 +1,7 @@
 """Where the batches of `run` go: to a service, or to a private one on this machine."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -270,13 +270,21 @@ def on_service(job: Job, url: str, cache: str | None) -> Iterator[Runner]:
 
 @contextmanager
 def on_this_machine(
-    job: Job, models: dict[str, ModelConfig], root: Path, http: HttpConfig | None, is_retry: bool
+    job: Job,
+    models: dict[str, ModelConfig],
+    root: Path,
+    http: HttpConfig | None,
+    is_retry: bool,
+    inherited: Sequence[Path] = (),
 ) -> Iterator[Runner]:
-    """`job.model` is the first of the `models`, or an alias or an adapter of it, if it is given."""
+    """`job.model` is the first of the `models`, or an alias or an adapter of it, if it is given.
+
+    It takes over the answers of the `inherited` state folders.
+    """
     from batchmill.private_service import RunState, job_name
     from batchmill_workers.profile import identity_in
 
-    state, config = RunState(root), ServiceConfig(models)
+    state, config = RunState(job.own_folder(root)), ServiceConfig(models)
     identities = {name: identity_in(config, name) for name in config.names}
     name = job.model or next(iter(models))
     id = job_name(job.source(root), name, models[config.names[name]])
@@ -284,6 +292,8 @@ def on_this_machine(
         run = (last := state.last_run(id)).name
         opening = state.reopened(last, models, http, tell_of_wait)
     else:
+        for folder in inherited:
+            state.take_queues_of(RunState(folder))
         run = RunName(job.label(root), id)
         opening = state.started(id, run.output, identities[name], models, http)
     with opening as queue, RunClient(queue.url, identities) as client:

@@ -31,6 +31,7 @@ def serve(
     model: options.LocalModel = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
+    endpoint: options.EndpointUrls = None,
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="For the log and a private queue.")
     ] = None,
@@ -50,10 +51,10 @@ def serve(
     """Serve models until stopped, on the queue that is named or else on a private one."""
     if model is None and config is None:
         raise typer.BadParameter("give --model or --config")
-    settings = service_config(model, config, options.engine_args_from(engine_args))
+    settings = service_config(model, config, options.engine_args_from(engine_args), endpoint)
     http = _http_config(settings.http, host=host, port=port, allow_anonymous=allow_anonymous)
     settings = replace(settings, http=http)
-    require_servers()
+    require_servers(settings.models.values())
     from batchmill.private_service import check_exposure, local_service, quick_checks
 
     check_exposure(settings)

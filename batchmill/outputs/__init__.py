@@ -13,13 +13,17 @@ from .files import (
     output_path,
 )
 from .folder import (
+    ArrayTask,
     FolderStorage,
     OutputFolder,
     PartCutter,
+    Settings,
+    join_tasks,
     part_entry,
     part_lines,
     settings_of,
     shards_of,
+    unended_shards,
 )
 from .lines import TableForm, packed_lines
 from .program_lines import GivenRow, LinePacker, program_form

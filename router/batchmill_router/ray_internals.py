@@ -1,7 +1,6 @@
 """Every use of a name that Ray keeps private. Each has a test of its own."""
 
 import socket
-from contextlib import ExitStack
 from typing import Any
 
 WORKER_HOOK = f"{__name__}.confine_worker"
@@ -20,6 +19,16 @@ def init_ray(scratch: str, **options: Any) -> None:
     ray.init(address="local", _temp_dir=scratch, **options)
 
 
+def reserved_port() -> int:
+    """A server can listen there, but while this process lives, nobody is given it as a free one."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    port: int = holder.getsockname()[1]
+    holder.detach()
+    return port
+
+
 def allow_slow_start(seconds: float) -> None:
     """Lift the two deadlines that have no setting.
 
@@ -29,9 +38,7 @@ def allow_slow_start(seconds: float) -> None:
     from ray._private.parameter import RayParams
     from ray.serve._private import api
 
-    with ExitStack() as held:
-        free = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in AGENT_PORTS]
-        ports = dict(zip(AGENT_PORTS, (each.getsockname()[1] for each in free), strict=True))
+    ports = {name: reserved_port() for name in AGENT_PORTS}
     initialize, start_process = RayParams.__init__, services.start_ray_process
 
     def with_ports(self: RayParams, **given: Any) -> None:

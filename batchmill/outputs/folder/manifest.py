@@ -20,7 +20,7 @@ from batchmill.submit import overrides_of
 FORMAT = 1
 MANIFEST = "_manifest.json"
 PRIVATE = "_batchmill"  # pandas passes over a name that starts so, and DuckDB over all but Parquet
-WRITER = f"{PRIVATE}.writer"  # it names the run that is going on
+WRITER = f"{PRIVATE}.writer"  # it names the run that is going on; each task adds its suffix
 # Keys of a part's footer.
 RECORD, COLUMNS = b"batchmill:part", b"batchmill:columns"
 
@@ -99,6 +99,10 @@ def manifest_of(settings: Settings, parts: list[PartRecord]) -> bytes:
     options = _URL_SECRET.sub("…", msgspec.json.encode(settings.options).decode())
     manifest = Manifest(FORMAT, settings.model, msgspec.json.decode(options), parts)
     return msgspec.json.format(msgspec.json.encode(manifest), indent=1)
+
+
+def input_digest_in(part: str) -> str:
+    return part.rsplit("-", 2)[1]
 
 
 def part_name(input: str, number: int) -> str:

@@ -5,7 +5,7 @@ It can only widen, and the parts that were written before are then widened to ma
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import IO, Any
+from typing import Any
 
 from msgspec import Struct
 
@@ -63,13 +63,13 @@ class PartSchema:
         before = zip(old.layout.keys, old.arrow.types, strict=True)
         return not any(key in now and _loses_spelling(its, now[key]) for key, its in before)
 
-    def widened(self, file: IO[bytes], old: "PartSchema") -> Iterator[Any]:
-        """The pages of a part that has the `old` schema. Raises `UnfitColumn`."""
-        import pyarrow.parquet
+    def widened(self, file: Any, old: "PartSchema") -> Iterator[Any]:
+        """The pages of a `ParquetFile` that has the `old` schema. Raises `UnfitColumn`."""
+        import pyarrow
 
         layout = self.layout
         columns = [*zip(layout.keys, layout.columns.values(), typed_names(layout), strict=True)]
-        for page in pyarrow.parquet.ParquetFile(file).iter_batches(PAGE_ROWS):
+        for page in file.iter_batches(PAGE_ROWS):
             arrays = [
                 self._column(page, old, *column, field)
                 for column, field in zip(columns, self.arrow, strict=True)

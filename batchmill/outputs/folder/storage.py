@@ -12,6 +12,7 @@ from typing import IO, Any, TypeVar
 
 from batchmill.inputs import files
 from batchmill.outputs.files import replacing
+from batchmill.outputs.folder.array_task import ArrayTask
 from batchmill.outputs.folder.manifest import PRIVATE, WRITER, digest_of
 from batchmill.protocol import BatchmillError, InvalidInput, missing_extra
 
@@ -25,6 +26,10 @@ _TIMES = ("mtime", "created", "Last-Modified", "modification_time", "modify")
 
 S = TypeVar("S")
 T = TypeVar("T")
+
+
+class TakenOver(InvalidInput):
+    pass
 
 
 def version_in(info: Mapping[str, Any]) -> str | None:
@@ -51,7 +56,7 @@ class FolderStorage:
             self._system, root = files.located(address, use_listings_cache=False)
         self.root: str = root.rstrip("/")
         self.is_local = getattr(self._system, "local_file", False)
-        self._claim: bytes | None = None
+        self._claim: tuple[str, bytes] | None = None  # a file's name, and its content
 
     def path_of(self, address: str) -> str | None:
         """In the form of `root`, if the address is on the same kind of file system."""
@@ -61,27 +66,37 @@ class FolderStorage:
 
     def versions(self) -> dict[str, str | None]:
         """Of each file, by its name."""
-        found = {}
-        for within in ("", f"{PRIVATE}/"):
-            with self._explained(), suppress(FileNotFoundError):
-                for info in self._system.ls(f"{self.root}/{within}", detail=True):
-                    if info["type"] != "directory":
-                        found[within + info["name"].rpartition("/")[2]] = version_in(info)
-        return found
+        return self._versions_in("") | self._versions_in(f"{PRIVATE}/")
+
+    def writers(self) -> list[str]:
+        """The names of the claims, of which some may be those of killed runs."""
+        return [name for name in self._versions_in("") if name.startswith(WRITER)]
 
     def version(self, name: str) -> str | None:
         with self._explained():
             return version_in(self._system.info(f"{self.root}/{name}"))
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """An earlier run that is still going fails at its next change.
+    def claimed(self, task: ArrayTask | None = None) -> Iterator[None]:
+        """An earlier run that is still going fails at its next change. The tasks of one array
+        leave each other alone.
 
         An object store has no lock, and one that a killed run left would stop every later run.
         """
-        with self.writing(WRITER) as file:
+
+        def count_in(name: str) -> int | None:
+            return its.count if (its := ArrayTask.ending(name)) else None
+
+        with self.claimed_as(own := WRITER + (task.suffix if task else "")):
+            self.remove([name for name in self.writers() if count_in(name) != count_in(own)])
+            yield
+
+    @contextmanager
+    def claimed_as(self, name: str) -> Iterator[None]:
+        """Raises `TakenOver`. It takes over only from a run that has the same name."""
+        with self.writing(name) as file:
             file.write(claim := secrets.token_hex(8).encode())
-        self._claim = claim
+        self._claim = name, claim
         try:
             yield
         except BatchmillError:
@@ -89,7 +104,7 @@ class FolderStorage:
             raise
         finally:
             with suppress(InvalidInput):
-                self.remove([WRITER])
+                self.remove([name])
             self._claim = None
 
     def read(self, name: str) -> bytes:
@@ -131,13 +146,22 @@ class FolderStorage:
         self._check_claim()
         list(side_by_side(remove, names))
 
+    def _versions_in(self, within: str) -> dict[str, str | None]:
+        found = {}
+        with self._explained(), suppress(FileNotFoundError):
+            for info in self._system.ls(f"{self.root}/{within}", detail=True):
+                if info["type"] != "directory":
+                    found[within + info["name"].rpartition("/")[2]] = version_in(info)
+        return found
+
     def _check_claim(self) -> None:
         if self._claim is None:
             return
+        name, claim = self._claim
         with self._explained(), suppress(FileNotFoundError):
-            if self._system.cat_file(f"{self.root}/{WRITER}") == self._claim:
+            if self._system.cat_file(f"{self.root}/{name}") == claim:
                 return
-        raise InvalidInput(
+        raise TakenOver(
             f"cannot write {self.name}: a later run has taken it over, or it was deleted; the "
             "cache has this run's answers. Run one command at a time for each folder"
         )

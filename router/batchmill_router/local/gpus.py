@@ -78,7 +78,7 @@ def visible_ids(visible: str | None, count: int) -> list[str]:
 
 def memory_share(models: Iterable[ModelConfig]) -> float:
     """The share of a GPU's memory that must be free. Any of the models may land on any GPU."""
-    return max(map(_share_of, models))
+    return max((_share_of(model) for model in models if not model.endpoint), default=0)
 
 
 def _share_of(model: ModelConfig) -> float:

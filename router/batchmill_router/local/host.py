@@ -6,6 +6,7 @@ standard output; everything else that is printed goes to standard error, which i
 
 import asyncio
 import os
+import pkgutil
 import shutil
 import sys
 import threading
@@ -65,7 +66,8 @@ def start(spec: HostConfig, report: Callable[[HostStatus], None]) -> None:
     from batchmill_router.application import DeployTarget, build
     from batchmill_router.autoscale import limits_on_machine, vllm_is_cpu_build
 
-    on_cpu = spec.gpus is None and vllm_is_cpu_build()
+    loads_any = not all(model.endpoint for model in spec.config.models.values())
+    on_cpu = spec.gpus is None and (vllm_is_cpu_build() or not loads_any)
     if spec.gpus is None and not on_cpu:
         hide_busy_gpus(spec, report)
     allow_slow_start(START_SECONDS)
@@ -82,8 +84,9 @@ def start(spec: HostConfig, report: Callable[[HostStatus], None]) -> None:
     limits = limits_on_machine(spec.config.models, gpus, scales=spec.scales)
     serve.start(**serve_options(spec.config))
     if loaded := ", ".join(always_loaded(spec)):
-        report(HostStatus(f"loading {loaded} on {'the CPU' if on_cpu else 'the GPUs'}"))
-    application = build(spec.config, limits, DeployTarget(), spec.responder)
+        where = "the CPU" if on_cpu else "the GPUs"
+        report(HostStatus(f"loading {loaded} on {where}" if loads_any else f"reaching {loaded}"))
+    application = build(spec.config, limits, DeployTarget(), pkgutil.resolve_name(spec.replica))
     # Serve's own wait would fail if a row killed one replica while another was still loading.
     route = "/" if spec.config.http else None
     target = serve.RunTarget(application, name=APPLICATION, route_prefix=route)
@@ -150,7 +153,8 @@ def watch(spec: HostConfig, stopping: threading.Event) -> None:
         for model, failed in failures.items():
             own = [replica for replica in replicas if replica.model == model]
             for replica in own:
-                failed[replica.id] = replica.failure  # one that was taken for killed can come back
+                # One that was taken for killed can come back.
+                failed[replica.id] = replica.failure if replica.state == "failed" else ""
             causes = [cause for cause in failed.values() if cause]
             if any(replica.state == "ready" for replica in own):
                 failed.clear()

@@ -25,6 +25,7 @@ from batchmill_router.local.loopback import private_ray_environment
 from batchmill_router.local.private_redis import short_temp_dir
 from batchmill_router.local.processes import end_session
 from batchmill_router.local.starting import PATIENT_RAY_ENVIRONMENT, announcing_start
+from batchmill_workers.engines import endpoint
 from batchmill_workers.profile import locate_for
 
 STOP_SECONDS = 30
@@ -40,7 +41,7 @@ class HostConfig(Struct, frozen=True):
     redis: str
     scratch: str
     home: str
-    responder: str | None
+    replica: str  # the import path of the class
     gpus: int | None
     scales: bool
 
@@ -105,8 +106,8 @@ class LocalRay:
     """A context manager that returns at once; the model loads in the background.
 
     The service is started again if its Ray is lost. With `may_scale`, replicas follow the backlog
-    if the config asks for that; otherwise all start at once. `responder` and `gpus` let tests swap
-    in a simulated engine and logical GPUs.
+    if the config asks for that; otherwise all start at once. `replica` and `gpus` let tests swap
+    in a class with another engine, and logical GPUs.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class LocalRay:
         folder: Path,
         *,
         may_scale: bool = False,
-        responder: str | None = None,
+        replica: str = "batchmill_workers.replica:ModelReplica",
         gpus: int | None = None,
     ) -> None:
         for model in config.models.values():  # a wrong name should not cost the start of Ray
@@ -124,12 +125,15 @@ class LocalRay:
         self.log = folder / "service.log"
         self._latest = HostStatus()
         scales = may_scale and asks_to_scale(config.models)
-        self._spec = HostConfig(config, redis, "", str(Path.home()), responder, gpus, scales)
+        self._spec = HostConfig(config, redis, "", str(Path.home()), replica, gpus, scales)
         self._settled = threading.Event()
         self._changing = threading.Lock()
         self._stopping = False
 
     def __enter__(self) -> Self:
+        for model in self._spec.config.models.values():
+            for cause in endpoint.check_servers(model) if model.endpoint else ():
+                structlog.get_logger().warning("server_away", cause=cause)
         self._latest, self._stopping = HostStatus("starting Ray"), False
         self._settled.clear()
         self._host = HostProcess(self._spec, self.log)

@@ -131,6 +131,17 @@ class RunState:
                 asyncio.run(self._gather(queue, job, identity))
             yield queue
 
+    def take_queues_of(self, other: "RunState") -> None:
+        """Move them here, but for any that is in use. The next start copies their answers."""
+        if not any(other._root.glob("queue-*")):
+            return
+        names = (self._root / f"queue-{number}" for number in count(1))
+        # Two may take each other's, so the locks come in one order.
+        first, second = sorted([self, other], key=lambda state: state._root)
+        with first._starting(), second._starting():
+            for folder in filter(_is_free, sorted(other._root.glob("queue-*"))):
+                folder.rename(next(name for name in names if not name.exists()))
+
     def note(self, run: LastRun) -> None:
         """For when its batch has been published."""
         self._note(run.output).write_bytes(msgspec.json.encode(run))

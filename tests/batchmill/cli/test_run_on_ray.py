@@ -10,7 +10,7 @@ import batchmill
 from batchmill.config import socket_url
 from tests.support.processes import Watched, free_port
 from tests.support.queue import MODEL, json_lines, row, until, write_rows
-from tests.support.simulated import RESPONDER
+from tests.support.simulated import REPLICA
 
 pytestmark = pytest.mark.ray
 
@@ -18,7 +18,7 @@ SIMULATED_COMMAND = f"""
 from functools import partial
 from batchmill.cli import main
 from batchmill_router.local import service
-service.LocalRay = partial(service.LocalRay, responder={RESPONDER!r})
+service.LocalRay = partial(service.LocalRay, replica={REPLICA!r})
 main()
 """
 
