@@ -2,6 +2,8 @@
 #   docker build -f deploy/Dockerfile -t batchmill .
 #   docker build -f deploy/Dockerfile -t batchmill-cpu --build-arg DEVICE=cpu .
 ARG DEVICE=gpu
+# Any image of Debian or Ubuntu that has Python 3.11 or later, in place of the two below.
+ARG BASE=${DEVICE}
 
 # vLLM compiles some kernels as it starts, which takes the CUDA release that torch was built with.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS gpu
@@ -9,7 +11,7 @@ FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS gpu
 # The same Ubuntu, because Ray wants one Python version on all the nodes of a cluster.
 FROM ubuntu:24.04 AS cpu
 
-FROM ${DEVICE}
+FROM ${BASE}
 ARG DEVICE
 ARG EXTRA_PACKAGES=""
 
@@ -19,7 +21,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/batchmill \
     && /opt/batchmill/bin/pip install --no-cache-dir uv==0.13.15 \
-    && install -d -o 1000 -g 1000 /cache /state
+    && (getent passwd 1000 || useradd --uid 1000 ubuntu) \
+    && install -d -o 1000 -g 1000 /cache /state /home/ubuntu
+# Without this file, a Ray head calls the metadata addresses of three clouds as it starts.
+RUN echo '{}' > /home/ubuntu/ray_bootstrap_config.yaml
 ENV VIRTUAL_ENV=/opt/batchmill PATH=/opt/batchmill/bin:$PATH
 
 # Without bytecode on disk, vLLM takes twice as long to start.
@@ -39,7 +44,7 @@ RUN if [ "$DEVICE" = gpu ] && [ "$PRECOMPILED_KERNELS" = true ]; then \
 COPY . .
 RUN uv pip install --no-cache --compile-bytecode --no-deps .
 
-# Ubuntu's image has this user. Kubernetes can tell that it is not root only by a number.
+# Kubernetes can tell that a user is not root only by a number.
 USER 1000:1000
 ENV HOME=/home/ubuntu HF_HOME=/cache XDG_STATE_HOME=/state \
     VLLM_CACHE_ROOT=/cache/vllm TRITON_CACHE_DIR=/cache/triton \

@@ -68,7 +68,8 @@ def values_schema() -> Schema:
         **pod,
     )
     # A group's name goes into pods' names and a shell command. Ray calls the head `headgroup`.
-    group_name = matching("[a-z]([a-z0-9-]{0,30}[a-z0-9])?") | {"not": {"const": "headgroup"}}
+    taken = {"enum": ["headgroup", "batchmill-control"]}
+    group_name = matching("[a-z]([a-z0-9-]{0,30}[a-z0-9])?") | {"not": taken}
     values = only(
         image=only(
             repository=TEXT,
@@ -82,6 +83,7 @@ def values_schema() -> Schema:
         workerGroups=map_of(group) | {"propertyNames": group_name},
         head=only(scratch=OBJECT, annotations=texts, **pod),
         api=only(
+            replicas=whole(1),
             existingSecret=TEXT,
             allowAnonymous=FLAG,
             maxUploadBytes=whole(0),
@@ -92,6 +94,8 @@ def values_schema() -> Schema:
         ingress=only(enabled=FLAG, host=TEXT, className=TEXT, tlsSecret=TEXT, annotations=texts),
         redis=only(
             bundled=FLAG,
+            refuseEviction=FLAG,
+            annotations=texts,
             existingSecret=TEXT,
             maxMemory=matching("[0-9]+[kKmMgG][bB]"),
             size=quantity,
@@ -102,7 +106,11 @@ def values_schema() -> Schema:
         modelCache=only(size=TEXT, storageClass=TEXT, existingClaim=TEXT),
         hub=only(existingSecret=TEXT),
         ray=only(
-            existingSecret=TEXT, idleSeconds=whole(0), drainSeconds=whole(0), graceSeconds=whole(0)
+            existingSecret=TEXT,
+            faultTolerance=FLAG,
+            idleSeconds=whole(0),
+            drainSeconds=whole(0),
+            graceSeconds=whole(0),
         ),
         env=objects,
         volumes=objects,

@@ -38,7 +38,7 @@ owners: {}
 # priorityClassName and annotations.
 workerGroups: {}
 
-# The CPU pod: Ray's head, the router and the HTTP API.
+# The CPU pods: Ray's head, and the others of `api.replicas`. They run the router and the HTTP API.
 head:
   image: ""  # a whole reference, such as that of the smaller CPU image
   resources:
@@ -49,9 +49,13 @@ head:
   tolerations: []
   affinity: {}
   priorityClassName: ""
-  annotations: {}
+  annotations:  # these keep a node autoscaler from moving the pod to save a node
+    karpenter.sh/do-not-disrupt: "true"
+    cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
 
 api:
+  # Each has a pod, of which the head is one. With more than one, the router has a standby.
+  replicas: 2
   # Its key `keys` holds NAME:SECRET pairs, separated by commas or newlines. Empty makes one key.
   # A change to it takes effect within about a minute, with no restart.
   existingSecret: ""
@@ -73,7 +77,8 @@ redis:
   # Its key `url` holds the whole URL; for the bundled Redis, `password` must hold the password too.
   # Empty makes a password.
   existingSecret: ""
-  # The rest is for the bundled Redis.
+  # The rest is for the bundled Redis. That of `ray.faultTolerance` shares its image and placement.
+  refuseEviction: false  # true blocks the drain of its node until you delete the pod
   image: redis:8.2
   maxMemory: 2gb  # half the memory limit, because rewriting the append-only file forks
   resources:
@@ -85,6 +90,9 @@ redis:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+  annotations:  # these keep a node autoscaler from moving the pod to save a node
+    karpenter.sh/do-not-disrupt: "true"
+    cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
 
 # Where files, rows and results go. With neither `url` nor `existingClaim`, Redis holds them.
 storage:
@@ -104,6 +112,7 @@ hub:
 
 ray:
   existingSecret: ""  # its key `auth_token` is Ray's token. Empty makes one.
+  faultTolerance: true  # keeps Ray's state in a small Redis, so that replicas outlive the head
   idleSeconds: 30  # how long a pod outlives its last replica
   # A replica takes up to 20 s to hand back its rows. Each of these must exceed the one before.
   drainSeconds: 25

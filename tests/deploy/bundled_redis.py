@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import redis
 
 from tests.deploy.kubernetes import running
-from tests.deploy.support import container, environment, the
+from tests.deploy.support import container, environment, redises
 from tests.support.processes import free_port, program
 from tests.support.queue import until
 
@@ -14,7 +14,7 @@ from tests.support.queue import until
 @contextmanager
 def bundled_redis(objects, secrets, folder):
     """Yields the URL that the Ray pods are given, with the address replaced."""
-    server = container(the(objects, "StatefulSet")["spec"])
+    server = container(redises(objects)["redis"])
     variables, port = environment(server, secrets), free_port()
     arguments = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], a) for a in server["args"]]
     command = [program(*server["command"]), *arguments, "--bind", "127.0.0.1", "--port", str(port)]

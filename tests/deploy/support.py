@@ -50,11 +50,20 @@ def serve_config(objects):
     return json.loads(the(objects, "RayService")["spec"]["serveConfigV2"])
 
 
-def ray_groups(objects):
+def ray_groups(objects, with_control=False):
+    """The head and the groups for replicas, and if asked, that of the other control pods."""
     cluster = the(objects, "RayService")["spec"]["rayClusterConfig"]
     return {"head": cluster["headGroupSpec"]} | {
-        group["groupName"]: group for group in cluster["workerGroupSpecs"]
+        group["groupName"]: group
+        for group in cluster["workerGroupSpecs"]
+        if with_control or group["groupName"] != "batchmill-control"
     }
+
+
+def redises(objects):
+    """The specs of the StatefulSets, as `redis` for the queue's and `gcs` for Ray's."""
+    found = of_kind(objects, "StatefulSet")
+    return {each["metadata"]["name"].rpartition("-")[2]: each["spec"] for each in found}
 
 
 def container(owner):

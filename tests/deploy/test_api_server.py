@@ -33,7 +33,7 @@ def pod(template):
 
 def pods_of(objects):
     """As their controllers would make them, with Ray's sidecar and the StatefulSet's volume."""
-    groups = ray_groups(objects)
+    groups = ray_groups(objects, with_control=True)
     options = the(objects, "RayService")["spec"]["rayClusterConfig"]["autoscalerOptions"]
     sidecar = {"name": "autoscaler", "image": "ray", "securityContext": options["securityContext"]}
     groups["head"]["template"]["spec"]["containers"].append(sidecar)
@@ -64,7 +64,7 @@ def test_the_server_refuses_a_misspelt_field_and_a_pod_that_may_be_root(kubernet
     worker["maxReplica"] = worker.pop("maxReplicas")
     answer = kubernetes.create(the(objects, "RayService"), namespace, **STRICT)
     assert answer.status_code == 400
-    assert "workerGroupSpecs[0].maxReplica" in answer.text
+    assert "workerGroupSpecs[1].maxReplica" in answer.text
 
     del worker["template"]["spec"]["securityContext"]["runAsNonRoot"]
     answer = kubernetes.create(pod(worker["template"]), namespace, **STRICT)

@@ -39,7 +39,8 @@ def batch_file():
 
 
 def test_a_batch_over_http_wakes_a_node_and_vllm_from_zero_and_both_go_again(tmp_path):
-    objects = render(None, image={"repository": "unused"}, models={"smol": SMOL})
+    alone = {"replicas": 1}  # these nodes have one address, so only one can have a proxy
+    objects = render(None, image={"repository": "unused"}, models={"smol": SMOL}, api=alone)
     head, workers = ray_groups(objects).values()
     secrets, document, port = secrets_in(objects), serve_config(objects), free_port()
     for listener in document["http_options"], document["applications"][0]["args"]["config"]["http"]:

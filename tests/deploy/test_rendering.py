@@ -11,7 +11,7 @@ import msgspec
 import pytest
 import yaml
 
-from batchmill.config import OWNERS_FILE_VARIABLE, LiveOwners, converted
+from batchmill.config import OWNERS_FILE_VARIABLE, LiveConfig, converted
 from batchmill.config.service import ServiceConfig
 from batchmill_router.api import PROXY_ENVIRONMENT
 from batchmill_router.api.http.keys import Keys
@@ -27,6 +27,7 @@ from tests.deploy.support import (
     helm,
     of_kind,
     ray_groups,
+    redises,
     render,
     secrets_in,
     serve_config,
@@ -65,6 +66,13 @@ def test_the_chart_lints_and_its_config_is_the_products(example):
     assert not config.http.allow_anonymous
 
 
+def test_a_model_on_an_endpoint_has_a_replica_for_each_server_and_takes_no_gpu():
+    given = arguments(render(**qwen3(endpoint={"urls": ["http://a:8000", "http://b:8000"]})))
+    models = msgspec.convert(given["config"], ServiceConfig).models
+    bounds = limits_on_cluster(models, given["gpus"], 0).models["qwen3"]
+    assert (bounds.min, bounds.max, bounds.gpus) == (2, 2, 0)
+
+
 def test_the_schema_is_that_of_todays_config():
     written = json.loads(write_chart_schema.PATH.read_bytes())
     assert written == write_chart_schema.values_schema(), "run scripts/write_chart_schema.py"
@@ -81,7 +89,7 @@ def test_the_versions_are_the_products():
 @pytest.mark.parametrize("tag", ["20270101", "1.10", "007"])
 def test_a_tag_of_digits_stays_as_typed(tag):
     done = helm("template", CHART, "-f", EXAMPLES["default"], "--set", f"image.tag={tag}")
-    assert done.stdout.count(f'/batchmill:{tag}"') == 2
+    assert done.stdout.count(f'/batchmill:{tag}"') == 3
 
 
 def test_the_manuals_values_render():
@@ -226,7 +234,8 @@ def test_generated_secrets_are_in_secrets_alone_and_only_the_head_has_the_keys(t
 def test_with_the_users_secrets_nothing_is_generated():
     objects = render("external-redis")
     assert objects == render("external-redis")
-    assert not of_kind(objects, "Secret") + of_kind(objects, "StatefulSet")
+    assert not of_kind(objects, "Secret")
+    assert list(redises(objects)) == ["gcs"]
     head, worker = ray_groups(objects).values()
     shared = {"BATCHMILL_REDIS_URL": ("our-redis", "url"), "HF_TOKEN": ("our-hub", "token")}
     assert secret_references(worker) == shared
@@ -237,16 +246,36 @@ def test_with_the_users_secrets_nothing_is_generated():
     assert options == {"mode": "token", "secretName": "our-ray"}
 
 
+def test_each_api_replica_has_a_pod_with_the_keys_and_one_may_be_evicted(tmp_path):
+    objects = render(api={"replicas": 3})
+    control = ray_groups(objects, with_control=True)["batchmill-control"]
+    assert (control["minReplicas"], control["maxReplicas"]) == (2, 2)
+    assert arguments(objects)["api_replicas"] == 3
+    assert the(objects, "PodDisruptionBudget")["spec"]["minAvailable"] == 2
+    variables, key = with_mounted_keys(control, secrets_in(objects), tmp_path)
+    assert Keys.from_environment(variables).owner_of(key) == "default"
+    assert not control["template"]["spec"]["automountServiceAccountToken"]
+
+
+def test_the_smallest_install_has_the_head_and_one_redis():
+    objects = render(api={"replicas": 1}, ray={"faultTolerance": False})
+    assert list(ray_groups(objects, with_control=True)) == ["head", "gpu"]
+    assert list(redises(objects)) == ["redis"]
+    assert not of_kind(objects, "PodDisruptionBudget")
+    assert serve_config(objects)["proxy_location"] == "HeadOnly"
+    assert "gcsFault" not in json.dumps(objects)
+
+
 def test_an_api_without_keys_must_be_asked_for():
     objects = render(api={"allowAnonymous": True})
     assert arguments(objects)["config"]["http"]["allow_anonymous"] is True
     assert "keys" not in json.dumps(ray_groups(objects)["head"]).lower()
 
 
-def test_owners_reach_the_service_whole_and_change_nothing_that_restarts(tmp_path, monkeypatch):
+def test_owners_and_retention_arrive_whole_and_change_nothing_that_restarts(tmp_path, monkeypatch):
     large = {"weight": 0.5, "max_stored_bytes": 50_000_000_000}
     owners = {"ops": {"admin": True, "max_priority": None}, "a: b": large}
-    objects = render(owners=owners)
+    objects = render(owners=owners, retention="2m")
     assert the(objects, "RayService") == the(render(), "RayService")
     head, config_map = ray_groups(objects)["head"], the(objects, "ConfigMap")
     named = {each["name"]: each for each in container(head)["env"]}
@@ -260,14 +289,15 @@ def test_owners_reach_the_service_whole_and_change_nothing_that_restarts(tmp_pat
     (tmp_path / path.name).write_text(config_map["data"][path.name])
     monkeypatch.setenv(OWNERS_FILE_VARIABLE, str(tmp_path / path.name))
     config = converted(arguments(objects)["config"], ServiceConfig, "the chart")
-    assert msgspec.to_builtins(LiveOwners(config).current()) == owners
+    assert msgspec.to_builtins(LiveConfig(config).owners()) == owners
+    assert LiveConfig(config).retention_seconds() == 120
 
 
 def test_selectors_find_their_pods_and_no_others():
-    objects = render("multi-model")
-    pods = {name: group["template"] for name, group in ray_groups(objects).items()}
-    ray = set(pods)
-    pods["redis"] = the(objects, "StatefulSet")["spec"]["template"]
+    objects = render("multi-model", redis={"refuseEviction": True})
+    pods = {name: group["template"] for name, group in ray_groups(objects, True).items()}
+    ray, control = set(pods), {"head", "batchmill-control"}
+    pods |= {name: spec["template"] for name, spec in redises(objects).items()}
     pods["stranger"] = ray_groups(render(release="other"))["head"]["template"]
 
     def found(selector):
@@ -280,11 +310,15 @@ def test_selectors_find_their_pods_and_no_others():
         }
 
     services = {s["metadata"]["name"]: s["spec"] for s in of_kind(objects, "Service")}
-    assert found(services["mill-batchmill"]["selector"]) == {"head"}
+    assert found(services["mill-batchmill"]["selector"]) == control
+    assert found(services["mill-batchmill-gcs"]["selector"]) == {"gcs"}
+    budgets = [budget["spec"] for budget in of_kind(objects, "PodDisruptionBudget")]
+    assert [found(each["selector"]["matchLabels"]) for each in budgets] == [control, {"redis"}]
     assert found(services["mill-batchmill-redis"]["selector"]) == {"redis"}
     assert found(the(objects, "PodMonitor")["spec"]["selector"]["matchLabels"]) == ray
     policies = [policy["spec"] for policy in of_kind(objects, "NetworkPolicy")]
-    assert [found(policy["podSelector"]["matchLabels"]) for policy in policies] == [ray, {"redis"}]
+    guarded = [found(policy["podSelector"]["matchLabels"]) for policy in policies]
+    assert guarded == [ray, {"gcs"}, {"redis"}]
     for policy in policies:
         assert found(policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"]) == ray
     assert all("app.kubernetes.io/name" not in pods[name]["metadata"]["labels"] for name in ray)
@@ -310,6 +344,7 @@ def qwen3(**fields):
         ({"image": {"repository": ""}}, "No image is published"),
         ({"image": {"tag": 1.0}}, "Put image.tag in quotes"),
         ({"models": None}, "Name a model"),
+        ({"head": {"scratch": {"persistentVolumeClaim": {"claimName": "a"}}}}, "of its own"),
         ({"release": "a" * 38}, "Choose another release name"),
         ({"release": "1st"}, "Choose another release name"),
         (qwen3(engine={"tensor_parallel_size": 2}), "needs 2 GPUs in one pod"),
@@ -329,6 +364,7 @@ def qwen3(**fields):
             "Raise maxPods",
         ),
         (qwen3(replicas={"idle_second": 1}), "idle_second"),
+        (qwen3(endpoint={"urls": ["http://me:hush@a:8000"]}), "Use endpoint.key_variable"),
         (qwen3(aliases=["qwen3"]), "used twice"),
         (qwen3(engine={"hf_token": "hf_abc"}), "hub.existingSecret"),
         ({"workerGroups": {"gpu": {"minPods": 5}}}, "minPods is above maxPods"),

@@ -25,6 +25,9 @@
 {{- if not (and (lt 20 (int .Values.ray.drainSeconds)) (lt (int .Values.ray.drainSeconds) (int .Values.ray.graceSeconds))) }}
   {{- fail "A replica needs 20 s to hand back its rows: keep 20 < ray.drainSeconds < ray.graceSeconds." }}
 {{- end }}
+{{- if and (gt (int .Values.api.replicas) 1) (.Values.head.scratch).persistentVolumeClaim }}
+  {{- fail "Each of the api.replicas pods needs a head.scratch of its own. Use an `ephemeral` volume in place of a claim, or set api.replicas to 1." }}
+{{- end }}
 {{- if and .Values.modelCache.size .Values.modelCache.existingClaim }}
   {{- fail "Set only one of modelCache.size and modelCache.existingClaim." }}
 {{- end }}
@@ -50,6 +53,9 @@
   {{- end }}
   {{- if kindIs "string" ($model.engine).hf_token }}
     {{- fail (printf "models.%s.engine.hf_token would be readable in the RayService. Put it in hub.existingSecret." $name) }}
+  {{- end }}
+  {{- if regexMatch "@|[?#]" (join " " (($model.endpoint).urls | default list)) }}
+    {{- fail (printf "models.%s.endpoint.urls has a password or a query, which would be readable in the RayService. Use endpoint.key_variable." $name) }}
   {{- end }}
   {{- if and ($model.replicas).max (gt (int $model.replicas.min) (int $model.replicas.max)) }}
     {{- fail (printf "models.%s.replicas: min is above max." $name) }}
@@ -79,12 +85,13 @@
     {{- fail (printf "models.%s.replicas.gpus is below the %d that its parallel sizes need." $name $gpus) }}
   {{- end }}
   {{- if not (kindIs "invalid" $replicas.gpus) }}{{ $gpus = int $replicas.gpus }}{{ end }}
+  {{- if $model.endpoint }}{{ $gpus = 0 }}{{ end }}
 
   {{- $group := $replicas.group | default "" }}
   {{- if not (hasKey $spare $group) }}
     {{- fail (printf "models.%s.replicas.group is %s, and the worker groups are: %s." $name $group (keys $groups | sortAlpha | join ", ")) }}
   {{- end }}
-  {{- $fits := false }}
+  {{- $fits := not (empty $model.endpoint) }}
   {{- range ternary (pick $groups $group) $groups (ne $group "") }}
     {{- $fits = or $fits (ternary (ge (int .gpus) $gpus) (not .gpus) (gt $gpus 0)) }}
   {{- end }}

@@ -20,7 +20,9 @@ the user's. */}}
 {{- $models := deepCopy .Values.models }}
 {{- range $model := $models }}
   {{- $replicas := $model.replicas | default dict }}
-  {{- $_ := set $model "replicas" (set $replicas "min" ($replicas.min | default 0)) }}
+  {{- if not $model.endpoint }}
+    {{- $_ := set $model "replicas" (set $replicas "min" ($replicas.min | default 0)) }}
+  {{- end }}
 {{- end }}
 {{- $listen := dict "host" "0.0.0.0" "port" 8000 }}
 {{- $http := set (deepCopy $listen) "allow_anonymous" .Values.api.allowAnonymous }}
@@ -28,13 +30,29 @@ the user's. */}}
 {{- $config := dict "models" $models "http" $http }}
 {{- with .Values.storage.url }}{{ $_ := set $config "storage" . }}{{ end }}
 {{- if .Values.storage.existingClaim }}{{ $_ := set $config "storage" "/storage" }}{{ end }}
-{{- with .Values.retention }}{{ $_ := set $config "retention" . }}{{ end }}
 {{- $gpus := dict }}
 {{- range $name, $group := include "batchmill.groups" . | fromJson }}
   {{- $_ := set $gpus $name (mul $group.gpus $group.maxPods) }}
 {{- end }}
-{{- $args := dict "config" $config "gpus" $gpus "control_resource" "batchmill-control" }}
+{{- $args := dict "config" $config "gpus" $gpus "control_resource" "batchmill-control" "api_replicas" (int .Values.api.replicas) }}
 {{- $application := dict "name" "batchmill" "import_path" "batchmill_router.cluster:application" "route_prefix" "/" "args" $args }}
-{{- /* A proxy on a GPU pod would take uploads with it when the pod goes, and delay its going. */}}
-{{- dict "proxy_location" "HeadOnly" "http_options" $listen "applications" (list $application) | toPrettyJson }}
+{{- /* Serve cannot put its proxy on some workers alone. The Service leaves those of GPU pods out. */}}
+{{- $proxies := ternary "EveryNode" "HeadOnly" (gt (int .Values.api.replicas) 1) }}
+{{- dict "proxy_location" $proxies "http_options" $listen "applications" (list $application) | toPrettyJson }}
+{{- end }}
+
+{{/* The values of each Redis that the chart runs, as JSON. Ray's GCS has one of its own, because it
+exits if a write is refused, and the queue's Redis may be full. */}}
+{{- define "batchmill.redises" -}}
+{{- $all := dict }}
+{{- if .Values.redis.bundled }}
+  {{- $password := dict "name" (include "batchmill.redisSecret" .) "key" "password" }}
+  {{- $_ := set $all "redis" (set (deepCopy .Values.redis) "password" $password) }}
+{{- end }}
+{{- if .Values.ray.faultTolerance }}
+  {{- $gcs := set (deepCopy .Values.redis) "password" (dict "name" (include "batchmill.raySecret" .) "key" "auth_token") }}
+  {{- $resources := dict "requests" (dict "cpu" "100m" "memory" "1Gi") "limits" (dict "memory" "1Gi") }}
+  {{- $_ := set $all "gcs" (set (set (set $gcs "resources" $resources) "maxMemory" "512mb") "size" "4Gi") }}
+{{- end }}
+{{- toJson $all }}
 {{- end }}

@@ -16,10 +16,17 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: ray
 {{- end }}
 
+{{/* The head, and the further pods for the API and the router. */}}
+{{- define "batchmill.controlPods" -}}
+{{ include "batchmill.rayPods" . }}
+batchmill/control: "true"
+{{- end }}
+
+{{/* Takes the root, and `redis` for the queue's or `gcs` for Ray's. */}}
 {{- define "batchmill.redisPods" -}}
 app.kubernetes.io/part-of: batchmill
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-app.kubernetes.io/component: redis
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
 {{- define "batchmill.redisSecret" -}}

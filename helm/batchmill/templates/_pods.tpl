@@ -12,21 +12,24 @@ capabilities: {drop: [ALL]}
 {{- end }}
 {{- end }}
 
-{{/* A Ray pod's template. Takes `root`, `pod` (the values of the head or a group) and `head`. */}}
+{{/* A Ray pod's template. Takes `root`, `pod` (the values of the head or a group) and `role`,
+which is head, control or worker. */}}
 {{- define "batchmill.rayPod" -}}
 {{- $values := .root.Values }}
+{{- $head := eq .role "head" }}
+{{- $control := ne .role "worker" }}
 {{- $name := include "batchmill.name" .root }}
 {{- $tag := $values.image.tag | default .root.Chart.AppVersion | toString }}
 {{- $cache := $values.modelCache.existingClaim | default (and $values.modelCache.size (printf "%s-models" $name)) -}}
 metadata:
-  labels: {{- include "batchmill.rayPods" .root | nindent 4 }}
+  labels: {{- include (ternary "batchmill.controlPods" "batchmill.rayPods" $control) .root | nindent 4 }}
   {{- with .pod.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
   serviceAccountName: {{ $name }}
   {{- /* Only the autoscaler, beside the head, calls Kubernetes. KubeRay gives it its role. */}}
-  automountServiceAccountToken: {{ .head }}
+  automountServiceAccountToken: {{ $head }}
   {{- /* A Service named vllm would otherwise set VLLM_PORT. */}}
   enableServiceLinks: false
   terminationGracePeriodSeconds: {{ int $values.ray.graceSeconds }}
@@ -38,6 +41,14 @@ spec:
     {{- end }}
   {{- end }}
   {{- include "batchmill.scheduling" .pod | indent 2 }}
+  {{- if $control }}
+  topologySpreadConstraints:
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels: {{- include "batchmill.controlPods" .root | nindent 10 }}
+  {{- end }}
   containers:
     - name: ray
       image: {{ .pod.image | default (printf "%s:%s" $values.image.repository $tag) | quote }}
@@ -46,15 +57,23 @@ spec:
       resources: {{- toYaml .pod.resources | nindent 8 }}
       ports:
         - {name: metrics, containerPort: 8080}
-        {{- if .head }}
+        {{- if $head }}
         - {name: gcs-server, containerPort: 6379}
         - {name: dashboard, containerPort: 8265}
+        {{- end }}
+        {{- if $control }}
         - {name: serve, containerPort: 8000}
         {{- end }}
-      {{- /* KubeRay's own probe of a worker waits for a Serve proxy, and these have none. */}}
+      {{- /* KubeRay's own probe of a worker waits for a Serve proxy, which an idle one lacks. */}}
+      {{- $role := .role }}
       {{- range $probe, $failures := dict "startupProbe" 60 "readinessProbe" 6 "livenessProbe" 24 }}
       {{ $probe }}:
+        {{- if and (eq $role "control") (eq $probe "readinessProbe") }}
+        {{- $failures = 2 }}
+        httpGet: {path: /-/healthz, port: 8000}
+        {{- else }}
         httpGet: {path: /api/healthz, port: 52365}
+        {{- end }}
         periodSeconds: 5
         timeoutSeconds: 5
         failureThreshold: {{ $failures }}
@@ -63,7 +82,7 @@ spec:
         - name: BATCHMILL_REDIS_URL
           valueFrom:
             secretKeyRef: {name: {{ include "batchmill.redisSecret" .root | quote }}, key: url}
-        {{- if and .head (not $values.api.allowAnonymous) }}
+        {{- if and $control (not $values.api.allowAnonymous) }}
         {{- /* Unlike a variable, a mounted Secret changes while the pod runs. */}}
         - {name: BATCHMILL_API_KEYS_FILE, value: /var/run/batchmill/keys}
         {{- end }}
@@ -72,11 +91,15 @@ spec:
           valueFrom:
             secretKeyRef: {name: {{ quote . }}, key: token}
         {{- end }}
-        {{- if .head }}
+        {{- if $control }}
         - {name: BATCHMILL_OWNERS_FILE, value: /var/run/batchmill-owners/owners.json}
+        {{- end }}
         {{- /* Without it, Serve's proxy holds whole files in memory. */}}
         - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
           value: batchmill_router.api.pacing.proxy_middleware
+        {{- /* A proxy keeps its pod for so long after its last replica. A worker's has no callers. */}}
+        - {name: RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S, value: {{ ternary "12" "0.1" $control | quote }}}
+        {{- if $head }}
         {{- /* Without it, Serve gives up for good on a model whose first three loads fail. */}}
         - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
         {{- end }}
@@ -91,7 +114,7 @@ spec:
         {{- /* Without it, ninja starts a compiler for each core of the node, in the pod's memory. */}}
         {{- $_ := set $builds "MAX_JOBS" (mul 3 (max 1 (.pod.gpus | default 0))) }}
         {{- range $values.env }}{{ $_ := unset $builds .name }}{{ end }}
-        {{- range $variable, $value := ternary dict $builds .head }}
+        {{- range $variable, $value := ternary dict $builds $control }}
         - {name: {{ $variable }}, value: {{ quote $value }}}
         {{- end }}
         {{- /* Without it, SQLite sorts in /var/tmp, which is not on the scratch volume. */}}
@@ -109,10 +132,10 @@ spec:
       volumeMounts:
         - {name: scratch, mountPath: /tmp}
         - {name: cache, mountPath: /cache}
-        {{- if .head }}
+        {{- if $control }}
         - {name: batchmill-owners, mountPath: /var/run/batchmill-owners, readOnly: true}
         {{- end }}
-        {{- if and .head (not $values.api.allowAnonymous) }}
+        {{- if and $control (not $values.api.allowAnonymous) }}
         - {name: batchmill-keys, mountPath: /var/run/batchmill, readOnly: true}
         {{- end }}
         {{- if $values.storage.existingClaim }}
@@ -128,11 +151,11 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
-    {{- if .head }}
+    {{- if $control }}
     - name: batchmill-owners
       configMap: {name: {{ $name }}-owners}
     {{- end }}
-    {{- if and .head (not $values.api.allowAnonymous) }}
+    {{- if and $control (not $values.api.allowAnonymous) }}
     - name: batchmill-keys
       secret:
         secretName: {{ include "batchmill.apiSecret" .root | quote }}

@@ -27,19 +27,20 @@ spec:
     {{- include "batchmill.admit" (list .Values.networkPolicy.api 8000) | indent 4 }}
     {{- include "batchmill.admit" (list .Values.networkPolicy.operator 8000 8265) | indent 4 }}
     {{- include "batchmill.admit" (list .Values.networkPolicy.metrics 8080) | indent 4 }}
-{{- if .Values.redis.bundled }}
+{{- $ray := dict "podSelector" (dict "matchLabels" (include "batchmill.rayPods" . | fromYaml)) }}
+{{- range $role, $_ := include "batchmill.redises" . | fromJson }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: {{ include "batchmill.name" . }}-redis
-  labels: {{- include "batchmill.labels" . | nindent 4 }}
+  name: {{ include "batchmill.name" $ }}-{{ $role }}
+  labels: {{- include "batchmill.labels" $ | nindent 4 }}
 spec:
   podSelector:
-    matchLabels: {{- include "batchmill.redisPods" . | nindent 6 }}
+    matchLabels: {{- include "batchmill.redisPods" (list $ $role) | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    {{- $ray := dict "podSelector" (dict "matchLabels" (include "batchmill.rayPods" . | fromYaml)) }}
-    {{- include "batchmill.admit" (list (prepend (.Values.networkPolicy.redis | default list) $ray) 6379) | indent 4 }}
+    {{- $clients := ternary ($.Values.networkPolicy.redis | default list) list (eq $role "redis") }}
+    {{- include "batchmill.admit" (list (prepend $clients $ray) 6379) | indent 4 }}
 {{- end }}
 {{- end }}

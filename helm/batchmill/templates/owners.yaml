@@ -5,4 +5,4 @@ metadata:
   name: {{ include "batchmill.name" . }}-owners
   labels: {{- include "batchmill.labels" . | nindent 4 }}
 data:
-  owners.json: {{ dict "owners" (.Values.owners | default dict) | toJson | quote }}
+  owners.json: {{ dict "owners" (.Values.owners | default dict) "retention" (.Values.retention | default nil) | toJson | quote }}

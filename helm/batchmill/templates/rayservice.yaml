@@ -1,6 +1,8 @@
 {{- include "batchmill.check" . -}}
 {{- /* Only parcels pass through Ray's object store, which would take 30% of a pod's memory. */}}
-{{- $objectStoreBytes := mul 512 1024 1024 | quote -}}
+{{- $objectStoreBytes := mul 512 1024 1024 | toString -}}
+{{- /* The inner quotes are for the shell in which KubeRay starts Ray. */}}
+{{- $control := dict "num-cpus" "0" "num-gpus" "0" "object-store-memory" $objectStoreBytes "resources" "'{\"batchmill-control\": 1}'" -}}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -13,6 +15,13 @@ spec:
     authOptions:
       mode: token
       secretName: {{ include "batchmill.raySecret" . | quote }}
+    {{- if .Values.ray.faultTolerance }}
+    gcsFaultToleranceOptions:
+      redisAddress: {{ include "batchmill.name" . }}-gcs.{{ .Release.Namespace }}.svc:6379
+      redisPassword:
+        valueFrom:
+          secretKeyRef: {name: {{ include "batchmill.raySecret" . | quote }}, key: auth_token}
+    {{- end }}
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
@@ -27,15 +36,20 @@ spec:
         requests: {cpu: 500m, memory: 512Mi}
         limits: {cpu: 500m, memory: 2Gi}
     headGroupSpec:
-      rayStartParams:
-        num-cpus: "0"
-        num-gpus: "0"
-        object-store-memory: {{ $objectStoreBytes }}
-        {{- /* The inner quotes are for the shell in which KubeRay starts Ray. */}}
-        resources: "'{\"batchmill-control\": 1}'"
+      rayStartParams: {{ toJson $control }}
       {{- $head := include "batchmill.headPod" .Values.head | fromJson }}
-      template: {{- include "batchmill.rayPod" (dict "root" . "pod" $head "head" true) | nindent 8 }}
+      template: {{- include "batchmill.rayPod" (dict "root" . "pod" $head "role" "head") | nindent 8 }}
     workerGroupSpecs:
+      {{- with sub (int .Values.api.replicas) 1 }}
+      - groupName: batchmill-control
+        replicas: {{ . }}
+        minReplicas: {{ . }}
+        maxReplicas: {{ . }}
+        rayStartParams: {{ toJson $control }}
+        {{- /* KubeRay would ignore a change to the number alone. */}}
+        {{- $_ := set $head "annotations" (set (deepCopy ($head.annotations | default dict)) "checksum/group" (toString .)) }}
+        template: {{- include "batchmill.rayPod" (dict "root" $ "pod" $head "role" "control") | nindent 10 }}
+      {{- end }}
       {{- range $name, $group := include "batchmill.groups" . | fromJson }}
       - groupName: {{ quote $name }}
         replicas: {{ int $group.minPods }}
@@ -46,8 +60,8 @@ spec:
           {{- /* Only a replica without GPUs asks Ray for a CPU, and then has the pod to itself. */}}
           num-cpus: {{ if $group.gpus }}"0"{{ else }}"1"{{ end }}
           num-gpus: {{ int $group.gpus | quote }}
-          object-store-memory: {{ $objectStoreBytes }}
+          object-store-memory: {{ quote $objectStoreBytes }}
           resources: "'{\"batchmill-group-{{ $name }}\": 1}'"
         {{- $pod := include "batchmill.workerPod" $group | fromJson }}
-        template: {{- include "batchmill.rayPod" (dict "root" $ "pod" $pod "head" false) | nindent 10 }}
+        template: {{- include "batchmill.rayPod" (dict "root" $ "pod" $pod "role" "worker") | nindent 10 }}
       {{- end }}

@@ -1,12 +1,14 @@
-{{- if .Values.redis.bundled }}
-{{- $name := printf "%s-redis" (include "batchmill.name" .) -}}
+{{- range $role, $redis := include "batchmill.redises" . | fromJson }}
+{{- $name := printf "%s-%s" (include "batchmill.name" $) $role }}
+{{- $pods := include "batchmill.redisPods" (list $ $role) }}
+---
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ $name }}
-  labels: {{- include "batchmill.labels" . | nindent 4 }}
+  labels: {{- include "batchmill.labels" $ | nindent 4 }}
 spec:
-  selector: {{- include "batchmill.redisPods" . | nindent 4 }}
+  selector: {{- $pods | nindent 4 }}
   ports:
     - {name: redis, port: 6379}
 ---
@@ -14,30 +16,36 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- /* Its pods get a label of its name and 11 more characters, and a label holds 63. */}}
-  name: {{ include "batchmill.name" . | trunc 46 | trimSuffix "-" }}-redis
-  labels: {{- include "batchmill.labels" . | nindent 4 }}
+  name: {{ include "batchmill.name" $ | trunc 46 | trimSuffix "-" }}-{{ $role }}
+  labels: {{- include "batchmill.labels" $ | nindent 4 }}
 spec:
   serviceName: {{ $name }}
   replicas: 1
+  {{- if eq $role "gcs" }}
+  persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete}
+  {{- end }}
   selector:
-    matchLabels: {{- include "batchmill.redisPods" . | nindent 6 }}
+    matchLabels: {{- $pods | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "batchmill.redisPods" . | nindent 8 }}
+      labels: {{- $pods | nindent 8 }}
+      {{- with $redis.annotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
-      {{- with .Values.image.pullSecrets }}
+      securityContext: {{- toYaml $.Values.podSecurityContext | nindent 8 }}
+      {{- with $.Values.image.pullSecrets }}
       imagePullSecrets:
         {{- range . }}
         - name: {{ quote . }}
         {{- end }}
       {{- end }}
-      {{- include "batchmill.scheduling" .Values.redis | indent 6 }}
+      {{- include "batchmill.scheduling" $redis | indent 6 }}
       containers:
         - name: redis
-          image: {{ quote .Values.redis.image }}
+          image: {{ quote $redis.image }}
           command: [redis-server]
           workingDir: /data
           args: [
@@ -45,12 +53,12 @@ spec:
             --appendonly, "yes",
             --save, "",
             --maxmemory-policy, noeviction,
-            --maxmemory, {{ quote .Values.redis.maxMemory }}
+            --maxmemory, {{ quote $redis.maxMemory }}
           ]
           env:
             - name: REDISCLI_AUTH
               valueFrom:
-                secretKeyRef: {name: {{ include "batchmill.redisSecret" . | quote }}, key: password}
+                secretKeyRef: {{ toJson $redis.password }}
           ports:
             - {name: redis, containerPort: 6379}
           {{- /* Redis listens while it loads its file, however long that takes, but has no PONG yet. */}}
@@ -63,9 +71,9 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           securityContext:
-            {{- include "batchmill.securityContext" . | nindent 12 }}
+            {{- include "batchmill.securityContext" $ | nindent 12 }}
             readOnlyRootFilesystem: true
-          resources: {{- toYaml .Values.redis.resources | nindent 12 }}
+          resources: {{- toYaml $redis.resources | nindent 12 }}
           volumeMounts:
             - {name: data, mountPath: /data}
   volumeClaimTemplates:
@@ -75,9 +83,9 @@ spec:
         name: data
       spec:
         accessModes: [ReadWriteOnce]
-        {{- with .Values.redis.storageClass }}
+        {{- with $redis.storageClass }}
         storageClassName: {{ quote . }}
         {{- end }}
         resources:
-          requests: {storage: {{ quote .Values.redis.size }}}
+          requests: {storage: {{ quote $redis.size }}}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- /* KubeRay's own NAME-serve-svc also selects the workers, which have no proxy. */ -}}
+{{- /* KubeRay's own NAME-serve-svc also selects the GPU pods, which would take uploads with them as they go. */ -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -10,9 +10,8 @@ metadata:
 spec:
   type: {{ .Values.api.service.type }}
   selector:
-    {{- include "batchmill.rayPods" . | nindent 4 }}
-    ray.io/node-type: head
-    {{- /* KubeRay sets this while the proxy has the API's route, in both clusters of an upgrade. */}}
+    {{- include "batchmill.controlPods" . | nindent 4 }}
+    {{- /* KubeRay gives a head this while its proxy has the API's route, in both clusters of an upgrade. */}}
     ray.io/serve: "true"
   ports:
     - {name: http, port: 8000, targetPort: serve}

@@ -45,7 +45,9 @@ head:
   image: registry.example.com/batchmill-cpu:1.10
   nodeSelector: {pool: system}
   scratch:
-    persistentVolumeClaim: {claimName: scratch}
+    ephemeral:
+      volumeClaimTemplate:
+        spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 200Gi}}}
 redis: {storageClass: fast, nodeSelector: {pool: system}}
 storage: {existingClaim: batches}
 modelCache: {size: 500Gi, storageClass: shared}
