@@ -7,7 +7,7 @@ GPU_PYTHON := PYTHONDONTWRITEBYTECODE= VLLM_CACHE_ROOT="$(CURDIR)/$(GPU_EXTRA)/c
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install check-census check-gpu-extra check-programs fixtures
+.PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install check-census check-gpu-extra check-programs check-endpoint check-slurm containers fixtures
 
 demo: $(READY)
 	.venv/bin/batchmill run examples/questions.jsonl -o answers.jsonl --model $(MODEL)
@@ -54,6 +54,19 @@ check-install: fixtures
 # It downloads SmolLM2-1.7B, and takes minutes and 8 GB of memory.
 check-programs: fixtures
 	.venv/bin/pytest --capture=no tests/service/larger_model.py
+
+check-endpoint: fixtures
+	ENDPOINT_MODEL=$(MODEL) .venv/bin/pytest tests/workers/engines/endpoint/test_vllm_server.py
+
+# These two need root on Debian, and install what they run.
+containers: fixtures
+	apt-get install --yes --quiet --no-install-recommends buildah debootstrap iproute2 podman runc
+	.venv/bin/python -m tests.deploy.containers.image
+	HF_HUB_OFFLINE=1 unshare --net .venv/bin/pytest --capture=no tests/deploy/containers/through_faults.py
+
+check-slurm: fixtures
+	apt-get install --yes --quiet --no-install-recommends iproute2 munge slurm-client slurmctld slurmd
+	HF_HUB_OFFLINE=1 unshare --net .venv/bin/pytest --capture=no tests/service/under_slurm.py
 
 check-gpu-extra: fixtures $(GPU_EXTRA)/.ready
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m "not engine" $(or $(ARGS),tests/gpu_extra tests/workers/engines)

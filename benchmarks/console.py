@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -19,7 +20,6 @@ from batchmill.config import HttpConfig, ModelConfig, ServiceConfig
 from batchmill.protocol import Completion, Row
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis, short_temp_dir
-from batchmill_workers.respond import Responder
 from benchmarks import timed
 from benchmarks.browser import chromium
 from benchmarks.bulk import reviews
@@ -64,8 +64,10 @@ class Flagging(Instant):
         return replace(await super().respond(row, owner), flags=tuple(flags))
 
 
-async def start(name: str, config: ModelConfig) -> Flagging | Responder:
-    return await timed.start(name, config) if config.engine else Flagging()
+class Replica(timed.TimedReplica):
+    @classmethod
+    async def load(cls, model: str, config: ModelConfig, *rest: Any) -> Any:
+        return await super().load(model, config, *rest) if config.engine else Flagging()
 
 
 def compare(setting: Setting) -> list[Target]:
@@ -77,7 +79,7 @@ def compare(setting: Setting) -> list[Target]:
         tempfile.TemporaryDirectory(dir=short_temp_dir()) as name,
         private_redis(folder := Path(name)) as url,
         batchmill.Client(url) as client,
-        LocalRay(config, url, folder, responder="benchmarks.console:start") as service,
+        LocalRay(config, url, folder, replica="benchmarks.console:Replica") as service,
         chromium(shutil.which("chromium") or sys.exit("Chromium is not installed")) as browser,
     ):
         service.wait_until_ready()

@@ -114,7 +114,8 @@ class Crowd:
 def main(url: str, size: str) -> None:
     from ray import serve
 
-    from batchmill_router.application import DeployTarget, Router, to_named_replica
+    from batchmill_router.application import to_named_replica
+    from batchmill_router.router import Router, RouterOptions
 
     class SlowRouter(Router):
         async def __init__(self, *arguments: Any) -> None:  # type: ignore[misc]
@@ -130,7 +131,7 @@ def main(url: str, size: str) -> None:
     ).bind(url, int(size))
     config = ServiceConfig({"m": ModelConfig("m")})
     router = serve.deployment(SlowRouter, name="router", **options)
-    serve.run(router.bind(config, DeployTarget(), [], False, {"m": crowd}), route_prefix=None)
+    serve.run(router.bind(config, RouterOptions(), {"m": crowd}), route_prefix=None)
     print("ready", flush=True)
     signal.pause()
 

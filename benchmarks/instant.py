@@ -4,16 +4,17 @@ What is left to measure is the queue, the router, the replica's bookkeeping and 
 """
 
 import secrets
+from typing import Any
 
 import msgspec
 
 from batchmill.config.model import ModelConfig
 from batchmill.protocol.stored import Completion, RawChoice, Row, Usage
 from batchmill_workers.engines.engine import EngineInfo, EngineLoad
-from batchmill_workers.replica import committer
+from batchmill_workers.replica import ModelReplica, committer
 from batchmill_workers.respond.caching import Identities
 
-RESPONDER = "benchmarks.instant:start"
+REPLICA = "benchmarks.instant:InstantReplica"
 ANSWER_CHARACTERS = 200
 
 
@@ -35,6 +36,7 @@ class Instant:
     steps = 0
     load = EngineLoad()
     identities = Identities()
+    weights = ""
 
     def __init__(self) -> None:
         self.engine = self
@@ -53,7 +55,9 @@ class Instant:
         pass
 
 
-async def start(name: str, config: ModelConfig) -> Instant:
-    if config.engine.get("commit_singly"):
-        committer.GROUP_ROWS = 1
-    return Instant()
+class InstantReplica(ModelReplica):
+    @classmethod
+    async def load(cls, model: str, config: ModelConfig, *rest: object) -> Any:
+        if config.engine.get("commit_singly"):
+            committer.GROUP_ROWS = 1
+        return Instant()

@@ -20,7 +20,7 @@ import psutil
 import batchmill
 from batchmill.config import ModelConfig
 from benchmarks.bulk import reviews
-from benchmarks.instant import RESPONDER
+from benchmarks.instant import REPLICA
 from benchmarks.release import ROOT
 from benchmarks.rounds import Figures, print_table
 from benchmarks.scale import high_water_megabytes
@@ -61,7 +61,7 @@ def main() -> None:
     given, results = parser.parse_args(), {}
     with (
         tempfile.TemporaryDirectory() as storage,
-        batchmill_service(ModelConfig(str(ROOT)), RESPONDER) as url,  # any folder will do
+        batchmill_service(ModelConfig(str(ROOT)), REPLICA) as url,  # any folder will do
         batchmill.Client(url) as client,
     ):
         use_storage(client, storage)

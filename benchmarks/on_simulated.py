@@ -53,21 +53,21 @@ def costs_of(url: str, requests: list[Request], parts: dict[str, str]) -> tuple[
 def overhead(setting: Setting) -> None:
     model = ModelConfig(setting.folder, engine={"max_num_seqs": 1024, "token_seconds": 0})
 
-    def measure(service: Service, responder: str, rows: int, parts: dict[str, str]) -> Figures:
+    def measure(service: Service, replica: str, rows: int, parts: dict[str, str]) -> Figures:
         requests = workloads.unique(rows, median_tokens=24, max_output=128)
-        with service(model, responder) as url:
+        with service(model, replica) as url:
             seconds_for(url, requests[:500])
             seconds, costs = costs_of(url, requests, parts)
             return {"rows/s": rows / seconds} | costs
 
     theirs = PARTS | {"router": "peers.per_row", "replica": "RowAtATime"}
-    for title, responder in (
-        ("Instant engine, with the template, the tokenizer and finishing", timed.RESPONDER),
-        ("Instant engine, with ready-made results", instant.RESPONDER),
+    for title, replica in (
+        ("Instant engine, with the template, the tokenizer and finishing", timed.REPLICA),
+        ("Instant engine, with ready-made results", instant.REPLICA),
     ):
         field = {
-            "Batchmill": partial(measure, batchmill_service, responder, 30_000, PARTS),
-            "a call a row": partial(measure, per_row_service, responder, 3000, theirs),
+            "Batchmill": partial(measure, batchmill_service, replica, 30_000, PARTS),
+            "a call a row": partial(measure, per_row_service, replica, 3000, theirs),
         }
         results = alternate(dict(field), setting.rounds)
         print_table(title, results)
@@ -78,7 +78,7 @@ def flood(setting: Setting) -> None:
     model = ModelConfig(setting.folder, engine={"max_num_seqs": 256, "token_seconds": 0.01})
 
     def measure(flooded: bool) -> Figures:
-        with batchmill_service(model, timed.RESPONDER) as url, tempfile.TemporaryDirectory() as to:
+        with batchmill_service(model, timed.REPLICA) as url, tempfile.TemporaryDirectory() as to:
             with batchmill.Client(url) as client:
                 use_storage(client, to)  # or the bulk batch's results would grow in Redis
             return asyncio.run(_beside_bulk(url, flooded))
@@ -144,7 +144,7 @@ def tail(setting: Setting) -> list[Target]:
                 "one_slow": f"{folder}/slow",
             }
             model = ModelConfig(setting.folder, engine=engine, replicas=Replicas(min=replicas))
-            with batchmill_service(model, timed.RESPONDER) as url:
+            with batchmill_service(model, timed.REPLICA) as url:
                 seconds = seconds_for(url, requests)
         return {"s": seconds, "÷ the ideal": seconds / ideal}
 

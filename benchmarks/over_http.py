@@ -24,7 +24,7 @@ from batchmill.config import HttpConfig, ModelConfig, ServiceConfig
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis, short_temp_dir
 from benchmarks.bulk import reviews, timed, write_input
-from benchmarks.instant import RESPONDER
+from benchmarks.instant import REPLICA
 from benchmarks.release import ROOT
 from benchmarks.rounds import Figures, Target, alternate, print_table, print_targets, ratios
 from benchmarks.services import free_port, use_storage
@@ -48,7 +48,7 @@ def measure(rows: int, rounds: int) -> list[Target]:
         private_redis(folder := Path(name)) as url,
         batchmill.Client(url) as client,
         redis.Redis.from_url(url) as plain,
-        LocalRay(config, url, folder, responder=RESPONDER) as service,
+        LocalRay(config, url, folder, replica=REPLICA) as service,
     ):
         service.wait_until_ready()
         use_storage(client, str(folder / "storage"))

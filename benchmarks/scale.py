@@ -29,7 +29,7 @@ from batchmill.config.model import ModelConfig, Replicas
 from batchmill.config.service import ServiceConfig
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis
-from benchmarks.instant import ANSWER_CHARACTERS, RESPONDER
+from benchmarks.instant import ANSWER_CHARACTERS, REPLICA
 from benchmarks.services import use_storage
 
 BATCHMILL = str(Path(sys.executable).with_name("batchmill"))
@@ -97,7 +97,7 @@ def measure(rows: int, replicas: int, commit_singly: bool) -> dict[str, float]:
         use_storage(client, str(folder / "storage"))
         engine = {"commit_singly": commit_singly}
         model = ModelConfig(str(folder), engine=engine, replicas=Replicas(min=replicas))
-        service = LocalRay(ServiceConfig({"m": model}), url, folder, responder=RESPONDER)
+        service = LocalRay(ServiceConfig({"m": model}), url, folder, replica=REPLICA)
         stack.enter_context(service).wait_until_ready()
         raw = stack.enter_context(redis.Redis.from_url(url))
         client.generate({"messages": [{"role": "user", "content": "Load every script."}]})

@@ -48,11 +48,11 @@ def _queue() -> Iterator[tuple[Path, str]]:
 
 
 @contextmanager
-def batchmill_service(model: ModelConfig, responder: str) -> Iterator[str]:
+def batchmill_service(model: ModelConfig, replica: str) -> Iterator[str]:
     """The queue's URL, once every replica is ready."""
     with (
         _queue() as (folder, url),
-        LocalRay(ServiceConfig({"m": model}), url, folder, responder=responder) as service,
+        LocalRay(ServiceConfig({"m": model}), url, folder, replica=replica) as service,
         batchmill.Client(url) as client,
     ):
         service.wait_until_ready()
@@ -64,8 +64,8 @@ def batchmill_service(model: ModelConfig, responder: str) -> Iterator[str]:
         yield url
 
 
-def per_row_service(model: ModelConfig, responder: str) -> AbstractContextManager[str]:
-    return own_service("benchmarks.peers.per_row", responder, msgspec.json.encode(model).decode())
+def per_row_service(model: ModelConfig, replica: str) -> AbstractContextManager[str]:
+    return own_service("benchmarks.peers.per_row", replica, msgspec.json.encode(model).decode())
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 
 from batchmill.config.model import ModelConfig
 from batchmill_workers.engines.engine import EngineInfo, EngineLoad, Output, Sampling
-from batchmill_workers.respond.responder import Responder
+from batchmill_workers.replica import ModelReplica
 
-RESPONDER = "benchmarks.timed:start"
+REPLICA = "benchmarks.timed:TimedReplica"
 CONTEXT = 8192
 
 
@@ -52,8 +52,9 @@ class Timed:
         pass
 
 
-async def start(name: str, config: ModelConfig) -> Responder:
-    async def engine(config: ModelConfig) -> Timed:
-        return Timed(config)
+async def start(config: ModelConfig) -> Timed:
+    return Timed(config)
 
-    return await Responder.start(name, config, engine)
+
+class TimedReplica(ModelReplica):
+    engine_factory = start

@@ -29,7 +29,7 @@ from batchmill.protocol.requests.rows import CHAT_URL
 from batchmill_router.api import PROXY_ENVIRONMENT
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis
-from benchmarks.instant import RESPONDER
+from benchmarks.instant import REPLICA
 from benchmarks.scale import write_input
 from benchmarks.services import use_storage
 
@@ -137,7 +137,7 @@ def main() -> None:
         url = stack.enter_context(private_redis(folder))
         use_storage(stack.enter_context(batchmill.Client(url)), str(folder / "storage"))
         config = ServiceConfig({"m": ModelConfig(str(folder))}, http=address)
-        service = LocalRay(config, url, folder, responder=RESPONDER)
+        service = LocalRay(config, url, folder, replica=REPLICA)
         stack.enter_context(service).wait_until_ready()
         http = stack.enter_context(
             httpx.Client(base_url=address.url, timeout=None, trust_env=False)

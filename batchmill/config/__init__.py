@@ -13,15 +13,23 @@ from .addresses import (
     socket_url,
 )
 from .durations import seconds_in
-from .live_owners import OWNERS_FILE_VARIABLE, LiveOwners
+from .live import OWNERS_FILE_VARIABLE, LiveConfig
 from .logs import configure_logging
 from .model import (
     GPU_MEMORY_UTILIZATION,
     PARALLEL_SIZES,
     Delimiters,
+    Endpoint,
     ModelConfig,
     Name,
     ProfileConfig,
 )
 from .owners import OwnerConfig
-from .service import HttpConfig, ServiceConfig, converted, load_config, service_config
+from .service import (
+    ENDPOINT_KEY_VARIABLE,
+    HttpConfig,
+    ServiceConfig,
+    converted,
+    load_config,
+    service_config,
+)

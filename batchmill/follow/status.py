@@ -197,7 +197,7 @@ def _obstacle(name: str, fleet: Fleet) -> str | None:
     if "failed" in by_state:
         return by_state["failed"].failure
     if "loading" in by_state:
-        return f"the model {model!r} is loading"
+        return by_state["loading"].failure or f"the model {model!r} is loading"
     for service in fleet.services:
         if service.obstacle and name in service.names:
             return service.obstacle

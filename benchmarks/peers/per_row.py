@@ -24,8 +24,8 @@ IN_FLIGHT = 256  # with 1,024, Serve's own queues make it slower
 
 
 class RowAtATime:
-    async def __init__(self, url: str, responder: str, config: ModelConfig) -> None:  # type: ignore[misc]
-        self._responder = await pkgutil.resolve_name(responder)("m", config)
+    async def __init__(self, url: str, replica: str, config: ModelConfig) -> None:  # type: ignore[misc]
+        self._responder = await pkgutil.resolve_name(replica).load("m", config, 0, print)
         self._committer = Committer(Connection(url), "m", IN_FLIGHT, enough=1)
 
     async def __call__(self, lease: Lease, slot: int, row: Row) -> None:
@@ -48,7 +48,7 @@ async def route(url: str, handle: Any) -> None:
             await asyncio.sleep(0.01)
 
 
-def main(url: str, responder: str, config: str) -> None:
+def main(url: str, replica: str, config: str) -> None:
     import ray
     from ray import serve
 
@@ -67,7 +67,7 @@ def main(url: str, responder: str, config: str) -> None:
         logging_config={"enable_access_log": False},
     )
     model = msgspec.json.decode(config, type=ModelConfig)
-    handle = serve.run(deployment.bind(url, responder, model), route_prefix=None)
+    handle = serve.run(deployment.bind(url, replica, model), route_prefix=None)
     print("ready", flush=True)
     asyncio.run(route(url, handle))
 

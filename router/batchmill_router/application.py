@@ -1,8 +1,6 @@
 """The Serve application: one router, and one deployment of replicas for each model."""
 
-import asyncio
 import re
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,15 +8,11 @@ from msgspec import Struct
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from batchmill.config import LiveOwners, ServiceConfig, configure_logging, redis_url, seconds_in
-from batchmill.protocol import ServiceError
-from batchmill.store import Connection, Parcel, adopt_storage, fleet, owners
+from batchmill.config import ServiceConfig
 from batchmill_router import api
 from batchmill_router.autoscale import ReplicaBounds, ScalingLimits, autoscaling_config
-from batchmill_router.dispatch import Dispatcher, metrics
-from batchmill_workers.profile import identity_in
+from batchmill_router.router import Router, RouterOptions
 from batchmill_workers.replica import ModelReplica
-from batchmill_workers.service_id import service_id
 
 GROUP_RESOURCE = "batchmill-group-{}"
 MARKER_AMOUNT = 0.001  # of a resource that only marks nodes
@@ -42,70 +36,7 @@ class DeployTarget(Struct, frozen=True):
 
     cluster: bool = False
     control_resource: str | None = None
-
-
-class Router:
-    async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self,
-        config: ServiceConfig,
-        target: DeployTarget,
-        scale_to_zero: list[str],
-        scales: bool,
-        handles: dict[str, Any],
-    ) -> None:
-        configure_logging()
-        self._handles = handles
-        service = fleet.ServiceInfo(
-            service_id(),
-            config.names,
-            scale_to_zero,
-            fixed_size=not scales,
-            settings=config.settings_digests,
-        )
-        connection = Connection(redis_url(None))
-        self._exporting = asyncio.create_task(metrics.export(connection, service))
-        await fleet.register(connection, service, fleet.ALIVE_SECONDS)
-        if target.cluster:
-            await set_up_queue(connection, service, config)
-        keeping = owners.keep_limits(connection, LiveOwners(config).current)
-        self._keeping = asyncio.create_task(keeping)
-        retention = seconds_in(config.retention) if config.retention else None
-        self._dispatcher = Dispatcher(
-            connection, service, self._send, partial(identity_in, config), retention
-        )
-        self._running = asyncio.create_task(self._dispatcher.run())
-
-    async def _send(self, replica: fleet.ReplicaInfo, parcels: list[Parcel]) -> bool:
-        response = self._handles[replica.model].take.remote(replica.id, parcels)
-        try:
-            return bool(await response)
-        except asyncio.CancelledError:
-            response.cancel()
-            raise
-
-    async def check_health(self) -> None:
-        for job, task in (("dispatch", self._running), ("the metrics export", self._exporting)):
-            if task.done():
-                error = None if task.cancelled() else task.exception()
-                raise ServiceError(f"{job} has stopped: {error!r}") from error
-        # The autoscaler runs in Serve's controller, which has no health check of ours.
-        if self._dispatcher.autoscaler_failure:
-            raise ServiceError(self._dispatcher.autoscaler_failure)
-
-    async def __del__(self) -> None:
-        for name in ("_exporting", "_keeping", "_running"):
-            if task := getattr(self, name, None):
-                task.cancel()
-                await asyncio.wait([task])
-
-
-async def set_up_queue(
-    connection: Connection, me: fleet.ServiceInfo, config: ServiceConfig
-) -> None:
-    await connection.warn_of_unsafe_settings()
-    alone = all(service.id == me.id for service in (await fleet.read(connection)).services)
-    await adopt_storage(connection, config.storage, alone=alone)
-    await owners.adopt_limits(connection, LiveOwners(config).current(), alone=alone)
+    api_replicas: int = 1
 
 
 def deployment_names(config: ServiceConfig) -> dict[str, str]:
@@ -123,7 +54,10 @@ def to_named_replica() -> RequestRouterConfig:
 
 
 def build(
-    config: ServiceConfig, limits: ScalingLimits, target: DeployTarget, responder: str | None = None
+    config: ServiceConfig,
+    limits: ScalingLimits,
+    target: DeployTarget,
+    replica: type[ModelReplica] = ModelReplica,
 ) -> Any:
     """Every process of the application finds the queue's URL in its environment."""
     config = msgspec.structs.replace(config, redis=None)
@@ -138,24 +72,35 @@ def build(
             else {"num_replicas": bounds.min}
         )
         deployment = serve.deployment(
-            ModelReplica,
+            replica,
             name=deployment_name,
             request_router_config=to_named_replica(),
             **size,
-            **_replica_options(bounds, target),
+            **_replica_options(bounds, target, bool(model.endpoint)),
         )
-        handles[name] = deployment.bind(name, model, responder)
+        handles[name] = deployment.bind(name, model)
     control = _options(target.control_resource, retry_forever=target.cluster)
     scale_to_zero = [name for name, bounds in limits.models.items() if not bounds.min]
-    routing = serve.deployment(Router, name="router", **control).bind(
-        config, target, scale_to_zero, scales, handles
+    routers = min(target.api_replicas, 2)
+    routing = serve.deployment(Router, name="router", **control, **_spread(routers)).bind(
+        config, RouterOptions(scale_to_zero, scales, target.cluster, routers > 1), handles
     )
-    return api.in_front_of(routing, config, **control) if config.http else routing
+    if not config.http:
+        return routing
+    # In an update, several are replaced in turn, and a single one once its successor is up.
+    surge = {"max_surge_percent": 100} if target.api_replicas == 1 else {}
+    return api.in_front_of(routing, config, **control, **_spread(target.api_replicas), **surge)
 
 
-def _replica_options(bounds: ReplicaBounds, target: DeployTarget) -> dict[str, Any]:
+def _spread(replicas: int) -> dict[str, Any]:
+    return {"num_replicas": replicas} | ({"max_replicas_per_node": 1} if replicas > 1 else {})
+
+
+def _replica_options(bounds: ReplicaBounds, target: DeployTarget, is_light: bool) -> dict[str, Any]:
     resource = GROUP_RESOURCE.format(bounds.group) if bounds.group else None
     retry_forever = target.cluster or not bounds.min
+    if is_light:  # it loads no weights, so it runs beside the router unless it has a group
+        return _options(resource or target.control_resource, retry_forever)
     if target.cluster and not bounds.gpus:
         # Asking for a CPU keeps it off a head that offers none. vLLM then uses all of the node's.
         return _options(resource, retry_forever, num_cpus=1) | {"max_replicas_per_node": 1}

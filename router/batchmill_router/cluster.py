@@ -17,7 +17,8 @@ class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
     config: ServiceConfig
     gpus: dict[Name, Annotated[int, Meta(ge=0)]] = {}  # worker group -> the most that it can have
     control_resource: Name | None = None  # a Ray resource of the nodes for the router and the API
-    responder: str | None = None  # for tests: see `ModelReplica`
+    # Each takes a node of its own, and with more than one, the router has a standby.
+    api_replicas: Annotated[int, Meta(ge=1)] = 1
 
 
 def application(args: dict[str, Any]) -> Any:
@@ -31,10 +32,9 @@ def application(args: dict[str, Any]) -> Any:
         raise InvalidInput(f"set {REDIS_VARIABLE} on every node, before Ray starts there")
     present = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else 0
     limits = limits_on_cluster(given.config.models, given.gpus, present)
-    if not given.responder:
-        _check_engine_arguments(given.config)
-    target = DeployTarget(cluster=True, control_resource=given.control_resource)
-    return build(given.config, limits, target, given.responder)
+    _check_engine_arguments(given.config)
+    target = DeployTarget(True, given.control_resource, given.api_replicas)
+    return build(given.config, limits, target)
 
 
 def _check_engine_arguments(config: ServiceConfig) -> None:
@@ -43,7 +43,7 @@ def _check_engine_arguments(config: ServiceConfig) -> None:
     Serve builds in a process that then ends, so vLLM does not stay in the head's memory.
     """
     for name, model in config.models.items():
-        if model.engine:
+        if model.engine and not model.endpoint:
             try:
                 vllm_engine.load("arguments").checked_arguments(model.engine, elsewhere=True)
             except ServiceError as error:

@@ -47,7 +47,7 @@ from tests.support.queue import (
     use_storage,
     write_rows,
 )
-from tests.support.simulated import RESPONDER
+from tests.support.simulated import REPLICA
 
 PARTS = {
     "replica": lambda p: "ServeReplica:batchmill:model" in " ".join(p.cmdline()),
@@ -263,7 +263,7 @@ def run(folder, rows, faults, seed, longest_freeze=30, kinds=KINDS):
         client = stack.enter_context(batchmill.Client(url))
         use_storage(client, str(folder / "storage"))
         config = ServiceConfig({"m": model})
-        service = stack.enter_context(LocalRay(config, url, folder, responder=RESPONDER))
+        service = stack.enter_context(LocalRay(config, url, folder, replica=REPLICA))
         stack.callback(lambda: [thaw.join() for thaw in chaos.thaws])
         service.wait_until_ready()
 

@@ -25,7 +25,7 @@ from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.private_redis import private_redis
 from tests.chaos.harness import PATIENCE, Chaos
 from tests.support.queue import MODEL, ROOT, until
-from tests.support.simulated import RESPONDER
+from tests.support.simulated import REPLICA
 
 
 class Runs:
@@ -100,7 +100,7 @@ def run(folder, rows, faults, seed):
     with ExitStack() as stack:
         url = stack.enter_context(private_redis(folder))
         config = ServiceConfig({"m": model}, storage=str(folder / "storage"), http=http)
-        stack.enter_context(LocalRay(config, url, folder, responder=RESPONDER)).wait_until_ready()
+        stack.enter_context(LocalRay(config, url, folder, replica=REPLICA)).wait_until_ready()
         runs = Runs(folder, rows, [{"BATCHMILL_REDIS_URL": url}, {"BATCHMILL_URL": http.url}])
         report = disturb(runs, plan[:faults], kill, draw)
     return {"rows": rows, **report, "seconds": round(time.monotonic() - started)}

@@ -31,7 +31,7 @@ from batchmill_router.local.private_redis import private_redis
 from tests.support.http import ADA, KEYS, batch_when, line, status_from, unread, upload
 from tests.support.processes import free_port
 from tests.support.queue import MODEL, numbered, row, until
-from tests.support.simulated import RESPONDER
+from tests.support.simulated import REPLICA
 
 SEATS, ROW_SECONDS = 32, 0.4
 LOOPS = "{% for a in n %}{% for b in n %}{% for c in n %}{% endfor %}{% endfor %}{% endfor %}x"
@@ -210,7 +210,7 @@ def soak(folder, seconds, seed):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, BATCHMILL_API_KEYS=KEYS))
         url, base_url = stack.enter_context(private_redis(folder)), config.http.url
-        stack.enter_context(LocalRay(config, url, folder, responder=RESPONDER)).wait_until_ready()
+        stack.enter_context(LocalRay(config, url, folder, replica=REPLICA)).wait_until_ready()
         operator = stack.enter_context(batchmill.Client(url))
         plain = stack.enter_context(batchmill.Client(base_url, api_key="bob-secret"))
         plain_api = stack.enter_context(patient_sdk(base_url, "bob-secret"))

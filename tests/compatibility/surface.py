@@ -124,9 +124,9 @@ def routes():
 
 
 def serve_arguments():
-    """The config's keys are listed apart, and `responder` is only for tests."""
+    """The config's keys are listed apart."""
     found = keys_of("args", cluster.Arguments)
-    return (fact for fact in found if not fact.startswith(("args.config.", "args.responder")))
+    return (fact for fact in found if not fact.startswith("args.config."))
 
 
 def chart():

@@ -12,7 +12,7 @@ from batchmill.store import fleet
 async def test_a_router_sets_the_storage_unless_it_has_none_and_others_run(
     connection, raw, tmp_path
 ):
-    from batchmill_router.application import set_up_queue
+    from batchmill_router.router import set_up_queue
 
     old, new = fleet.ServiceInfo("old", {}), fleet.ServiceInfo("new", {})
     for service in (old, new):
@@ -27,19 +27,18 @@ async def test_a_router_sets_the_storage_unless_it_has_none_and_others_run(
 
 @pytest.mark.slow
 async def test_the_router_is_unhealthy_once_a_task_has_died_or_the_autoscaler_fails():
-    from batchmill_router.application import Router
+    from batchmill_router.router import Router
 
     alive, dead = asyncio.Future(), asyncio.Future()
     dead.set_exception(ZeroDivisionError())
 
-    def router(running=alive, exporting=alive, failure=""):
+    def router(running=alive, failure=""):
         dispatcher = SimpleNamespace(autoscaler_failure=failure)
-        return SimpleNamespace(_running=running, _exporting=exporting, _dispatcher=dispatcher)
+        return SimpleNamespace(_running=running, _dispatcher=dispatcher)
 
     await Router.check_health(router())
     for broken, cause in [
-        (router(running=dead), "dispatch has stopped: ZeroDivisionError"),
-        (router(exporting=dead), "the metrics export has stopped"),
+        (router(running=dead), "the router has stopped: ZeroDivisionError"),
         (router(failure="the autoscaler fails"), "the autoscaler fails"),
     ]:
         with pytest.raises(ServiceError, match=cause):

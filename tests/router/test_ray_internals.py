@@ -1,7 +1,9 @@
 """Each test fails when a release of Ray moves a name that Batchmill relies on."""
 
 import inspect
+import socket
 
+import pytest
 import ray
 from ray._private import ray_constants, services
 from ray._private.parameter import RayParams
@@ -37,3 +39,10 @@ def test_a_slow_start_is_allowed_for(monkeypatch):
 
 async def test_a_request_router_can_ask_for_a_back_off():
     assert PendingRequest([], {}, None).routing_context.should_backoff is False
+
+
+def test_a_reserved_port_can_be_listened_on_and_is_not_free():
+    address = ("127.0.0.1", ray_internals.reserved_port())
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(address)
+    socket.create_server(address).close()

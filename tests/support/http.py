@@ -56,13 +56,13 @@ def sdk(base_url, key="ada-secret"):
 
 
 @contextmanager
-def running_api(redis, keys=KEYS, retention=None, owners=None, models=None, **http):
+def running_api(redis, keys=KEYS, retention=None, owners=None, models=None, is_alone=True, **http):
     """Gives the base URL."""
     models = models or {"m": ModelConfig(MODEL, aliases=["alias"])}
     config = ServiceConfig(
         models, retention=retention, http=HttpConfig(**http), owners=owners or {}
     )
-    app = create_app(config, redis, keys if isinstance(keys, Keys) else Keys(keys))
+    app = create_app(config, redis, keys if isinstance(keys, Keys) else Keys(keys), is_alone)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -114,7 +114,7 @@ class Rig:
 
     async def _start(self):
         await fleet.heartbeat(self.connection, self.service)
-        parts = (self.connection, self.service, self._send, self._identify, self.retention)
+        parts = (self.connection, self.service, self._send, self._identify, lambda: self.retention)
         self.dispatcher = Dispatcher(*parts)
         await self._spawn(self.dispatcher.run())
 

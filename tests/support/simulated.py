@@ -28,9 +28,10 @@ from batchmill.config.model import ProfileConfig
 from batchmill_workers.engines.engine import EngineDead, EngineInfo, EngineLoad, Output
 from batchmill_workers.model import Model
 from batchmill_workers.profile.source import locate
+from batchmill_workers.replica import ModelReplica
 from batchmill_workers.respond import responder as responding
 
-RESPONDER = "tests.support.simulated:responder"
+REPLICA = "tests.support.simulated:SimulatedReplica"
 
 
 class SimulatedEngine:
@@ -128,6 +129,23 @@ class SimulatedEngine:
         self.dead = True
         if self.process and self.process.poll() is None:
             self.process.kill()
+
+
+async def start(config):
+    return await asyncio.to_thread(SimulatedEngine, config)
+
+
+class SimulatedReplica(ModelReplica):
+    engine_factory = start
+
+
+def application(args):
+    """A cluster's, on this engine."""
+    from batchmill_router import cluster
+
+    build = functools.partial(cluster.build, replica=SimulatedReplica)
+    with mock.patch.multiple(cluster, build=build, _check_engine_arguments=mock.DEFAULT):
+        return cluster.application(args)
 
 
 # Reading a model's files takes longer than most tests do.

@@ -11,6 +11,7 @@ from .members import (
     autoscaler_id,
     check_model,
     heartbeat,
+    lead,
     model_for,
     note_scaling,
     read,

@@ -36,7 +36,7 @@ class ReplicaInfo(Struct, frozen=True):
     model: str
     state: Literal["loading", "ready", "failed"]
     capacity: int = 0  # the most seats that it wants to hold
-    failure: str = ""
+    failure: str = ""  # or while it loads, what it waits for
     full_load: int = field(default=0, name="busy")  # the seats that keep its engine full
     concurrency: int = 0  # the seats that its engine runs at once
     tokens_per_second: float = 0  # that its engine has lately written
@@ -128,6 +128,12 @@ async def register(connection: Connection, member: Member, seconds: float) -> No
         except QueueUnavailable as error:
             log.warning("waiting_for_queue", cause=str(error))
         await asyncio.sleep(RETRY_SECONDS)
+
+
+async def lead(connection: Connection, service: str, router: str, seconds: float) -> bool:
+    """Whether `router` is the one of its service that works, for `seconds` more; 0 ends that."""
+    lease = {"service": service, "router": router, "lead_ms": milliseconds(seconds)}
+    return bool(await connection.run("lead", **lease))
 
 
 async def read(connection: Connection) -> Fleet:

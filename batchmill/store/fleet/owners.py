@@ -16,6 +16,7 @@ KEEP_SECONDS = 2
 ROOM_SECONDS = 5  # between measurements, each of which holds for long enough to bridge a restart
 ROOM_KEPT_SECONDS = 3600
 UNTOLD_MEMORY = 8 << 30  # of a Redis that will not say how much it has
+SHARE_KEPT_SECONDS = 3  # so long, a dead API replica's requests still count
 OBJECT_STORE_BYTES = 10 << 40  # for one owner
 
 Owners = Mapping[str, object]
@@ -66,6 +67,16 @@ async def room_of(connection: Connection) -> dict[str, int]:
             disk = await asyncio.to_thread(shutil.disk_usage, storage.removeprefix("file://"))
             room["max_stored_bytes"] = disk.total // 2
     return room
+
+
+async def share_of(
+    connection: Connection, replica: str, owner: str, kind: str, limit: int, held: int, wanted: int
+) -> int:
+    """How many of an owner's requests of one kind an API replica may have open."""
+    whose = {"replica": replica, "owner": owner, "kind": kind}
+    counts = {"limit": limit, "held": held, "wanted": wanted}
+    keep_ms = milliseconds(SHARE_KEPT_SECONDS)
+    return int(await connection.run("share", **whose, **counts, keep_ms=keep_ms))
 
 
 async def _store(connection: Connection, owners: Owners, if_missing: bool = False) -> None:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import APIRouter, FastAPI, Request
 
-from batchmill.config import HttpConfig, LiveOwners, ServiceConfig
+from batchmill.config import HttpConfig, LiveConfig, ServiceConfig
 from batchmill.protocol import QueueUnavailable
 from batchmill.store import Connection, fleet, owners
 from batchmill.transport import RedisTransport
@@ -15,6 +15,7 @@ from batchmill_router.api.dependencies import ApiState, State, takes
 from batchmill_router.api.http.errors import ApiError, answer_failures
 from batchmill_router.api.http.form_key import KeyInForm
 from batchmill_router.api.http.keys import Keys
+from batchmill_router.api.http.slots import AllSlots
 from batchmill_router.api.http.specification import specification_of
 from batchmill_router.api.memory import Trimming
 from batchmill_router.api.objects import Object
@@ -83,7 +84,8 @@ def _model(name: str) -> Object:
     return {"id": name, "object": "model", "created": _STARTED, "owned_by": "batchmill"}
 
 
-def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
+def create_app(config: ServiceConfig, redis: str, keys: Keys, is_alone: bool = True) -> FastAPI:
+    """Replicas that are not alone share the limits on each owner's open requests."""
     http = config.http or HttpConfig()
 
     @asynccontextmanager
@@ -94,8 +96,10 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys) -> FastAPI:
         validating = asyncio.create_task(background.run(validator.run()))
         # Without keys there is one owner, who may have it all.
         keeping = [asyncio.create_task(owners.keep_room(queue.connection))] if keys else []
+        slots = AllSlots(None if is_alone else queue.connection)
+        keeping.append(asyncio.create_task(slots.keep()))
         app.state.api = ApiState(
-            config, http, keys, LiveOwners(config), queue, background, validator, validating
+            config, http, keys, LiveConfig(config), slots, queue, background, validator, validating
         )
         try:
             yield

@@ -3,20 +3,19 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import structlog
 from fastapi import Depends, Request
 
-from batchmill.config import HttpConfig, LiveOwners, ServiceConfig
+from batchmill.config import HttpConfig, LiveConfig, ServiceConfig
 from batchmill.protocol import DEFAULT_OWNER
 from batchmill.store import BatchState, Connection, batches, fleet
 from batchmill.transport import RedisTransport
 from batchmill_router.api.http.errors import ApiError, no_batch
 from batchmill_router.api.http.keys import KEYS_VARIABLE, Keys, KeysUnreadable
-from batchmill_router.api.http.slots import Kind, Slots
+from batchmill_router.api.http.slots import AllSlots, Kind
 from batchmill_router.console import is_from_elsewhere, may_be_rebound, names_loopback
 from batchmill_router.intake import Background, PreflightProcess, Validator
 
@@ -26,7 +25,8 @@ class ApiState:
     config: ServiceConfig
     http: HttpConfig
     keys: Keys
-    owners: LiveOwners
+    live: LiveConfig
+    slots: AllSlots
     queue: RedisTransport
     background: Background
     validator: Validator
@@ -34,18 +34,12 @@ class ApiState:
     preflight: PreflightProcess = field(
         default_factory=PreflightProcess
     )  # on the background's loop
-    answering: Counter[str] = field(default_factory=Counter)  # each owner's open direct answers
+    answering: Counter[str] = field(default_factory=Counter)  # each owner's direct answers here
     answering_bytes: Counter[str] = field(default_factory=Counter)
-    slots: dict[tuple[str, Kind], Slots] = field(default_factory=dict)
 
     @property
     def connection(self) -> Connection:
         return self.queue.connection
-
-    def slot(self, owner: str, kind: Kind) -> AbstractAsyncContextManager[None]:
-        if (owner, kind) not in self.slots:
-            self.slots[owner, kind] = Slots(kind)
-        return self.slots[owner, kind].one()
 
     async def names(self) -> dict[str, str]:
         """Other services on the same queue run this one's batches too."""
@@ -136,14 +130,14 @@ def takes(kind: Kind) -> Any:
     """A dependency that holds one of the owner's slots until the reply has been sent."""
 
     async def slot(state: State, owner: Owner) -> AsyncIterator[None]:
-        async with state.slot(owner, kind):
+        async with state.slots.one(owner, kind):
             yield
 
     return Depends(slot, scope="request")
 
 
 async def _caller(state: State, name: Owner) -> Caller:
-    return Caller(name, state.owners.is_admin(name))
+    return Caller(name, state.live.is_admin(name))
 
 
 Who = Annotated[Caller, Depends(_caller)]

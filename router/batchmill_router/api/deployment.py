@@ -15,11 +15,11 @@ MAX_REQUESTS = 4096  # each direct answer is one for as long as it waits or is w
 
 
 class Api:
-    def __init__(self, router: Any, config: ServiceConfig) -> None:
+    def __init__(self, router: Any, config: ServiceConfig, is_alone: bool) -> None:
         """`router` is never called. Serve deploys only what the ingress is bound to."""
         configure_logging()
         check_exposure(config)
-        self._app = create_app(config, redis_url(None), Keys.from_environment())
+        self._app = create_app(config, redis_url(None), Keys.from_environment(), is_alone)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -33,4 +33,5 @@ class Api:
 def bind(router: Any, config: ServiceConfig, options: dict[str, Any]) -> Any:
     actor = options["ray_actor_options"] | {"runtime_env": {"env_vars": memory.ENVIRONMENT}}
     options = options | {"max_ongoing_requests": MAX_REQUESTS, "ray_actor_options": actor}
-    return serve.deployment(serve.ingress()(Api), name="api", **options).bind(router, config)
+    deployment = serve.deployment(serve.ingress()(Api), name="api", **options)
+    return deployment.bind(router, config, options["num_replicas"] == 1)

@@ -20,6 +20,8 @@ def vllm_is_cpu_build() -> bool:
 
 
 def gpus_for(name: str, model: ModelConfig) -> int:
+    if model.endpoint:
+        return 0
     gpus = 1
     for argument in PARALLEL_SIZES:
         size = model.engine.get(argument, 1)
@@ -42,7 +44,7 @@ def limits_on_machine(
         if gpus is not None and model.replicas.gpus == 0:  # vLLM would take a GPU all the same
             raise ServiceError(f"`replicas.gpus: 0` of the model {name} needs the `cpu` extra")
     each = {name: 0 if gpus is None else gpus_for(name, model) for name, model in models.items()}
-    if gpus == 0:
+    if gpus == 0 and any(each.values()):
         raise ServiceError(
             "this machine has no GPU that Ray can see; without one, use the `cpu` extra"
         )
@@ -79,6 +81,8 @@ def limits_on_cluster(
 
 def _bounds(model: ModelConfig, each: int, gpus: int, group: str | None) -> ReplicaBounds:
     given = model.replicas
+    if model.endpoint:
+        return ReplicaBounds(len(model.endpoint.urls), len(model.endpoint.urls), 0, 0, group)
     maximum = given.max or max(given.min, 1, gpus // each if each else 0)
     idle = IDLE_SECONDS if given.idle_seconds is None else given.idle_seconds
     return ReplicaBounds(given.min, maximum, each, idle, group)

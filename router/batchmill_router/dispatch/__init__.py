@@ -2,3 +2,4 @@
 
 from . import metrics
 from .dispatcher import Dispatcher
+from .leading import while_leading

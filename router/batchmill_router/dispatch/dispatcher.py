@@ -50,9 +50,9 @@ class Dispatcher:
         service: ServiceInfo,
         send: Send,
         identify: Callable[[str], ModelIdentity],
-        retention: float | None = None,
+        retention: Callable[[], float | None],
     ) -> None:
-        """`identify` reads the files of the model that a name means."""
+        """`identify` reads the files of the model that a name means. `retention` gives seconds."""
         self._connection = connection
         self._service = service
         self._send = send
@@ -64,15 +64,15 @@ class Dispatcher:
         self._ended = asyncio.Event()  # a batch that fills a cache
         self.autoscaler_failure = ""
 
-    async def run(self) -> None:
+    async def run(self, has_standby: bool = False) -> None:
         """Dispatch until cancelled. If any part of that fails, so does this, with the cause."""
-        farewell, seconds = self._service, 0
+        farewell, seconds = self._service, fleet.ALIVE_SECONDS if has_standby else 0
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._connection.listen("wake", self._wake))
                 tasks.create_task(_repeat(lambda: self._look(tasks), POLL_SECONDS, self._loaded))
                 tasks.create_task(_repeat(self._sweep, 1))
-                tasks.create_task(_repeat(lambda: delete_due(self._connection, self._retention), 1))
+                tasks.create_task(_repeat(self._delete_due, 1))
                 tasks.create_task(_repeat(self._finish_retries, 1))
                 tasks.create_task(_repeat(self._fill_caches, 1, self._ended))
                 tasks.create_task(_repeat(lambda: self._take_questions(tasks), POLL_SECONDS))
@@ -138,6 +138,9 @@ class Dispatcher:
     async def _sweep(self) -> None:
         if expired := await leases.sweep(self._connection):
             log.warning("leases_expired", parcels=expired)
+
+    async def _delete_due(self) -> None:
+        await delete_due(self._connection, self._retention())
 
     async def _finish_retries(self) -> None:
         try:

@@ -15,7 +15,7 @@ from batchmill_router.autoscale import gpus_for, vllm_is_cpu_build
 from batchmill_router.doctor import compiler, gpus, install, weights
 from batchmill_router.doctor.disk_uses import disk_uses
 from batchmill_router.local import VISIBLE_VARIABLE, Gpu, asks_to_scale, memory_share, read_driver
-from batchmill_workers.engines import vllm_engine
+from batchmill_workers.engines import endpoint, vllm_engine
 from batchmill_workers.offline import Preflight
 from batchmill_workers.profile import locate_for, read_weights
 
@@ -28,6 +28,8 @@ def quick_checks(models: Models, state_dir: Path) -> None:
     A local service checks the rest as it starts: the queue, the storage, the models' names and
     which GPUs are free. Call this after that, since it reads what the hub said of the models.
     """
+    if not (models := _loaded_here(models)):
+        return
     on_cpu, torch = vllm_is_cpu_build(), install.read_torch()
     findings = [_check_compiler(on_cpu), *_check_disks(models, state_dir, on_cpu)]
     if torch.cuda and not on_cpu:
@@ -40,6 +42,9 @@ def quick_checks(models: Models, state_dir: Path) -> None:
 
 
 def check_machine(models: Models) -> Iterator[Finding]:
+    if models and not (models := _loaded_here(models)):
+        yield Finding("gpu", "skipped", "an endpoint needs no GPU, vLLM or compiler here")
+        return
     on_cpu, torch = vllm_is_cpu_build(), install.read_torch()
     yield install.judge_install(torch, on_cpu, install.has_libnuma())
     if on_cpu:
@@ -65,7 +70,12 @@ def check_models(models: Models, state_dir: Path) -> Iterator[Finding]:
         except ServiceError as error:
             remedy = "check the model's name and settings, and for one on the hub, the network"
             yield failure_of("model", error, remedy)
-    yield from _check_disks(models, state_dir, on_cpu)
+    own = _loaded_here(models)
+    yield from _check_disks(own, state_dir, on_cpu or bool(models and not own))
+
+
+def _loaded_here(models: Models) -> Models:
+    return {name: model for name, model in models.items() if not model.endpoint}
 
 
 def _check_model(name: str, model: ModelConfig, on_cpu: bool) -> Iterator[Finding]:
@@ -76,6 +86,11 @@ def _check_model(name: str, model: ModelConfig, on_cpu: bool) -> Iterator[Findin
     yield Finding("model", "ok", f"{name} can be read, and has {context}")
     for warning in preflight.model.files.warnings:
         yield Finding("model", "warning", f"{name}: {warning}", "see `batchmill inspect`")
+    if model.endpoint:
+        away, count = endpoint.check_servers(model), len(model.endpoint.urls)
+        yield Finding("endpoint", "ok", f"{count - len(away)} of {count} servers have {name}")
+        yield from (Finding("endpoint", "warning", cause, "start it") for cause in away)
+        return
     found = read_weights(model)
     yield weights.judge_weights(name, found, constants.HF_HUB_OFFLINE)
     if found and (room := psutil.virtual_memory().available if on_cpu else _gpu_room(name, model)):

@@ -1,8 +1,11 @@
 import pytest
 
 from batchmill import InvalidInput
+from batchmill.config import Endpoint
 from batchmill.config.service import load_config, service_config
 from tests.support.queue import ROOT
+
+SERVED = "source: x, endpoint: {urls: ['http://a'], key_variable: A_KEY, model: theirs}"
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.yaml")), ids=lambda p: p.name)
@@ -23,6 +26,11 @@ def test_the_example_configs_load(path):
         ("models:\n\ta: 1", "not valid YAML.*line 2"),
         ("models: {a: {source: x}}\nhttp: {keys: [hush]}", "unknown field `keys`"),
         ("models: {a: {source: x}}\nhttp: {port: 0}", "http.port"),
+        ("models: {a: {source: x, engine: {nnodes: 2}}}", "`nnodes`.*`endpoint`"),
+        ("models: {a: {source: x, endpoint: {urls: ['a:8000']}}}", "must be as in"),
+        ("models: {a: {source: x, endpoint: {urls: ['http://a', 'http://a/v1']}}}", "twice"),
+        (f"models: {{a: {{{SERVED}, engine: {{dtype: half}}}}}}", "`dtype` is for the command"),
+        (f"models: {{a: {{{SERVED}, replicas: {{max: 2}}}}}}", "one replica for each URL"),
         ("", "Expected `object`"),
     ],
 )
@@ -37,3 +45,18 @@ def test_a_model_narrows_a_config_and_engine_arguments_override_it():
     assert {name: model.engine for name, model in config.models.items()} == {
         "large": {"tensor_parallel_size": 2, "max_model_len": 9}
     }
+
+
+def test_a_url_that_is_given_does_not_get_the_key_of_the_configs(tmp_path, monkeypatch):
+    (path := tmp_path / "c.yaml").write_text(f"models: {{a: {{{SERVED}}}}}")
+    for variable in (None, "BATCHMILL_ENDPOINT_KEY"):
+        monkeypatch.setenv("BATCHMILL_ENDPOINT_KEY", variable or "")
+        (model,) = service_config(None, path, endpoint=["http://b"]).models.values()
+        assert model.endpoint == Endpoint(["http://b"], variable, "theirs")
+
+
+@pytest.mark.parametrize("url", ["http://me:hush@a", "http://a/?key=hush", "hush"])
+def test_a_url_that_may_hold_a_key_is_refused_unquoted(url):
+    with pytest.raises(InvalidInput, match="an endpoint's URL") as refused:
+        service_config("org/model", None, endpoint=[url])
+    assert "hush" not in str(refused.value)

@@ -11,13 +11,23 @@ import pytest
 
 import batchmill
 from batchmill.protocol import CHAT_URL
-from batchmill.store import files
+from batchmill.store import files, owners
 from batchmill.transport.wire import QUEUE
 from batchmill_router.api import pacing
 from batchmill_router.api.http import slots
 from batchmill_router.api.http.errors import ApiError
 from batchmill_router.api.routes import batches as batch_routes
-from tests.support.http import ADA, create, ended, line, sdk, status_from, unread, upload
+from tests.support.http import (
+    ADA,
+    create,
+    ended,
+    line,
+    running_api,
+    sdk,
+    status_from,
+    unread,
+    upload,
+)
 from tests.support.queue import limit, numbered, until
 
 
@@ -66,20 +76,92 @@ def test_the_client_waits_for_a_slot(served, base_url, large, monkeypatch):
 
 async def test_a_request_waits_for_as_long_as_others_keep_ending(monkeypatch):
     monkeypatch.setattr(slots, "MAX_WAITING", 40)
-    reads = slots.Slots("reads")
+    reads = slots.AllSlots(None)
 
     async def read():
-        async with reads.one():
+        async with reads.one("ada", "reads"):
             await asyncio.sleep(0.05)
 
     outcomes = await asyncio.gather(*(read() for _ in range(50)), return_exceptions=True)
     assert [each and each.status for each in outcomes] == [None] * 44 + [429] * 6
     async with AsyncExitStack() as stack:
         for _ in range(4):
-            await stack.enter_async_context(reads.one())
+            await stack.enter_async_context(reads.one("ada", "reads"))
         with pytest.raises(ApiError, match="4 requests that read rows"):
             await read()
     await asyncio.gather(*(read() for _ in range(4)))
+
+
+def test_an_owners_limit_holds_over_all_api_replicas(url, large):
+    with ExitStack() as stack:
+        urls = [stack.enter_context(running_api(url, is_alone=False)) for _ in range(2)]
+        with ExitStack() as downloads:
+            opened = [downloads.enter_context(unread(each, large)) for each in urls * 20]
+            assert sorted(map(status_from, opened)) == [200] * 16 + [429] * 24
+        for each in urls:  # and either can have them all
+            until(lambda: httpx.get(f"{each}/{large}", headers=ADA).is_success)  # noqa: B023
+            with ExitStack() as downloads:
+                for _ in range(16):
+                    until(lambda: status_from(downloads.enter_context(unread(each, large))) == 200)  # noqa: B023
+
+
+async def test_replicas_never_pass_a_limit_together_and_neither_starves(connection, monkeypatch):
+    monkeypatch.setattr(slots, "PATIENCE_SECONDS", 30)
+    busy, quiet = slots.AllSlots(connection), slots.AllSlots(connection)
+    keeping = asyncio.gather(busy.keep(), quiet.keep())
+    open_now, most, stop = 0, 0, False
+
+    async def read(replica):
+        nonlocal open_now, most
+        async with replica.one("ada", "reads"):
+            most = max(most, open_now := open_now + 1)
+            await asyncio.sleep(0.01)
+            open_now -= 1
+
+    async def crowd():
+        while not stop:
+            await read(busy)
+
+    crowding = asyncio.gather(*(crowd() for _ in range(20)))
+    await asyncio.sleep(0.1)
+    await asyncio.gather(*(read(quiet) for _ in range(100)))
+    stop = True
+    await crowding
+    keeping.cancel()
+    await asyncio.wait([keeping])
+    assert most == 4
+
+
+async def test_what_one_replica_has_just_released_is_not_refused_on_another(connection):
+    replicas = [slots.AllSlots(connection) for _ in range(2)]
+    keeping = asyncio.gather(*(replica.keep() for replica in replicas))
+    for replica in replicas * 2:
+        answers = replica.of("ada", "answers", 1024)
+        assert await answers.take(600)
+        answers.release(600)
+    keeping.cancel()
+    await asyncio.wait([keeping])
+
+
+async def test_while_redis_is_away_a_replica_keeps_the_limit_by_itself_and_asks_once():
+    asked = []
+
+    async def ask(held, wanted):
+        asked.append(wanted)
+        raise batchmill.QueueUnavailable("away")
+
+    reads = slots.Slots(4, ask)
+    assert [await reads.take() for _ in range(6)] == [True] * 4 + [False] * 2
+    assert asked == [1]
+
+
+async def test_a_dead_replicas_requests_stop_counting(connection, monkeypatch):
+    monkeypatch.setattr(owners, "SHARE_KEPT_SECONDS", 2)
+    monkeypatch.setattr(slots, "SETTLE_SECONDS", 0)
+    dead, alive = (slots.AllSlots(connection).of("ada", "reads", 4) for _ in range(2))
+    assert await dead.take(4)
+    assert not await alive.take()
+    assert await alive.take(4, patience=30)
 
 
 def test_a_batchs_metadata_counts_as_stored_and_a_quota_is_not_tried_again(api, url, base_url):

@@ -1,7 +1,7 @@
 import pytest
 
 from batchmill import ServiceError
-from batchmill.config.model import ModelConfig, Replicas
+from batchmill.config.model import Endpoint, ModelConfig, Replicas
 from batchmill.protocol.errors import BatchmillError
 from batchmill_router.autoscale.gpu_allocation import ALL, ReplicaBounds
 from batchmill_router.autoscale.limits import limits_on_cluster, limits_on_machine
@@ -27,6 +27,12 @@ def test_a_replica_takes_the_product_of_its_parallel_sizes_and_spare_gpus_are_us
         place({"wide": wide}, 2)
     with pytest.raises(ServiceError, match="`cpu` extra"):
         place({"wide": wide}, 0)
+
+
+def test_an_endpoint_has_a_replica_for_each_server_on_any_machine():
+    served = ModelConfig("x", endpoint=Endpoint(["http://a", "http://b"]))
+    assert place({"s": served}, None) == place({"s": served}, 0) == {"s": (2, 0)}
+    assert place({"s": served, "own": ModelConfig("x")}, 3) == {"s": (2, 0), "own": (3, 1)}
 
 
 def model(parallel=1, **replicas):

@@ -14,7 +14,6 @@ from batchmill_router.local.private_redis import private_redis, short_temp_dir
 from tests.support.cluster import PrivateRay, eventually
 from tests.support.monitoring import selectors_in_use, selects
 from tests.support.queue import MODEL, row
-from tests.support.simulated import RESPONDER
 
 pytestmark = pytest.mark.ray
 
@@ -35,9 +34,8 @@ def serve_config(storage):
         "config": {"models": models, "storage": str(storage)},
         "gpus": {"spot": 4},
         "control_resource": "control",
-        "responder": RESPONDER,
     }
-    application = {"import_path": "batchmill_router.cluster:application", "args": arguments}
+    application = {"import_path": "tests.support.simulated:application", "args": arguments}
     return {"proxy_location": "Disabled", "applications": [application]}
 
 

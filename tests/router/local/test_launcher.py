@@ -16,26 +16,30 @@ from batchmill.protocol.errors import ServiceError
 from batchmill.store import fleet
 from batchmill_router.local.launcher import LocalRay
 from batchmill_router.local.processes import is_alive
-from batchmill_workers.replica import loading
+from batchmill_workers.replica import ModelReplica, loading
 from tests.support import simulated
 from tests.support.cluster import eventually
 from tests.support.queue import MODEL, numbered, row, until
-from tests.support.simulated import RESPONDER
+from tests.support.simulated import REPLICA
 
 pytestmark = pytest.mark.ray
 
 
-async def stumbling(name, config):
-    """The first `narrow` fails to load, and the next loads until Serve has given up for that."""
+async def stumbling(config):
+    """The first with a mark fails to load, and the next loads until Serve has given up for that."""
     assert "OMP_NUM_THREADS" not in os.environ
-    if name == "narrow":
+    if mark := config.engine.get("mark"):
         try:
-            Path(config.engine["mark"]).touch(exist_ok=False)  # noqa: ASYNC240
+            Path(mark).touch(exist_ok=False)  # noqa: ASYNC240
         except FileExistsError:
-            await asyncio.to_thread(given_up_once, Path(config.engine["mark"] + "-seen"))
+            await asyncio.to_thread(given_up_once, Path(mark + "-seen"))
         else:
             raise ServiceError("the GPU is busy")
-    return await simulated.responder(name, config)
+    return await simulated.start(config)
+
+
+class Stumbling(ModelReplica):
+    engine_factory = stumbling
 
 
 def given_up_once(seen):
@@ -63,7 +67,7 @@ def test_replicas_take_their_gpus_share_the_work_and_are_replaced(
         seen = client._thread.run(fleet.read(client._transport.connection))
         return sorted(r.model for r in seen.replicas if r.state == "ready")
 
-    options = {"responder": f"{__name__}:stumbling", "gpus": 4}
+    options = {"replica": f"{__name__}:Stumbling", "gpus": 4}
     with LocalRay(ServiceConfig(models), url, tmp_path, **options) as service:
         service.wait_until_ready()
         until(lambda: len(ready()) == 3, 300)
@@ -86,10 +90,11 @@ def test_replicas_take_their_gpus_share_the_work_and_are_replaced(
     assert "send_failed" not in service.log.read_text().partition("replica_stopping")[0]
 
 
-def unreliable(name, config):
-    """Fails to load once for each file in the folder `faults`. For one, its engine hangs."""
-    if not (fault := next(Path(config.engine["faults"]).glob(f"{name}-*"), None)):
-        return simulated.responder(name, config)
+def unreliable(config):
+    """Fails to load once for each file whose path starts as `faults`. For one, it hangs."""
+    faults = Path(config.engine["faults"])
+    if not (fault := next(faults.parent.glob(f"{faults.name}-*"), None)):
+        return simulated.start(config)
     fault.unlink()
     if not fault.name.endswith("hang"):
         raise ServiceError("the hub is down")
@@ -97,14 +102,18 @@ def unreliable(name, config):
     return asyncio.to_thread(subprocess.run, ["sleep", "987"])
 
 
+class Unreliable(ModelReplica):
+    engine_factory = unreliable
+
+
 def test_two_models_wake_in_turn_on_one_gpu_and_outlast_failed_loads(client, url, tmp_path):
     for number in range(3):  # as many as make Serve give up by default
         (tmp_path / f"a-{number}").touch()
     (tmp_path / "b-hang").touch()
-    replicas = Replicas(0, idle_seconds=1)
-    model = ModelConfig(MODEL, {"faults": str(tmp_path)}, replicas=replicas, stall_seconds=5)
-    config = ServiceConfig({"a": model, "b": model}, redis=url)
-    options = {"may_scale": True, "responder": f"{__name__}:unreliable", "gpus": 1}
+    settings = {"replicas": Replicas(0, idle_seconds=1), "stall_seconds": 5}
+    models = {n: ModelConfig(MODEL, {"faults": f"{tmp_path}/{n}"}, **settings) for n in "ab"}
+    config = ServiceConfig(models, redis=url)
+    options = {"may_scale": True, "replica": f"{__name__}:Unreliable", "gpus": 1}
 
     def up():
         seen = client._thread.run(fleet.read(client._transport.connection))
@@ -152,7 +161,7 @@ def test_a_slow_start_succeeds_and_rows_that_wedge_or_kill_a_replica_cost_only_t
         return bad.status().done and other.status().done
 
     config = ServiceConfig({"m": ModelConfig(MODEL)})
-    with LocalRay(config, url, tmp_path, responder=RESPONDER) as service:
+    with LocalRay(config, url, tmp_path, replica=REPLICA) as service:
         until(lambda: bad.status().waiting == "the service is starting")
         agent = until(lambda: started_by_us("dashboard/agent.py"), 300)
         agent.suspend()

@@ -29,6 +29,11 @@ local ROOM = 'batchmill:served:room'  -- string, short-lived: JSON of the quotas
 local REORDERING = 'batchmill:reordering' -- zset: waiting batches whose owners' limits may have changed
 local OUT_OF_TOKENS = 'batchmill:out-of-tokens' -- zset: batch -> when its owner may have tokens again
 
+-- string, short-lived: which of a service's routers works
+local function leader_key(service) return 'batchmill:served:leader:' .. service end
+-- hash, short-lived: API replica -> JSON of its part of a limit on an owner's open requests
+local function slots_key(owner, kind) return 'batchmill:served:slots:' .. kind .. ':' .. owner end
+
 -- The priority of direct answers, which is above any that a batch can have.
 local DIRECT = 1000001
 

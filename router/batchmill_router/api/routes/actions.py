@@ -48,7 +48,7 @@ async def cancel(batch: Visible, state: State) -> Object:
 @routes.post("/{id}/retry", openapi_extra=takes_json(RetryBody))
 async def retry(batch: Visible, request: Request, state: State, who: Who) -> Object:
     async with AsyncExitStack() as slot:
-        await slot.enter_async_context(state.slot(who.name, "jobs"))
+        await slot.enter_async_context(state.slots.one(who.name, "jobs"))
         asked = await json_body(request, RetryBody)
         wanted = RowFilter.of(asked.where, asked.text, asked.confidence_below, asked.flags)
         changes = asked.overrides | ({"model": asked.model} if asked.model else {})

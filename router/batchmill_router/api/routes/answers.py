@@ -32,8 +32,9 @@ from batchmill_router.api.http.replies import LongReply, line_of, while_connecte
 from batchmill_router.api.http.specification import takes_json
 from batchmill_router.api.prompt_lists import as_one
 
+MAX_OPEN = 1024  # of one owner
 # On one API replica. They leave room for other owners, and for the other routes.
-MAX_OPEN, MAX_OPEN_FOR_ALL = 1024, 3072
+MAX_OPEN_FOR_ALL = 3072
 MAX_OPEN_BYTES = 256 << 20  # of one owner's requests
 INLINE_BYTES = 64 << 10  # a larger request is checked away from the loop that answers requests
 
@@ -57,22 +58,19 @@ class OpenRequest:
     def __init__(self, state: ApiState, owner: str) -> None:
         self.owner, self.text = owner, ""
         self._state = state
+        self._slots = state.slots.of(owner, "answers", MAX_OPEN)
         self._rows = self._size = 0
 
-    def hold(self, rows: int = 0, size: int = 0) -> None:
+    async def hold(self, rows: int = 0, size: int = 0) -> None:
+        if rows and not await self._slots.take(rows):
+            raise _too_many()
         self._count(rows, size)
-        answering, held = self._state.answering, self._state.answering_bytes[self.owner]
-        is_full = rows and (
-            answering[self.owner] > MAX_OPEN or answering.total() > MAX_OPEN_FOR_ALL
-        )
-        if is_full or held > MAX_OPEN_BYTES:
-            raise too_many(
-                f"an owner can have {MAX_OPEN:,} direct answers open at once, and all owners "
-                f"{MAX_OPEN_FOR_ALL:,}; its requests can have {MAX_OPEN_BYTES:,} bytes; wait, or "
-                "submit a batch"
-            )
+        is_full = rows and self._state.answering.total() > MAX_OPEN_FOR_ALL
+        if is_full or self._state.answering_bytes[self.owner] > MAX_OPEN_BYTES:
+            raise _too_many()
 
     def release(self) -> None:
+        self._slots.release(self._rows)
         self._count(-self._rows, -self._size)
 
     def _count(self, rows: int, size: int) -> None:
@@ -82,15 +80,23 @@ class OpenRequest:
         self._state.answering_bytes[self.owner] += size
 
 
+def _too_many() -> ApiError:
+    return too_many(
+        f"an owner can have {MAX_OPEN:,} direct answers open at once, and all owners "
+        f"{MAX_OPEN_FOR_ALL:,}; its requests can have {MAX_OPEN_BYTES:,} bytes; wait, or submit a "
+        "batch"
+    )
+
+
 async def _admitted(request: Request, state: State, owner: Owner) -> AsyncIterator[OpenRequest]:
     asked, body = OpenRequest(state, owner), bytearray()
     try:
-        asked.hold(rows=1)
+        await asked.hold(rows=1)
         async for piece in pieces_of(request):
             body += piece
             if len(body) > 4 * MAX_ROW_CHARACTERS:
                 raise ApiError(413, f"the request is over {MAX_ROW_CHARACTERS:,} characters")
-            asked.hold(size=len(piece))
+            await asked.hold(size=len(piece))
         asked.text = _text_of(body)
         yield asked
     finally:
@@ -160,7 +166,7 @@ async def _answer(request: Request, state: ApiState, asked: OpenRequest, url: st
     read = partial(direct_rows_of, asked.text, url, state.config)
     rows = read() if len(asked.text) <= INLINE_BYTES else await asyncio.to_thread(read)
     if further := len(rows.lines) - 1:
-        asked.hold(further, rows.size)
+        await asked.hold(further, rows.size)
     pieces = _pieces(state, rows, asked.owner, rows.writer is not None)
     if (writer := rows.writer) is None:
         body = await while_connected(request.receive, _whole(pieces))

@@ -77,14 +77,14 @@ async def create(
     uploads = await files.describe(state.connection, who.name, [asked.input_file_id])
     name = next((file.filename for file in uploads.values()), None)
     given = {n: value for n, value in asdict(asked).items() if n not in _IN_OVERRIDES}
-    retention = state.config.retention
+    retention = state.live.retention_seconds()
     created = await tickets.create(
         state.connection,
         who.name,
         BatchRequest.among(given | {"overrides": overrides, "keep_seconds": keep, "name": name}),
         key=idempotency_key or None,
         window_seconds=_window_seconds(asked.completion_window),
-        keep_seconds=None if keep and retention and keep > seconds_in(retention) else keep,
+        keep_seconds=None if keep and retention and keep > retention else keep,
     )
     await state.background.run(state.validator.wake())
     return await object_of(state, created)

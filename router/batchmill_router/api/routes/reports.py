@@ -46,7 +46,7 @@ async def me(
     owner: Annotated[list[str], Query(default_factory=list, max_length=MAX_OWNERS)],
 ) -> Response:
     """Whose key this is, and the quotas that it may see. `default` holds for owners not listed."""
-    limits = owners.in_force(state.owners.current())
+    limits = owners.in_force(state.live.owners())
     if not who.is_admin:
         limits = {who.name: limits.get(who.name, limits.get(DEFAULT_OWNER, {}))}
     about = {"owner": who.name, "admin": who.is_admin, "keys": bool(state.keys), "limits": limits}

@@ -44,7 +44,7 @@ async def _reply(
     reply = await while_connected(request.receive, state.background.run(in_child))
     if isinstance(reply, RowError):
         raise ApiError(reply.status_code or 400, reply.message, param=reply.param, code=reply.code)
-    asked.hold(size=len(reply))
+    await asked.hold(size=len(reply))
     return Response(reply, media_type="application/json")
 
 
