@@ -101,7 +101,7 @@ class SglangStandIn:
         if tag.get("type") == "const_string" and self.holds_grammars:
             ids = [*self._ids(tag["value"]), *self.own_eos]
         said = max(n for n in range(len(ids)) if prompt[len(prompt) - n :] == ids[:n])
-        ids = ids[said:][: min(fields["max_new_tokens"], self.cap)]
+        ids = ids[said:][: min(fields["max_new_tokens"] or 511 - len(prompt), self.cap)]
         stops = set() if fields["ignore_eos"] else {*fields["stop_token_ids"], *self.own_eos}
         for at, token in enumerate(ids):
             if token in stops:

@@ -20,7 +20,7 @@ PODMAN = ["podman", *_IN_STORE, "--runtime", "runc", "--events-backend", "none"]
 ULIMITS = [
     f"--ulimit={name}={most}:{most}"
     for name, kind in {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}.items()
-    for most in [resource.getrlimit(kind)[1]]
+    for most in [min(resource.getrlimit(kind)[1], 32_768)]
 ]
 # The host's settings that name a path, each with the variables through which pip and uv take it.
 _PATHS = {

@@ -263,7 +263,7 @@ async def test_the_key_reaches_its_server_and_nothing_else(server, start, built,
 async def test_a_cache_keeps_no_answer_that_the_servers_context_has_cut(server, start, built):
     responder = await start()
     server.script = "xy" * 600
-    row = replace(row_of({"messages": HELLO}), cache_key=b"key")
+    row = replace(row_of({"prompt_token_ids": [50] * 400}), cache_key=b"key")
     assert (await responder.respond(row)).identity is None
     server.script = "Hi<|done|>"
     identity = (await responder.respond(row)).identity

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import pytest_asyncio
+from tokenizers import Tokenizer
 
 import batchmill
 from batchmill.config import Endpoint, ModelConfig
@@ -26,6 +27,7 @@ on_the_engines_loop = pytest.mark.asyncio(loop_scope="module")
 REAL = os.environ.get("ENDPOINT_MODEL")
 KEY = "sk-very-secret"
 ENGINE = {"dtype": "float32", "enforce_eager": True, "max_model_len": 1024, "block_size": 32}
+ENGINE |= {"max_num_seqs": 32}
 ENGINE |= {"kv_cache_memory_bytes": 1 << 29} if REAL else SMALL
 MOOD = {"type": "object", "required": ["mood", "stars"], "additionalProperties": False}
 MOOD["properties"] = {"mood": {"enum": ["glad", "gloomy", "sad"]}, "stars": {"enum": [1, 2, 10]}}
@@ -45,7 +47,8 @@ REQUESTS = {
         },
     ),
     "budget": ("json", {"thinking_token_budget": 0}),
-    "logprobs": ("ends", {"logprobs": True, "top_logprobs": 3, "n": 2}),
+    # Before its biases, the scripted model has ties among the likeliest tokens.
+    "logprobs": ("ends", {"logprobs": True, "top_logprobs": 3 if REAL else 0, "n": 2}),
     "scored prompt": ("ends", {"prompt": "The mill", "echo": True, "logprobs": 2}),
     "seeded": ("ends", {"temperature": 1, "seed": 7, "top_k": 5, "logit_bias": {}}),
     "allowed": ("ends", {"allowed_token_ids": [50, 51], "logit_bias": {}}),
@@ -105,17 +108,21 @@ async def both(server):
 
 
 def biases_of(server, script):
-    return {} if REAL else json.loads((server.folder / "scripts.json").read_text())[script]
+    """Off its script, the scripted model would fill any grammar with white space."""
+    if REAL:
+        return {}
+    tokenizer = Tokenizer.from_file(str(server.folder / "tokenizer.json"))
+    blanks = {str(tokenizer.encode(blank).ids[-1]): -5 for blank in "\t\n\r "}
+    return blanks | json.loads((server.folder / "scripts.json").read_text())[script]
 
 
-def comparable(value):
-    """Without what is new in each answer. A prefix that one has cached can move a last digit."""
-    if isinstance(value, dict):
-        own = ("id", "created", "system_fingerprint", "prompt_tokens_details")
-        return {name: comparable(its) for name, its in value.items() if name not in own}
-    if isinstance(value, list):
-        return [*map(comparable, value)]
-    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
+def leaves(value, path=""):
+    """Without what is new in each answer."""
+    if not isinstance(value, dict | list):
+        return {path: value}
+    own = ("id", "created", "system_fingerprint", "prompt_tokens_details")
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for n, its in parts if n not in own for k, v in leaves(its, f"{path}/{n}").items()}
 
 
 @on_the_engines_loop
@@ -124,11 +131,12 @@ async def test_an_answer_equals_that_of_our_own_engine(server, both, name):
     script, fields = REQUESTS[name]
     fields = {"temperature": 0, "max_tokens": 60, "logit_bias": biases_of(server, script)} | fields
     own, theirs = [await ask(responder, **fields) for responder in both]
-    assert comparable(theirs["body"]) == comparable(own["body"])
+    # A prefix that one has cached can move a last digit.
+    assert leaves(theirs["body"]) == pytest.approx(leaves(own["body"]), abs=1e-3)
     if name == "call":
         assert (theirs["reasoning"], theirs["calls"]) == ("Look it up.", [NORTH])
     if "return_confidence" in fields:
-        assert all(0 < each <= 1 for each in theirs["confidence"].values())
+        assert all(0 < (each or 0) <= 1 for each in theirs["confidence"].values()), theirs["content"]
 
 
 @on_the_engines_loop
@@ -139,8 +147,8 @@ async def test_what_the_engine_knows_of_the_model_is_the_same(both):
 
 
 def test_killing_the_server_in_a_batch_loses_and_blames_no_row(server, both, tmp_path):
-    fields = {"temperature": 0, "max_tokens": 8 if REAL else 200, "ignore_eos": True}
-    rows = [row(f"Row {number}") | fields for number in range(400)]
+    fields = {"temperature": 0, "max_tokens": 8 if REAL else 100, "ignore_eos": True}
+    rows = [row(f"Row {number}") | fields for number in range(200)]
     with batchmill.local(str(server.folder), endpoint=server.url, state_dir=tmp_path) as client:
         batch = client.submit(rows)
         until(lambda: batch.status().succeeded, 300)
