@@ -27,14 +27,16 @@ RUN apt-get update \
 RUN echo '{}' > /home/ubuntu/ray_bootstrap_config.yaml
 ENV VIRTUAL_ENV=/opt/batchmill PATH=/opt/batchmill/bin:$PATH
 
-# Without bytecode on disk, vLLM takes twice as long to start.
+# Without bytecode on disk, vLLM takes twice as long to start. On a CPU it turns Triton off, which
+# takes a gigabyte.
 WORKDIR /src
 COPY pyproject.toml ./
 COPY requirements requirements
 RUN if [ "$DEVICE" = cpu ]; then export UV_OVERRIDE=requirements/cpu-overrides.txt; fi \
     && uv pip install --no-cache --compile-bytecode --constraints requirements/constraints.txt \
         --requirements pyproject.toml --extra "$DEVICE" --extra s3 --extra gcs --extra azure \
-        $EXTRA_PACKAGES
+        $EXTRA_PACKAGES \
+    && if [ "$DEVICE" = cpu ]; then uv pip uninstall triton; fi
 # Or each new machine builds FlashInfer's kernels while its GPUs wait. `vllm download-kernels` runs
 # this same command, but does not start without a GPU.
 ARG PRECOMPILED_KERNELS=true

@@ -108,6 +108,10 @@ spec:
         - {name: RAY_worker_register_timeout_seconds, value: "600"}
         - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "60"}
         - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "600"}
+        {{- /* Without these, calls to a head whose node has gone hang for two minutes, and the new
+        head replaces every replica that is in one. */}}
+        - {name: RAY_grpc_client_keepalive_time_ms, value: "5000"}
+        - {name: RAY_grpc_client_keepalive_timeout_ms, value: "15000"}
         - {name: HF_HOME, value: /cache}
         {{- /* What vLLM compiles stays beside the weights. */}}
         {{- $builds := dict "VLLM_CACHE_ROOT" "/cache/vllm" "TRITON_CACHE_DIR" "/cache/triton" "FLASHINFER_WORKSPACE_BASE" "/cache/flashinfer" }}

@@ -2,7 +2,10 @@
 
 import asyncio
 import gc
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler
 from typing import ClassVar
 
 import structlog
@@ -32,6 +35,19 @@ async def _collect_garbage() -> None:
         gc.collect()
 
 
+@contextmanager
+def keeping_serves_log() -> Iterator[None]:
+    """vLLM's `dictConfig` closes every handler. A Serve controller that has restarted asks for the
+    file behind this one, and would replace a replica that has none."""
+    handlers = logging.getLogger("ray.serve").handlers
+    targets = {each: each.target for each in handlers if isinstance(each, MemoryHandler)}
+    try:
+        yield
+    finally:
+        for handler, target in targets.items():
+            handler.setTarget(target)
+
+
 def _rank() -> int:
     """Serve numbers a deployment's replicas from 0, and gives a new one the number that is free."""
     return int(serve.get_replica_context().rank.rank)
@@ -50,7 +66,8 @@ class ModelReplica:
         self._rank, self._has_servers = _rank(), bool(config.endpoint)
         async with reporting_load(connection, info) as on_wait:
             loading = self.load(model, config, self._rank, on_wait)
-            self._responder: Responder = await unless_stalled(loading, config)
+            with keeping_serves_log():
+                self._responder: Responder = await unless_stalled(loading, config)
         info = replace(info, weights=self._responder.weights)
         self._collecting = asyncio.create_task(_collect_garbage())
         self._worker = Worker(connection, self._responder, info, config.stall_seconds)
