@@ -146,8 +146,9 @@ async def test_what_the_engine_knows_of_the_model_is_the_same(both):
     assert theirs == own
 
 
+@pytest.mark.skipif(not REAL, reason="it starts Ray and a second server: make check-endpoint")
 def test_killing_the_server_in_a_batch_loses_and_blames_no_row(server, both, tmp_path):
-    fields = {"temperature": 0, "max_tokens": 8 if REAL else 100, "ignore_eos": True}
+    fields = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
     rows = [row(f"Row {number}") | fields for number in range(200)]
     with batchmill.local(str(server.folder), endpoint=server.url, state_dir=tmp_path) as client:
         batch = client.submit(rows)
