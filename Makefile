@@ -4,7 +4,7 @@ READY := .venv/.ready
 GPU_EXTRA := .venv/gpu-extra
 # Only what is imported is compiled. In one cache, the releases of vLLM would evict each other.
 GPU_PYTHON := PYTHONDONTWRITEBYTECODE= VLLM_CACHE_ROOT="$(CURDIR)/$(GPU_EXTRA)/cache" $(GPU_EXTRA)/bin/python
-PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --durations 20
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: demo test test-fast lint bench census chaos bad-input soak scale check-install check-census check-gpu-extra check-programs check-endpoint check-slurm containers fixtures

@@ -28,7 +28,8 @@ def test_a_replica_takes_its_first_parcels_before_the_router_can_reach_it(rig, c
 
 
 async def test_a_replica_takes_no_row_until_serve_counts_it_as_running():
-    replica = Mock(_health_checks=0, _worker=Mock(working=True, claim_first=AsyncMock()))
+    working = Mock(working=True, claim_first=AsyncMock())
+    replica = Mock(_health_checks=0, _has_servers=False, _worker=working)
     claims = []
     for _ in range(3):  # Serve makes the first check before it has counted the start
         await ModelReplica.check_health(replica)

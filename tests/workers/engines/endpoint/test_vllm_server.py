@@ -136,7 +136,9 @@ async def test_an_answer_equals_that_of_our_own_engine(server, both, name):
     if name == "call":
         assert (theirs["reasoning"], theirs["calls"]) == ("Look it up.", [NORTH])
     if "return_confidence" in fields:
-        assert all(0 < (each or 0) <= 1 for each in theirs["confidence"].values()), theirs["content"]
+        assert all(0 < (each or 0) <= 1 for each in theirs["confidence"].values()), theirs[
+            "content"
+        ]
 
 
 @on_the_engines_loop
