@@ -9,7 +9,7 @@ import pytest
 
 from batchmill.config import ModelConfig
 from batchmill_router.local import memory_share
-from batchmill_workers.engines import vllm_engine
+from batchmill_workers.engines import admission, vllm_engine
 from tests.support.queue import ROOT
 from tests.test_layout import nodes
 
@@ -61,10 +61,9 @@ def test_vllm_takes_the_share_of_a_gpu_that_must_be_free(arguments, built, engin
 def test_rows_are_refused_at_the_sizes_that_would_kill_the_sampler():
     from vllm.v1.worker.gpu.sample import logit_bias as its
 
-    ours = vllm_engine.load("admission")
-    assert ours._MAX_BIASES == its.MAX_NUM_LOGIT_BIAS_TOKENS
-    assert ours._MAX_ALLOWED == its.MAX_NUM_ALLOWED_TOKEN_IDS
-    assert ours._MAX_STOP_IDS == its.MAX_NUM_STOP_TOKEN_IDS - 1
+    assert admission._MAX_BIASES == its.MAX_NUM_LOGIT_BIAS_TOKENS
+    assert admission._MAX_ALLOWED == its.MAX_NUM_ALLOWED_TOKEN_IDS
+    assert admission._MAX_STOP_IDS == its.MAX_NUM_STOP_TOKEN_IDS - 1
 
 
 def test_the_grammar_masks_the_logits_before_the_sampler_takes_logprobs():

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from batchmill.protocol import Refusal, parse_request
-from batchmill_workers.engines import vllm_engine
+from batchmill_workers.engines import admission
 from batchmill_workers.engines.engine import EngineDead
 from batchmill_workers.offline import Preflight
 from batchmill_workers.prompt import plan_for
@@ -315,7 +315,7 @@ async def test_check_refuses_the_grammars_that_the_engine_does(model, preflight,
 
 
 async def test_a_grammar_that_is_too_slow_to_compile_never_reaches_the_engine(model, monkeypatch):
-    monkeypatch.setattr(vllm_engine.load("admission"), "GRAMMAR_SECONDS", 0.01)
+    monkeypatch.setattr(admission, "GRAMMAR_SECONDS", 0.01)
     bounded = {f"p{n}": {"type": "string", "maxLength": 50 + n} for n in range(3000)}
     with pytest.raises(Refusal, match="cannot be compiled: it takes too long"):
         await ask(model.responder, structured_outputs={"json": {"properties": bounded}})
