@@ -98,12 +98,18 @@ def unreliable(config):
     fault.unlink()
     if not fault.name.endswith("hang"):
         raise ServiceError("the hub is down")
-    loading.MIN_STALL_SECONDS, loading.WHILE_WORKING = 0, 1000
     return asyncio.to_thread(subprocess.run, ["sleep", "987"])
 
 
 class Unreliable(ModelReplica):
     engine_factory = unreliable
+
+    @classmethod
+    def load(cls, model, config, *more):
+        """It is not a coroutine, so that this runs before the limit is read."""
+        if Path(f"{config.engine['faults']}-hang").exists():
+            loading.MIN_STALL_SECONDS, loading.WHILE_WORKING = 0, 1000
+        return super().load(model, config, *more)
 
 
 def test_two_models_wake_in_turn_on_one_gpu_and_outlast_failed_loads(client, url, tmp_path):
