@@ -12,7 +12,7 @@ from batchmill.client import (
     Exported,
     OpenBatch,
 )
-from batchmill.follow import ModelReport, Status
+from batchmill.follow import EscalationStatus, ModelReport, Status
 from batchmill.local_client import local
 from batchmill.programs import LLM
 from batchmill.protocol import (
@@ -33,6 +33,7 @@ from batchmill.protocol import (
     UnknownModel,
     Usage,
 )
+from batchmill.quality import Estimate, Range, Score, score
 from batchmill.store import CacheInfo, LedgerEntry, Verification
 
 __all__ = [
@@ -48,6 +49,8 @@ __all__ = [
     "Client",
     "Conversation",
     "Delta",
+    "EscalationStatus",
+    "Estimate",
     "Exported",
     "InvalidInput",
     "KeyConflict",
@@ -57,13 +60,16 @@ __all__ = [
     "Progress",
     "QueueUnavailable",
     "QuotaExceeded",
+    "Range",
     "Result",
     "RowError",
     "RowFailed",
+    "Score",
     "ServiceError",
     "Status",
     "UnknownModel",
     "Usage",
     "Verification",
     "local",
+    "score",
 ]

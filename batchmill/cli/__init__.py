@@ -14,11 +14,13 @@ from batchmill.cli import (
     caches,
     check,
     doctor,
+    estimate,
     models,
     operate,
     queue,
     reparse,
     run,
+    score,
     serve,
     view,
 )
@@ -28,6 +30,8 @@ from batchmill.protocol import BatchmillError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(run.run)
 app.command()(check.check)
+app.command()(estimate.estimate)
+app.command()(score.score)
 app.command()(doctor.doctor)
 app.command()(serve.serve)
 app.command()(view.view)
@@ -43,6 +47,7 @@ app.command(context_settings={"ignore_unknown_options": True})(operate.priority)
 app.command()(queue.cancel)
 app.command()(queue.delete)
 app.command()(queue.retry)
+app.command()(queue.escalate)
 app.command()(queue.verify)
 app.command()(queue.usage)
 app.command("caches")(caches.list_caches)

@@ -154,6 +154,19 @@ Strict = Annotated[bool, Option("--strict", help="Queue nothing if any row is ba
 NoDedupe = Annotated[
     bool, Option("--no-dedupe", help="Compute identical rows one by one, even at temperature 0.")
 ]
+Agree = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="Of the labels that must be the larger model's. Default: 0.95."),
+]
+SecondOutput = Annotated[
+    str | None, typer.Argument(metavar="[SECOND]", help="Another output of the same rows.")
+]
+Gold = Annotated[str | None, Option(metavar="COLUMN", help="The column with the right labels.")]
+Field = Annotated[str | None, Option(metavar="NAME", help="Of the answer, if it has several.")]
+Relabel = Annotated[
+    str | None,
+    Option(metavar="GOLD=LABEL,…", help="What gold values stand for: 1=positive,0=negative."),
+]
 Wait = Annotated[bool, Option("--wait", help="Show progress until it ends.")]
 Raw = Annotated[bool, Option("--raw", help="Add each choice's raw text.")]
 ConfidenceBelow = Annotated[
@@ -366,7 +379,9 @@ def engine_args_from(text: str | None) -> dict[str, Any]:
 
 def exit_for(status: Status, fail_on: list[str] | None) -> typer.Exit:
     flagged = any(flag in status.flags for flag in fail_on or [])
-    if rows := status.program:  # which may have made good a call that failed
+    if (cascade := status.escalation) and (cascade.failed or not cascade.done):
+        is_whole = False
+    elif rows := status.program:  # which may have made good a call that failed
         is_whole = 0 < rows.rows == rows.succeeded
     else:
         is_whole = bool(status.total) and not (status.failed or status.cancelled)

@@ -199,8 +199,8 @@ def tell_summary(status: Status, **more: object) -> None:
         more |= {"shared": status.shared, "shared_usage": status.shared_usage}
     if status.cache:
         more |= {"reused": status.reused} | ({"cache_note": n} if (n := status.cache_note) else {})
-    if status.program:
-        more["program"] = status.program
+    spent = ("program", "gpu_seconds", "cost", "escalation")
+    more |= {name: value for name in spent if (value := getattr(status, name))}
     if status.replaced_usage != Usage():
         more["replaced_usage"] = status.replaced_usage
     tell(text, "batch_ended", **{name: getattr(status, name) for name in names}, **more)

@@ -22,6 +22,7 @@ from batchmill.client import GROUPINGS, Client
 from batchmill.follow import State, Status
 from batchmill.outputs import STANDARD_OUTPUT, check_writable
 from batchmill.protocol import DEFAULT_OWNER, BatchNotFound, InvalidInput, Refusals
+from batchmill.quality import DEFAULT_AGREE, is_escalated
 
 
 @options.takes_input
@@ -217,6 +218,25 @@ def retry(
         raise options.exit_for(now, None)
 
 
+def escalate(
+    id: BatchId,
+    model: Annotated[str, Option(help="The larger model.")],
+    agree: options.Agree = None,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have a larger model answer a sample, and then the rows that are too doubtful to keep."""
+    share = DEFAULT_AGREE if agree is None else agree
+    with Client(url) as client:
+        (batch := client.batch(id)).escalate(model, agree=share, wait=False)
+        while (now := progress.watch(batch)).state == "completed":
+            if is_escalated(now, model, share):
+                break
+            batch.escalate(model, agree=share, wait=False)
+    print_status(now, as_json)
+    raise options.exit_for(now, None)
+
+
 def verify(id: BatchId, url: Url = None, as_json: AsJson = False) -> None:
     """Read all that is stored of a batch, and list what is damaged."""
     with Client(url) as client:
@@ -247,7 +267,7 @@ def usage(
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show token totals, those of deleted batches included."""
+    """Show tokens and GPU time, those of deleted batches included."""
     groupings = [name.strip() for name in by.split(",") if name.strip()]
     if not set(groupings) <= set(GROUPINGS):
         raise typer.BadParameter(f"choose among {', '.join(GROUPINGS)}", param_hint="--by")

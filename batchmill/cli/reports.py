@@ -1,5 +1,6 @@
 """Statuses and tables as text for people, or as JSON for programs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
@@ -9,6 +10,10 @@ from msgspec.structs import astuple
 from batchmill.client import LedgerEntry, Verification
 from batchmill.follow import Status
 from batchmill.protocol import Usage
+
+
+class Figure(str):
+    """A number that has been written out."""
 
 
 def print_json(value: object) -> None:
@@ -51,7 +56,11 @@ def print_usage(entries: Sequence[LedgerEntry], groupings: Sequence[str]) -> Non
         header += ["saved prompt", "saved completion"]
         for row, entry in zip(rows, entries, strict=True):
             row += [entry.shared_usage.prompt_tokens, entry.shared_usage.completion_tokens]
-    print_table(header, rows)
+    for row, entry in zip(rows, entries, strict=True):
+        row += [Figure(amount(entry.gpu_seconds)), Figure(money(entry.cost) if entry.cost else "")]
+    header += ["GPU-seconds", "cost"]
+    width = len(header) - (not any(entry.cost for entry in entries))
+    print_table(header[:width], [row[:width] for row in rows])
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -61,7 +70,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         [f"{cell:,}" if isinstance(cell, int) else visible(cell) for cell in row] for row in table
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = [">" if isinstance(cell, int) else "<" for cell in table[-1]]
+    aligns = [">" if isinstance(cell, int | Figure) else "<" for cell in table[-1]]
     for row in cells:
         columns = zip(row, aligns, widths, strict=True)
         print("  ".join(f"{cell:{align}{width}}" for cell, align, width in columns).rstrip())
@@ -93,13 +102,31 @@ def summary(status: Status) -> str:
         "shared": _savings(status) if status.shared and not status.reused else "",
         "saved": _saved(status.shared_usage) if status.reused else "",
         "replaced": _tokens(status.replaced_usage) if status.replaced_usage != Usage() else "",
+        "gpu": _spent(status) if status.gpu_seconds else "",
         "flags": ", ".join(f"{count:,} {flag}" for flag, count in status.flags.items()),
         "rate": rate_text(status),
         "waiting": status.waiting,
         "error": status.error,
         "warning": _mixed_fingerprints(status),
     }
-    return "\n".join(f"{name:<8} {visible(text)}" for name, text in lines.items() if text)
+    said = status.escalation.lines() if status.escalation else []
+    named = [*lines.items(), *(("" if at else "cascade", line) for at, line in enumerate(said))]
+    return "\n".join(f"{name:<8} {visible(text)}" for name, text in named if text)
+
+
+def amount(number: float) -> str:
+    """Three digits of a small number, and all the whole ones of a large."""
+    decimals = 2 - math.floor(math.log10(number)) if number > 0 else 0
+    return f"{number:,.{max(decimals, 0)}f}"
+
+
+def money(cost: float) -> str:
+    return amount(cost) if cost < 1 else f"{cost:,.2f}"
+
+
+def _spent(status: Status) -> str:
+    cost = f", which cost {money(status.cost)}" if status.cost else ""
+    return f"{amount(status.gpu_seconds)} GPU-seconds{cost}"
 
 
 def _counts(status: Status) -> dict[str, str]:

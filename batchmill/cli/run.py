@@ -1,5 +1,6 @@
 """`batchmill run`: a whole job from its input to its output, in which no row is paid for twice."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -25,6 +26,13 @@ from batchmill.inputs import Interface, check_program_options, files, is_left_ou
 from batchmill.local_client import require_servers
 from batchmill.outputs import check_writable, checking_columns, is_folder, is_stream
 from batchmill.protocol import InputRow, InvalidInput, Refusal, RowOptions, ServiceError
+from batchmill.quality import (
+    DEFAULT_AGREE,
+    check_escalation,
+    check_labelled,
+    check_served,
+    is_escalated,
+)
 
 
 @options.takes_input
@@ -36,6 +44,10 @@ def run(
         str | None,
         Option(metavar="FILE.py:NAME", help="Run this `async def NAME(row, llm)` on each record."),
     ] = None,
+    escalate: Annotated[
+        str | None, Option(metavar="MODEL", help="Give the doubtful rows to this larger model.")
+    ] = None,
+    agree: options.Agree = None,
     config: options.Config = None,
     engine_args: options.EngineArgs = None,
     endpoint: options.EndpointUrls = None,
@@ -66,6 +78,11 @@ def run(
 ) -> None:
     """Run a batch on this machine or on a service. Run it again for only the rows that are new."""
     sources, schema = input.sources, input.schema
+    cascade = None
+    if escalate is not None or agree is not None:
+        input = dataclasses.replace(input, confidence=True)
+        unfit = {"--program": program, "--retry": retry, "a folder as output": is_folder(output)}
+        cascade = _cascade(escalate, agree, input, unfit)
     if program is not None:
         flags = {"strict": strict, "retry": retry, "raw": raw, "confidence": input.confidence}
         given = vars(input) | {name: value or None for name, value in flags.items()}
@@ -81,6 +98,11 @@ def run(
     served, wanted = {}, (model, config, engine_args, overrides, endpoint)
     if not url:
         served = options.program_models(*wanted) if program else dict([options.model_from(*wanted)])
+    larger = {}
+    if served and escalate:
+        larger = dict([options.model_from(escalate, config, engine_args, overrides)])
+        if larger.keys() & served.keys():
+            raise typer.BadParameter("name another model than --model", param_hint="--escalate")
     if retry and input.limit:
         raise typer.BadParameter("--retry reruns the last run as it was", param_hint="--limit")
     is_one_file = not is_folder(output)
@@ -109,14 +131,16 @@ def run(
     elif folder is None:
         items = input.rows()
         if not retry:
-            items = options.with_first_read(checking_columns(items, asked, raw, chosen))
+            items = options.with_first_read(
+                checking_columns(items, asked, raw, chosen, bool(cascade))
+            )
         how = {"raw": raw, "columns": chosen, "writer": job.label(None)}
-        work = partial(_into_file, items=items, retry=retry, output=path, how=how)
+        work = partial(_into_file, items=items, retry=retry, output=path, how=how, cascade=cascade)
     else:
         work = FolderRun(folder, asked, raw, chosen, cache).run
     running: AbstractContextManager[Runner]
     if served:
-        require_servers(served.values())
+        require_servers((served | larger).values())
         if schema and not retry:
             _check_schema(schema, overrides["response_format"]["json_schema"]["schema"])
         if http := HttpConfig(port=port) if port else None:
@@ -124,10 +148,14 @@ def run(
         only = next(iter(served)) if len(served) == 1 else None
         job, root = replace(job, model=model or only), state_dir or job.state_folder()
         inherited = [] if folder is None else folder.inherited(job.task_folders(root))
-        running = on_this_machine(job, served, root, http, bool(retry), inherited)
+        running = on_this_machine(
+            job, served, root, http, bool(retry), [*inherited, job.estimate_folder()], larger
+        )
     else:
         running = on_service(job, str(url), cache)
     with running as runner:
+        if url and escalate:
+            check_served(escalate, model, runner.models())
         status, paused = work(runner)
     progress.tell_summary(status, output=(shown := files.shown(output)))
     if as_json:
@@ -141,25 +169,46 @@ def run(
         raise options.exit_for(status, fail_on)
 
 
+def _cascade(
+    model: str | None, agree: float | None, input: options.Input, unfit: dict[str, object]
+) -> tuple[str, float]:
+    """`unfit` has what cannot go with it."""
+    with options.as_usage("--escalate"):
+        for name in filter(unfit.get, unfit):
+            raise ValueError(f"it certifies one batch of labels, so it cannot go with {name}")
+        check_escalation(model, agree := DEFAULT_AGREE if agree is None else agree)
+        check_labelled(input.overrides())
+    return str(model), agree
+
+
 def _into_file(
     runner: Runner,
     items: Iterator[InputRow],
     retry: list[str] | None,
     output: Path,
     how: dict[str, Any],
+    cascade: tuple[str, float] | None,
 ) -> tuple[Status, bool]:
     """`how` has options of `Batch.write`. Also returns whether the batch had paused."""
     batch = runner.retry(retry) if retry else runner.submit(items)
     write = partial(progress.write, batch, output, **how)
     paused, written = False, False
-    if not batch.status().done:
-        if not retry:
-            progress.tell_reuse(batch.status())
-        runner.start(batch)
-        # A stream cannot take back what it was given, and its reader may be slow.
-        written = not is_stream(output)
-        paused = progress.follow(batch, runner.doing, write if written else None)
-        runner.stop()
+    if not (retry or batch.status().done):
+        progress.tell_reuse(batch.status())
+    while True:
+        if not batch.status().done:
+            runner.start(batch)
+            # A stream cannot take back what it was given, and its reader may be slow.
+            written = not (is_stream(output) or cascade)
+            paused = progress.follow(batch, runner.doing, write if written else None)
+        if (
+            not cascade
+            or (now := batch.status()).state != "completed"
+            or is_escalated(now, *cascade)
+        ):
+            break
+        runner.escalate(batch, *cascade)
+    runner.stop()
     if not written:
         write(wait=True)
     return batch.status(), paused

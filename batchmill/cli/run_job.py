@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchmill.client import RunName
 from batchmill.inputs import files
@@ -54,6 +55,10 @@ class Job(Struct, frozen=True):
         stem = "stdin" if address == files.STANDARD_INPUT else Path(files.shown(address)).name
         return Path(re.sub(r"[*?[\]]", "_", stem) + ".batchmill")
 
+    def estimate_folder(self) -> Path:
+        """Where an estimate that names no output leaves its answers, for a run to take."""
+        return replace(self, output=None).state_folder().with_suffix(".estimate.batchmill")
+
     def task_folders(self, root: Path) -> dict[ArrayTask, Path]:
         """The state folders that this output's tasks have within its own."""
         found = sorted(root.glob(f"tasks/{self.label(root)}.*"))
@@ -71,7 +76,7 @@ class Job(Struct, frozen=True):
             name = os.path.relpath(name, root.resolve())
         return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
-    def options(self, cache: str) -> dict[str, Any]:
+    def options(self, cache: str | None) -> dict[str, Any]:
         asked = {"model": self.model, "overrides": self.overrides, "cache": cache}
         return asked | {"strict": self.strict, "dedupe": self.dedupe}
 

@@ -25,6 +25,7 @@ from batchmill.protocol import (
     Row,
     overlay,
 )
+from batchmill.quality import Estimate, Estimator
 
 if TYPE_CHECKING:
     from batchmill.private_service import RunQueue
@@ -38,7 +39,7 @@ class Runner:
 
     advice = "see the service's log"
 
-    def __init__(self, client: RunClient, job: Job, run: RunName, cache: str) -> None:
+    def __init__(self, client: RunClient, job: Job, run: RunName, cache: str | None) -> None:
         self._run = run
         self._client = client
         self._job = job
@@ -79,6 +80,26 @@ class Runner:
         batch.retry(flags=flags, overrides=self._job.overrides)
         self._replaced.clear()
         return batch
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        options = self._job.options(self._cache)
+        for lines in estimator.samples():
+            batch = self._client.submit_for(self._run, lines, options, check=self._checker())
+            self._own.append(batch)
+            self._replaced.append(batch.id)
+            if not batch.status().done:
+                self.start(batch)
+            estimator.begin(progress.watch(batch, self.doing))
+            for result in batch.results():
+                estimator.add(result)
+        return estimator.estimate(self._client.replicas_of(estimator.model))
+
+    def escalate(self, batch: Batch, model: str, agree: float) -> None:
+        """Begin the next step."""
+        batch.escalate(model, agree=agree, wait=False)
+
+    def models(self) -> list[str]:
+        return self._client.models()
 
     def begin(self, program: SpooledProgram) -> None:
         """Open a batch for its calls. Only those that the cache does not know are queued to run."""
@@ -147,13 +168,22 @@ class Runner:
 
 
 class LocalRunner(Runner):
-    def __init__(self, client: RunClient, job: Job, run: RunName, queue: "RunQueue") -> None:
+    def __init__(
+        self,
+        client: RunClient,
+        job: Job,
+        run: RunName,
+        queue: "RunQueue",
+        larger: dict[str, ModelConfig],
+    ) -> None:
+        """The `larger` model takes the place of the first, so that one GPU is enough."""
         from batchmill.private_service import RUN_CACHE
 
         super().__init__(client, job, run, RUN_CACHE)
         self.advice = f"log: {queue.ray.log}"
         self._queue = queue
         self._models = dict(queue.config.models)  # only a program has several
+        self._larger = larger
         self._controls = UsedControls(queue.folder, run.output)
         self._judge: Callable[[Row], object] | None = None
         self._running = ExitStack()
@@ -164,6 +194,15 @@ class LocalRunner(Runner):
     def begin(self, program: SpooledProgram) -> None:
         with self._queue.announced():  # a call may name any model, and none is running yet
             super().begin(program)
+
+    def escalate(self, batch: Batch, model: str, agree: float) -> None:
+        if self._models != self._larger:
+            self.stop()
+            self._models = self._larger
+            self._queue.config.models.clear()
+            self._queue.config.models.update(self._larger)
+        with self._queue.announced():
+            super().escalate(batch, model, agree)
 
     def start_if_called(self, batch: str) -> None:
         if self._is_called and self._started_with is None:
@@ -255,9 +294,12 @@ def tell_of_wait() -> None:
 
 
 @contextmanager
-def on_service(job: Job, url: str, cache: str | None) -> Iterator[Runner]:
+def on_service(
+    job: Job, url: str, cache: str | None, keeps_answers: bool = True
+) -> Iterator[Runner]:
     with RunClient(url) as client:
-        runner = Runner(client, job, *on_its_service(job, cache))
+        run, cache = on_its_service(job, cache)
+        runner = Runner(client, job, run, cache if keeps_answers else None)
         runner.take_over()
         try:
             yield runner
@@ -276,6 +318,7 @@ def on_this_machine(
     http: HttpConfig | None,
     is_retry: bool,
     inherited: Sequence[Path] = (),
+    larger: dict[str, ModelConfig] | None = None,
 ) -> Iterator[Runner]:
     """`job.model` is the first of the `models`, or an alias or an adapter of it, if it is given.
 
@@ -284,7 +327,7 @@ def on_this_machine(
     from batchmill.private_service import RunState, job_name
     from batchmill_workers.profile import identity_in
 
-    state, config = RunState(job.own_folder(root)), ServiceConfig(models)
+    state, config = RunState(job.own_folder(root)), ServiceConfig(models | (larger or {}))
     identities = {name: identity_in(config, name) for name in config.names}
     name = job.model or next(iter(models))
     id = job_name(job.source(root), name, models[config.names[name]])
@@ -297,7 +340,7 @@ def on_this_machine(
         run = RunName(job.label(root), id)
         opening = state.started(id, run.output, identities[name], models, http)
     with opening as queue, RunClient(queue.url, identities) as client:
-        runner = LocalRunner(client, job, run, queue)
+        runner = LocalRunner(client, job, run, queue, larger or {})
         runner.take_over()
         try:
             yield runner
@@ -323,5 +366,5 @@ def known_on_this_machine(
         RunClient(queue.url, {job.model: identity}) as client,
     ):
         run = RunName(job.label(root), id)
-        LocalRunner(client, job, run, queue).take_over()
+        LocalRunner(client, job, run, queue, {}).take_over()
         return client.known(rows, job.options(RUN_CACHE), run)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing, suppress
 from functools import partial
 from os import PathLike, fspath
 from typing import Any
@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from batchmill.client.export import Export, Exported, Facets, Wait
 from batchmill.client.loop_thread import in_own_thread
-from batchmill.client.mapping import TableJob
+from batchmill.client.mapping import REFRESH_SECONDS, RowBar, TableJob
 from batchmill.follow import (
     CHOOSING,
     BatchWaiter,
@@ -45,6 +45,7 @@ from batchmill.protocol import (
     check_priority,
     result_of,
 )
+from batchmill.quality import DEFAULT_AGREE, check_escalation, is_escalated, next_step
 from batchmill.store import RetryOrder, Verification
 from batchmill.submit import checked_overrides
 from batchmill.transport import Transport
@@ -178,11 +179,28 @@ class AsyncBatch:
         or expired batch. `overrides` and `model` stay with the rows that run, and with no others.
         """
         wanted = RowFilter.of(where, text, confidence_below, flags)
-        await self._transport.retry(
-            self.id, RetryOrder(wanted, checked_overrides(overrides, model))
-        )
-        while (status := await self.status()).waiting == CHOOSING:  # noqa: ASYNC110
-            await asyncio.sleep(POLL_SECONDS)
+        return await self._retry(RetryOrder(wanted, checked_overrides(overrides, model)))
+
+    async def escalate(
+        self, model: str, *, agree: float = DEFAULT_AGREE, wait: bool = True
+    ) -> Status:
+        """Have a larger `model` answer a sample, and then the rows that are too doubtful.
+
+        The share `agree` of all labels is then that model's, with a probability of 95%. A batch
+        that was stopped resumes. With `wait=False` only the next step begins, so call it again
+        at each end until `status.escalation.done`.
+        """
+        check_escalation(model, agree)
+        status = await self._taken_up()
+        while not is_escalated(status := await self.wait() if wait else status, model, agree):
+            if status.state == "completed":
+                results = _results(self._pages(wait=False), None)
+                step = await next_step(status, results, model, agree)
+                status = await self._retry(RetryOrder.escalating(step))
+            elif status.done:
+                raise WrongState(f"{self.id} is {status.state}; escalating it again resumes")
+            if not wait:
+                break
         return status
 
     async def delete(self) -> None:
@@ -190,8 +208,15 @@ class AsyncBatch:
         await self.status()
         await self._transport.delete(self.id)
 
+    async def _retry(self, order: RetryOrder) -> Status:
+        await self._transport.retry(self.id, order)
+        while (status := await self.status()).waiting == CHOOSING:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
+        return status
+
     async def _columns(self) -> AnswerColumns:
-        return columns_in(await self._transport.labels(self.id))
+        escalated = (await self.status()).escalated > 0
+        return columns_in(await self._transport.labels(self.id), escalated)
 
     async def _beside(self, job: TableJob) -> Any:
         status, columns = await self.status(), await self._columns()
@@ -199,6 +224,14 @@ class AsyncBatch:
         with ProcessPool() as pool:
             pages = self._pages(True, Rendering(partial(packed_lines, form)), pool)
             return await job.joined(status, form, pages, pool)
+
+    async def _watched(self) -> Status:
+        """Its status at its end, with a progress bar until then."""
+        with closing(RowBar(await self.status())) as bar:
+            while not (status := bar.show(await self.status())).done:
+                with suppress(TimeoutError):
+                    await self.wait(REFRESH_SECONDS)
+        return status
 
     async def _taken_up(self) -> Status:
         """A batch that `map` finds again by its key may have been stopped."""

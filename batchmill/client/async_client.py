@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, closing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from datetime import date
 from typing import Any, Self, TypeVar, get_args
 
 from batchmill.client.async_batch import AsyncBatch
-from batchmill.client.mapping import REFRESH_SECONDS, RowBar, TableJob
+from batchmill.client.estimating import estimator_for, for_queue
+from batchmill.client.mapping import TableJob
 from batchmill.client.open_batch import OpenBatch, opened
 from batchmill.client.program_map import ProgramJob
 from batchmill.follow import BatchFilter, BatchWaiter, ModelReport, State, Status
@@ -15,6 +16,7 @@ from batchmill.inputs import Reader, Schema, Source, paths_in, type_in
 from batchmill.programs import Program
 from batchmill.protocol import (
     DEFAULT_OWNER,
+    BatchmillError,
     BatchSpec,
     Delta,
     InvalidInput,
@@ -27,6 +29,7 @@ from batchmill.protocol import (
     check_cache_name,
     result_of,
 )
+from batchmill.quality import Estimate, Estimator, check_served
 from batchmill.store import GROUPINGS, CacheInfo, LedgerEntry
 from batchmill.submit import Submission, chunks_of
 from batchmill.transport import transport_for
@@ -119,18 +122,50 @@ class AsyncClient:
             )
             return made
         job = TableJob(table, name, options, self.submit)
-        batch = await self.submit(job.rows, **options)
+        if job.larger:
+            check_served(job.larger, options.get("model"), await self.models())
+        batch = await self.submit(job.rows, **job.options)
         try:
-            with closing(RowBar(await batch._taken_up())) as bar:
-                while not bar.show(await batch.status()).done:
-                    with suppress(TimeoutError):
-                        await batch.wait(REFRESH_SECONDS)
+            await batch._taken_up()
+            while job.is_to_escalate(await batch._watched()):
+                await batch.escalate(str(job.larger), agree=job.agree, wait=False)
         except asyncio.CancelledError:
             if options.get("key") is None:
                 await batch.cancel()
             raise
         joined: T = await batch._beside(job)
         return joined
+
+    async def estimate(
+        self,
+        rows: Source,
+        *,
+        sample: float | None = None,
+        gpu_hour: float | None = None,
+        **options: Any,
+    ) -> Estimate:
+        """As `Client.estimate`."""
+        estimator = await asyncio.to_thread(estimator_for, rows, sample, gpu_hour, options)
+        return await self._estimate(estimator, options)
+
+    async def _estimate(self, estimator: Estimator, options: Mapping[str, Any]) -> Estimate:
+        for lines in estimator.samples():
+            batch = await self.submit(lines, **for_queue(options))
+            try:
+                estimator.begin(await batch._watched())
+                async for result in batch.results():
+                    estimator.add(result)
+            finally:
+                await batch.delete()
+        return estimator.estimate(await self._replicas_of(estimator.model))
+
+    async def _replicas_of(self, model: str) -> int:
+        """One, unless the caller may see the fleet."""
+        with suppress(BatchmillError):
+            for each in (fleet := await self.fleet()):
+                if each.model == model or len(fleet) == 1:
+                    return max(each.ready + each.loading, 1)
+        return 1
 
     def open_batch(
         self,
@@ -232,7 +267,7 @@ class AsyncClient:
     async def usage(
         self, *, by: Sequence[str] = GROUPINGS, since: date | None = None
     ) -> list[LedgerEntry]:
-        """Token totals, grouped by any of "owner", "model" and "day"."""
+        """Tokens and GPU time, grouped by any of "owner", "model" and "day"."""
         return await self._transport.usage([by] if isinstance(by, str) else by, since)
 
     async def caches(self, *, owner: str | None = None) -> list[CacheInfo]:

@@ -19,9 +19,11 @@ from batchmill.inputs import (
 from batchmill.outputs import TableBuilder, TableForm, arrow_table, names_beside
 from batchmill.processes import ProcessPool
 from batchmill.protocol import EMBEDDINGS_URL, InvalidInput, RowOptions, ServiceError, nearest
+from batchmill.quality import DEFAULT_AGREE, check_escalation, check_labelled, is_escalated
 from batchmill.submit import overrides_of
 
 REFRESH_SECONDS = 0.5
+_ESCALATING = ("escalate", "agree")
 _ONE_EACH = "`map` gives one answer for each row; for several, use `submit`"
 
 
@@ -33,11 +35,17 @@ class TableJob:
         options: Mapping[str, Any],
         submit: Callable[..., Any],
     ) -> None:
-        """`options` are those of `submit`."""
-        known = signature(submit).parameters.keys() - {"rows"}
-        for option in options.keys() - known:
-            advice = nearest(option, {*known, "name"}) or "; request fields go in `overrides`"
-            raise InvalidInput(f"`map` has no option `{option}`{advice}")
+        """`options` are those of `submit`, with `escalate` and `agree`."""
+        check_names(
+            "map", options, {*signature(submit).parameters, "name", *_ESCALATING} - {"rows"}
+        )
+        self.options = {n: value for n, value in options.items() if n not in _ESCALATING}
+        self.larger: str | None = options.get("escalate")
+        self.agree: float = options.get("agree", DEFAULT_AGREE)
+        if self.larger is not None or "agree" in options:
+            check_escalation(self.larger, self.agree)
+            options = self.options = self.options | {"confidence": True}
+            check_labelled(overrides_of(RowOptions.among(options)))
         frame = table_in(table, options)
         if fields_in_overrides(options.get("overrides")).get("n") not in (None, 1):
             raise InvalidInput(_ONE_EACH)
@@ -46,8 +54,22 @@ class TableJob:
         if name is not None:
             urls = [EMBEDDINGS_URL] if options.get("embed") else []
             labels = labels_for(overrides_of(RowOptions.among(options)), urls, dedupe=True)
-            check_name(name, frame.names, TableForm(columns_in(labels), typed=True))
+            check_name(
+                name, frame.names, TableForm(columns_in(labels, bool(self.larger)), typed=True)
+            )
         self.rows = UsedColumns(frame)
+
+    def is_to_escalate(self, status: Status) -> bool:
+        """Of a batch that has ended. Once it has been escalated, this says how that went."""
+        if not self.larger:
+            return False
+        if status.state != "completed":
+            raise ServiceError(f"{status.id} is {status.state}, before its labels were certified")
+        if not (status.escalation and is_escalated(status, self.larger, self.agree)):
+            return True
+        if _is_watched():
+            print(*status.escalation.lines(), sep="\n", file=sys.stderr)
+        return False
 
     async def joined(
         self,
@@ -68,6 +90,12 @@ class TableJob:
         names = names_beside(table.layout, self._frame.names, self._name, form.columns.in_object)
         named = results.rename_columns(names)
         return await asyncio.to_thread(self._frame.with_columns, named)
+
+
+def check_names(method: str, options: Mapping[str, Any], known: set[str]) -> None:
+    for option in options.keys() - known:
+        advice = nearest(option, known) or "; request fields go in `overrides`"
+        raise InvalidInput(f"`{method}` has no option `{option}`{advice}")
 
 
 def table_in(table: object, options: Mapping[str, Any]) -> Frame:
@@ -98,8 +126,11 @@ def new_bar(rows: int, done: int = 0) -> Any:
     """It shows in a terminal or a notebook, and nowhere else."""
     from tqdm.auto import tqdm  # slow to import
 
-    is_seen = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
-    return tqdm(total=rows, initial=done, unit="row", disable=not is_seen)
+    return tqdm(total=rows, initial=done, unit="row", disable=not _is_watched())
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
 class RowBar:

@@ -44,7 +44,7 @@ class RunClient(Client):
             self._transport.identities.update(identities)
 
     def submit_for(
-        self, run: RunName, rows: Iterable[InputRow], options: Mapping[str, Any], **how: Any
+        self, run: RunName, rows: Iterable[InputRow | str], options: Mapping[str, Any], **how: Any
     ) -> Batch:
         """As `submit`. `how` is as for a `Submission`."""
         spec = BatchSpec.among({**options, "labels": run.labels})
@@ -74,6 +74,9 @@ class RunClient(Client):
 
     def identity(self, name: str) -> ModelIdentity:
         return self._thread.run(self._transport.identity(name))
+
+    def replicas_of(self, model: str) -> int:
+        return self._thread.run(self._inner._replicas_of(model))
 
     def max_pending_rows(self) -> int | None:
         """The caller's quota. Raises `QuotaExceeded` if it can submit nothing."""

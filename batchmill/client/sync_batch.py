@@ -1,13 +1,15 @@
 """The blocking handle on a batch: `AsyncBatch`, run on its client's thread."""
 
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from os import PathLike
 from typing import Any
 
 from batchmill.client.async_batch import AsyncBatch
 from batchmill.client.export import Export, Exported, Facets
 from batchmill.client.loop_thread import Blocking, LoopThread, blocking, twin_of
-from batchmill.follow import Pages, Rendered, Rendering
+from batchmill.client.mapping import REFRESH_SECONDS, RowBar
+from batchmill.follow import Pages, Rendered, Rendering, Status
 from batchmill.processes import ProcessPool
 from batchmill.protocol import Result, RowFilter, result_of
 
@@ -33,6 +35,7 @@ class Batch(Blocking):
     resume = blocking(AsyncBatch.resume)
     set_priority = blocking(AsyncBatch.set_priority)
     retry = blocking(AsyncBatch.retry)
+    escalate = blocking(AsyncBatch.escalate)
     delete = blocking(AsyncBatch.delete)
 
     def results(
@@ -61,6 +64,14 @@ class Batch(Blocking):
     def as_completed(self) -> Iterator[Result]:
         """A result for every row, as they finish."""
         return self._results(self._inner._pages(wait=True))
+
+    def _watched(self) -> Status:
+        """A notebook shows a bar only in the cell whose thread draws it."""
+        with closing(RowBar(self.status())) as bar:
+            while not (status := bar.show(self.status())).done:
+                with suppress(TimeoutError):
+                    self.wait(REFRESH_SECONDS)
+        return status
 
     def _rendered(self, rendering: Rendering, pool: ProcessPool) -> Iterator[list[Rendered]]:
         pages = self._inner._pages(True, rendering, pool)

@@ -1,16 +1,17 @@
 """The blocking client: `AsyncClient`, run on a thread of its own."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
 from typing import Any, Self, TypeVar
 
 from batchmill.client.async_client import AsyncClient
+from batchmill.client.estimating import estimator_for
 from batchmill.client.loop_thread import Blocking, LoopThread, blocking, iterating
-from batchmill.client.mapping import REFRESH_SECONDS, RowBar, TableJob
+from batchmill.client.mapping import TableJob
 from batchmill.client.sync_batch import Batch
 from batchmill.inputs import Reader, Schema, Source
 from batchmill.programs import Program
 from batchmill.protocol import DEFAULT_OWNER, BatchSpec
+from batchmill.quality import Estimate, check_served
 from batchmill.submit import Submission, chunks_of
 
 T = TypeVar("T")
@@ -94,7 +95,8 @@ class Client(Blocking):
 
         The `options` are those of `submit`. An interrupt cancels the batch, unless it has a `key`:
         then it runs on, and the same call takes it up again. With the `name` "judge", the new
-        columns are `judge`, `judge_error` and so on.
+        columns are `judge`, `judge_error` and so on. With `escalate`, that larger model answers
+        the doubtful rows, as in `Batch.escalate` with the same `agree`.
 
         A `program` is an `async def solve(row, llm)` that makes any calls for a row. It returns a
         dict of new columns, a list of them for several rows, or None to drop the row. The
@@ -104,18 +106,35 @@ class Client(Blocking):
         if program is not None:
             return self._thread.run_to_end(self._inner.map(table, program, name=name, **options))
         job = TableJob(table, name, options, self.submit)
-        batch = self.submit(job.rows, **options)
+        if job.larger:
+            check_served(job.larger, options.get("model"), self.models())
+        batch = self.submit(job.rows, **job.options)
         try:
-            with closing(RowBar(self._thread.run(batch._inner._taken_up()))) as bar:
-                while not bar.show(batch.status()).done:
-                    with suppress(TimeoutError):
-                        batch.wait(REFRESH_SECONDS)
+            self._thread.run(batch._inner._taken_up())
+            while job.is_to_escalate(batch._watched()):
+                batch.escalate(str(job.larger), agree=job.agree, wait=False)
         except KeyboardInterrupt:
             if options.get("key") is None:
                 batch.cancel()
             raise
         joined: T = self._thread.run(batch._inner._beside(job))
         return joined
+
+    def estimate(
+        self,
+        rows: Source,
+        *,
+        sample: float | None = None,
+        gpu_hour: float | None = None,
+        **options: Any,
+    ) -> Estimate:
+        """Run a uniform sample of `rows`, and tell what all of them would take.
+
+        The `options` are those of `submit`, and a `cache` keeps the sample's answers. `sample` is
+        a number of rows, or below 1 their share. `gpu_hour` is a price, in place of the service's.
+        """
+        estimator = estimator_for(rows, sample, gpu_hour, options)
+        return self._thread.run_to_end(self._inner._estimate(estimator, options))
 
     def batch(self, id: str, *, schema: Schema | None = None) -> Batch:
         """A type as `schema` judges its results, and is the type of their `parsed`."""

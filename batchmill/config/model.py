@@ -1,5 +1,6 @@
 """One entry of the service config's `models` block."""
 
+import math
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -20,6 +21,8 @@ PARALLEL_SIZES = (
 
 # vLLM would take all the memory that it has not seen in use, and leave none for our processors.
 GPU_MEMORY_UTILIZATION = 0.92
+
+MAX_PRICE = 10**6
 
 # Any other engine argument is taken to change results, which at worst costs a rerun.
 CAPACITY_ARGUMENTS = frozenset(
@@ -139,6 +142,7 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     profile: ProfileConfig = ProfileConfig()
     require: list[Literal["tools", "reasoning"]] = []  # refuse to start without these
     endpoint: Endpoint | None = None  # None: each replica runs vLLM itself
+    gpu_hour: Annotated[float, Meta(gt=0, le=MAX_PRICE)] | None = None  # its price, in any currency
 
     def __post_init__(self) -> None:
         if self.endpoint:
@@ -161,6 +165,11 @@ class ModelConfig(Struct, frozen=True, forbid_unknown_fields=True):
     def names(self, name: str) -> list[str]:
         """Every name by which a row can ask for this model, its own first."""
         return [name, *self.aliases, *self.adapters]
+
+    @property
+    def billed_gpus(self) -> int:
+        """Of a replica. One that runs on a CPU, or on an endpoint's server, counts as one."""
+        return self.replicas.gpus or math.prod(self.engine.get(n, 1) for n in PARALLEL_SIZES)
 
     def adapter_for(self, name: str | None) -> str | None:
         return name if name in self.adapters else None

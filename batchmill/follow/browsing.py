@@ -70,7 +70,7 @@ class Search(Struct, frozen=True):
         start = place_of(after) if after else (0, -1)
         first: int | None = start[0] + (start[1] >= _PAST_ALL)
         count, give_up = 2, time.monotonic() + SEARCH_SECONDS  # most pages need no more parcels
-        source, where = (self.connection, self.batch), (*self.wanted.where, *also)
+        source, where = (self.connection, self.batch), (*self.wanted.indexed, *also)
         while first is not None:
             async with self.turn():
                 numbers, first = await facets.parcels_with(*source, where, first, count)

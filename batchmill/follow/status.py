@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from batchmill.protocol import InvalidInput, Progress, RowFilter, Usage, over_quota
+from batchmill.follow.escalation import EscalationStatus, escalation_of
+from batchmill.protocol import EngineSpeed, InvalidInput, Progress, RowFilter, Usage, over_quota
 from batchmill.store import ENDED, BatchState, Fleet, refuse_model
 
 State = Literal[
@@ -57,6 +58,11 @@ class Status(Struct, frozen=True):
     # Only the batch of a program has these. Its other counts are of calls and recorded steps.
     program: Progress | None = None
     steps: int = 0  # the recorded steps among them
+    gpu_seconds: float = 0  # its rows' share of the time of the replicas that ran them
+    cost: float | None = None  # of those, where the config gives a price
+    speed: EngineSpeed | None = None  # of the last replica that ran out of its rows
+    escalation: EscalationStatus | None = None  # until a retry replaces answers
+    escalated: int = 0  # rows that have the larger model's answer
 
     @property
     def done(self) -> bool:
@@ -107,6 +113,11 @@ def status_of(batch: BatchState, fleet: Fleet) -> Status:
         cache_note=batch.cache_note or None,
         program=batch.program,
         steps=batch.steps,
+        gpu_seconds=batch.gpu_seconds,
+        cost=batch.cost,
+        speed=batch.speed,
+        escalation=escalation_of(batch),
+        escalated=batch.escalated,
     )
 
 

@@ -1,13 +1,13 @@
 """What a batch's answers add up to: its rows by facet, and its throughput."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import pairwise
 
 from msgspec import Struct, field
 
 from batchmill.follow.browsing import Found, Search, Turn
-from batchmill.protocol import FAILED_ROW, SUCCEEDED, UNFINISHED, facets_of
+from batchmill.protocol import FAILED_ROW, SUCCEEDED, UNFINISHED, Result, facets_of, result_of
 from batchmill.store import BatchState, Connection, all_parcels, facets
 
 
@@ -68,6 +68,18 @@ async def count_by_reading(connection: Connection, batch: str, turn: Turn) -> Co
             for row, record in parcel.rows:
                 counts.update(facets_of(record or row.earlier))
     return counts
+
+
+async def results_by_reading(
+    connection: Connection, batch: str, turn: Turn
+) -> AsyncIterator[Result]:
+    """One for each row of an ended batch, in any order."""
+    async for parcel in all_parcels(connection, batch):
+        async with turn():
+            stored = (its or row.earlier or row.result("") for row, its in parcel.rows)
+            results = list(map(result_of, stored))
+        for result in results:
+            yield result
 
 
 def _counted_anyway(batch: BatchState) -> dict[str, int]:

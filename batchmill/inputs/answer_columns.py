@@ -30,6 +30,7 @@ class AnswerColumns(Struct, frozen=True, omit_defaults=True):
     reranks: bool = False
     generates: bool = True
     shares: bool = False  # whether identical rows are known to be allowed one answer
+    escalated: bool = False  # from the batch's state
     input_types: bytes = b""  # from a label of their own
 
 
@@ -63,10 +64,10 @@ def _columns_of(overrides: Mapping[str, Any]) -> AnswerColumns:
     return AnswerColumns(kinds, bool(fields), True, measured)
 
 
-def columns_in(labels: Mapping[str, Any]) -> AnswerColumns:
+def columns_in(labels: Mapping[str, Any], escalated: bool = False) -> AnswerColumns:
     if COLUMNS_LABEL in labels or FIELDS_LABEL not in labels:
         columns = msgspec.json.decode(labels.get(COLUMNS_LABEL, "{}"), type=AnswerColumns)
-        return replace(columns, input_types=types_in(labels))
+        return replace(columns, input_types=types_in(labels), escalated=escalated)
     fields = msgspec.json.decode(labels[FIELDS_LABEL], type=dict[str, str])
     kinds: dict[str, Kind] = {n: k if k in _PLAIN.values() else None for n, k in fields.items()}
     return AnswerColumns(kinds or {WHOLE_ANSWER: None}, in_object=bool(fields))

@@ -2,6 +2,7 @@
 
 from .arrow import arrow_table
 from .chosen import checking_columns, form_for
+from .delimited import unguarded
 from .files import (
     STANDARD_OUTPUT,
     ResultWriter,
@@ -27,6 +28,6 @@ from .folder import (
 )
 from .lines import TableForm, packed_lines
 from .program_lines import GivenRow, LinePacker, program_form
-from .reading import records_in
+from .reading import records_in, records_of
 from .row_objects import brief_row, usage_object, whole_row
 from .table import TableBuilder, names_beside

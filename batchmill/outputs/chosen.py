@@ -21,22 +21,30 @@ SAMPLE_ROWS = 1000  # a column that none of this many first rows has is taken to
 
 
 def form_for(
-    asked: RowOptions, raw: bool = False, chosen: Sequence[str] = (), url: str | None = None
+    asked: RowOptions,
+    raw: bool = False,
+    chosen: Sequence[str] = (),
+    url: str | None = None,
+    escalated: bool = False,
 ) -> TableForm:
     """`url` is the rows' endpoint, where the options do not tell it."""
     urls = [EMBEDDINGS_URL if asked.embed else url]
-    columns = columns_in(labels_for(overrides_of(asked), urls, asked.dedupe))
+    columns = columns_in(labels_for(overrides_of(asked), urls, asked.dedupe), escalated)
     return TableForm(columns, typed=True, raw=raw, chosen=tuple(chosen))
 
 
 def checking_columns(
-    rows: Iterator[InputRow], asked: RowOptions, raw: bool, chosen: Sequence[str]
+    rows: Iterator[InputRow],
+    asked: RowOptions,
+    raw: bool,
+    chosen: Sequence[str],
+    escalated: bool = False,
 ) -> Iterator[InputRow]:
     """The same rows. Raises `InvalidInput`, before the last, if their table would lack a column."""
     if chosen and (first := next(rows, None)):
         with closing(RowBuilder(overrides_of(asked))) as parser:
             taken = parser.take(first)
-            form = form_for(asked, raw, chosen, taken[1].url if taken else None)
+            form = form_for(asked, raw, chosen, taken[1].url if taken else None, escalated)
             with closing(TableBuilder(form)) as builder:
                 for item in chain([first], islice(rows, SAMPLE_ROWS - 1)):
                     if taken := parser.take(item):

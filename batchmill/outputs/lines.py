@@ -34,6 +34,7 @@ LAST = {
     "embedding": VECTOR,
     "document": "string",
     "relevance_score": "number",
+    "model": "string",
     "flags": "string",
     "error": "string",
     "error_code": "string",
@@ -46,7 +47,7 @@ LAST = {
 }
 OWN_KINDS = FIRST | LAST
 # Those that a table has only if its batch says so, or one of its lines has them.
-OPTIONAL = ("file", "content", "document", "relevance_score", "shared_answer")
+OPTIONAL = ("file", "content", "document", "relevance_score", "model", "shared_answer")
 
 Cells = dict[str, Any]
 Line = tuple[Cells, Cells, Cells]  # the answer's cells, their confidences, and our own
@@ -121,8 +122,8 @@ def _lines_of(record: StoredResult, form: TableForm) -> list[Line]:
 
 def _generated(record: StoredResult, form: TableForm) -> Iterator[Line]:
     assert record.completion
-    choices = result_of(record, form.judge).choices
-    for choice, generated in zip(choices, record.completion.raw, strict=True):
+    result = result_of(record, form.judge)
+    for choice, generated in zip(result.choices, record.completion.raw, strict=True):
         own: Cells = {
             "choice": choice.index,
             "content": choice.content,
@@ -133,6 +134,8 @@ def _generated(record: StoredResult, form: TableForm) -> Iterator[Line]:
             "completion_tokens": len(generated.token_ids),
             "reasoning_tokens": generated.reasoning_tokens,
         }
+        if form.columns.escalated and result.body:
+            own["model"] = result.body["model"]
         if form.raw:
             own["raw"] = generated.text
         measured = {confidence_column(name): share for name, share in choice.confidence.items()}

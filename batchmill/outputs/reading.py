@@ -2,7 +2,7 @@
 
 import base64
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count, groupby, pairwise
 from typing import Any
@@ -33,6 +33,10 @@ _NEEDED = ("line", "custom_id", "error")
 
 def records_in(address: str) -> Iterator[StoredResult]:
     """From JSON lines in OpenAI's format, or a table that `results` or a program wrote."""
+    return records_of(values_in(address), address)
+
+
+def records_of(values: Iterable[tuple[int, Json]], address: str) -> Iterator[StoredResult]:
     unique, is_parquet = count(), extension_of(address) == ".parquet"
 
     def row_of(item: tuple[int, Json]) -> object:
@@ -40,7 +44,7 @@ def records_in(address: str) -> Iterator[StoredResult]:
         is_table = "error_code" in value
         return (value.get("line"), value.get("custom_id")) if is_table else next(unique)
 
-    for index, (_, group) in enumerate(groupby(values_in(address), row_of)):
+    for index, (_, group) in enumerate(groupby(values, row_of)):
         (line, first), *others = group
         try:
             if "error_code" in first:

@@ -169,7 +169,7 @@ class TableBuilder:
         names.update(
             ["embedding"] * columns.embeds, ["document", "relevance_score"] * columns.reranks
         )
-        names.update(["shared_answer"] * columns.shares)
+        names.update(["shared_answer"] * columns.shares, ["model"] * columns.escalated)
         return {(OWN, name): OWN_KINDS[name] for name in names - seen}
 
     def _end_page(self) -> None:

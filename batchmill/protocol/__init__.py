@@ -17,6 +17,7 @@ from .errors import (
     missing_extra,
     over_quota,
 )
+from .escalation import Escalation, first_answer, lots_of
 from .identity import ModelIdentity
 from .requests.bad_fields import nearest
 from .requests.decoding import LISTED_CONTROLS, ListedControl, Matrix, PackedMatrix, predicted_text
@@ -74,6 +75,7 @@ from .results.facets import (
     facets_of,
     fields_in,
 )
+from .results.labels import label_of, labels_of
 from .results.response_object import begun_response, echo_of, message_item, reasoning_item
 from .results.result import FLAGS, Choice, Delta, Result, RowFailed, output_line, result_of
 from .row_filter import FAILED, RowFilter, lowest_confidence
@@ -93,6 +95,8 @@ from .spec import (
 )
 from .stored import (
     Completion,
+    EngineSpeed,
+    FirstAnswer,
     RawChoice,
     Row,
     RowError,

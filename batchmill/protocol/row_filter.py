@@ -1,5 +1,6 @@
 """Choosing some of a batch's rows: to read, to write, to browse or to run again."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,11 +9,14 @@ from msgspec import Struct
 
 from batchmill.protocol.errors import InvalidInput, excerpt
 from batchmill.protocol.results.facets import FAILED_ROW, KINDS, UNFINISHED, facets_of
-from batchmill.protocol.results.result import FLAGS
+from batchmill.protocol.results.labels import label_of, labels_of
+from batchmill.protocol.results.result import FLAGS, result_of
 from batchmill.protocol.stored import Row, StoredResult
 
 FAILED = "failed"  # among flags, it stands for the rows that have an error
 MAX_FACETS = 16  # in one filter
+# No index has these: a cell of the input, any field of the answer, and a confidence below P.
+_READ_KINDS = ("column", "answer", "doubt")
 
 
 class RowFilter(Struct, frozen=True, omit_defaults=True):
@@ -59,11 +63,15 @@ class RowFilter(Struct, frozen=True, omit_defaults=True):
         wanted = cls(_several(where), text or "", _several(flags), confidence_below)
         return None if wanted == cls() and where is None else wanted
 
+    @property
+    def indexed(self) -> list[str]:
+        return [facet for facet in self.where if facet.partition(":")[0] not in _READ_KINDS]
+
     def matches(self, row: Row | None, record: StoredResult | None) -> bool:
         """Only `text`, `line` and `file` need the row."""
         if row and (self.line not in (None, row.line) or self.file not in (None, row.file)):
             return False
-        if self.where and not set(self.where).issubset(_facets(record)):
+        if self.where and not all(_has(f, row, record) for f in {*self.where} - {*_facets(record)}):
             return False
         if (self.flags or self.confidence_below) and not (record and self._singles_out(record)):
             return False
@@ -108,15 +116,28 @@ def _several(given: str | Iterable[str] | None) -> tuple[str, ...]:
 def _check_facet(facet: object) -> None:
     kind, _, name = str(facet).partition(":")
     is_known = {
-        "state": name in ("succeeded", "failed", "unfinished"),
+        "state": name in ("succeeded", "failed", "unfinished", "escalated"),
         "flag": name in FLAGS,
-        "label": "=" in name,
+        **dict.fromkeys(("label", "column", "answer"), "=" in name),
+        "doubt": bool(re.fullmatch(r"[^=]*=(0|1|0\.[0-9]+)", name)),
     }
-    if not (isinstance(facet, str) and kind in KINDS and name and is_known.get(kind, True)):
+    if not (isinstance(facet, str) and name and is_known.get(kind, kind in KINDS)):
         raise InvalidInput(
             f"{excerpt(str(facet))!r} is not a facet, such as flag:truncated, state:failed or "
             "label:answer=spam; a batch's summary lists those that it has"
         )
+
+
+def _has(facet: str, row: Row | None, record: StoredResult | None) -> bool:
+    kind, _, rest = facet.partition(":")
+    name, _, value = rest.partition("=")
+    if kind == "column":
+        cells = msgspec.json.decode(either.metadata) if (either := record or row) else None
+        return label_of(cells.get(name) if isinstance(cells, dict) else None) == value
+    result = result_of(record) if record and kind in _READ_KINDS else None
+    if kind == "doubt":
+        return ((result and result.confidence.get(name)) or 0) < float(value)
+    return kind == "answer" and labels_of(result).get(name, "") == value
 
 
 def _facets(record: StoredResult | None) -> list[str]:

@@ -34,6 +34,16 @@ class Usage(Struct, frozen=True, gc=False):
         return Usage(*map(operator.sub, astuple(self), astuple(other)))
 
 
+class EngineSpeed(Struct, frozen=True, gc=False):
+    """The seconds that a replica takes, as measured while it ran a batch."""
+
+    token: float  # for each token that it reads or writes, once it is full
+    context: float = 0  # on top, for each token that comes before one that it writes
+    step: float = 0  # for each token of an answer that runs alone
+    full: float = 1  # the share of the batch's tokens that ran while it was full
+    gpus: int = 1
+
+
 class RawChoice(Struct, frozen=True, gc=False):
     """One choice as the engine gave it, before stopping, parsing and sanitizing."""
 
@@ -81,6 +91,14 @@ class RowError(Struct, frozen=True, gc=False):
     status_code: int | None = None
 
 
+class FirstAnswer(Struct, frozen=True, gc=False):
+    """What the first model had said of a row that was escalated to `model`."""
+
+    model: str
+    labels: dict[str, str]  # by field
+    confidence: float | None  # None if it gave no label
+
+
 class StoredResult(Struct, frozen=True, omit_defaults=True, gc=False):
     """A row's one result: either `completion` or `error`."""
 
@@ -96,6 +114,7 @@ class StoredResult(Struct, frozen=True, omit_defaults=True, gc=False):
     file: str = ""  # as in the row
     exact: bytes = b""  # as in the row
     replica: str = ""  # that has its context, if it is a program's call
+    first: FirstAnswer | None = None
 
 
 class Row(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -116,6 +135,7 @@ class Row(Struct, frozen=True, omit_defaults=True, gc=False):
     cached: Completion | None = None  # an answer whose tokens a replica has only to parse again
     conversation: int = 0  # if it is a program's call, the number of that program's row, from 1
     begun: bool = False  # whether that row has had an answer before
+    first: FirstAnswer | None = None
 
     def result(self, id: str, attempts: int = 0, **outcome: Any) -> StoredResult:
         origin = (self.index, self.line, self.custom_id, self.metadata)
@@ -130,10 +150,11 @@ def record_for(row: Row, outcome: Completion | Refusal, attempts: int) -> Stored
     attempts += row.earlier.attempts if row.earlier else 0
     result = partial(row.result, secrets.token_hex(12), attempts)
     if isinstance(outcome, Completion):
-        return result(completion=outcome)
+        return result(completion=outcome, first=row.first)
     error = RowError(
         outcome.code, f"{place(row.file, row.line)}: {outcome}", outcome.param, outcome.status
     )
     if row.earlier and (before := row.earlier.completion):
-        return result(completion=replace(before, kept=before.usage), retry_error=error)
+        kept = replace(before, kept=before.usage)
+        return result(completion=kept, retry_error=error, first=row.earlier.first)
     return result(error=error)

@@ -15,8 +15,8 @@ from itertools import accumulate
 from msgspec import Struct
 
 RISK = 0.05
-# A row's confidence, and a number that breaks ties and has nothing to do with being sampled.
-Rank = tuple[float, int]
+# A row's confidence, and a lot below 1 that breaks ties and has nothing to do with being sampled.
+Rank = tuple[float, float]
 
 
 class Certificate(Struct, frozen=True):
@@ -32,7 +32,7 @@ def certify(rows: int, sample: Iterable[tuple[Rank, bool]], agree: float) -> Cer
     disagreements = [rank for rank, agrees in sampled if not agrees]
     allowed = _allowed(rows, len(sampled), budget)
     if allowed < 0:
-        return Certificate((math.inf, 0), 1.0)
+        return Certificate((1.0, 1.0), 1.0)
     if len(disagreements) > allowed:
         return Certificate(disagreements[allowed], 1 - budget / rows)
 
@@ -97,12 +97,12 @@ def _chance(rows: int, size: int, budget: int, allowed: int) -> float:
     if allowed >= (mean := size * given / rows) + 1:
         return 1.0  # it is above a half, which is all that callers need to know
     least = max(least, math.floor(allowed - 12 * math.sqrt(mean) - 12))  # the rest add nothing
-    whole = _log_choose(rows, size)
+    whole = log_choose(rows, size)
     return sum(
-        math.exp(_log_choose(given, hits) + _log_choose(rows - given, size - hits) - whole)
+        math.exp(log_choose(given, hits) + log_choose(rows - given, size - hits) - whole)
         for hits in range(least, min(allowed, size) + 1)
     )
 
 
-def _log_choose(count: int, chosen: int) -> float:
+def log_choose(count: int, chosen: int) -> float:
     return math.lgamma(count + 1) - math.lgamma(chosen + 1) - math.lgamma(count - chosen + 1)

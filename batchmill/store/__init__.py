@@ -16,7 +16,7 @@ from .connection import (
     unsafe_settings,
     without_secrets,
 )
-from .counters import bytes_in, bytes_of
+from .counters import Spending, bytes_in, bytes_of
 from .entries import (
     BLOCK_ENTRIES,
     FILLING_LABEL,

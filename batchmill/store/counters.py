@@ -1,11 +1,24 @@
 """What results add to a batch's counters, and how the totals are read back."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+from msgspec import Struct, json
 from msgspec.structs import asdict, astuple
 
-from batchmill.protocol import Row, StoredResult, Usage
+from batchmill.protocol import EngineSpeed, Row, StoredResult, Usage
+
+MICRO = 1_000_000  # Redis counts in whole numbers
+GPU_TIME, COST = "gpu_us", "cost_micro"
+
+
+class Spending(Struct, frozen=True, gc=False):
+    """What a replica has lately spent on a batch."""
+
+    gpu_seconds: float = 0
+    cost: float = 0
+    speed: EngineSpeed | None = None
 
 
 def count(records: Iterable[StoredResult]) -> Counter[str]:
@@ -25,6 +38,8 @@ def count(records: Iterable[StoredResult]) -> Counter[str]:
             usages["shared:"].append(completion.usage)
         if completion.confidence is not None:
             marks.append("confidence")
+        if record.first:
+            marks.append("escalated")
         for flag in completion.flags:
             marks.append(f"flag:{flag}")
         if completion.fingerprint:
@@ -93,10 +108,14 @@ def bytes_of(record: StoredResult | None) -> int:
     return record.completion.size if record and record.completion else 0
 
 
-def count_commit(results: Iterable[tuple[StoredResult, StoredResult | None]]) -> dict[str, object]:
+def count_commit(
+    results: Iterable[tuple[StoredResult, StoredResult | None]], spendings: Sequence[Spending] = ()
+) -> dict[str, object]:
     """What records, each with any that it replaces, add up to for `lua/commit.lua`."""
     pairs = list(results)
     counts = count(record for record, earlier in pairs if not earlier)
+    counts[GPU_TIME] = round(MICRO * sum([each.gpu_seconds for each in spendings]))
+    counts[COST] = round(MICRO * sum([each.cost for each in spendings]))
     spent = counts.copy()
     for record, earlier in pairs:
         if earlier:
@@ -106,4 +125,12 @@ def count_commit(results: Iterable[tuple[StoredResult, StoredResult | None]]) ->
     run = usage_in(spent) - usage_in(spent, "shared:")
     computed = run.prompt_tokens - run.cached_tokens + run.completion_tokens
     added = sum([bytes_of(record) - bytes_of(earlier) for record, earlier in pairs])
-    return {"counts": counts, "spent": spent, "computed": computed, "bytes": added}
+    found = {"counts": counts, "spent": spent, "computed": computed, "bytes": added}
+    speeds = [each.speed for each in spendings if each.speed]
+    return found | ({"speed": json.encode(speeds[-1]).decode()} if speeds else {})
+
+
+def spent_in(counters: Mapping[str, str | int]) -> dict[str, Any]:
+    """The cost is None unless some of the time had a price."""
+    seconds, cost = (int(counters.get(name, 0)) / MICRO for name in (GPU_TIME, COST))
+    return {"gpu_seconds": seconds, "cost": cost or None}

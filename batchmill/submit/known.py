@@ -1,23 +1,27 @@
-"""Finding a program's calls in its cache one by one, since they are not known beforehand."""
+"""Finding rows in a cache one by one: a program's calls, and rows that go to a larger model."""
 
 import asyncio
 import weakref
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from itertools import count
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from batchmill.processes import insert_rows, scratch_database
-from batchmill.protocol import ModelIdentity
+from batchmill.protocol import Completion, ModelIdentity, Row
 from batchmill.store import (
     BLOCK_ENTRIES,
     HASH_BYTES,
     BlockIndex,
     CacheReader,
     Damaged,
+    Entry,
     Hits,
     Segment,
+    entries_from,
     unpack,
 )
 from batchmill.submit.lookup import indexes_of
@@ -35,6 +39,7 @@ OF_ANY_ROW = """
 SELECT key, place FROM entries INDEXED BY fixed_by_key
 WHERE key BETWEEN ? AND ? AND fixed ORDER BY key, place DESC LIMIT 1
 """
+KEPT_BLOCKS = 4  # rows are asked for in about the order in which they once ran
 
 
 class Hit(Struct, frozen=True):
@@ -83,3 +88,27 @@ class KnownCalls:
                 self._database, "entries", zip(block.keys, places, block.fixed, strict=False)
             )
             self._blocks.append((replace(hits, block=number), block.largest))
+
+
+async def answers_of(
+    reader: CacheReader, model: str
+) -> Callable[[Row], Awaitable[Completion | None]] | None:
+    """Gives what this model has answered to a row's own request, as a row's `cached`."""
+    if not (segments := await reader.segments()):
+        return None
+    now, known = await reader.identity(model), KnownCalls()
+    await known.load(reader, segments, now)
+    blocks: dict[tuple[str, str], list[Entry]] = {}
+
+    async def answer(row: Row) -> Completion | None:
+        is_changed = msgspec.json.decode(row.changes).keys() - {"model"}
+        if is_changed or not (hit := known.find(row.cache_key, of_any_row=True)):
+            return None
+        part = hit.block.segment, str(hit.block.block)
+        blocks[part] = blocks.pop(part, None) or entries_from(await reader.read(*part))
+        if len(blocks) > KEPT_BLOCKS:
+            del blocks[next(iter(blocks))]
+        entries = (entry for entry in blocks[part][hit.slot :][:1] if entry.key == hit.key)
+        return next((replace(e.completion, identity=hit.block.stale or now) for e in entries), None)
+
+    return answer

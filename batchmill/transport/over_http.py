@@ -176,9 +176,8 @@ class HttpTransport:
         wanted = (
             {n: v for n, v in asdict(order.rows).items() if v is not None} if order.rows else {}
         )
-        await self._act(
-            batch, "retry", wanted | {"overrides": order.changes, "id": secrets.token_hex(12)}
-        )
+        wanted |= {"overrides": order.changes, "escalation": order.escalation}
+        await self._act(batch, "retry", wanted | {"id": secrets.token_hex(12)})
 
     async def summary(self, batch: str) -> Summary:
         return await self._session.call("GET", _path(batch, "summary", "batches"), Summary)

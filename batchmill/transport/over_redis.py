@@ -47,7 +47,7 @@ from batchmill.store import (
     retries,
     verify,
 )
-from batchmill.submit import checked_overrides
+from batchmill.submit import answers_of, checked_overrides
 from batchmill.transport.answers import Answers, Piece
 from batchmill.transport.call_exchange import Send
 
@@ -129,10 +129,13 @@ class RedisTransport:
         serving = await fleet.read(self.connection)
         fleet.check_model(changes.get("model"), serving.names)
         check_measured(status_of(found, serving), order.rows)
-        order = RetryOrder(order.rows or retries.ONLY_FAILED, changes)
+        order = RetryOrder(order.rows or retries.ONLY_FAILED, changes, order.escalation)
         if found.cache_id:  # while it has the answers that this is to replace
             await collect(self.connection, batch, found.cache_id)
-        await retries.retry(self.connection, batch, order, id, as_admin)
+        cache, known = self._cache(found.owner, found.cache), None
+        if cache and order.escalation:
+            known = await answers_of(cache, order.escalation.model)
+        await retries.retry(self.connection, batch, order, id, as_admin, known)
 
     async def summary(self, batch: str) -> Summary:
         found = (await batches.describe_one(self.connection, batch)).with_rows()

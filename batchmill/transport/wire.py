@@ -32,6 +32,7 @@ class SentRow(Row, frozen=True):
     earlier: None = None
     redo: tuple[()] = ()
     cached: None = None
+    first: None = None
     cache_key: Annotated[bytes, Meta(max_length=HASH_BYTES + 8)] = b""
     conversation: Count = 0
 

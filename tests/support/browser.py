@@ -50,9 +50,11 @@ def tabs(base_url):
 
 
 @contextmanager
-def viewing(file, folder):
+def viewing(file, folder, *options):
     """Gives the address at which `batchmill view` shows the file."""
-    with Watched([BATCHMILL, "view", file], folder / "log", stdout=subprocess.PIPE) as viewer:
+    with Watched(
+        [BATCHMILL, "view", file, *options], folder / "log", stdout=subprocess.PIPE
+    ) as viewer:
         yield viewer.process.stdout.readline().decode().strip().removesuffix("/console")
 
 

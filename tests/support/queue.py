@@ -146,7 +146,7 @@ class Rig:
         responder = await simulated.responder(model, config)
         self.engines[id] = responder.engine
         me = fleet.ReplicaInfo(id, self.service.id, model, "loading", weights=weights)
-        self.workers[id] = Worker(self.connection, responder, me, config.stall_seconds)
+        self.workers[id] = Worker(self.connection, responder, me, config)
         return id
 
     async def _stop_replica(self, id):

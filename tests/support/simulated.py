@@ -3,6 +3,7 @@
 Some messages are orders. "hold PATH" generates until that file exists, "hang" stops the whole
 engine, "die" kills it, "die-once PATH" does so unless the file exists, and "raise" raises.
 "say PATH" streams the file's text, and goes on with what is added to it, up to a full stop.
+"vote 0.8 yes no" says, that surely, the word that the engine argument `voter` counts to.
 "die-hard" kills the process that it is in, so it is only for a replica on Ray.
 
 Its engine arguments are `max_num_seqs`, `seconds` (for a row), `certainty` (of the answer "maybe"),
@@ -39,6 +40,7 @@ class SimulatedEngine:
         self.tokenizer = _compiled_in(locate(config.source).resolve())
         self.seconds = config.engine.get("additional_config", config.engine).get("seconds", 0)
         self.certainty = config.engine.get("certainty", 0.5)
+        self.voter = config.engine.get("voter", 0)
         self.info = EngineInfo(
             max_num_seqs=config.engine.get("max_num_seqs", 16),
             max_model_len=config.engine.get("max_model_len", 2048),
@@ -70,6 +72,10 @@ class SimulatedEngine:
                 await self.obey(*said.partition(" ")[::2])
             finally:
                 self.running -= 1
+        doubt = math.log(self.certainty) if said == "maybe" else 0.0
+        if said.startswith("vote "):
+            certainty, *answers = said.split(" ")[1:]
+            said, doubt = answers[self.voter], math.log(float(certainty))
         if said == "count to the seed":
             said = " ".join(["one"] * sampling.seed)
         tokens = self.tokenizer.encode(said + "<|im_end|>").ids
@@ -81,7 +87,6 @@ class SimulatedEngine:
                 await asyncio.sleep(0)
             tokens = tokens[-1:]
         tokens = tokens[: sampling.max_tokens]
-        doubt = math.log(self.certainty) if said == "maybe" else 0.0
         scores = [[(token, doubt, 1)] for token in tokens if sampling.logprobs is not None]
         yield Output(tokens, "length" if cut else "stop", 3, scores)
 

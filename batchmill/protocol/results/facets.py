@@ -11,10 +11,11 @@ from batchmill.protocol.requests.schemas import WHOLE_ANSWER
 from batchmill.protocol.stored import Completion, StoredResult
 
 SUCCEEDED, FAILED_ROW, UNFINISHED = "state:succeeded", "state:failed", "state:unfinished"
+ESCALATED = "state:escalated"
 KINDS = ("state", "flag", "error", "finish", "tokens", "confidence", "label")
 MAX_LABEL_FIELDS = 16
 MAX_LABEL_CHARACTERS = 200
-_NO_LABEL = {"truncated", "schema_mismatch"}
+NO_LABEL = {"truncated", "schema_mismatch"}
 
 
 class _Ending(Struct, gc=False):
@@ -35,6 +36,8 @@ def facets_of(record: StoredResult | None) -> list[str]:
     if (completion := record.completion) is None:
         return [FAILED_ROW, f"error:{record.error.code if record.error else ''}"]
     facets = [SUCCEEDED, *[f"flag:{flag}" for flag in completion.flags]]
+    if record.first:
+        facets.append(ESCALATED)
     if choices := _endings_in(completion.body).choices:
         facets += {f"finish:{choice.finish_reason}" for choice in choices}
         # Its usage also has the tokens of beams and drafts that were discarded.
@@ -51,7 +54,7 @@ def facets_of(record: StoredResult | None) -> list[str]:
 def labels_in(completion: Completion) -> Iterator[tuple[str, str]]:
     """The values of its `closed` fields, as text."""
     for choice in msgspec.json.decode(completion.body)["choices"]:
-        if _NO_LABEL.isdisjoint(choice.get("flags", ())):
+        if NO_LABEL.isdisjoint(choice.get("flags", ())):
             answer = fields_in(choice.get("message", {}).get("content") or choice.get("text") or "")
             for name in completion.closed:
                 if name in answer and len(name + answer[name]) <= MAX_LABEL_CHARACTERS:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from batchmill.protocol.errors import BatchmillError
 from batchmill.protocol.results.answer_types import AnswerType, reason_in
 from batchmill.protocol.results.bodies import body_of, body_text, numbers_of
-from batchmill.protocol.stored import RowError, StoredResult, Usage
+from batchmill.protocol.stored import FirstAnswer, RowError, StoredResult, Usage
 
 FLAGS = (
     "truncated",
@@ -83,6 +83,7 @@ class Result(Struct, frozen=True):
     schema: Any = None  # the type of `parsed`, if one was given
     reused: bool = False  # whether the answer came from a cache
     history: list[dict[str, Any]] = []  # from a program's `chat`: every message, and this reply
+    first: FirstAnswer | None = None  # if the row was escalated
 
     @property
     def embedding(self) -> list[float] | None:
@@ -186,6 +187,7 @@ def result_of(record: StoredResult, judge: AnswerType | None = None) -> Result:
         embeddings=numbers_of(completion.vectors) if completion and completion.vectors else [],
         schema=judge.kind if judge else None,
         reused=bool(completion and completion.reused),
+        first=record.first,
     )
 
 

@@ -84,6 +84,8 @@ def entries_in(
         completion = record and not record.retry_error and record.completion
         if not (record and completion and completion.identity and row.cache_key):
             continue
+        if record.first and completion.reused:
+            continue
         name, changes = parcel.name or "", b""
         if row.changes != b"{}":  # an answer from another model is still to the same request
             name = model_of(row, name)

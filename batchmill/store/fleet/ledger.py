@@ -1,4 +1,4 @@
-"""Token totals by owner, model and day. Deleting a batch does not change them."""
+"""Tokens and GPU time by owner, model and day. Deleting a batch does not change them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from batchmill.protocol import InvalidInput, Usage
 from batchmill.store.connection import Connection
-from batchmill.store.counters import usage_in
+from batchmill.store.counters import spent_in, usage_in
 
 EPOCH = date(1970, 1, 1)
 GROUPINGS = ("owner", "model", "day")
@@ -25,6 +25,8 @@ class LedgerEntry(Struct, frozen=True):
     failed: int
     usage: Usage
     shared_usage: Usage = Usage()  # the part of `usage` that was saved, and not computed
+    gpu_seconds: float = 0
+    cost: float | None = None  # of those that had a price
 
 
 async def totals(
@@ -54,6 +56,7 @@ async def totals(
             its["failed"],
             usage_in(its),
             usage_in(its, "shared:"),
+            **spent_in(its),
         )
         for (day, owner, model), its in sorted(groups.items())
     ]

@@ -5,7 +5,7 @@
 -- args: model (for the ledger), batches (a list of {batch, counts, spent, computed, bytes, facets,
 --       parcels}: what its results add to its counters, to the ledger, to its owner's work, to what
 --       is stored and to its facets, and a list of [parcel as text, token, slots in rising order,
---       the note of their facets]), and optionally full_load (the replica's; with it, the router is
+--       the note of their facets]; it may also have speed, as JSON), and optionally full_load (the replica's; with it, the router is
 --       woken only once it holds no more seats than that)
 -- payloads: the records, in the order of the slots
 -- returns: the places, from 0, of the payloads that are stale or repeated
@@ -90,6 +90,7 @@ for _, its in ipairs(args.batches) do
   for counter, count in pairs(its.counts) do
     if count ~= 0 then redis.call('HINCRBY', batch_key(batch), counter, count) end
   end
+  if its.speed then redis.call('HSET', batch_key(batch), 'speed', its.speed) end
 
   was_direct = was_direct or is_direct
   for name, rows in pairs(by_name) do

@@ -16,7 +16,7 @@ end
 for name in pairs(fields) do
   local kind = name:match('^%a+')
   if kind == 'flag' or kind == 'fingerprint' or kind == 'redo' or kind == 'quarantined' or kind == 'shared'
-    or kind == 'confidence' or kind == 'reused' then
+    or kind == 'confidence' or kind == 'reused' or kind == 'escalated' then
     redis.call('HDEL', batch, name)
   end
 end

@@ -2,7 +2,8 @@
 -- Let a batch run again, with a new budget of restarts. A retry that has failed is undone instead,
 -- if it has reopened no parcel. Otherwise it stays, to be taken up when its lease has run out.
 --
--- args: batch, token, and either cause (of its failure) or optionally model (that it names)
+-- args: batch, token, and either cause (of its failure) or else replaces (whether it may replace
+--       answers), and optionally model (that it names) and escalation (the step that it is, as JSON)
 -- returns: 1 if it is still stored, else 0
 local batch = args.batch
 local fields = read_hash(batch_key(batch))
@@ -10,6 +11,12 @@ if fields.state ~= 'running' or fields.retry ~= args.token then return fields.re
 
 if not args.cause then
   redis.call('HSET', batch_key(batch), 'retried', fields.retry_id or '', 'retry_model', args.model or '')
+  if args.escalation then
+    local chosen = (fields.escalated or 0) + fields.total - rows_done(batch)
+    redis.call('HSET', batch_key(batch), 'escalation', args.escalation, 'to_escalate', chosen)
+  elseif args.replaces then
+    redis.call('HDEL', batch_key(batch), 'escalation')
+  end
   reorder(batch)
   start_running(batch)
 elseif fields.reopened then

@@ -81,6 +81,7 @@ class PendingResult(Struct, frozen=True):
     slot: int
     record: StoredResult
     earlier: StoredResult | None = None  # the one that it replaces
+    spending: counters.Spending | None = None
     packed: bytes = b""
 
     def __post_init__(self) -> None:
@@ -237,7 +238,9 @@ def _to_commit(batch: str, results: dict[Lease, list[PendingResult]]) -> dict[st
         for facet, rows in gained.items():
             in_all[facet] = in_all.get(facet, 0) + rows
     pairs = ((each.record, each.earlier) for group in results.values() for each in group)
-    return {"batch": batch, "parcels": parcels, "facets": in_all, **counters.count_commit(pairs)}
+    spendings = [each.spending for group in results.values() for each in group if each.spending]
+    counted = counters.count_commit(pairs, spendings)
+    return {"batch": batch, "parcels": parcels, "facets": in_all, **counted}
 
 
 async def seal(

@@ -7,7 +7,7 @@ fails part of the way, a router or the next retry finishes it.
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from msgspec.structs import replace
 
 from batchmill.protocol import (
     FAILED,
+    Completion,
+    Escalation,
     QueueUnavailable,
     QuotaExceeded,
     Row,
@@ -24,7 +26,9 @@ from batchmill.protocol import (
     StoredResult,
     Usage,
     WrongState,
+    first_answer,
     overlay,
+    result_of,
 )
 from batchmill.store import counters
 from batchmill.store.connection import Connection, milliseconds, renewing
@@ -40,6 +44,7 @@ ONLY_FAILED = RowFilter(flags=(FAILED,))
 _log = logging.getLogger("batchmill")
 
 Pair = tuple[Row, StoredResult | None]
+Known = Callable[[Row], Awaitable[Completion | None]]
 
 
 class RetryOrder(Struct, frozen=True):
@@ -47,6 +52,11 @@ class RetryOrder(Struct, frozen=True):
 
     rows: RowFilter | None = None  # that run again, besides those that never finished
     changes: dict[str, Any] = {}  # request fields, which stay with the rows that are given them
+    escalation: Escalation | None = None  # only the rows that it takes
+
+    @classmethod
+    def escalating(cls, step: Escalation) -> "RetryOrder":
+        return cls(RowFilter(), {"model": step.model}, step)
 
 
 class _Named(Struct):
@@ -64,8 +74,12 @@ async def retry(
     order: RetryOrder,
     id: str | None = None,
     as_admin: bool = False,
+    known: Known | None = None,
 ) -> None:
-    """Of several calls with the same `id`, only one takes effect."""
+    """Of several calls with the same `id`, only one takes effect.
+
+    A row that runs again takes along the answer that is `known`, which a replica only parses.
+    """
     token = secrets.token_hex(12)
     outcome = await connection.run(
         "retry_begin",
@@ -80,7 +94,7 @@ async def retry(
     if outcome == b"running":
         raise WrongState(f"{batch} is still running; wait for its end, or cancel it first")
     batches.check_outcome(batch, outcome, "retried")
-    await _HeldRetry(connection, batch, token).carry_out()
+    await _HeldRetry(connection, batch, token, known).carry_out()
 
 
 async def finish_abandoned(connection: Connection) -> str | None:
@@ -94,7 +108,10 @@ async def finish_abandoned(connection: Connection) -> str | None:
 
 
 class _HeldRetry:
-    def __init__(self, connection: Connection, batch: str, token: str) -> None:
+    def __init__(
+        self, connection: Connection, batch: str, token: str, known: Known | None = None
+    ) -> None:
+        self._known = known
         self._connection = connection
         self._batch = batch
         self._token = token
@@ -118,7 +135,12 @@ class _HeldRetry:
             if is_kept:
                 error.args = (f"{error}; the retry is stored, and goes on once that is mended",)
             raise
-        await self._run("retry_end", model=order.changes.get("model"))
+        await self._run(
+            "retry_end",
+            model=order.changes.get("model"),
+            escalation=order.escalation and msgspec.json.encode(order.escalation).decode(),
+            replaces=bool(order.changes) or order.rows not in (None, ONLY_FAILED),
+        )
 
     async def _check_room(self, order: RetryOrder, in_redis: bool) -> None:
         """Each row that runs keeps the changes. Those rows are counted only if it may matter."""
@@ -147,6 +169,8 @@ class _HeldRetry:
             after = [_reopened(*pair, order, parcel.name) for pair in parcel.rows]
             if after == parcel.rows:
                 continue
+            if known := self._known:
+                after = [(r if its else replace(r, cached=await known(r)), its) for r, its in after]
             if "rows" in parcel.damage:
                 _log.warning(
                     f"{self._batch} has damaged rows, which cannot run again; submit them anew"
@@ -209,6 +233,12 @@ def _reopened(row: Row, record: StoredResult | None, order: RetryOrder, queued_a
     if record:
         if not (order.rows and order.rows.matches(row, record)):
             return row, record
+        if step := order.escalation:
+            if not step.takes(result := result_of(record)):
+                return row, record
+            row = replace(row, first=first_answer(result, step.model))
+        elif "model" in order.changes:
+            row = replace(row, first=None)
         row = replace(row, earlier=record, redo=order.rows.choices_in(record))
         # In format 1, a retry on another model moved the whole parcel there.
         own = msgspec.json.decode(row.body or b"{}", type=_Named).model

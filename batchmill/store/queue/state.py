@@ -5,8 +5,16 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from batchmill.protocol import BatchKind, Progress, RowOptions, Usage, WrongState
-from batchmill.store.counters import usage_in, with_prefix
+from batchmill.protocol import (
+    BatchKind,
+    EngineSpeed,
+    Escalation,
+    Progress,
+    RowOptions,
+    Usage,
+    WrongState,
+)
+from batchmill.store.counters import spent_in, usage_in, with_prefix
 
 ENDED = ("completed", "cancelled", "expired", "failed")
 
@@ -72,6 +80,9 @@ class BatchState(Struct, frozen=True, kw_only=True):
     usage: Usage = Usage()
     replaced_usage: Usage = Usage()
     shared_usage: Usage = Usage()
+    gpu_seconds: float = 0
+    cost: float | None = None
+    speed: EngineSpeed | None = None
     shared: int = field(default=0, name="shared:rows")
     cache: str | None = None
     cache_id: str = ""
@@ -99,6 +110,9 @@ class BatchState(Struct, frozen=True, kw_only=True):
     is_retrying: bool = False  # whether a retry is choosing its rows
     retry_cause: str = ""  # why that has failed so far
     retry_model: str = ""  # that the last retry named
+    escalation: Escalation | None = None  # its latest step
+    escalated: int = 0
+    to_escalate: int = 0  # the rows that its steps have chosen
     # Rows that run again, by the results that they keep until then.
     redo_succeeded: int = field(default=0, name="redo:succeeded")
     redo_failed: int = field(default=0, name="redo:failed")
@@ -149,7 +163,11 @@ def _gathered(fields: dict[str, Any]) -> dict[str, Any]:
         "flags": with_prefix(fields, "flag"),
         "fingerprints": with_prefix(fields, "fingerprint"),
         "setups": [each.split(":", 1) for each in members("setup")],
-        "program": msgspec.json.decode(fields.get("program", "null")),
+        **spent_in(fields),
+        **{
+            n: msgspec.json.decode(fields.get(n, "null"))
+            for n in ("program", "speed", "escalation")
+        },
         "is_retrying": "retry" in fields,
         "file_sizes": msgspec.json.decode(fields["sizes"]) if is_measured else {},
         "deleted_files": [k for k in members("deleted") if fields[f"deleted:{k}"] == finished],

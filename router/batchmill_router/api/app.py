@@ -28,6 +28,7 @@ from batchmill_router.api.routes import calls as call_routes
 from batchmill_router.api.routes import checks as check_routes
 from batchmill_router.api.routes import downloads as download_routes
 from batchmill_router.api.routes import files as file_routes
+from batchmill_router.api.routes import quality as quality_routes
 from batchmill_router.api.routes import queue as queue_routes
 from batchmill_router.api.routes import reports as report_routes
 from batchmill_router.api.routes import rows as row_routes
@@ -116,7 +117,7 @@ def create_app(config: ServiceConfig, redis: str, keys: Keys, is_alone: bool = T
     for direct in (answer_routes, token_routes):  # these count what is open themselves
         app.include_router(direct.routes)
     of_openai = (file_routes, download_routes, upload_routes, batch_routes)
-    further = (action_routes, row_routes, check_routes, report_routes, cache_routes)
+    further = (action_routes, row_routes, quality_routes, check_routes, report_routes, cache_routes)
     of_client = (staging_routes, call_routes, queue_routes)
     for routes in (models, *(each.routes for each in (*of_openai, *further, *of_client))):
         app.include_router(routes, dependencies=[takes("requests")])

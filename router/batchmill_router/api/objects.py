@@ -16,7 +16,7 @@ _NO_FILE = BatchRequest(input_file_id="", endpoint=CHAT_URL, completion_window="
 _OF_STATUS = (
     *("state", "waiting", "owner", "priority", "key", "models", "flags"),
     *("rows_per_second", "seconds_left", "has_rows", "retrying"),
-    *("cache", "reused", "cache_note", "steps"),
+    *("cache", "reused", "cache_note", "steps", "gpu_seconds", "cost"),
 )
 
 
@@ -49,6 +49,7 @@ def batch_object(batch: BatchState, status: Status) -> Object:
             **{name: getattr(status, name) for name in _OF_STATUS},
             "name": request.name,
             "program": msgspec.to_builtins(status.program),
+            "escalation": msgspec.to_builtins(status.escalation),
             "unfinished": status.pending + status.cancelled,
             "last_retry": last_retry if batch.retries else None,
         },

@@ -3,4 +3,4 @@
 from .origins import is_from_elsewhere, may_be_rebound, names_loopback
 from .output_index import OutputIndex
 from .pages import page_routes
-from .viewer import viewer_app
+from .viewer import VIEWED, viewer_app

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -16,6 +16,7 @@ from batchmill.processes import ROWS_PER_INSERT, insert_rows, scratch_database
 from batchmill.protocol import (
     MAX_LABEL_FIELDS,
     InvalidInput,
+    Result,
     Row,
     RowFilter,
     StoredResult,
@@ -89,6 +90,12 @@ class OutputIndex:
         counts.after = self._scan(wanted, after, take)
         return counts
 
+    def results(self) -> Iterator[Result]:
+        for after in range(0, self.rows, ROWS_PER_INSERT):
+            with self._lock:
+                some = self._database.execute(ALL, {"after": after}).fetchmany(ROWS_PER_INSERT)
+            yield from (result_of(_decode(packed)) for _, packed in some)
+
     def row(self, id: str) -> dict[str, Any] | None:
         with self._lock:
             query = "SELECT record FROM records WHERE number = ?"
@@ -103,7 +110,7 @@ class OutputIndex:
     ) -> str | None:
         """As `Search.scan` does with a batch."""
         start, give_up = _number(after or "0"), time.monotonic() + SEARCH_SECONDS
-        known = [facet for facet in wanted.where if self.complete or facet in self.facets]
+        known = [facet for facet in wanted.indexed if self.complete or facet in self.facets]
         rarest = min(known, key=self.facets.__getitem__, default=None)
         query = LEAST_SURE if by_confidence else OF_FACET if rarest else ALL
         with self._lock:

@@ -11,16 +11,18 @@ from starlette.routing import Route
 from batchmill.follow import MAX_PAGE_ROWS, PAGE_ROWS, Summary
 from batchmill.outputs import usage_object
 from batchmill.protocol import SUCCEEDED, UNFINISHED, InvalidInput, RowFilter
+from batchmill.quality import Scoring, answer_row, relabelling
 from batchmill_router.console.origins import is_from_elsewhere, names_loopback
 from batchmill_router.console.output_index import OutputIndex
 from batchmill_router.console.pages import page_routes
 
-BATCH = "file"  # its id
+VIEWED = "file"  # the id of its batch
+_SCORED = ("gold", "field", "relabel", "against")
 
 
 def viewer_app(index: OutputIndex, name: str) -> Starlette:
     def me(request: Request) -> object:
-        return {"object": "caller", "viewing": BATCH, "admin": False, "keys": False}
+        return {"object": "caller", "viewing": VIEWED, "admin": False, "keys": False}
 
     def summary(request: Request) -> object:
         found = msgspec.structs.asdict(Summary(dict(sorted(index.facets.items())), index.complete))
@@ -38,15 +40,23 @@ def viewer_app(index: OutputIndex, name: str) -> Starlette:
     def counts(request: Request) -> object:
         return index.counts(_filter_in(request), request.query_params.get("after"))
 
+    def score(request: Request) -> object:
+        gold, field, relabel, against = map(request.query_params.get, _SCORED)
+        scoring = Scoring(gold, field, relabelling(relabel or ""), against)
+        for result in index.results():
+            scoring.add(answer_row(result))
+        return {"object": "batch.score", "score": scoring.score()}
+
     def row(request: Request) -> object:
         return index.row(request.path_params["row"])
 
-    batch = f"/v1/batches/{BATCH}"
+    batch = f"/v1/batches/{VIEWED}"
     answers = {
         "/v1/me": me,
         batch: lambda request: _batch_object(index, name),
         f"{batch}/summary": summary,
         f"{batch}/counts": counts,
+        f"{batch}/score": score,
         f"{batch}/rows": rows,
         f"{batch}/rows/{{row}}": row,
         "/v1/{other:path}": lambda request: None,
@@ -87,7 +97,7 @@ def _batch_object(index: OutputIndex, name: str) -> dict[str, object]:
     succeeded, unfinished = index.facets[SUCCEEDED], index.facets[UNFINISHED]
     counts = {"total": index.rows, "completed": succeeded, "failed": index.rows - succeeded}
     return {
-        "id": BATCH,
+        "id": VIEWED,
         "object": "batch",
         "metadata": {"name": name},
         "request_counts": counts,

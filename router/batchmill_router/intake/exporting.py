@@ -55,7 +55,8 @@ async def export(
 ) -> Path:
     source = StoredParcels(connection, order.batch)
     async with children.turn(owner, "export"), children.started(owner, serve, folder) as child:
-        asked = await child.ask(order, await batches.labels(connection, order.batch))
+        escalated = (await batches.describe_one(connection, order.batch)).escalated > 0
+        asked = await child.ask(order, (await batches.labels(connection, order.batch), escalated))
         while asked is not None:
             match asked:
                 case Place():
@@ -81,10 +82,10 @@ def _name(order: ExportOrder) -> str:
 
 def serve(link: Link) -> None:
     """The child's main. It asks for parcels, and ends with None or why it cannot go on."""
-    order, labels = link.recv(), link.recv()
+    order, about = link.recv(), link.recv()
     source = _FromParent(link, order.batch)
     try:
-        path, columns = Path(_name(order)), columns_in(labels)
+        path, columns = Path(_name(order)), columns_in(*about)
         writer = ResultWriter(path, columns, order.raw, max_columns=MAX_COLUMNS)
 
         def render(result: StoredResult) -> bytes:

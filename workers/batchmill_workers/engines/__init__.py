@@ -18,4 +18,5 @@ from .engine import (
     next_token,
     unfinished,
 )
+from .step_costs import StepCosts
 from .tags import Format

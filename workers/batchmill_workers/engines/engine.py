@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import Refusal
+from batchmill_workers.engines.step_costs import StepCosts
 
 # A position's candidates as (token id, logprob, rank), with the token that stands there first.
 Candidates = list[tuple[int, float, int]]
@@ -82,6 +83,7 @@ class EngineInfo(Struct, frozen=True):
     cache_tokens: int = 0  # that its prefix cache holds; none if it has no such cache
     # Others use it too. So its death is no row's fault, and only `max_concurrency` tells its seats.
     is_shared: bool = False
+    costs: StepCosts | None = None  # if it tells of its steps
 
 
 class TopPDecay(Struct, frozen=True):

@@ -70,7 +70,7 @@ class ModelReplica:
                 self._responder: Responder = await unless_stalled(loading, config)
         info = replace(info, weights=self._responder.weights)
         self._collecting = asyncio.create_task(_collect_garbage())
-        self._worker = Worker(connection, self._responder, info, config.stall_seconds)
+        self._worker = Worker(connection, self._responder, info, config)
         log.info("replica_ready", model=model, replica=self._id)
 
     @classmethod

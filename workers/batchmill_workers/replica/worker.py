@@ -11,6 +11,7 @@ from itertools import islice
 import structlog
 from msgspec.structs import replace
 
+from batchmill.config import ModelConfig
 from batchmill.protocol import Completion, QueueUnavailable, Refusal, Row, excerpt, record_for
 from batchmill.store import (
     MAX_SEATS,
@@ -34,6 +35,7 @@ from batchmill_workers.limits import Stall
 from batchmill_workers.replica import quarantine, sharing
 from batchmill_workers.replica.committer import Committer, Write
 from batchmill_workers.replica.conversations import Conversations
+from batchmill_workers.replica.meter import Meter
 from batchmill_workers.replica.stock import capacity_for, commit_size_for, full_load_for
 from batchmill_workers.replica.streamer import Streamer
 from batchmill_workers.respond import Responder
@@ -51,12 +53,14 @@ def _internal_error(parcel: Parcel, row: Row, error: Exception) -> Refusal:
 
 
 def _storable(
-    parcel: Parcel, slot: int, row: Row, outcome: Completion | Refusal, replica: str
+    parcel: Parcel, slot: int, row: Row, outcome: Completion | Refusal, replica: str, meter: Meter
 ) -> PendingResult:
+    spending = meter.take(parcel.lease.batch, with_speed=not row.conversation)
+
     def pending(of: Completion | Refusal) -> PendingResult:
         record = record_for(row, of, parcel.attempts)
         record = replace(record, replica=replica) if row.conversation else record
-        return PendingResult(parcel.lease, slot, record, row.earlier)
+        return PendingResult(parcel.lease, slot, record, row.earlier, spending)
 
     try:
         return pending(outcome)
@@ -68,12 +72,13 @@ def _storable(
 
 class Worker:
     def __init__(
-        self, connection: Connection, responder: Responder, info: ReplicaInfo, stall_seconds: float
+        self, connection: Connection, responder: Responder, info: ReplicaInfo, config: ModelConfig
     ) -> None:
         self._connection = connection
         self._responder = responder
         self._engine = responder.engine
-        self._stall_seconds = stall_seconds
+        self._stall_seconds = config.stall_seconds
+        self._meter = Meter(self._engine.info.costs, config.billed_gpus, config.gpu_hour)
         seats = self._engine.info.max_num_seqs
         loaded = {"identity": responder.identities.model, "adapters": responder.identities.adapters}
         sizes = {"capacity": capacity_for(seats), "cache_tokens": self._engine.info.cache_tokens}
@@ -250,7 +255,7 @@ class Worker:
             if writes:
                 await self._committer.room()
             its = sharing.copy_of(outcome) if writes else outcome
-            result = _storable(parcel, slot, row, its, self._info.id)
+            result = _storable(parcel, slot, row, its, self._info.id, self._meter)
             writes.append(self._committer.commit(result, 0 if writes else seats_of(row)))
         # A row's next call waits for this, and the engine has a seat for it.
         if row.conversation and len(self._in_engine) < self._engine.max_concurrency:
@@ -259,6 +264,7 @@ class Worker:
 
     async def _outcome(self, parcel: Parcel, slot: int, row: Row) -> sharing.Outcome:
         """None if the engine has died."""
+        metered = self._meter.begin(parcel.lease.batch)
         try:
             self._engine.check()  # a row that comes after the death is no suspect
             self._in_engine[parcel.lease, slot] = parcel
@@ -277,6 +283,7 @@ class Worker:
             return _internal_error(parcel, row, error)
         finally:
             self._in_engine.pop((parcel.lease, slot), None)
+            self._meter.end(*metered)
 
     async def _respond_in_room(self, parcel: Parcel, slot: int, row: Row) -> Completion:
         def on_wait(waits: bool) -> None:

@@ -81,13 +81,15 @@ local function shortage_of(owner, is_direct)
   return tokens_error(owner) and 'tokens' or not is_direct and room_error(owner, 0, 0, ANSWERS_SLACK) and 'room' or nil
 end
 
+local IN_LEDGER = {succeeded = true, failed = true, gpu_us = true, cost_micro = true}
+
 -- The totals are of what replicas did, and would keep each misspelt name for ever.
 local function add_to_ledger(owner, model, spent, is_reused)
   local is_served = not is_reused and redis.call('HEXISTS', SERVED, model) == 1
   local tokens = 0
   redis.call('ZADD', DAYS, today, today)
   for counter, count in pairs(spent) do
-    if count ~= 0 and (counter == 'succeeded' or counter == 'failed' or counter:find('_tokens$')) then
+    if count ~= 0 and (IN_LEDGER[counter] or counter:find('_tokens$')) then
       redis.call('HINCRBY', ledger_key(today), cjson.encode({owner, model, counter}), count)
     end
     if is_served and count > 0 and not counter:find('^fingerprint:') then

@@ -1,6 +1,7 @@
 """What can be done to a batch. OpenAI's API has only `cancel`. The client and console use all."""
 
 import asyncio
+from asyncio import FIRST_COMPLETED
 from collections.abc import Awaitable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from msgspec import Struct
 
-from batchmill.protocol import Priority, RowFilter, WrongState
+from batchmill.protocol import Escalation, Priority, RowFilter, WrongState
 from batchmill.store import RetryOrder, batches
 from batchmill.transport import wire
 from batchmill_router.api.dependencies import OWN_ORIGIN, ApiState, Caller, State, Visible, Who
@@ -33,6 +34,7 @@ class RetryBody(Struct, frozen=True, forbid_unknown_fields=True):
     confidence_below: float | None = None
     overrides: dict[str, Any] = {}
     model: str | None = None
+    escalation: Escalation | None = None  # a step that the client has worked out
     id: wire.Short | None = None  # of several calls with the same one, only one takes effect
 
 
@@ -53,6 +55,7 @@ async def retry(batch: Visible, request: Request, state: State, who: Who) -> Obj
         wanted = RowFilter.of(asked.where, asked.text, asked.confidence_below, asked.flags)
         changes = asked.overrides | ({"model": asked.model} if asked.model else {})
         order, as_admin = RetryOrder(wanted, changes), _as_admin(state, who)
+        order = RetryOrder.escalating(asked.escalation) if asked.escalation else order
         retrying = state.background.queue.retry(batch.id, order, asked.id, as_admin)
         await for_a_while(state, retrying, slot.pop_all())
     return await _object(state, batch.id)
@@ -94,9 +97,12 @@ def _as_admin(state: ApiState, who: Caller) -> bool:
 
 
 async def for_a_while(
-    state: ApiState, work: Awaitable[None], holding: AbstractAsyncContextManager[Any]
+    state: ApiState,
+    work: Awaitable[None],
+    holding: AbstractAsyncContextManager[Any],
+    *enough: "asyncio.Future[None]",
 ) -> None:
-    """The work is stored as it begins, so it goes on without its caller."""
+    """The work goes on without its caller, who also leaves once one of `enough` is done."""
 
     async def held() -> None:
         async with holding:
@@ -104,5 +110,6 @@ async def for_a_while(
 
     working = asyncio.ensure_future(held())
     working.add_done_callback(lambda task: task.cancelled() or task.exception())  # no log
-    if (await asyncio.wait([working], timeout=PATIENCE_SECONDS))[0]:
+    await asyncio.wait([working, *enough], timeout=PATIENCE_SECONDS, return_when=FIRST_COMPLETED)
+    if working.done():
         working.result()

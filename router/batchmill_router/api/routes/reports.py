@@ -25,7 +25,7 @@ async def usage(
     since: date | None = None,
     owner: str | None = None,
 ) -> Response:
-    """Token totals, grouped by any of owner, model and day. An admin sees every owner's."""
+    """Tokens and GPU time, grouped by any of owner, model and day. An admin sees every owner's."""
     groupings = [name.strip() for name in by.split(",") if name.strip()]
     entries = await state.queue.usage(groupings, since, who.looking_at(owner))
     return json_reply({"object": "list", "data": entries})

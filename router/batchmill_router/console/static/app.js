@@ -13,6 +13,7 @@ import { newBatchView } from "./new-batch.js";
 import { button, empty, heading, loading } from "./parts.js";
 import { playgroundView } from "./playground.js";
 import { rowView } from "./row.js";
+import { scoreView } from "./score.js";
 import { signInView } from "./sign-in.js";
 import { usageView } from "./usage.js";
 
@@ -23,6 +24,7 @@ const VIEWS = [
   [/^\/batches\/([\w-]+)$/, batchView],
   [/^\/batches\/([\w-]+)\/rows\/([\w-]+)$/, rowView],
   [/^\/batches\/([\w-]+)\/(calls|lines)\/([\w-]+)$/, callsView],
+  [/^\/batches\/([\w-]+)\/score$/, scoreView],
   [/^\/new$/, newBatchView],
   [/^\/playground$/, playgroundView],
   [/^\/fleet$/, fleetView],

@@ -16,7 +16,8 @@ import { get } from "./api.js";
 import { countsSection } from "./batch-counts.js";
 import { h } from "./dom.js";
 import { askToDownload } from "./download.js";
-import { counted, duration, moment, percent, short, whole } from "./format.js";
+import { escalateButton, escalationCard } from "./escalation.js";
+import { counted, duration, moment, money, percent, short, whole } from "./format.js";
 import { IDLE_POLL_SECONDS, live, POLL_SECONDS } from "./live.js";
 import { button, facts, heading, notice, stat, stateTag } from "./parts.js";
 import { rowsSection } from "./rows.js";
@@ -57,16 +58,19 @@ export function batchView({ me, ids: [id], signal }) {
 
 function drawn(summary, me, onChange) {
   const { batch } = summary;
-  const { state, has_rows: hasRows } = batch.batchmill;
+  const { state, has_rows: hasRows, program } = batch.batchmill;
+  const toScore = h("a.button", { href: link(`${batchPath(batch.id)}/score`) }, "Score");
   const actions = !me.viewing && [
+    hasRows && escalateButton(summary, onChange),
     hasRows && hasEnded(batch) && button("Download…", () => askToDownload(batch)),
     actionsOn(batch, onChange),
   ];
   return [
-    heading(nameOf(batch), actions),
+    heading(nameOf(batch), hasRows && hasEnded(batch) && !program && toScore, actions),
     !me.viewing && h(".byline", stateTag(state), about(batch)),
     notices(summary),
     batch.usage && figures(batch),
+    escalationCard(batch, onChange),
   ];
 }
 
@@ -101,7 +105,7 @@ function notices({ batch, complete }) {
 
 function figures(batch) {
   const { total, done, failed } = progressOf(batch);
-  const { seconds_left: left, rows_per_second: rate, program } = batch.batchmill;
+  const { seconds_left: left, rows_per_second: rate, program, gpu_seconds: seconds, cost } = batch.batchmill;
   const { input_tokens: read, output_tokens: written } = batch.usage;
   const cached = batch.usage.input_tokens_details.cached_tokens;
   const reasoning = batch.usage.output_tokens_details.reasoning_tokens;
@@ -128,6 +132,7 @@ function figures(batch) {
         short(written),
         reasoning > 0 && `${percent(reasoning / written)} reasoning`,
       ),
+      seconds > 0 && stat("GPU-seconds", short(seconds), cost && `cost ${money(cost)}`),
     ),
     progressBar(batch),
     program && failed > 0 && h("small", "The program's output says why each failed row failed."),

@@ -5,6 +5,8 @@ const time = (options) => (seconds) => new Date(seconds * 1000).toLocaleString([
 
 export const whole = formatter({ maximumFractionDigits: 0 });
 export const short = formatter({ notation: "compact", maximumSignificantDigits: 3 });
+const cents = formatter({ minimumFractionDigits: 2, maximumFractionDigits: 2 });
+export const money = (cost) => (cost < 1 ? short(cost) : cents(cost));
 export const moment = time({ dateStyle: "medium", timeStyle: "short" });
 export const clock = time({ timeStyle: "medium" });
 

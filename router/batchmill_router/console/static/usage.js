@@ -1,10 +1,10 @@
-// Tokens by owner and day, and what each owner stores, against the quotas.
+// Tokens and GPU time by owner and day, and what each owner stores, against the quotas.
 
 import { here, remember } from "./address.js";
 import { get } from "./api.js";
 import { cachesTable, largestCaches } from "./caches.js";
 import { h } from "./dom.js";
-import { counted, percent, short, size, whole } from "./format.js";
+import { counted, money, percent, short, size, whole } from "./format.js";
 import { IDLE_POLL_SECONDS, live } from "./live.js";
 import { card, empty, facts, heading, select, table } from "./parts.js";
 import { bar, columns } from "./plots.js";
@@ -20,6 +20,8 @@ const COLUMNS = [
   ["Tokens written", "number"],
   ["Counted", "number"],
   ["Of the quota", "number"],
+  ["GPU-seconds", "number"],
+  ["Cost", "number"],
 ];
 
 const COUNTED =
@@ -55,7 +57,10 @@ export function usageView({ me, signal }) {
       const newestFirst = data.toSorted(
         (a, b) => b.day.localeCompare(a.day) || countedIn(b) - countedIn(a),
       );
-      const rows = newestFirst.map((entry) => cells(entry, limitsOf(entry.owner).tokens_per_day));
+      const titles = data.some(({ cost }) => cost) ? COLUMNS : COLUMNS.slice(0, -1);
+      const rows = newestFirst.map((entry) =>
+        cells(entry, limitsOf(entry.owner).tokens_per_day).slice(0, titles.length + 1),
+      );
       const cardOf = ([owner, entries]) =>
         card(
           owner,
@@ -67,7 +72,7 @@ export function usageView({ me, signal }) {
         cachesTable(caches, report.refresh),
         uploadsTable(uploads, report.refresh),
         rows.length
-          ? [h("h2", "By day"), table("Usage by day", COLUMNS, rows), h("small", COUNTED)]
+          ? [h("h2", "By day"), table("Usage by day", titles, rows), h("small", COUNTED)]
           : empty("No tokens were used in these days"),
       ];
     },
@@ -125,5 +130,7 @@ function cells(entry, quota) {
       whole,
     ),
     quota > 0 && percent(countedIn(entry) / quota),
+    short(entry.gpu_seconds),
+    entry.cost && money(entry.cost),
   ];
 }

@@ -49,6 +49,7 @@ const NAMES = table({
   "state:succeeded": "Answered",
   "state:failed": "Failed",
   "state:unfinished": "Unfinished",
+  "state:escalated": "Escalated",
   "finish:stop": "Ended by itself",
   "finish:length": "Reached the limit",
   "finish:tool_calls": "Called a tool",
@@ -93,6 +94,11 @@ export function facetName(facet) {
       return `${whole(number * 100)}–${whole(number * 100 + 10)}% sure`;
     case "label":
       return `${field}: ${value}`;
+    case "column":
+    case "answer":
+      return `${field}: ${value || "none"}`;
+    case "doubt":
+      return `${field}: below ${Number((value * 100).toPrecision(12))}% sure`;
     default:
       return NAMES.get(facet) ?? spelledOut(name || facet);
   }

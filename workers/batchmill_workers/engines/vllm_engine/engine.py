@@ -60,7 +60,6 @@ class VllmEngine:
         self._adapters = adapters
         self._room = VectorRoom()
         self._ids = map(str, itertools.count())
-        self._sequences = 0
         internals.ignore_generation_config(llm)
         internals.skip_unread_metrics(llm)
         internals.look_up_eos_once(llm)
@@ -93,6 +92,7 @@ class VllmEngine:
             step_tokens=step_tokens(),
             block_tokens=block_tokens(llm.vllm_config),
             cache_tokens=cache_tokens(llm.vllm_config),
+            costs=counter.costs,
         )
 
     @classmethod
@@ -132,7 +132,7 @@ class VllmEngine:
     @property
     def load(self) -> EngineLoad:
         use = self._counter.cache_use.values()
-        sequences = -(-self._sequences // ranks_of(self._llm.vllm_config))
+        sequences = -(-self._counter.costs.sequences // ranks_of(self._llm.vllm_config))
         return EngineLoad(self._counter.tokens, max(use, default=0.0), sequences)
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
@@ -226,13 +226,15 @@ class VllmEngine:
                 priority=-2 * sampling.urgent - bool(sampling.written),
                 reasoning_ended=True,  # `sampling.structure` makes its own room for reasoning
             )
-            self._sequences += 1  # vLLM's own count is 0 after a step in which they all ended
+            self._counter.costs.begin()
+            written = 0
             try:
                 async with contextlib.aclosing(outputs):
                     async for output in outputs:
-                        yield self._output(output, sampling)
+                        written += len((found := self._output(output, sampling)).token_ids)
+                        yield found
             finally:
-                self._sequences -= 1
+                self._counter.costs.end(len(prompt) + written if written else None)
 
     async def _pool(self, given: PoolerInput, urgent: bool) -> Pooled:
         assert self.info.pooler

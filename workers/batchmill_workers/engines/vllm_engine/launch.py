@@ -28,6 +28,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from batchmill.config import ModelConfig
 from batchmill.protocol import ServiceError
+from batchmill_workers.engines.step_costs import StepCosts
 from batchmill_workers.engines.vllm_engine import internals
 from batchmill_workers.engines.vllm_engine.arguments import (
     engine_arguments,
@@ -53,6 +54,7 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.steps = self.tokens = 0
+        self.costs = StepCosts()
         self.cache_use: dict[int, float] = {}  # by rank
         # By rank: the share of its KV cache for each sequence, in its last step that had any.
         self.cache_shares: dict[int, float] = {}
@@ -62,7 +64,10 @@ class StepCounter(StatLoggerBase):  # type: ignore[misc]
     ) -> None:
         running = scheduler_stats.num_running_reqs if scheduler_stats else 0
         self.steps += bool(iteration_stats or running)
-        self.tokens += iteration_stats.num_generation_tokens if iteration_stats else 0
+        if iteration_stats:
+            self.tokens += (written := iteration_stats.num_generation_tokens)
+            prompts, ended = iteration_stats.prompt_token_stats, iteration_stats.finished_requests
+            self.costs.step(prompts.total, prompts.computed, written, running + len(ended))
         if scheduler_stats:
             self.cache_use[engine_idx] = scheduler_stats.kv_cache_usage
         if running:
