@@ -22,6 +22,7 @@ from benchmarks import (
     drafts,
     embeddings,
     endpoint,
+    estimates,
     first_token,
     fleet,
     on_simulated,
@@ -42,6 +43,7 @@ BENCHMARKS: dict[str, Callable[[Setting], list[Target] | None]] = {
     "conversations": conversations.compare,
     "conversations-replicas": conversations.on_replicas,
     "endpoint": endpoint.compare,
+    "estimates": estimates.compare,
     "one-call": one_call.compare,
     "tail": on_simulated.tail,
     "fleet": fleet.cost_of_a_row,
@@ -72,6 +74,9 @@ def main() -> None:
     lengths = conversations.BY_HAND
     turns.add_argument("--histories", nargs="+", type=float, default=[*lengths], choices=lengths)
     turns.add_argument("--open", nargs="+", type=int, default=[], help="for the plain client")
+    parser.add_argument(
+        "--workloads", nargs="+", default=[], choices=estimates.WORKLOADS, help="to estimate"
+    )
     given = parser.parse_args()
     for name in set(given.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {name!r}")
@@ -85,6 +90,7 @@ def main() -> None:
         given.without,
         given.histories,
         given.open,
+        given.workloads,
     )
     # `batchmill run` would start a replica on every GPU, and each peer runs one engine.
     width = gpus_for(given.model, ModelConfig(folder, given.engine_args))

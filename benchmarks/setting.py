@@ -13,3 +13,4 @@ class Setting(Struct, frozen=True):
     without: list[str]  # the contenders to leave out
     histories: list[float]  # the lengths of conversations, as multiples of the usual
     open: list[int]  # how many of them a plain client keeps open; none: those found by hand
+    workloads: list[str]  # to estimate; none: all

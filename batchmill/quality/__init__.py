@@ -9,7 +9,7 @@ from .cascade import (
     is_escalated,
     next_step,
 )
-from .certificate import Certificate, certify, sample_size
+from .certificate import Certificate, certify, rounded, sample_size
 from .estimating import Estimate, Estimator
 from .ranges import Range
 from .scoring import Score, Scoring, relabelling, score, with_second

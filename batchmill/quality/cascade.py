@@ -8,7 +8,7 @@ from typing import Any
 from batchmill.follow import Status
 from batchmill.inputs import cells, columns_in, labels_for
 from batchmill.protocol import Escalation, InvalidInput, Result, UnknownModel, first_answer, lots_of
-from batchmill.quality.certificate import Rank, certify, sample_size
+from batchmill.quality.certificate import Rank, certify, rounded, sample_size
 
 DEFAULT_AGREE = 0.95
 MAX_SAMPLE = 100_000  # rows, which are held in memory
@@ -59,7 +59,7 @@ async def next_step(
         if (first := result.first or now).model != model:
             raise InvalidInput(f"{status.id} has been escalated to {first.model} already")
         if first.confidence is not None:
-            confidences[1 - float(f"{1 - first.confidence:.1e}")] += 1
+            confidences[rounded(first.confidence)] += 1
             (lot, tie), agrees = lots_of(result), bool(result.first) and now.labels == first.labels
             push = heapq.heappush if len(lowest) < MAX_SAMPLE else heapq.heappushpop
             push(lowest, (-lot, (first.confidence, tie), agrees))

@@ -42,10 +42,15 @@ def certify(rows: int, sample: Iterable[tuple[Rank, bool]], agree: float) -> Cer
     return Certificate(None, 1 - bisect_left(range(budget), True, key=suffices) / rows)
 
 
+def rounded(confidence: float) -> float:
+    """To two digits of its doubt, so that a count of each stays small."""
+    return 1 - float(f"{1 - confidence:.1e}")
+
+
 def sample_size(confidences: Mapping[float, int], agree: float) -> int:
     """The size at which the large model is likely to get the fewest rows. Any is as valid.
 
-    `confidences` counts the rows that have each, and may be rounded.
+    `confidences` counts the rows that have each, `rounded`.
     """
     order = sorted(confidences.items(), reverse=True)
     places = list(accumulate((count for _, count in order), initial=0))

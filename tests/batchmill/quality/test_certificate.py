@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from batchmill.quality import certify, sample_size
+from benchmarks import cascades
 
 
 def outcome(agreements, sample, agree):
@@ -35,3 +36,9 @@ def test_a_model_that_always_agrees_keeps_every_row_after_a_small_sample():
     size = sample_size(Counter({1.0: 1_000_000}), 0.95)
     assert 59 <= size <= 300  # 0.95 ** 59 is the first power below 0.05
     assert certify(1_000_000, [((1.0, at), True) for at in range(size)], 0.95).cut is None
+
+
+@pytest.mark.parametrize("name", cascades.SETS)
+def test_over_a_thousand_replays_agreement_falls_short_in_about_one_in_twenty_at_most(name):
+    found = cascades.replays(cascades.SETS[name](1000), 1000)
+    assert sum(agreement < 0.95 - 1e-9 for _, agreement in found) <= 50 + 3 * 6.9

@@ -1,16 +1,27 @@
+import importlib
 import json
 import random
+import sys
 
 import pandas
 import polars
 import pytest
-from scipy import stats
-from sklearn import metrics
 
 from batchmill import InvalidInput, score
 from tests.support.votes import ASKED, votes
 
 LABELS = ["ant", "bee", "rare", "never"]
+
+
+@pytest.fixture
+def metrics(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, f"{sys.prefix}/scikit-learn"])
+    return importlib.import_module("sklearn.metrics")
+
+
+@pytest.fixture
+def stats(metrics):
+    return importlib.import_module("scipy.stats")
 
 
 def table(seed, rows=500, right=0.7):
@@ -42,7 +53,7 @@ def saved(frame, form):
 
 
 @pytest.mark.parametrize("form", ["pandas", "polars", "csv", "excel.csv", "parquet", "jsonl"])
-def test_it_equals_scikit_learn_with_nulls_counted_as_wrong(form):
+def test_it_equals_scikit_learn_with_nulls_counted_as_wrong(form, metrics, stats):
     found = score(saved(frame := table(1), form), gold="label")
     gold, answer = frame.label, frame.answer.fillna("null")
     assert (found.rows, found.unanswered) == (500, frame.answer.isna().sum()) and found.unanswered
@@ -75,7 +86,7 @@ def test_it_equals_scikit_learn_with_nulls_counted_as_wrong(form):
 
 
 @pytest.mark.parametrize(("right", "is_chance"), [(0.7, True), (0.5, False)])
-def test_two_outputs_are_paired_by_id_and_tested(right, is_chance):
+def test_two_outputs_are_paired_by_id_and_tested(right, is_chance, stats):
     first, second = table(1), table(2, right=right)
     found = score(first, second[::-1], gold="label")
     a, b = (each.label == each.answer.fillna("") for each in (first, second))
