@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -170,7 +170,7 @@ def run(
 
 
 def _cascade(
-    model: str | None, agree: float | None, input: options.Input, unfit: dict[str, object]
+    model: str | None, agree: float | None, input: options.Input, unfit: Mapping[str, object]
 ) -> tuple[str, float]:
     """`unfit` has what cannot go with it."""
     with options.as_usage("--escalate"):

@@ -191,7 +191,7 @@ class AsyncBatch:
         at each end until `status.escalation.done`.
         """
         check_escalation(model, agree)
-        status = await self._taken_up()
+        status = await self._taken_up(with_retries=True)
         while not is_escalated(status := await self.wait() if wait else status, model, agree):
             if status.state == "completed":
                 results = _results(self._pages(wait=False), None)
@@ -233,10 +233,12 @@ class AsyncBatch:
                     await self.wait(REFRESH_SECONDS)
         return status
 
-    async def _taken_up(self) -> Status:
-        """A batch that `map` finds again by its key may have been stopped."""
+    async def _taken_up(self, with_retries: bool = False) -> Status:
+        """A batch that is found again may have been stopped. Rows that a stopped retry did not get
+        to have their earlier answers, and run only `with_retries`."""
         status = await self.status()
-        return await self.retry() if status.cancelled or status.state == "paused" else status
+        is_stopped = status.state in ("paused", *["cancelled", "expired"] * with_retries)
+        return await self.retry() if status.cancelled or is_stopped else status
 
     async def _to_write(self, export: Export, pool: ProcessPool) -> tuple[ResultWriter, Pages]:
         wanted = RowFilter.of(export.where, export.text, export.confidence_below)

@@ -126,7 +126,7 @@ class AsyncClient:
             check_served(job.larger, options.get("model"), await self.models())
         batch = await self.submit(job.rows, **job.options)
         try:
-            await batch._taken_up()
+            await batch._taken_up(bool(job.larger))
             while job.is_to_escalate(await batch._watched()):
                 await batch.escalate(str(job.larger), agree=job.agree, wait=False)
         except asyncio.CancelledError:

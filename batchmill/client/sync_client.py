@@ -110,7 +110,7 @@ class Client(Blocking):
             check_served(job.larger, options.get("model"), self.models())
         batch = self.submit(job.rows, **job.options)
         try:
-            self._thread.run(batch._inner._taken_up())
+            self._thread.run(batch._inner._taken_up(bool(job.larger)))
             while job.is_to_escalate(batch._watched()):
                 batch.escalate(str(job.larger), agree=job.agree, wait=False)
         except KeyboardInterrupt:

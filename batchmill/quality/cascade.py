@@ -48,8 +48,7 @@ async def next_step(
     status: Status, results: AsyncIterable[Result], model: str, agree: float
 ) -> Escalation:
     """For a batch that has completed: its sample, or once that has run, the doubtful rows."""
-    if status.models == (model,):
-        raise InvalidInput(f"{status.id} has run on {model} already; name a larger model")
+    has_other = False
     confidences: Counter[float] = Counter()
     lowest: list[tuple[float, Rank, bool]] = []  # by their lots, negated
     async for result in results:
@@ -59,6 +58,7 @@ async def next_step(
         if (first := result.first or now).model != model:
             raise InvalidInput(f"{status.id} has been escalated to {first.model} already")
         if first.confidence is not None:
+            has_other |= bool(result.first or (result.body or {})["model"] != model)
             confidences[rounded(first.confidence)] += 1
             (lot, tie), agrees = lots_of(result), bool(result.first) and now.labels == first.labels
             push = heapq.heappush if len(lowest) < MAX_SAMPLE else heapq.heappushpop
@@ -68,6 +68,8 @@ async def next_step(
             f"no result of {status.id} has a label with a confidence; submit it with `choices`, "
             "or with `confidence` and a schema"
         )
+    if not has_other:
+        raise InvalidInput(f"{status.id} has run on {model} already; name a larger model")
     sample = heapq.nlargest(sample_size(confidences, agree), lowest)
     drawn = (model, agree, -sample[-1][0], len(sample))
     if not ((begun := status.escalation) and (begun.model, begun.agree) == (model, agree)):

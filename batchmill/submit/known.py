@@ -105,7 +105,7 @@ async def answers_of(
         if is_changed or not (hit := known.find(row.cache_key, of_any_row=True)):
             return None
         part = hit.block.segment, str(hit.block.block)
-        blocks[part] = blocks.pop(part, None) or entries_from(await reader.read(*part))
+        blocks[part] = blocks.pop(part, []) or entries_from(await reader.read(*part))
         if len(blocks) > KEPT_BLOCKS:
             del blocks[next(iter(blocks))]
         entries = (entry for entry in blocks[part][hit.slot :][:1] if entry.key == hit.key)

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from BARGAIN import BARGAIN_A, Oracle, Proxy
+from BARGAIN import BARGAIN_A, Oracle, Proxy  # type: ignore[import-not-found]
 
 stored = dict(np.load(sys.argv[1]))
 small, large, confidence = (stored[name] for name in ("small", "large", "confidence"))

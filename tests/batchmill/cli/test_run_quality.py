@@ -18,6 +18,10 @@ JOB += ("--model", "small", "--json")
 ESCALATED = ("run", *JOB, "-o", "out.csv", "--escalate", "large")
 
 
+def report(done):
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 @pytest.fixture
 def loads(monkeypatch, tmp_path):
     """The names of the models in each service that was started, with their engines."""
@@ -37,11 +41,11 @@ def loads(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("output", [(), ("-o", "out.csv")])
 def test_the_run_takes_the_answers_of_an_estimate(loads, cli, output):
-    assert json.loads(cli("estimate", *JOB, *output).stdout)["sampled"] == 200
-    assert json.loads(cli("run", *JOB, "-o", "out.csv").stdout)["reused"] == 200
-    known = json.loads(cli("estimate", *JOB, "-o", "out.csv").stdout)
+    assert report(cli("estimate", *JOB, *output))["sampled"] == 200
+    assert report(cli("run", *JOB, "-o", "out.csv"))["reused"] == 200
+    known = report(cli("estimate", *JOB, "-o", "out.csv"))
     assert (known["reused"]["value"], known["gpu_hours"]["high"], len(loads)) == (400, 0, 2)
-    assert json.loads(cli("run", *JOB, "-o", "out.csv", "--retry", "failed").stdout)["total"] == 400
+    assert report(cli("run", *JOB, "-o", "out.csv", "--retry", "failed"))["total"] == 400
 
 
 def test_one_model_is_loaded_at_a_time_and_an_interrupted_run_pays_for_nothing_twice(
@@ -57,7 +61,7 @@ def test_one_model_is_loaded_at_a_time_and_an_interrupted_run_pays_for_nothing_t
     with monkeypatch.context() as patched:
         patched.setattr(runners.LocalRunner, "escalate", interrupted)
         assert cli(*ESCALATED).exit_code and not Path("out.csv").exists()
-    found = json.loads(cli(*ESCALATED).stdout)["escalation"]
+    found = report(cli(*ESCALATED))["escalation"]
     paid = [400, found["sampled"], found["escalated"] - found["sampled"]]
     assert [(name, engine.sequences) for name, engine in loads] == list(
         zip(["small", "large", "large"], paid, strict=True)

@@ -4,7 +4,7 @@ import pytest
 import batchmill
 from batchmill import InvalidInput
 from tests.support.files import read_csv
-from tests.support.queue import numbered, until
+from tests.support.queue import numbered
 from tests.support.votes import ASKED, larger_service, votes
 
 RECORDS = votes(600)
@@ -62,7 +62,8 @@ def test_a_cache_has_both_models_answers_tomorrow(client, large):
         return batch.escalate("large"), [(r.content, r.body["model"]) for r in batch.results()]
 
     (today, first), paid = labelled(), large.sequences
-    entries = until(lambda: [c.answers for c in client.caches() if c.answers == 600 + paid])
+    client.batch(today.id).delete()
+    entries = [cache.answers for cache in client.caches()]
     tomorrow, second = labelled()
     assert (second, large.sequences, tomorrow.reused) == (first, paid, 600)
     assert tomorrow.escalation.threshold == today.escalation.threshold
