@@ -379,7 +379,7 @@ def engine_args_from(text: str | None) -> dict[str, Any]:
 
 def exit_for(status: Status, fail_on: list[str] | None) -> typer.Exit:
     flagged = any(flag in status.flags for flag in fail_on or [])
-    if (cascade := status.escalation) and (cascade.failed or not cascade.done):
+    if (cascade := status.escalation) and (cascade.failed or not (cascade.done or cascade.void)):
         is_whole = False
     elif rows := status.program:  # which may have made good a call that failed
         is_whole = 0 < rows.rows == rows.succeeded

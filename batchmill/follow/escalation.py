@@ -14,6 +14,7 @@ class EscalationStatus(Struct, frozen=True):
     agree: float
     sampled: int
     escalated: int  # rows that have its answer, the sample's included
+    void: bool = False  # whether a retry has changed answers since, so that no bound holds
     done: bool = False  # the rest is known only then
     agreed: int | None = None  # of the sample
     threshold: float | None = None  # rows above this confidence kept their labels; None: all did
@@ -25,7 +26,8 @@ class EscalationStatus(Struct, frozen=True):
 
     def lines(self) -> list[str]:
         if self.agreement is None:
-            return [f"{self.escalated:,} rows have gone to {self.model}; it has not ended"]
+            why = "a retry has changed answers since" if self.void else "it has not ended"
+            return [f"{self.escalated:,} rows have gone to {self.model}; no bound holds, as {why}"]
         kept = "no other labelled row"
         if self.threshold is not None:
             kept = f"those with a confidence of up to {self.threshold:.6g}"
@@ -35,7 +37,7 @@ class EscalationStatus(Struct, frozen=True):
         said = [
             f"{self.escalated:,} rows went to {self.model}: a sample of {self.sampled:,}, in which "
             f"{self.agreed:,} agreed, and {kept}",
-            self.failed and f"{self.failed:,} more failed there, and are as they were",
+            self.failed and f"{self.failed:,} more got no label there, and are as they were",
             f"at least {math.floor(self.agreement * 1000 + 1e-6) / 1000:.1%} of the labels are "
             f"those of {self.model}, with a probability of 95%",
             "agreement with a model is not truth; `score` compares with your own labels",
@@ -48,15 +50,17 @@ class EscalationStatus(Struct, frozen=True):
 def escalation_of(batch: BatchState) -> EscalationStatus | None:
     if not (step := batch.escalation):
         return None
-    begun = (step.model, step.agree, step.sampled, batch.escalated)
-    if step.agreed is None or batch.state != "completed":
+    begun = (step.model, step.agree, step.sampled, batch.escalated, batch.altered)
+    if step.agreed is None or batch.altered or batch.state != "completed":
         return EscalationStatus(*begun)
     failed, rows = max(batch.to_escalate - batch.escalated, 0), max(batch.succeeded, 1)
     saved, gpu_saved = max(1 - batch.to_escalate / rows, 0), None
     if (speed := batch.speed) and not batch.reused:  # which is the larger model's, as it ran last
         run = batch.usage - batch.shared_usage
         tokens = run.prompt_tokens - run.cached_tokens + run.completion_tokens
-        gpu_saved = 1 - batch.gpu_seconds / (tokens * speed.token * speed.gpus or math.inf)
+        context = run.completion_tokens * (run.prompt_tokens + run.completion_tokens / 2) / rows
+        alone = (tokens * speed.token + context * speed.context) * speed.gpus
+        gpu_saved = 1 - batch.gpu_seconds / alone if alone else None
     return EscalationStatus(
         *begun,
         done=True,

@@ -61,7 +61,7 @@ class Status(Struct, frozen=True):
     gpu_seconds: float = 0  # its rows' share of the time of the replicas that ran them
     cost: float | None = None  # of those, where the config gives a price
     speed: EngineSpeed | None = None  # of the last replica that ran out of its rows
-    escalation: EscalationStatus | None = None  # until a retry replaces answers
+    escalation: EscalationStatus | None = None
     escalated: int = 0  # rows that have the larger model's answer
 
     @property

@@ -94,6 +94,7 @@ from .spec import (
     check_priority,
 )
 from .stored import (
+    NO_LABEL,
     Completion,
     EngineSpeed,
     FirstAnswer,

@@ -133,11 +133,14 @@ def _has(facet: str, row: Row | None, record: StoredResult | None) -> bool:
     name, _, value = rest.partition("=")
     if kind == "column":
         cells = msgspec.json.decode(either.metadata) if (either := record or row) else None
-        return label_of(cells.get(name) if isinstance(cells, dict) else None) == value
+        return (
+            label_of(cells.get(name) if isinstance(cells, dict) else None).casefold()
+            == value.casefold()
+        )
     result = result_of(record) if record and kind in _READ_KINDS else None
     if kind == "doubt":
         return ((result and result.confidence.get(name)) or 0) < float(value)
-    return kind == "answer" and labels_of(result).get(name, "") == value
+    return kind == "answer" and labels_of(result).get(name, "").casefold() == value.casefold()
 
 
 def _facets(record: StoredResult | None) -> list[str]:

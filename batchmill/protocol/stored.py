@@ -17,6 +17,7 @@ from batchmill.protocol.errors import Refusal
 from batchmill.protocol.identity import ModelIdentity
 
 RowKind = Literal["generation", "embedding", "rerank"]
+NO_LABEL = {"truncated", "schema_mismatch"}  # flags
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -149,12 +150,22 @@ def place(file: str, line: int) -> str:
 def record_for(row: Row, outcome: Completion | Refusal, attempts: int) -> StoredResult:
     attempts += row.earlier.attempts if row.earlier else 0
     result = partial(row.result, secrets.token_hex(12), attempts)
+    wasted = Usage()
     if isinstance(outcome, Completion):
-        return result(completion=outcome, first=row.first)
+        if NO_LABEL.isdisjoint(outcome.flags) or not _has_first_label(row):
+            return result(completion=outcome, first=row.first)
+        wasted = Usage() if outcome.shared or outcome.reused else outcome.usage
+        message = f"the larger model gave no label: {', '.join(outcome.flags)}"
+        outcome = Refusal(message, code="generation_failed", status=422)
     error = RowError(
         outcome.code, f"{place(row.file, row.line)}: {outcome}", outcome.param, outcome.status
     )
     if row.earlier and (before := row.earlier.completion):
-        kept = replace(before, kept=before.usage)
+        kept = replace(before, usage=before.usage + wasted, kept=before.usage)
         return result(completion=kept, retry_error=error, first=row.earlier.first)
     return result(error=error)
+
+
+def _has_first_label(row: Row) -> bool:
+    """Whether it is being escalated, and has a label to lose."""
+    return bool(row.first and row.first.labels and row.earlier and not row.earlier.first)

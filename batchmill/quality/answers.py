@@ -1,17 +1,20 @@
 """The rows of an output, a table or a batch, as the cells and answers that a score reads."""
 
+import glob
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, groupby, islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from batchmill.inputs import cells, extension_of, frame_of, paths_in, values_in
-from batchmill.outputs import records_of, unguarded
+from batchmill.outputs import is_folder, records_of, unguarded
 from batchmill.processes import insert_rows, scratch_database
 from batchmill.protocol import (
+    NO_LABEL,
     WHOLE_ANSWER,
     InvalidInput,
     Refusal,
@@ -22,6 +25,7 @@ from batchmill.protocol import (
 )
 
 _CONFIDENCE = "_confidence"
+_OWN = ("content", "flags")
 T = TypeVar("T")
 Answer = tuple[str, float | None]  # a label, and its confidence
 
@@ -48,19 +52,16 @@ class AnswerRow(Struct, frozen=True):
         """Those that may be meant, if none is named."""
         if self.result:
             return list(self.result.confidence or labels_of(self.result))
-        bases = [
-            name.removesuffix(_CONFIDENCE) for name in self.cells if name.endswith(_CONFIDENCE)
-        ]
-        usual = [*filter(None, [gold]), WHOLE_ANSWER, "content"]
-        measured, plain = (
-            [n for n in names if self._answer_column(n, gold)] for names in (bases, usual)
-        )
-        if measured or plain[:1] != ["content"]:
-            return measured or plain[:1]
-        try:
-            return list(msgspec.json.decode(str(self.cells["content"]), type=dict[str, Any]))
-        except (msgspec.DecodeError, RecursionError):
-            return plain if self.cells["content"] else []
+        measured = [n for n in self._before(_CONFIDENCE) if self._answer_column(n, gold)]
+        named = self._before("_finish_reason")  # by `map`
+        if not (named or "finish_reason" in self.cells):  # some of the columns were left out
+            usual = (gold, WHOLE_ANSWER, "content")
+            return measured or [n for n in usual if n and self._answer_column(n, gold)][:1]
+        found = self._own_fields(gold) if "finish_reason" in self.cells else []
+        found = [n for n in found if n in measured] or found
+        for name in sorted({*named} - {"result", "input"}):
+            found += [n for n in measured if n == name or n.startswith(f"{name}_")] or [name]
+        return found
 
     def answer(self, field: str, gold: str | None) -> Answer | None:
         """None if the row has no such field."""
@@ -81,6 +82,21 @@ class AnswerRow(Struct, frozen=True):
             return label_of(cells.plain(self.cells[column]))
         except TypeError as error:
             raise InvalidInput(f"cannot compare the column `{column}`: {error}") from None
+
+    def _before(self, suffix: str) -> list[str]:
+        return [name.removesuffix(suffix) for name in self.cells if name.endswith(suffix)]
+
+    def _own_fields(self, gold: str | None) -> list[str]:
+        """The text that the model wrote tells its columns from the input's."""
+        text, flags = (f"result_{n}" if f"result_{n}" in self.cells else n for n in _OWN)
+        written = self.cells.get(text)
+        if not (written and NO_LABEL.isdisjoint(str(self.cells.get(flags)).split(","))):
+            return []
+        with suppress(msgspec.DecodeError, RecursionError):
+            return list(msgspec.json.decode(str(written), type=dict[str, Any]))
+        column = self._answer_column(WHOLE_ANSWER, gold)
+        is_typed = column and (WHOLE_ANSWER + _CONFIDENCE in self.cells or str(written)[0] == '"')
+        return [WHOLE_ANSWER if is_typed else text]
 
     def _answer_column(self, field: str, gold: str | None) -> str | None:
         names = (name for name in (f"answer_{field}", field) if name in self.cells)
@@ -129,6 +145,8 @@ def _checked(result: object) -> Result:
 
 
 def _in_file(path: str) -> Iterator[AnswerRow]:
+    if is_folder(path) or Path(path).is_dir():
+        path = f"{glob.escape(path.rstrip('/'))}/part-*.parquet"
     values = values_in(path)
     values = chain(start := list(islice(values, 1)), values)
     if (

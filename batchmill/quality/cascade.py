@@ -1,5 +1,6 @@
 """The two steps of an escalation. Each is worked out from the results alone, so any can resume."""
 
+import asyncio
 import heapq
 from collections import Counter
 from collections.abc import AsyncIterable, Collection, Mapping
@@ -48,6 +49,11 @@ async def next_step(
     status: Status, results: AsyncIterable[Result], model: str, agree: float
 ) -> Escalation:
     """For a batch that has completed: its sample, or once that has run, the doubtful rows."""
+    if status.escalation and status.escalation.void:  # the sample's answers are of other requests
+        raise InvalidInput(
+            f"a retry has changed answers of {status.id} since it was escalated; submit its rows "
+            "again, and escalate that batch"
+        )
     has_other = False
     confidences: Counter[float] = Counter()
     lowest: list[tuple[float, Rank, bool]] = []  # by their lots, negated
@@ -70,8 +76,8 @@ async def next_step(
         )
     if not has_other:
         raise InvalidInput(f"{status.id} has run on {model} already; name a larger model")
-    sample = heapq.nlargest(sample_size(confidences, agree), lowest)
-    drawn = (model, agree, -sample[-1][0], len(sample))
+    sample = heapq.nlargest(await asyncio.to_thread(sample_size, confidences, agree), lowest)
+    drawn = (model, float(agree), -sample[-1][0], len(sample))
     if not ((begun := status.escalation) and (begun.model, begun.agree) == (model, agree)):
         return Escalation(*drawn)
     found = certify(confidences.total(), [(rank, agrees) for _, rank, agrees in sample], agree)

@@ -22,11 +22,7 @@ CREATE TABLE requests (start INTEGER PRIMARY KEY, row, copies, size, most, unsha
 IN_ORDER = """
 SELECT key, min(rowid) AS first, count(*), size, most FROM rows GROUP BY hash ORDER BY key, first
 """
-AT_PLACE = """
-SELECT start, copies, requests.size, requests.most, unshared, tail, key, line FROM requests
-JOIN rows ON rows.rowid = row JOIN lines ON lines.rowid = row
-WHERE start <= ? ORDER BY start DESC LIMIT 1
-"""
+AT_PLACE = "SELECT * FROM requests WHERE start <= ? ORDER BY start DESC LIMIT 1"
 SUMS = """
 SELECT total(times), total(times * size), total(times * most), total(times * most * most),
     total(unshared + (times - 1) * tail)
@@ -42,16 +38,12 @@ class Drawn(Struct, frozen=True):
 
     place: int
     start: int
+    row: int  # of the first of its copies, in the input's order
     copies: int
     size: int
     most: int  # tokens that it may write; 0 if it does not say
     unshared: int
     tail: int
-    key: bytes
-    line: str
-
-    def unshared_after(self, key: bytes) -> int:
-        return _unshared(self.size, self.key, key)
 
 
 class Census:
@@ -84,12 +76,26 @@ class Census:
         places = (at for pair in new for at in (2 * pair, 2 * pair + 1) if at < self.rows)
         return [Drawn(at, *self._database.execute(AT_PLACE, (at,)).fetchone()) for at in places]
 
+    def lines(self, drawn: Iterable[Drawn]) -> Iterator[str]:
+        return (self._cell("SELECT line FROM lines WHERE rowid = ?", each) for each in drawn)
+
+    def unshared_among(self, drawn: Iterable[Drawn]) -> Iterator[int]:
+        """The bytes of each that it would not share if these were the only rows."""
+        before = b""
+        for each in drawn:
+            key = self._cell("SELECT key FROM rows WHERE rowid = ?", each)
+            yield _unshared(each.size, key, before)
+            before = key
+
     def sums(self, once: bool, cap: int) -> tuple[float, ...]:
         """Of 1, `size`, `most` up to a cap, its square, and the bytes that no neighbour shares.
 
         With `once`, identical rows count as one.
         """
         return tuple(self._database.execute(SUMS, {"once": once, "cap": cap}).fetchone())
+
+    def _cell(self, query: str, drawn: Drawn) -> Any:
+        return self._database.execute(query, (drawn.row,)).fetchone()[0]
 
     def _requests(self) -> Iterator[tuple[int, ...]]:
         before = b""

@@ -1,6 +1,7 @@
 """A whole job's tokens, GPU time and flags, from a uniform sample of its rows."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from random import Random
 from typing import Any
@@ -81,16 +82,16 @@ class Estimator:
         """That its sample ran on."""
         return next(iter(self._statuses[0].models), "")
 
-    def samples(self) -> Iterator[list[str]]:
+    def samples(self) -> Iterator[Iterator[str]]:
         """A second one makes up for rows that the cache knew, which say nothing of the others."""
         chance, size = Random(), max(self._size, 6)
         self._drawn = self._census.draw(size, chance)
-        yield [row.line for row in self._drawn]
+        yield self._census.lines(self._drawn)
         if (new := sum(not each.reused for each in self._answers)) < size / 2:
             more = min(size * size // (new + 1) - size, 50 * size, MAX_SAMPLE_ROWS)
             if drawn := self._census.draw(more, chance):
                 self._drawn = drawn
-                yield [row.line for row in drawn]
+                yield self._census.lines(drawn)
 
     def begin(self, status: Status) -> None:
         """Takes that of the sample's batch, once it has ended."""
@@ -102,11 +103,13 @@ class Estimator:
         flags = (FAILED,) if result.error else result.flags
         about = (result.usage, len(result.choices), flags, result.shared, result.reused)
         self._answers.append(_Answered(self._drawn[result.line - 1], *about))
-        if result.error and not self._first_error:
-            self._first_error = result.error.message.partition(": ")[2]
+        if result.error and not self._first_error:  # its line is the sample's
+            self._first_error = re.sub(r"^line \d+: ", "", result.error.message)
 
     def estimate(self, replicas: int) -> Estimate:
         answers, rows = self._answers, self._census.rows
+        if all(FAILED in each.flags for each in answers):
+            raise InvalidInput(f"every row of the sample failed: {self._first_error}")
         computed, context = self._work()
         speed = self._speed()
         busy = computed * speed.token + context * speed.context
@@ -137,12 +140,9 @@ class Estimator:
         """The tokens that a full run computes, and the sum of the contexts of those written."""
         answers, once = self._answers, any(each.shared for each in self._answers)
         # A row computes less of its prompt among all its neighbours than it did in the sample.
-        unshared: dict[int, int] = {}  # by place, of those that ran
-        before = b""
-        for each in answers:
-            if each.usage.prompt_tokens and not (each.reused or each.shared):
-                unshared[each.row.place], before = each.row.unshared_after(before), each.row.key
-        ran = [each for each in answers if each.row.place in unshared]
+        ran = [x for x in answers if x.usage.prompt_tokens and not (x.reused or x.shared)]
+        places, rows = [each.row.place for each in ran], [each.row for each in ran]
+        unshared = dict(zip(places, self._census.unshared_among(rows), strict=True))
         read = [each.usage.prompt_tokens - each.usage.cached_tokens for each in ran]
         per_byte = slope_of(list(unshared.values()), read, 0)
         firsts = {each.row.start: each for each in ran}

@@ -32,7 +32,7 @@ class Confusion(Struct, frozen=True):
     gold: str
     answer: str | None
     rows: int
-    cell: str  # the gold as its column spells it
+    cell: str  # the gold before any `relabel`
 
 
 class Coverage(Struct, frozen=True):
@@ -127,7 +127,9 @@ class Scoring:
         if not isinstance(relabel, Mapping | None):
             raise InvalidInput('`relabel` is a mapping, such as {1: "positive", 0: "negative"}')
         self._first, self._second = _Picker(gold, field), _Picker(against or gold, field)
-        self._relabel = {label_of(a): label_of(b) for a, b in cells.plain(relabel or {}).items()}
+        self._relabel = {
+            label_of(a).casefold(): label_of(b) for a, b in cells.plain(relabel or {}).items()
+        }
         self._gold, self._against, self._has_second = gold, against, False
         self._counts: Counter[tuple[str, str, int, str, int]] = Counter()
 
@@ -159,6 +161,7 @@ class Scoring:
         if self._against:
             self._second.check_gold()
         other_field = (self._against or self._second.found_field()) if self._has_second else ""
+        self._fold()
         first = self._score(field, meant := self._meanings(), 1)
         if not (self._has_second and self._gold):
             return first
@@ -168,20 +171,37 @@ class Scoring:
         difference = _difference(wins[True, False], wins[False, True], first.rows)
         return replace(first, second=self._score(other_field, meant, 3), difference=difference)
 
+    def _fold(self) -> None:
+        """Labels that differ only in letter case get one spelling, unless they are two choices."""
+        counts, spelled = self._counts, dict[str, str]()
+        apart: set[str] = set()
+        for at in (1, 3):
+            choices = {str(key[at]) for key in counts if key[at + 1] != -1}
+            apart |= {name for name, n in Counter(map(str.casefold, choices)).items() if n > 1}
+
+        def spelling(label: str) -> str:
+            return (
+                label if label.casefold() in apart else spelled.setdefault(label.casefold(), label)
+            )
+
+        for key, _ in counts.most_common():
+            spelling(key[1])
+        self._counts = Counter()
+        for (gold, label, level, other, its_level), rows in counts.items():
+            self._counts[spelling(gold), spelling(label), level, spelling(other), its_level] += rows
+
     def _meanings(self) -> dict[str, str]:
-        """The answer that each gold value stands for, whatever its letter case."""
+        """The answer that each gold value stands for."""
         golds = {key[0] for key in self._counts}
         if not self._gold:
             return {gold: gold for gold in golds}
         answers = sorted({label for key in self._counts for label in (key[1], key[3])} - {""})
         spelled = {label.casefold(): label for label in answers}
-        spelled |= {
-            n: spelled[b] for n, b in _BOOLEANS.items() if b in spelled and n not in spelled
+        relabel = {n: spelled[b] for n, b in _BOOLEANS.items() if b in spelled and n not in spelled}
+        relabel |= {
+            cell: spelled.get(label.casefold(), label) for cell, label in self._relabel.items()
         }
-        meant = {}
-        for gold in sorted(golds):
-            label = self._relabel.get(gold, gold)
-            meant[gold] = label if label in answers else spelled.setdefault(label.casefold(), label)
+        meant = {gold: relabel.get(gold.casefold(), gold) if gold else "" for gold in golds}
         if golds == {""}:
             raise InvalidInput(f"the column `{self._gold}` is empty in every row")
         if answers and set(meant.values()).isdisjoint(answers):
@@ -249,9 +269,8 @@ def score(
         for row in rows:
             scoring.add(row)
     else:
-        for row, its in paired(
-            ((row.id, row) for row in rows), map(scoring.of_second, answer_rows(second))
-        ):
+        theirs = map(scoring.of_second, answer_rows(second))
+        for row, its in paired(((row.id, row) for row in rows), theirs):
             scoring.add(row, its)
     return scoring.score()
 

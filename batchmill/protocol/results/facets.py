@@ -8,14 +8,13 @@ import msgspec
 from msgspec import Struct
 
 from batchmill.protocol.requests.schemas import WHOLE_ANSWER
-from batchmill.protocol.stored import Completion, StoredResult
+from batchmill.protocol.stored import NO_LABEL, Completion, StoredResult
 
 SUCCEEDED, FAILED_ROW, UNFINISHED = "state:succeeded", "state:failed", "state:unfinished"
 ESCALATED = "state:escalated"
 KINDS = ("state", "flag", "error", "finish", "tokens", "confidence", "label")
 MAX_LABEL_FIELDS = 16
 MAX_LABEL_CHARACTERS = 200
-NO_LABEL = {"truncated", "schema_mismatch"}
 
 
 class _Ending(Struct, gc=False):

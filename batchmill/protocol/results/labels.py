@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from batchmill.protocol.requests.schemas import WHOLE_ANSWER
-from batchmill.protocol.results.facets import MAX_LABEL_CHARACTERS, NO_LABEL, fields_in
+from batchmill.protocol.results.facets import MAX_LABEL_CHARACTERS, fields_in
 from batchmill.protocol.results.result import Result
+from batchmill.protocol.stored import NO_LABEL
 
 _WHOLE_NUMBER = re.compile(r"-?\d+\.0")  # pandas writes 3.0 in a column that has empty cells
 

@@ -4,7 +4,8 @@
 --
 -- args: batch, token, parcel, done (as its work key is to have it), names (of the models that it
 --       goes to, in turn), left (a name -> the rows without a result that it gains), succeeded and
---       failed (results taken), bytes (that its rows gain), and seats if the rows to run average more than one
+--       failed (results taken), alters (whether it changes answers outside an escalation),
+--       bytes (that its rows gain), and seats if the rows to run average more than one
 -- payloads: the rows, and the records that are kept
 -- returns: 1; 0 if the retry's lease is gone; -1 if the batch is gone
 local batch, parcel = args.batch, args.parcel
@@ -38,6 +39,7 @@ redis.call('HSET', parcels_key(batch), parcel .. ':reopened', redis.call('RPUSH'
 redis.call('HDEL', parcels_key(batch), parcel .. ':seats')
 if args.seats then redis.call('HSET', parcels_key(batch), parcel .. ':seats', args.seats) end
 redis.call('HSET', batch_key(batch), 'reopened', 1, 'retry_next', parcel + 1)
+if args.alters and fields_of(batch, 'escalation') then redis.call('HSET', batch_key(batch), 'altered', 1) end
 for name, rows in pairs(args.left) do redis.call('HINCRBY', batch_key(batch), 'left:' .. name, rows) end
 for _, outcome in ipairs({'succeeded', 'failed'}) do
   redis.call('HINCRBY', batch_key(batch), outcome, 0 - args[outcome])

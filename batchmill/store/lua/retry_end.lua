@@ -2,8 +2,8 @@
 -- Let a batch run again, with a new budget of restarts. A retry that has failed is undone instead,
 -- if it has reopened no parcel. Otherwise it stays, to be taken up when its lease has run out.
 --
--- args: batch, token, and either cause (of its failure) or else replaces (whether it may replace
---       answers), and optionally model (that it names) and escalation (the step that it is, as JSON)
+-- args: batch, token, and either cause (of its failure) or optionally model (that it names),
+--       escalation (the step that it is, as JSON) and is_sample
 -- returns: 1 if it is still stored, else 0
 local batch = args.batch
 local fields = read_hash(batch_key(batch))
@@ -14,8 +14,7 @@ if not args.cause then
   if args.escalation then
     local chosen = (fields.escalated or 0) + fields.total - rows_done(batch)
     redis.call('HSET', batch_key(batch), 'escalation', args.escalation, 'to_escalate', chosen)
-  elseif args.replaces then
-    redis.call('HDEL', batch_key(batch), 'escalation')
+    if args.is_sample then redis.call('HDEL', batch_key(batch), 'speed') end
   end
   reorder(batch)
   start_running(batch)

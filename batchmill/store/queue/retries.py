@@ -139,7 +139,7 @@ class _HeldRetry:
             "retry_end",
             model=order.changes.get("model"),
             escalation=order.escalation and msgspec.json.encode(order.escalation).decode(),
-            replaces=bool(order.changes) or order.rows not in (None, ONLY_FAILED),
+            is_sample=order.escalation and order.escalation.agreed is None,
         )
 
     async def _check_room(self, order: RetryOrder, in_redis: bool) -> None:
@@ -175,7 +175,7 @@ class _HeldRetry:
                 _log.warning(
                     f"{self._batch} has damaged rows, which cannot run again; submit them anew"
                 )
-            elif not await self._reopen(objects, parcel, after):
+            elif not await self._reopen(objects, parcel, after, order):
                 return
 
     async def _recount(self) -> None:
@@ -186,7 +186,9 @@ class _HeldRetry:
             counts.update(counters.count_stored(parcel.rows))
         await self._run("recount", counts=counts, tokens=tokens)
 
-    async def _reopen(self, objects: ObjectStore, parcel: StoredParcel, after: list[Pair]) -> bool:
+    async def _reopen(
+        self, objects: ObjectStore, parcel: StoredParcel, after: list[Pair], order: RetryOrder
+    ) -> bool:
         """False if the lease is gone."""
 
         def models(pairs: list[Pair]) -> list[str | None]:
@@ -203,6 +205,7 @@ class _HeldRetry:
             await objects.put(f"rows-{parcel.number}", pack([row for row, _ in after])),
             await objects.put(f"results-{parcel.number}", pack(kept)),
             parcel=parcel.number,
+            alters=not order.escalation and bool(order.changes or taken["succeeded"]),
             done="".join(marks[name] for name in waiting),
             names=names,
             left=left,

@@ -113,6 +113,7 @@ class BatchState(Struct, frozen=True, kw_only=True):
     escalation: Escalation | None = None  # its latest step
     escalated: int = 0
     to_escalate: int = 0  # the rows that its steps have chosen
+    altered: bool = False  # whether a retry has changed answers since its first step
     # Rows that run again, by the results that they keep until then.
     redo_succeeded: int = field(default=0, name="redo:succeeded")
     redo_failed: int = field(default=0, name="redo:failed")

@@ -15,6 +15,7 @@ from batchmill.outputs import brief_row, whole_row
 from batchmill.processes import ROWS_PER_INSERT, insert_rows, scratch_database
 from batchmill.protocol import (
     MAX_LABEL_FIELDS,
+    NO_LABEL,
     InvalidInput,
     Result,
     Row,
@@ -144,7 +145,7 @@ class OutputIndex:
 def _label_fields(sample: list[StoredResult]) -> tuple[str, ...]:
     values: defaultdict[str, list[str]] = defaultdict(list)
     for result in map(result_of, sample):
-        if result.content and {"truncated", "schema_mismatch"}.isdisjoint(result.flags):
+        if result.content and NO_LABEL.isdisjoint(result.flags):
             for name, value in fields_in(result.content).items():
                 values[name].append(value)
     return tuple(

@@ -21,8 +21,9 @@ INPUTS = [
 def test_a_sample_has_the_very_requests_of_the_full_run(source, options):
     items = list(Reader(ReadOptions(**options)).items(source))
     whole = {(p.body, p.kind) for item in items if not (p := parse_row(item, {})).refusal}
-    drawn = Census(items, {}).draw(1000, random.Random(0))
-    assert {(p.body, p.kind) for p in (parse_row(each.line, {}) for each in drawn)} == whole
+    census = Census(items, {})
+    lines = census.lines(census.draw(1000, random.Random(0)))
+    assert {(p.body, p.kind) for p in (parse_row(line, {}) for line in lines)} == whole
 
 
 def test_a_prefix_is_counted_once_however_the_rows_are_shuffled():

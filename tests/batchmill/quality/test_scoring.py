@@ -109,7 +109,7 @@ def test_two_outputs_are_paired_by_id_and_tested(right, is_chance, stats):
         (["TRUE", "FALSE", ""], [True, False, False], None),
         ([1, 2, None], ["1", "2", "1"], None),
         ([5, 1, None], ["good", "bad", "bad"], {5: "good", 1: "bad"}),
-        (["a", "A", None], ["a", "A", "a"], None),
+        (["Good", "bad", None], ["Y", "N", "N"], {"good": "y", "bad": "n"}),
     ],
 )
 def test_gold_is_read_as_people_type_it_and_a_row_without_is_counted_apart(golds, answers, relabel):
@@ -159,8 +159,28 @@ def test_an_answer_with_several_fields_needs_one_named(served, name):
         "type": "object",
         "properties": {"mood": {"type": "string"}, "n": {"type": "integer"}},
     }
-    records = [{"said": json.dumps({"mood": m, "n": 1}), "gold": "glad"} for m in ("glad", "sad")]
+    records = [{"said": json.dumps({"mood": m, "n": 1}), "gold": "glad"} for m in (0, "glad")]
     served.submit(records, prompt="{{ said }}", schema=schema).write(name)
     with pytest.raises(InvalidInput, match="among 'mood', 'n'"):
         score(name, gold="gold")
     assert score(name, gold="gold", field="mood").accuracy.value == 0.5
+
+
+def test_letter_case_counts_only_between_two_choices():
+    frame = pandas.DataFrame({"gold": ["a", "A", "a"], "answer": ["a", "a", "A"]})
+    assert score(frame, gold="gold").accuracy.value == 1
+    assert score(frame.assign(answer_confidence=1), gold="gold").accuracy.value == 1 / 3
+    plain = pandas.DataFrame({"answer": [True, False], "answer_confidence": 1})
+    assert score(plain, plain.assign(answer=["TRUE", "FALSE"])).accuracy.value == 1
+
+
+def test_an_inputs_columns_are_not_taken_for_the_answer(served, cli, url):
+    given = {"gold": "yes", "answer": "no", "crowd": "no", "crowd_confidence": 1, "content": "no"}
+    frame = pandas.DataFrame([given])
+    frame.to_csv("in.csv", index=False)
+    for output in ("out.csv", "out.jsonl", "parts/"):
+        cli("run", "in.csv", "--prompt", "{{ gold }}", "--url", url, "-o", output)
+        assert score(output, gold="gold").accuracy.value == 1
+    for name in (None, "judge"):
+        mapped = served.map(frame, name=name, prompt="{{ gold }}")
+        assert score(mapped, gold="gold").accuracy.value == 1

@@ -1,3 +1,4 @@
+import numpy
 import pandas
 import pytest
 
@@ -103,12 +104,25 @@ def test_rows_that_the_large_model_fails_lower_the_bound(client, larger):
     assert status.escalation.failed == 30 and status.escalation.agreement == pytest.approx(0.85)
 
 
+def test_an_answer_that_is_cut_short_does_not_replace_a_label(client, large):
+    records = [r | {"large": "no-" * 9, "sure": 0.5} if r["n"] < 9 else r for r in votes(300)]
+    batch = client.submit(records, model="m", overrides={"max_tokens": 4}, **ASKED)
+    status = batch.escalate("large", agree=numpy.float64(0.95))
+    assert [r.content for r in batch.results()][:9] == [r["small"] for r in records[:9]]
+    assert (status.escalation.failed, status.escalation.agreement) == (9, pytest.approx(0.92))
+    spent = sum((entry.usage for entry in client.usage()), batchmill.Usage())
+    assert spent == status.usage + status.replaced_usage
+    assert spent.completion_tokens == 2 * 300 + large.tokens
+
+
 def test_a_retry_that_replaces_answers_ends_the_claim_and_keeps_the_column(client, large):
     batch = client.submit(RECORDS[:200], model="m", **ASKED)
     batch.escalate("large")
     assert batch.retry().escalation.done
     batch.retry(where="label:answer=yes")
-    assert batch.wait().escalation is None
+    assert batch.wait().escalation.void and batch.status().escalation.agreement is None
+    with pytest.raises(InvalidInput, match="since it was escalated"):
+        batch.escalate("large")
     batch.write("out.csv")
     assert {line["model"] for line in read_csv("out.csv")} == {"m", "large"}
 

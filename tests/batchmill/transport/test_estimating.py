@@ -85,10 +85,11 @@ def test_gpu_time_and_its_price_are_in_the_status_and_stay_in_the_usage(client, 
         ([], {}, "no rows"),
         (["{broken"], {}, "no rows that can run"),
         ([row("a", model="m"), row("b", model="alias")], {}, "several models"),
+        ([row("a", model="misspelt")], {}, "every row of the sample failed: the service has no"),
         ([row("a")], {"sample": 0}, "above 0"),
         ([row("a")], {"key": "k"}, "no option `key`"),
     ],
 )
-def test_a_mistake_is_named(client, rows, options, cause):
+def test_a_mistake_is_named(client, rig, rows, options, cause):
     with pytest.raises(InvalidInput, match=cause):
         client.estimate(rows, **options)

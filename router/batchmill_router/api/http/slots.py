@@ -12,7 +12,7 @@ from batchmill.protocol import QueueUnavailable
 from batchmill.store import Connection, owners
 from batchmill_router.api.http.errors import too_many
 
-Kind = Literal["requests", "uploads", "downloads", "parts", "reads", "jobs"]
+Kind = Literal["requests", "uploads", "downloads", "parts", "reads", "jobs", "escalations"]
 
 AT_ONCE: dict[Kind, tuple[int, str]] = {
     "requests": (256, "requests other than direct answers"),
@@ -21,6 +21,7 @@ AT_ONCE: dict[Kind, tuple[int, str]] = {
     "parts": (4, "parts of batches from the client"),
     "reads": (4, "requests that read rows, or list or create batches"),
     "jobs": (4, "retries, checks and other requests that read a whole batch or file"),
+    "escalations": (4, "escalations whose sample has not ended"),
 }
 MAX_WAITING = 256
 PATIENCE_SECONDS = 3.0  # one waits only for as long as others keep ending

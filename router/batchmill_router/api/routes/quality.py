@@ -95,7 +95,7 @@ async def escalate(batch: Visible, request: Request, state: State, who: Who) -> 
 
     sampling = Future[None]()
     async with AsyncExitStack() as slot:
-        await slot.enter_async_context(state.slots.one(who.name, "jobs"))
+        await slot.enter_async_context(state.slots.one(who.name, "escalations"))
         await for_a_while(state, steps(), slot.pop_all(), asyncio.wrap_future(sampling))
     return await object_of(state, await batches.describe_one(state.connection, batch.id))
 

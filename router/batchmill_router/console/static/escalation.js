@@ -20,13 +20,14 @@ export function escalateButton({ batch, facets }, onChange) {
   async function open() {
     const ids = (await get("/models")).data.map(({ id }) => id);
     const larger = escalation ? [escalation.model] : ids.filter((id) => `${models}` !== id);
+    const options = larger.map((id) => [id, id]);
     const share = { min: 1, max: 99.99, step: "any", value: asPercent(escalation?.agree ?? 0.95) };
     ask({
       title: "Escalate the doubtful rows?",
       body: [
         h("p.subject", nameOf(batch)),
         h("p", "A larger model answers a sample, and then the rows that are too doubtful to keep."),
-        field("Larger model", select({ name: "model", required: true }, larger.map((id) => [id, id]))),
+        field("Larger model", select({ name: "model", required: true }, options)),
         field(
           "Agreement, in percent",
           h("input", { type: "number", name: "agree", required: true, ...share }),
@@ -42,7 +43,8 @@ export function escalateButton({ batch, facets }, onChange) {
     });
   }
 
-  return state === "completed" && isMeasured && !program && button("Escalate…", open);
+  const isFit = state === "completed" && isMeasured && !program && !escalation?.void;
+  return isFit && button("Escalate…", open);
 }
 
 export function escalationCard(batch, onChange) {
@@ -58,22 +60,29 @@ export function escalationCard(batch, onChange) {
     await onChange(false);
   }
 
+  if (its.void) {
+    const why = "A rerun has changed answers since, so no bound holds. Rows escalated: ";
+    return card(title, h("p", why, escalated));
+  }
   if (!its.done) {
     const isStill = ["completed", "cancelled", "expired"].includes(state);
     const note = h("p", "The labels are not certified yet. Rows escalated so far: ", escalated);
     return card(title, note, isStill && h(".actions", button("Go on", goOn)));
   }
-  const sure = its.threshold === null ? "and no other labelled row" : `and those up to ${(100 * its.threshold).toPrecision(5)}% sure`;
-  const gpu = its.gpu_saved !== null && `about ${whole(100 - 100 * its.gpu_saved)}% of its GPU time`;
+  const cut = `those up to ${(100 * its.threshold).toPrecision(5)}% sure`;
+  const others = its.threshold === null ? "no other labelled row" : cut;
+  const gpu = `all took about ${whole(100 - 100 * its.gpu_saved)}% of its GPU time`;
+  const bound = `At least ${Math.floor(its.agreement * 1000 + 1e-6) / 10}%`;
+  const failed = `${counted(its.failed, "row")} got no label there, and kept what they had`;
   return card(
     title,
     h(
       "dl.stats",
-      stat("Agreement", `At least ${Math.floor(its.agreement * 1000 + 1e-6) / 10}%`, "with a probability of 95%"),
-      stat("Rows escalated", escalated, `a sample of ${whole(its.sampled)}, ${sure}`),
-      stat("Rows spared", percent(its.saved), gpu && `all took ${gpu}`),
+      stat("Agreement", bound, "with a probability of 95%"),
+      stat("Rows escalated", escalated, `a sample of ${whole(its.sampled)}, and ${others}`),
+      stat("Rows spared", percent(its.saved), its.gpu_saved !== null && gpu),
     ),
-    its.failed > 0 && notice("warn", `${counted(its.failed, "row")} failed there, and kept what they had`),
+    its.failed > 0 && notice("warn", failed),
     !its.pays && notice("warn", "This cascade does not pay", `Run ${its.model} alone next time.`),
     h("small", NOT_TRUTH),
   );
