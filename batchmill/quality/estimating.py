@@ -74,6 +74,7 @@ class Estimator:
         self._gpu_hour = gpu_hour
         self._drawn: list[Drawn] = []
         self._answers: list[_Answered] = []
+        self._paid: set[int] = set()  # requests, which the cache knows only through this estimate
         self._statuses: list[Status] = []
         self._first_error = census.first_refusal
 
@@ -83,10 +84,14 @@ class Estimator:
         return next(iter(self._statuses[0].models), "")
 
     def samples(self) -> Iterator[Iterator[str]]:
-        """A second one makes up for rows that the cache knew, which say nothing of the others."""
+        """The first pair goes alone, and pays for what an engine compiles at its first use.
+
+        A last one makes up for rows that the cache knew, which say nothing of the others.
+        """
         chance, size = Random(), max(self._size, 6)
-        self._drawn = self._census.draw(size, chance)
-        yield self._census.lines(self._drawn)
+        drawn = self._census.draw(size, chance)
+        for self._drawn in filter(None, (drawn[:2], drawn[2:])):
+            yield self._census.lines(self._drawn)
         if (new := sum(not each.reused for each in self._answers)) < size / 2:
             more = min(size * size // (new + 1) - size, 50 * size, MAX_SAMPLE_ROWS)
             if drawn := self._census.draw(more, chance):
@@ -101,8 +106,11 @@ class Estimator:
 
     def add(self, result: Result) -> None:
         flags = (FAILED,) if result.error else result.flags
-        about = (result.usage, len(result.choices), flags, result.shared, result.reused)
-        self._answers.append(_Answered(self._drawn[result.line - 1], *about))
+        row = self._drawn[result.line - 1]
+        if not result.reused:
+            self._paid.add(row.start)
+        about = (len(result.choices), flags, result.shared, row.start not in self._paid)
+        self._answers.append(_Answered(row, result.usage, *about))
         if result.error and not self._first_error:  # its line is the sample's
             self._first_error = re.sub(r"^line \d+: ", "", result.error.message)
 
@@ -179,10 +187,9 @@ class Estimator:
 
     def _speed(self) -> EngineSpeed:
         """An engine that does not tell of its steps is taken to have been full, in some doubt."""
-        status = max(self._statuses, key=lambda its: its.gpu_seconds)
-        run = status.usage - status.shared_usage
-        tokens = run.prompt_tokens - run.cached_tokens + run.completion_tokens
-        return status.speed or EngineSpeed(status.gpu_seconds / max(tokens, 1), full=0)
+        status = max(self._statuses, key=_computed_in)
+        plain = EngineSpeed(status.gpu_seconds / max(_computed_in(status), 1), full=0)
+        return status.speed or plain
 
     def _share(self, count: int) -> Range:
         """Neighbours may be alike, so a pair counts as one row."""
@@ -194,6 +201,11 @@ class Estimator:
         rows, refused = self._census.rows, self._census.refused
         found = self._share(sum(flag in each.flags for each in self._answers)) * rows
         return (found + exactly(refused if flag == FAILED else 0)) * (1 / (rows + refused))
+
+
+def _computed_in(status: Status) -> int:
+    run = status.usage - status.shared_usage
+    return run.prompt_tokens - run.cached_tokens + run.completion_tokens
 
 
 def _unshared_in_full(row: Drawn, once: bool) -> int:
