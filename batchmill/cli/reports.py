@@ -184,7 +184,7 @@ def reuse_text(status: Status) -> str:
 
 
 def _mixed_fingerprints(status: Status) -> str:
-    if len(status.fingerprints) < 2:
+    if len(status.fingerprints) < 2 + bool(status.escalation):
         return ""
     shares = ", ".join(f"{count:,} from {name}" for name, count in status.fingerprints.items())
     return f"the rows come from more than one model, engine or profile: {shares}"
