@@ -41,6 +41,7 @@ class EngineSpeed(Struct, frozen=True, gc=False):
     token: float  # for each token that it reads or writes, once it is full
     context: float = 0  # on top, for each token that comes before one that it writes
     step: float = 0  # for each token of an answer that runs alone
+    row: float = 0  # at least, for each row: what its own process needs beside the engine
     full: float = 1  # the share of the batch's tokens that ran while it was full
     gpus: int = 1
 

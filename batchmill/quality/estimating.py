@@ -11,12 +11,13 @@ from msgspec import Struct
 from batchmill.follow import Status
 from batchmill.protocol import FAILED, FLAGS, EngineSpeed, InvalidInput, Result, ServiceError, Usage
 from batchmill.quality.census import Census, Drawn
-from batchmill.quality.ranges import Range, around, exactly, slope_of, total_of, wilson
+from batchmill.quality.ranges import Range, exactly, slope_of, total_of, wilson
 
 SHARE, FEWEST_ROWS, MOST_ROWS = 0.02, 200, 5000  # of the usual sample
 MAX_SAMPLE_ROWS = 100_000  # it is held in memory
 # The allowance for how a full run's speed differs, if the sample filled the engine or did not.
-FULL_ERROR, LIGHT_ERROR = 0.1, 0.5
+FULL_ERROR, LIGHT_ERROR = 0.15, 0.5
+SHARING_ERROR = 0.05  # and for how it shares prefixes, which the engine's cache decides
 
 
 class Estimate(Struct, frozen=True):
@@ -118,11 +119,13 @@ class Estimator:
         answers, rows = self._answers, self._census.rows
         if all(FAILED in each.flags for each in answers):
             raise InvalidInput(f"every row of the sample failed: {self._first_error}")
-        computed, context = self._work()
+        once = any(each.shared for each in answers)
+        computed, context = self._work(once)
         speed = self._speed()
-        busy = computed * speed.token + context * speed.context
-        allowance = busy.value * (LIGHT_ERROR - (LIGHT_ERROR - FULL_ERROR) * speed.full)
-        busy = around(busy.value, math.hypot(busy.high - busy.value, allowance))
+        run = self._total([not each.reused for each in answers], once)
+        in_engine = computed * speed.token + context * speed.context
+        busy = max(in_engine, run * speed.row, key=lambda its: its.value)
+        busy = busy.widened(LIGHT_ERROR - (LIGHT_ERROR - FULL_ERROR) * speed.full)
         # At the end, the longest answer runs on in an engine that is nearly empty.
         tail = speed.step * max((each.length for each in answers if not each.reused), default=0)
         seconds = busy * (1 / replicas) + Range(tail, 0, 2 * tail)
@@ -135,7 +138,7 @@ class Estimator:
             reused=self._share(sum(each.reused for each in answers)) * rows,
             prompt_tokens=self._total([each.usage.prompt_tokens for each in answers]),
             completion_tokens=self._total([each.usage.completion_tokens for each in answers]),
-            computed_tokens=computed,
+            computed_tokens=computed.widened(SHARING_ERROR),
             gpu_hours=gpu_hours,
             seconds=seconds,
             replicas=replicas,
@@ -144,9 +147,9 @@ class Estimator:
             first_error=self._first_error or None,
         )
 
-    def _work(self) -> tuple[Range, Range]:
+    def _work(self, once: bool) -> tuple[Range, Range]:
         """The tokens that a full run computes, and the sum of the contexts of those written."""
-        answers, once = self._answers, any(each.shared for each in self._answers)
+        answers = self._answers
         # A row computes less of its prompt among all its neighbours than it did in the sample.
         ran = [x for x in answers if x.usage.prompt_tokens and not (x.reused or x.shared)]
         places, rows = [each.row.place for each in ran], [each.row for each in ran]

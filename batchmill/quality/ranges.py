@@ -23,6 +23,10 @@ class Range(Struct, frozen=True):
     def __mul__(self, factor: float) -> "Range":
         return Range(self.value * factor, self.low * factor, self.high * factor)
 
+    def widened(self, share: float) -> "Range":
+        """By an independent error of this share of its value."""
+        return around(self.value, math.hypot(self.high - self.value, self.value * share))
+
 
 def exactly(value: float) -> Range:
     return Range(value, value, value)

@@ -7,15 +7,13 @@ from batchmill_workers.replica import meter
 class Clock:
     now = 0.0
 
-    def monotonic(self):
-        return self.now
+    monotonic = process_time = classmethod(lambda cls: cls.now)
 
 
 @pytest.fixture
 def clock(monkeypatch):
     for module in (meter, step_costs):
         monkeypatch.setattr(module, "time", Clock)
-    monkeypatch.setattr(Clock, "monotonic", lambda: Clock.now)
     return Clock
 
 

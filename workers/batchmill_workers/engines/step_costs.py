@@ -77,7 +77,7 @@ class StepCosts:
             return None
         step, slope = self._fit() if self._is_counted else (0.0, 0.0)
         slope = min(slope, 0.8 * seconds / max(context, 1))  # light steps only hint at it
-        return EngineSpeed((seconds - slope * context) / full, slope, step, full / tokens)
+        return EngineSpeed((seconds - slope * context) / full, slope, step, full=full / tokens)
 
     def _fit(self) -> tuple[float, float]:
         """The time of a step of one sequence, and that of a token of context."""
