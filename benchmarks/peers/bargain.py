@@ -16,7 +16,7 @@ small, large, confidence = (stored[name] for name in ("small", "large", "confide
 
 class Small(Proxy):  # type: ignore[misc]
     def get_preds_and_scores(self, places: Any, records: Any) -> tuple[Any, Any]:
-        return small[records], confidence[records]
+        return small[places], confidence[places]  # its last call has the records of other places
 
 
 class Large(Oracle):  # type: ignore[misc]
