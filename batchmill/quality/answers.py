@@ -72,10 +72,10 @@ class AnswerRow(Struct, frozen=True):
             return None
         measured = (n + _CONFIDENCE for n in (field, field.removeprefix("answer_")))
         written = next((self.label(n) for n in measured if n in self.cells), "")
-        try:
-            return self.label(name), float(written.replace(",", ".")) if written else None
-        except ValueError:
-            raise InvalidInput(f"the confidence of row {self.id} is {written!r}") from None
+        with suppress(ValueError):
+            if not written or 0 <= (share := float(written.replace(",", "."))) <= 1.001:
+                return self.label(name), share if written else None
+        raise InvalidInput(f"the confidence of row {self.id} is {written!r}, and not from 0 to 1")
 
     def label(self, column: str) -> str:
         try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,7 @@ def label_of(cell: Any) -> str:
     if cell is None:
         return ""
     text = cell.strip() if isinstance(cell, str) else msgspec.json.encode(cell).decode()
+    text = unicodedata.normalize("NFC", text)
     if len(text) > MAX_LABEL_CHARACTERS:
         digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
         return f"{text[: MAX_LABEL_CHARACTERS - 13]}…{digest}"

@@ -105,6 +105,7 @@ def test_two_outputs_are_paired_by_id_and_tested(right, is_chance, stats):
     ("golds", "answers", "relabel"),
     [
         ([" Yes", "NO", None], ["yes", "no", "no"], None),
+        (["cafe\N{COMBINING ACUTE ACCENT}", "tea", None], ["café", "tea", "tea"], None),
         ([1, 0, None], [True, False, False], None),
         (["TRUE", "FALSE", ""], [True, False, False], None),
         ([1, 2, None], ["1", "2", "1"], None),
@@ -125,6 +126,7 @@ def test_gold_is_read_as_people_type_it_and_a_row_without_is_counted_apart(golds
         (None, {"gold": "truth"}, "no column `truth`; the columns are 'custom_id', 'label'"),
         (None, {"gold": "custom_id"}, "no gold label is ever an answer"),
         (None, {"gold": "label", "field": "mood"}, "no row has the field `mood`"),
+        (table(1).assign(answer_confidence=90), {}, "is '90', and not from 0 to 1"),
         (table(1)[1:], {"gold": "label"}, "only the first output has the row 'r0'"),
         (table(1).assign(label="x"), {"gold": "label"}, "in one output and 'x' in the other"),
     ],

@@ -16,6 +16,7 @@ const NONE = "No answer";
 const share = (value) => (value === null ? "" : `${(100 * value).toFixed(1)}%`);
 const range = ({ low, high }) => `${share(low)} to ${share(high)}`;
 const points = (value) => `${value > 0 ? "+" : ""}${(100 * value).toFixed(1)}`;
+const figure = (name, { accuracy }) => stat(name, share(accuracy.value), range(accuracy));
 
 export function scoreView({ ids: [id], signal }) {
   const asked = Object.fromEntries(ASKED.map((name) => [name, here().query.get(name)]));
@@ -82,12 +83,12 @@ function drawn(score, id, asked) {
       "section.card.figures",
       h(
         "dl.stats",
-        stat(measure, share(score.accuracy.value), range(score.accuracy)),
+        figure(measure, score),
         stat("Rows scored", whole(score.rows), `against ${reference}`),
         stat(NONE, linked(score.unanswered, answer(null)), "counted as wrong"),
-        score.unlabelled > 0 && stat("No right label", linked(score.unlabelled, cell("")), "not scored"),
-        score.second &&
-          stat(`Accuracy of ${score.second.field}`, share(score.second.accuracy.value), range(score.second.accuracy)),
+        score.unlabelled > 0 &&
+          stat("No right label", linked(score.unlabelled, cell("")), "not scored"),
+        score.second && figure(`Accuracy of ${score.second.field}`, score.second),
       ),
     ),
     score.difference && verdict(score.difference),
@@ -102,10 +103,11 @@ function drawn(score, id, asked) {
 }
 
 function verdict({ accuracy, only_first: first, only_second: second, p_value: p, ...its }) {
+  const [gap, low, high] = [accuracy.value, accuracy.low, accuracy.high].map(points);
   return notice(
     "info",
-    its.could_be_chance ? "The difference could be chance" : "The difference is unlikely to be chance",
-    `These answers less the others: ${points(accuracy.value)} points (${points(accuracy.low)} to ${points(accuracy.high)}), with p = ${p.toPrecision(2)}.`,
+    `The difference ${its.could_be_chance ? "could" : "is unlikely to"} be chance`,
+    `These answers less the others: ${gap} points (${low} to ${high}), p = ${p.toPrecision(2)}.`,
     `Only these have ${counted(first, "row")} right, and only the others ${whole(second)}.`,
   );
 }
@@ -119,20 +121,21 @@ function labelsCard({ labels }, rowsOf) {
     measured(precision),
     measured(recall),
   ];
-  const titles = [["Answer", "name"], ...["Rows", "Precision", "Recall"].map((title) => [title, "number"])];
+  const titles = [["Answer"], ...["Rows", "Precision", "Recall"].map((name) => [name, "number"])];
   const more = labels.length > SHOWN && h("small", `and ${whole(labels.length - SHOWN)} more`);
   return card("Labels", table("Labels", titles, labels.slice(0, SHOWN).map(cells), "grid"), more);
 }
 
 function confusionsCard({ confusions, labels }, rowsOf) {
-  const place = (label) => (label ? labels.findIndex((each) => each.label === label) : labels.length);
+  const place = (label) => (label ? labels.findIndex((its) => its.label === label) : labels.length);
   const commonest = (name) => [...new Set(confusions.map((each) => each[name]))].slice(0, SHOWN);
   const golds = commonest("cell").map((cell) => confusions.find((each) => each.cell === cell));
   const answers = commonest("answer").sort((a, b) => place(a) - place(b));
   const count = (cell, answer) => {
     const found = confusions.find((each) => each.cell === cell && each.answer === answer);
     if (!found) return "";
-    const title = `${cell || NONE}, answered ${answer ?? "with nothing"}: ${counted(found.rows, "row")}`;
+    const rows = counted(found.rows, "row");
+    const title = `${cell || NONE}, answered ${answer ?? "with nothing"}: ${rows}`;
     const tone = found.gold === answer ? "good" : "bad";
     const attributes = { ...rowsOf(cell, answer), title, "aria-label": title };
     return h("a", attributes, whole(found.rows), bar([[tone, found.rows]], confusions[0].rows));
@@ -144,20 +147,27 @@ function confusionsCard({ confusions, labels }, rowsOf) {
   ];
   const titles = [["Should be", "name"], ...answers.map((answer) => [answer ?? NONE, "number"])];
   const lines = golds.sort((a, b) => place(a.gold) - place(b.gold)).map(line);
-  return card("Confusions", h(".sheet", { tabindex: 0 }, table("Confusions", titles, lines, "grid")));
+  const grid = table("Confusions", titles, lines, "grid");
+  return card("Confusions", h(".sheet", { tabindex: 0 }, grid));
 }
 
 function coverageCard({ coverage }, measure, rowsBelow) {
   const steps = coverage.filter((each, at) => each.rows !== coverage[at - 1]?.rows);
-  const column = ({ threshold, rows, share: kept, accuracy }) => ({
-    amount: accuracy.value,
-    title: `From ${share(threshold)} sure: ${counted(rows, "row")}, ${share(accuracy.value)} right (${range(accuracy)})`,
-    tick: `${whole(100 * kept)}%`,
-    link: threshold > 0 && rowsBelow(threshold),
-  });
-  const axis = "Coverage, as the confidence threshold rises. A click shows the rows below it.";
-  return (
-    steps.length > 0 &&
-    card(`${measure} against coverage`, columns(steps.map(column), share, 1), h("small.axis", axis))
+  if (!steps.length) return null;
+  const least = Math.min(...steps.map(({ accuracy }) => accuracy.value));
+  const base = Math.max(Math.floor(20 * least - 1) / 20, 0);
+  function column({ threshold, rows, share: kept, accuracy }) {
+    const right = `${share(accuracy.value)} right (${range(accuracy)})`;
+    return {
+      amount: accuracy.value - base,
+      title: `From ${share(threshold)} sure: ${counted(rows, "row")}, ${right}`,
+      tick: `${whole(100 * kept)}%`,
+      link: threshold > 0 && rowsBelow(threshold),
+    };
+  }
+  return card(
+    `${measure} against coverage`,
+    columns(steps.map(column), () => `From ${share(base)} up to 100%`, 1 - base),
+    h("small.axis", "The rows left as the confidence threshold rises. A click shows the others."),
   );
 }

@@ -29,7 +29,7 @@ class _Logprobs(Struct):
     top_logprobs: list[dict[str, float]]  # by "token_id:N"
 
 
-class _Score(Struct):
+class _Logprob(Struct):
     logprob: float
     rank: int
 
@@ -38,7 +38,7 @@ class _VllmChoice(Struct):
     token_ids: list[int] | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
-    prompt_logprobs: list[dict[int, _Score] | None] | None = None
+    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
 
 
 class _Details(Struct):
