@@ -1,6 +1,7 @@
 """Scoring and escalating a batch, for the console. The client does both by itself."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
@@ -88,9 +89,11 @@ async def escalate(batch: Visible, request: Request, state: State, who: Who) -> 
     async def steps() -> None:
         if await step():
             sampling.set_result(None)
-            async with asyncio.timeout(SAMPLE_SECONDS):
-                while await queue.running([batch.id]):  # noqa: ASYNC110
-                    await asyncio.sleep(POLL_SECONDS)
+            give_up = time.monotonic() + SAMPLE_SECONDS
+            while await queue.running([batch.id]):
+                if time.monotonic() > give_up:
+                    return
+                await asyncio.sleep(POLL_SECONDS)
             await step()
 
     sampling = Future[None]()
