@@ -80,7 +80,7 @@ def seen_by_the_client(client, id):
         return [row async for parcel in all_parcels(connection, id) for row, _ in parcel.rows]
 
     status = msgspec.structs.asdict((batch := client.batch(id)).wait())
-    for name in ("id", "created_at", "started_at", "finished_at", "rows_per_second"):
+    for name in ("id", "created_at", "started_at", "finished_at", "rows_per_second", "gpu_seconds"):
         del status[name]
     batch.write("out.parquet")
     table = pyarrow.parquet.read_table("out.parquet")

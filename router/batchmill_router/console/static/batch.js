@@ -60,13 +60,14 @@ function drawn(summary, me, onChange) {
   const { batch } = summary;
   const { state, has_rows: hasRows, program } = batch.batchmill;
   const toScore = h("a.button", { href: link(`${batchPath(batch.id)}/score`) }, "Score");
-  const actions = !me.viewing && [
-    hasRows && escalateButton(summary, onChange),
-    hasRows && hasEnded(batch) && button("Download…", () => askToDownload(batch)),
-    actionsOn(batch, onChange),
+  const isWhole = hasRows && hasEnded(batch);
+  const actions = [
+    isWhole && !me.viewing && button("Download…", () => askToDownload(batch)),
+    isWhole && !program && toScore,
+    !me.viewing && [hasRows && escalateButton(summary, onChange), actionsOn(batch, onChange)],
   ];
   return [
-    heading(nameOf(batch), hasRows && hasEnded(batch) && !program && toScore, actions),
+    heading(nameOf(batch), actions),
     !me.viewing && h(".byline", stateTag(state), about(batch)),
     notices(summary),
     batch.usage && figures(batch),
@@ -105,7 +106,13 @@ function notices({ batch, complete }) {
 
 function figures(batch) {
   const { total, done, failed } = progressOf(batch);
-  const { seconds_left: left, rows_per_second: rate, program, gpu_seconds: seconds, cost } = batch.batchmill;
+  const {
+    seconds_left: left,
+    rows_per_second: rate,
+    program,
+    gpu_seconds: seconds,
+    cost,
+  } = batch.batchmill;
   const { input_tokens: read, output_tokens: written } = batch.usage;
   const cached = batch.usage.input_tokens_details.cached_tokens;
   const reasoning = batch.usage.output_tokens_details.reasoning_tokens;
