@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import redis
@@ -52,6 +52,11 @@ def ask(port, *command):
         return client.execute_command(*command)
 
 
+def has_loaded_scripts(server):
+    with suppress(redis.ConnectionError):  # a promotion drops every client
+        return "cmdstat_script|load" in ask(server, "INFO", "commandstats")
+
+
 @pytest.mark.parametrize("how", ["the primary dies", "the primary freezes", "a planned failover"])
 def test_the_service_and_a_client_follow_the_sentinels_to_a_new_primary(tmp_path, how):
     with watched(tmp_path) as (first, second, sentinel), ThreadPoolExecutor() as pool:
@@ -69,7 +74,7 @@ def test_the_service_and_a_client_follow_the_sentinels_to_a_new_primary(tmp_path
             os.kill(ask(first, "INFO")["process_id"], signal.SIGSTOP)
         else:
             ask(sentinel, "SENTINEL", "FAILOVER", "mill")
-        until(lambda: "cmdstat_script|load" in ask(second, "INFO", "commandstats"))
+        until(lambda: has_loaded_scripts(second))
         (tmp_path / "go").touch()
         results = following.result(90)
         assert sorted(r.line for r in results if not r.error) == list(range(1, 302))

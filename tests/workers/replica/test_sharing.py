@@ -156,7 +156,8 @@ def test_the_commands_show_what_was_shared(client, engine, cli, url):
         in cli("status", batch.id, "--redis", url).stdout
     )
     header, line = cli("usage", "--redis", url).stdout.splitlines()
-    assert header.endswith("saved completion") and line.endswith(f" {saved.completion_tokens}")
+    assert header.endswith("saved completion  GPU-seconds")
+    assert line.split()[-2] == str(saved.completion_tokens)
 
 
 def test_labels_are_shared_with_no_temperature_given(served):
