@@ -206,12 +206,11 @@ def test_a_run_that_pauses_writes_what_it_has_and_says_how_to_go_on(run, tmp_pat
 
 @pytest.mark.parametrize("kind", ["0", "index"])
 def test_a_damaged_cache_costs_only_the_rows_that_it_touches(run, tmp_path, kind):
-    run(numbered(30))
-    run(numbered(50))
-    (struck,) = tmp_path.glob(f"*.batchmill/*/storage/segment_*/{kind}-*")
-    run(numbered(50))
-    (struck,) = struck.parent.glob(f"{kind}-*")
-    struck.write_bytes(struck.read_bytes()[:-1])
+    for count in (30, 50, 50):
+        run(numbered(count))
+    # A router that was stopped while it wrote an object leaves an unused copy beside it.
+    for struck in tmp_path.glob(f"*.batchmill/*/storage/segment_*/{kind}-*"):
+        struck.write_bytes(struck.read_bytes()[:-1])
     second = run(numbered(50))
     assert reused(second) == [False] * 30 + [kind == "0"] * 20
     assert [line["response"]["status_code"] for line in second] == [200] * 50
