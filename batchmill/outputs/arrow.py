@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from batchmill.outputs.input_types import TypedInput
 
 GROUP_BYTES = 16 << 20
+CHUNK_BYTES = 4 << 20  # of a table in memory
 
 
 def write_parquet(file: IO[bytes], table: Table, typed: "TypedInput", pool: ProcessPool) -> None:
@@ -26,14 +27,8 @@ def write_pages(
     import pyarrow.parquet  # slow to import, and the pool's processes do without it
 
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-        group, size = [], 0
-        for page in pages:
-            group.append(page)
-            if (size := size + page.nbytes) >= GROUP_BYTES:
-                writer.write_table(pyarrow.concat_tables(group))
-                group, size = [], 0
-        if group:
-            writer.write_table(pyarrow.concat_tables(group))
+        for group in _joined(pages, GROUP_BYTES):
+            writer.write_table(group)
         if footer:
             writer.add_key_value_metadata(footer)
 
@@ -41,8 +36,24 @@ def write_pages(
 def arrow_table(table: Table, pool: ProcessPool) -> Any:
     import pyarrow
 
-    schema = schema_of(table.layout, None)
-    return pyarrow.concat_tables([*arrow_pages(table, None, pool)] or [schema.empty_table()])
+    # Pages keep the room that they grew into, and Arrow's own allocator rounds sizes up.
+    # Together, that would be half as much again as the table.
+    groups = _joined(arrow_pages(table, None, pool), CHUNK_BYTES)
+    chunks = [group.combine_chunks(pyarrow.system_memory_pool()) for group in groups]
+    return pyarrow.concat_tables(chunks or [schema_of(table.layout, None).empty_table()])
+
+
+def _joined(pages: Iterable[Any], least_bytes: int) -> Iterator[Any]:
+    import pyarrow
+
+    group, size = [], 0
+    for page in pages:
+        group.append(page)
+        if (size := size + page.nbytes) >= least_bytes:
+            yield pyarrow.concat_tables(group)
+            group, size = [], 0
+    if group:
+        yield pyarrow.concat_tables(group)
 
 
 def typed_names(layout: TableLayout) -> list[str | None]:
