@@ -10,6 +10,7 @@ from functools import partial
 
 from benchmarks import paced, talkers, workloads
 from benchmarks.paced_servers import steps_since
+from benchmarks.paces import PACES
 from benchmarks.rounds import Figures, Results, Target, alternate, print_table, ratios
 from benchmarks.setting import Setting
 from benchmarks.talkers import Talker, Transcript
@@ -78,6 +79,13 @@ def fewest_tokens(transcript: Transcript, block: int) -> int:
     return total
 
 
+def least_seconds(transcript: Transcript, block: int) -> float:
+    """No schedule takes less: each token is computed, and each answer's token reads its context."""
+    pace, turns = PACES["h100-8b"], itertools.chain(*transcript.usages)
+    read = sum(answer * prompt + answer * (answer - 1) // 2 for prompt, answer in turns)
+    return fewest_tokens(transcript, block) * pace.per_token + read * pace.per_context_token
+
+
 def _measure(
     talker: Talker, block: int, length: float, count: int = CONVERSATIONS, workers: int = 1
 ) -> Figures:
@@ -90,6 +98,7 @@ def _measure(
     tokens = sum(step.tokens for step in steps)
     return {
         "s": seconds,
+        "the least possible, s": least_seconds(transcript, block) / workers,
         "GPU busy %": 100 * sum(step.end - step.start for step in steps) / seconds / workers,
         "steps": len(steps),
         "tokens computed": tokens,

@@ -64,7 +64,7 @@ FIELD = {
 
 class Workload(Struct, frozen=True):
     title: str
-    gpu: str  # a key of the worker's `PACES`
+    gpu: str  # a key of `PACES`
     requests: Callable[[Setting], list[Request]]
     target: float | None  # times as fast as the faster peer
     layout: str = "full attention"

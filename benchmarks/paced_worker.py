@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,20 +30,8 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from benchmarks.paces import PACES
 
-class Pace(NamedTuple):
-    """Seconds. A step costs the larger of the first two, plus the third."""
-
-    weights: float  # to read the weights once
-    per_token: float  # of arithmetic, for each token computed
-    per_context_token: float  # to read the KV cache, for each token in a sequence's context
-
-
-# An H100 that reads 2.7 TB/s and sustains 600 TFLOP/s (400 on a small model), in bfloat16.
-PACES = {
-    "h100-8b": Pace(6.0e-3, 27e-6, 55e-9),
-    "h100-0.6b": Pace(1.5e-3, 3e-6, 42e-9),
-}
 WORDS = range(1000, 3000)  # ordinary tokens in any vocabulary
 # The cache is Qwen3-8B's on an H100. Other layouts get the same memory.
 LAYERS, HEADS, HEAD_SIZE, CACHE_TOKENS = 36, 8, 128, 384_000
