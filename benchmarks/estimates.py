@@ -54,10 +54,7 @@ def _measured(client: Client, name: str, rows: list[Request], rounds: int) -> li
             [each.prompt_tokens + each.completion_tokens for each in found],
             usage.prompt_tokens + usage.completion_tokens,
         ),
-        "tokens computed": (
-            [each.computed_tokens for each in found],
-            run.prompt_tokens - run.cached_tokens + run.completion_tokens,
-        ),
+        "tokens computed": ([each.computed_tokens for each in found], run.computed_tokens),
         "time": ([each.seconds for each in found], seconds),
     }
     targets = []

@@ -57,9 +57,8 @@ def escalation_of(batch: BatchState) -> EscalationStatus | None:
     saved, gpu_saved = max(1 - batch.to_escalate / rows, 0), None
     if (speed := batch.speed) and not batch.reused:  # which is the larger model's, as it ran last
         run = batch.usage - batch.shared_usage
-        tokens = run.prompt_tokens - run.cached_tokens + run.completion_tokens
         context = run.completion_tokens * (run.prompt_tokens + run.completion_tokens / 2) / rows
-        alone = (tokens * speed.token + context * speed.context) * speed.gpus
+        alone = (run.computed_tokens * speed.token + context * speed.context) * speed.gpus
         gpu_saved = 1 - batch.gpu_seconds / alone if alone else None
     return EscalationStatus(
         *begun,

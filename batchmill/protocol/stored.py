@@ -28,6 +28,10 @@ class Usage(Struct, frozen=True, gc=False):
     completion_tokens: int = 0
     reasoning_tokens: int = 0
 
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens + self.completion_tokens
+
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(operator.add, astuple(self), astuple(other)))
 

@@ -17,7 +17,8 @@ SHARE, FEWEST_ROWS, MOST_ROWS = 0.02, 200, 5000  # of the usual sample
 MAX_SAMPLE_ROWS = 100_000  # it is held in memory
 # The allowance for how a full run's speed differs, if the sample filled the engine or did not.
 FULL_ERROR, LIGHT_ERROR = 0.15, 0.5
-SHARING_ERROR = 0.05  # and for how it shares prefixes, which the engine's cache decides
+STEADY_SECONDS = 1.0  # in a shorter sample, one pause of the machine weighs as much as the rows
+SHARING_ERROR = 0.05  # the allowance for shared prefixes, which the engine's cache decides
 
 
 class Estimate(Struct, frozen=True):
@@ -121,11 +122,11 @@ class Estimator:
             raise InvalidInput(f"every row of the sample failed: {self._first_error}")
         once = any(each.shared for each in answers)
         computed, context = self._work(once)
-        speed = self._speed()
+        speed, steadiness = self._speed()
         run = self._total([not each.reused for each in answers], once)
         in_engine = computed * speed.token + context * speed.context
         busy = max(in_engine, run * speed.row, key=lambda its: its.value)
-        busy = busy.widened(LIGHT_ERROR - (LIGHT_ERROR - FULL_ERROR) * speed.full)
+        busy = busy.widened(LIGHT_ERROR - (LIGHT_ERROR - FULL_ERROR) * speed.full * steadiness)
         # At the end, the longest answer runs on in an engine that is nearly empty.
         tail = speed.step * max((each.length for each in answers if not each.reused), default=0)
         seconds = busy * (1 / replicas) + Range(tail, 0, 2 * tail)
@@ -188,11 +189,15 @@ class Estimator:
         pairs = [row.place // 2 for row in rows]
         return total_of(weighted(values), pairs, self._census.rows, predictors)
 
-    def _speed(self) -> EngineSpeed:
-        """An engine that does not tell of its steps is taken to have been full, in some doubt."""
+    def _speed(self) -> tuple[EngineSpeed, float]:
+        """Also gives, from 0 to 1, how near it came to being timed for long enough.
+
+        An engine that does not tell of its steps is taken to have been full, in some doubt.
+        """
         status = max(self._statuses, key=_computed_in)
         plain = EngineSpeed(status.gpu_seconds / max(_computed_in(status), 1), full=0)
-        return status.speed or plain
+        speed = status.speed or plain
+        return speed, min(status.gpu_seconds / speed.gpus / STEADY_SECONDS, 1)
 
     def _share(self, count: int) -> Range:
         """Neighbours may be alike, so a pair counts as one row."""
@@ -207,8 +212,7 @@ class Estimator:
 
 
 def _computed_in(status: Status) -> int:
-    run = status.usage - status.shared_usage
-    return run.prompt_tokens - run.cached_tokens + run.completion_tokens
+    return (status.usage - status.shared_usage).computed_tokens
 
 
 def _unshared_in_full(row: Drawn, once: bool) -> int:

@@ -122,8 +122,7 @@ def count_commit(
             its_counts, its_spent = count_retry(earlier, record)
             counts.update(its_counts)
             spent.update(its_spent)
-    run = usage_in(spent) - usage_in(spent, "shared:")
-    computed = run.prompt_tokens - run.cached_tokens + run.completion_tokens
+    computed = (usage_in(spent) - usage_in(spent, "shared:")).computed_tokens
     added = sum([bytes_of(record) - bytes_of(earlier) for record, earlier in pairs])
     found = {"counts": counts, "spent": spent, "computed": computed, "bytes": added}
     speeds = [each.speed for each in spendings if each.speed]

@@ -3,9 +3,11 @@ import random
 
 import pandas
 import pytest
+from msgspec.structs import replace
 
 from batchmill import InvalidInput
 from batchmill.config import ModelConfig
+from batchmill.protocol import EngineSpeed
 from batchmill.quality import estimating
 from tests.support.queue import MODEL, numbered, row, write_rows
 
@@ -32,6 +34,21 @@ def test_a_file_sorted_by_length_is_sampled_all_through(client, engine):
     assert holds(found.flags["truncated"], real.flags["truncated"] / 1001)
     assert found.flags["failed"].low == pytest.approx(1 / 1001) and "JSON" in found.first_error
     assert found.cost.value == pytest.approx(1800 * found.gpu_hours.value, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("gpu_seconds", "full", "error"), [(2, 1, 0.15), (0.2, 1, 0.465), (2, 0, 0.5)]
+)
+def test_the_time_is_less_sure_from_a_short_or_a_light_sample(
+    client, engine, monkeypatch, gpu_seconds, full, error
+):
+    measured = {"gpu_seconds": gpu_seconds, "speed": EngineSpeed(0, row=1, full=full, gpus=2)}
+    begin = estimating.Estimator.begin
+    monkeypatch.setattr(
+        estimating.Estimator, "begin", lambda its, status: begin(its, replace(status, **measured))
+    )
+    seconds = client.estimate(numbered(100), sample=10).seconds
+    assert (seconds.value, seconds.high) == pytest.approx((100, 100 * (1 + error)))
 
 
 def test_identical_rows_count_once_only_where_they_share_an_answer(client, engine):
