@@ -166,8 +166,7 @@ class Estimator:
                 context.append(0.0)
                 continue
             usage, more = its.usage, _unshared_in_full(each.row, once) - unshared[its.row.place]
-            prompt = usage.prompt_tokens - usage.cached_tokens + per_byte * more
-            computed.append(prompt + usage.completion_tokens)
+            computed.append(usage.computed_tokens + per_byte * more)
             context.append(usage.completion_tokens * (usage.prompt_tokens + its.length / 2))
         return self._total(computed, once), self._total(context, once)
 
